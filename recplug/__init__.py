@@ -1,0 +1,45 @@
+"""A TorchRec plugin that trains sharded embeddings faster and sends fewer bytes."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from recplug.config import ShardingConfig as ShardingConfig
+    from recplug.embedding.sharder import RecplugSharder as RecplugSharder
+    from recplug.embedding.sharder import sharders as sharders
+    from recplug.embedding.stats import wire_stats as wire_stats
+    from recplug.errors import ConfigError as ConfigError
+    from recplug.errors import InputError as InputError
+    from recplug.exchange.codec import codec_registry as codec_registry
+    from recplug.formats.rows import decode as decode
+    from recplug.formats.rows import encode as encode
+    from recplug.planning.planner import plan as plan
+    from recplug.planning.shard import shard as shard
+    from recplug.registration import register as register
+
+# Names load on first use: importing TorchRec takes seconds, and `recplug --help` has to work without it.
+_MODULE_OF = {
+    "ConfigError": "errors",
+    "InputError": "errors",
+    "RecplugSharder": "embedding.sharder",
+    "ShardingConfig": "config",
+    "codec_registry": "exchange.codec",
+    "decode": "formats.rows",
+    "encode": "formats.rows",
+    "plan": "planning.planner",
+    "register": "registration",
+    "shard": "planning.shard",
+    "sharders": "embedding.sharder",
+    "wire_stats": "embedding.stats",
+}
+__all__ = list(_MODULE_OF)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULE_OF:
+        raise AttributeError(f"module 'recplug' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"recplug.{_MODULE_OF[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

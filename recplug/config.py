@@ -1,0 +1,123 @@
+"""The sharding config. docs/config.md describes every key."""
+
+import os
+from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
+from typing import Any, Literal, Self
+
+from pydantic import Field, NonNegativeInt, field_validator, model_validator
+
+from recplug.errors import ConfigError, did_you_mean
+from recplug.formats.spec import FormatName, GroupSize, WireFormat
+from recplug.schema import Section, read_yaml
+
+# The blocks that mark a job config, which keeps the sharding config under `sharding:`.
+_JOB_BLOCKS = ("sharding", "data", "model", "train", "metrics")
+
+
+class Comm(Section):
+    forward: FormatName = "fp32"
+    backward: FormatName = "fp32"
+    group_size: GroupSize = 32
+
+    @property
+    def forward_format(self) -> WireFormat:
+        return WireFormat(self.forward, self.group_size)
+
+    @property
+    def backward_format(self) -> WireFormat:
+        return WireFormat(self.backward, self.group_size)
+
+
+class TableComm(Section):
+    """A table's exceptions to the config's `comm`."""
+
+    forward: FormatName | None = None
+    backward: FormatName | None = None
+    group_size: GroupSize | None = None
+
+
+class Optimizer(Section):
+    name: str = "sgd"
+    lr: float = Field(0.01, ge=0)
+    eps: float | None = Field(None, gt=0)
+    beta1: float | None = Field(None, ge=0, lt=1)
+    beta2: float | None = Field(None, ge=0, lt=1)
+
+
+class Table(Section):
+    sharding: Literal["table_wise", "column_wise", "data_parallel"] | None = None
+    rank: NonNegativeInt | None = None
+    ranks: tuple[NonNegativeInt, ...] | None = Field(None, min_length=1)
+    comm: TableComm = TableComm()
+    pooling_factor: float | None = Field(None, gt=0)
+
+    @model_validator(mode="after")
+    def _placement_fits_sharding(self) -> Self:
+        if self.rank is not None and self.sharding != "table_wise":
+            raise ValueError("`rank` needs `sharding: table_wise`")
+        if self.ranks is not None and self.sharding != "column_wise":
+            raise ValueError("`ranks` needs `sharding: column_wise`")
+        if self.sharding == "data_parallel" and {self.comm.forward, self.comm.backward} - {None, "fp32"}:
+            raise ValueError("a data_parallel table sends no embeddings and all-reduces in fp32; remove its `comm`")
+        return self
+
+
+class ShardingConfig(Section):
+    """How tables are placed, trained and sent. Every key is optional, and the empty config is lossless."""
+
+    comm: Comm = Comm()
+    indices: Literal["auto", "int32", "int64"] = "auto"
+    optimizer: Optimizer | None = None
+    tables: dict[str, Table] = {}
+
+    @field_validator("tables", mode="before")
+    @classmethod
+    def _empty_block(cls, tables: Any) -> Any:
+        return {} if tables is None else tables
+
+    def table(self, name: str) -> Table:
+        """The first entry of `tables` that matches the name."""
+        return next((table for pattern, table in self.tables.items() if _matches(name, pattern)), Table())
+
+    def comm_of(self, name: str) -> Comm:
+        return self.comm.model_copy(update=self.table(name).comm.model_dump(exclude_none=True))
+
+    def check_patterns(self, table_names: Iterable[str]) -> None:
+        """Refuses an entry of `tables` that has no effect on a model with these tables."""
+        names = list(table_names)
+        unclaimed = set(names)
+        for pattern in self.tables:
+            matched = {name for name in names if _matches(name, pattern)}
+            if not matched:
+                raise ConfigError(f"tables: {pattern!r} matches no table; {did_you_mean(pattern, names)}")
+            # A last "*" says "all the others", and there may be none.
+            if not matched & unclaimed and pattern != "*":
+                raise ConfigError(f"tables: {pattern!r} never applies, because an earlier entry wins; move it up")
+            unclaimed -= matched
+
+
+def _matches(name: str, pattern: str) -> bool:
+    return name == pattern or fnmatchcase(name, pattern)
+
+
+ConfigSource = ShardingConfig | Mapping[str, Any] | str | os.PathLike[str] | None
+
+
+def load_config(source: ConfigSource) -> ShardingConfig:
+    """The sharding config in `source`, which may also be a whole job config."""
+    if isinstance(source, ShardingConfig):
+        return source
+    block: Any = source
+    origin = "sharding config"
+    if isinstance(source, str | os.PathLike):
+        block, origin = read_yaml(source), str(source)
+    if isinstance(block, Mapping) and any(key in _JOB_BLOCKS for key in block):
+        for key in block:
+            if key not in _JOB_BLOCKS:
+                fix = "move it under `sharding:`"
+                if key not in ShardingConfig.model_fields:
+                    fix = did_you_mean(str(key), _JOB_BLOCKS)
+                raise ConfigError(f"{origin}: unknown key {key!r} in a job config; {fix}")
+        block = block.get("sharding")
+    return ShardingConfig.parse(block, origin)

@@ -1,0 +1,1 @@
+"""Sharders, and the sharded collections that they build."""

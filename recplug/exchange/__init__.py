@@ -1,0 +1,1 @@
+"""Moving blocks of rows between ranks."""

@@ -1,0 +1,1 @@
+"""Wire formats and their kernels. Nothing here imports TorchRec."""

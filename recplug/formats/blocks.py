@@ -1,0 +1,42 @@
+"""The work list of a pack or unpack kernel.
+
+A block is a rectangle of a matrix, and the consecutive rows that hold it in a byte buffer, the wire. Blocks are the
+rows of an int64 NumPy array, whose columns are named here.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+Blocks = NDArray[np.int64]
+
+MATRIX = 0  # which of the kernel's matrices
+ROW = 1  # the first row in that matrix
+COLUMN = 2  # the first column
+ROWS = 3  # the number of rows on the wire
+WIDTH = 4  # values in a row
+KIND = 5  # WireFormat.kind
+GROUP = 6  # WireFormat.group_size
+OFFSET = 7  # the first byte on the wire
+ROW_BYTES = 8  # WireFormat.row_bytes of the width, or of the padded width to keep the padding's zero codes
+ADD = 9  # 1: unpack adds to what an earlier block wrote, which has the same rectangle and the same MAP
+MAP = 10  # NONE, or where the block's entries start in RowMap.starts
+DIVISOR = 11  # NONE, or where the block's entries start in RowMap.divisors
+FIELDS = 12
+
+NONE = -1
+
+
+class RowMap(NamedTuple):
+    """What a block's wire rows stand for, where that is not one matrix row each, in order.
+
+    Wire row `i` stands for the matrix rows `ROW + members[starts[MAP + i] : starts[MAP + i + 1]]`, of which there may
+    be none. Pack sends their sum, taken in fp32, and unpack writes to each of them. Wire row `i` is divided by
+    `divisors[DIVISOR + i]` in fp32, before it is encoded or after it is decoded.
+    """
+
+    starts: torch.Tensor  # int64
+    members: torch.Tensor  # int64
+    divisors: torch.Tensor  # float32

@@ -1,0 +1,1 @@
+"""From a sharding config to a plan and a sharded model."""

@@ -1,0 +1,88 @@
+"""Real ranks for tests: processes that live across tests, joined over gloo."""
+
+import datetime
+import multiprocessing
+import os
+import pickle
+import tempfile
+import traceback
+from multiprocessing.connection import wait
+
+TIMEOUT_SECONDS = 180
+
+_context = multiprocessing.get_context("forkserver")
+# Importing TorchRec takes seconds, so the fork server does it once.
+_context.set_forkserver_preload(["torchrec", "numba"])
+
+
+def _serve(rank, world_size, store, pipe):
+    import torch
+    import torch.distributed as dist
+
+    torch.set_num_threads(1)
+    os.environ["LOCAL_WORLD_SIZE"] = str(world_size)
+    timeout = datetime.timedelta(seconds=TIMEOUT_SECONDS)
+    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=world_size, timeout=timeout)
+    while True:
+        request = pipe.recv_bytes()
+        try:
+            function, args, kwargs = pickle.loads(request)
+            reply = pickle.dumps((True, function(*args, **kwargs)))
+        except BaseException:
+            reply = pickle.dumps((False, traceback.format_exc()))
+        pipe.send_bytes(reply)
+
+
+class _Group:
+    def __init__(self, world_size):
+        self.folder = tempfile.TemporaryDirectory()
+        self.pipes, self.processes = [], []
+        for rank in range(world_size):
+            ours, theirs = _context.Pipe()
+            store = f"{self.folder.name}/store"
+            process = _context.Process(target=_serve, args=(rank, world_size, store, theirs), daemon=True)
+            process.start()
+            theirs.close()
+            self.pipes.append(ours)
+            self.processes.append(process)
+
+    def call(self, function, args, kwargs):
+        for pipe in self.pipes:
+            pipe.send_bytes(pickle.dumps((function, args, kwargs)))
+        results = {}
+        while len(results) < len(self.pipes):
+            ready = wait([pipe for rank, pipe in enumerate(self.pipes) if rank not in results], TIMEOUT_SECONDS)
+            assert ready, f"ranks hung; only {sorted(results)} returned"
+            for pipe in ready:
+                rank = self.pipes.index(pipe)
+                try:
+                    passed, results[rank] = pickle.loads(pipe.recv_bytes())
+                except EOFError:
+                    raise AssertionError(f"rank {rank} died") from None
+                assert passed, f"rank {rank} failed:\n{results[rank]}"
+        return [results[rank] for rank in range(len(self.pipes))]
+
+    def close(self):
+        for process in self.processes:
+            process.kill()
+            process.join()
+        self.folder.cleanup()
+
+
+_groups = {}
+
+
+def on_ranks(world_size, function, *args, **kwargs):
+    """Calls a module-level function on every rank of a process group, and returns the results by rank."""
+    if world_size not in _groups:
+        _groups[world_size] = _Group(world_size)
+    try:
+        return _groups[world_size].call(function, args, kwargs)
+    except BaseException:
+        _groups.pop(world_size).close()  # the other ranks may be stuck in a collective
+        raise
+
+
+def close_ranks():
+    while _groups:
+        _groups.popitem()[1].close()
