@@ -1,0 +1,116 @@
+"""Pack and unpack in plain torch, on any device. This is the definition that every other kernel has to match."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from recplug.formats.blocks import NONE, Blocks, RowMap
+from recplug.formats.spec import FORMAT_NAMES, WireFormat
+
+FLOAT_DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+
+_NAN_SCALE = 255
+_MX4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+
+
+@torch.no_grad()
+def pack(matrices: Sequence[Tensor], blocks: Blocks, wire: Tensor, row_map: RowMap | None = None) -> None:
+    for matrix, row, column, rows, width, kind, group, offset, row_bytes, _, mapped, divided in blocks.tolist():
+        if rows == 0 or width == 0:
+            continue
+        source = matrices[matrix][row:, column : column + width]
+        if mapped == NONE:
+            values = source[:rows].float()
+        else:
+            assert row_map is not None
+            members, wire_rows = _members(row_map, mapped, rows)
+            # -0 is the one start that leaves every sum as it is, a lone -0 included. A sum of nothing is +0.
+            values = torch.zeros(rows, width, dtype=torch.float32, device=wire.device).index_fill_(0, wire_rows, -0.0)
+            values.index_add_(0, wire_rows, source[members].float())
+        if divided != NONE:
+            assert row_map is not None
+            values = values / row_map.divisors[divided : divided + rows, None]
+        encoded = _encode(values, WireFormat(FORMAT_NAMES[kind], group), row_bytes)
+        wire[offset : offset + rows * row_bytes] = encoded.flatten()
+
+
+@torch.no_grad()
+def unpack(
+    wire: Tensor, blocks: Blocks, matrices: Sequence[Tensor], row_map: RowMap | None = None, divisor: float = 1.0
+) -> None:
+    for matrix, row, column, rows, width, kind, group, offset, row_bytes, add, mapped, divided in blocks.tolist():
+        if rows == 0 or width == 0:
+            continue
+        encoded = wire[offset : offset + rows * row_bytes].view(rows, row_bytes)
+        values = _decode(encoded, WireFormat(FORMAT_NAMES[kind], group), width)
+        if divided != NONE:
+            assert row_map is not None
+            values = values / row_map.divisors[divided : divided + rows, None]
+        if divisor != 1:
+            # Given a Python number, CUDA multiplies by its reciprocal, which rounds differently.
+            values = values / values.new_full((1,), divisor)
+        target = matrices[matrix][row:, column : column + width]
+        members: Tensor | slice = slice(rows)
+        if mapped != NONE:
+            assert row_map is not None
+            members, wire_rows = _members(row_map, mapped, rows)
+            values = values[wire_rows]
+        target[members] = (target[members] + values if add else values).to(target.dtype)
+
+
+def _members(row_map: RowMap, first: int, rows: int) -> tuple[Tensor, Tensor]:
+    """A block's matrix rows, and the wire row that stands for each."""
+    starts = row_map.starts[first : first + rows + 1]
+    return row_map.members[int(starts[0]) : int(starts[-1])], torch.repeat_interleave(starts.diff())
+
+
+def _encode(values: Tensor, wire_format: WireFormat, row_bytes: int) -> Tensor:
+    """[rows, width] fp32 to [rows, row_bytes] uint8."""
+    if not wire_format.grouped:
+        # A cast's NaN differs between devices, and even along one tensor, so every NaN is sent as the same one.
+        cast = values.to(FLOAT_DTYPES[wire_format.name]).masked_fill(values.isnan(), torch.nan)
+        return cast.flatten().view(torch.uint8).view(-1, row_bytes)
+    rows, width = values.shape
+    groups = pad(values, (0, wire_format.padded_width(width) - width)).reshape(rows, -1, wire_format.group_size)
+    codes, scales = _encode_mx4(groups)
+    padded = torch.cat([codes, scales], dim=-1).flatten(1)
+    return torch.cat([padded[:, : row_bytes - 1], padded[:, -1:]], dim=1)
+
+
+def _decode(encoded: Tensor, wire_format: WireFormat, width: int) -> Tensor:
+    """[rows, row_bytes] uint8 to [rows, width] fp32."""
+    if not wire_format.grouped:
+        return encoded.view(FLOAT_DTYPES[wire_format.name]).float()
+    rows, row_bytes = encoded.shape
+    unsent = wire_format.row_bytes(wire_format.padded_width(width)) - row_bytes
+    padded = torch.cat([pad(encoded[:, :-1], (0, unsent)), encoded[:, -1:]], dim=1)
+    groups = padded.view(rows, -1, wire_format.row_bytes(wire_format.group_size))
+    return _decode_mx4(groups[..., :-1], groups[..., -1:]).flatten(1)[:, :width]
+
+
+def _encode_mx4(groups: Tensor) -> tuple[Tensor, Tensor]:
+    """[..., group_size] fp32 to the groups' code bytes and scale bytes."""
+    # Magnitudes order as their bits do, with Inf and NaN on top.
+    largest = (groups.view(torch.int32) & 0x7FFFFFFF).amax(dim=-1, keepdim=True).long()
+    finite = largest < 0x7F800000
+    exponents = (((largest + 2**21 - 1) >> 23) - 127 - 2).clamp(-127, 125)
+    scaled = groups.abs() * _power_of_two(-exponents)
+    magnitudes = groups.new_tensor(_MX4_MAGNITUDES)
+    # Counting the midpoints at or below a value rounds ties away from zero, and saturates.
+    codes = torch.bucketize(scaled, (magnitudes[:-1] + magnitudes[1:]) / 2, right=True, out_int32=True)
+    codes = ((codes + 8 * groups.signbit()) * finite).to(torch.uint8)
+    return codes[..., 0::2] | codes[..., 1::2] << 4, torch.where(finite, exponents + 127, _NAN_SCALE).to(torch.uint8)
+
+
+def _decode_mx4(code_bytes: Tensor, scales: Tensor) -> Tensor:
+    codes = torch.stack([code_bytes & 15, code_bytes >> 4], dim=-1).flatten(-2)
+    magnitudes = torch.tensor(_MX4_MAGNITUDES, dtype=torch.float32, device=codes.device)
+    values = torch.cat([magnitudes, -magnitudes])[codes.int()] * _power_of_two(scales.int() - 127)
+    return values.masked_fill(scales == _NAN_SCALE, torch.nan)
+
+
+def _power_of_two(exponents: Tensor) -> Tensor:
+    """2**e in fp32 for e in [-127, 127], built from bits because `exp2` need not be exact."""
+    return torch.where(exponents == -127, 1 << 22, (exponents + 127) << 23).int().view(torch.float32)
