@@ -1,0 +1,19 @@
+# Will a user like a movie? Reads a MovieTweetings or MovieLens folder:
+#   recplug train configs/movies.yaml --data FOLDER
+data:
+  source: ratings
+  eval_fraction: 0.2
+model:
+  embedding_dim: 32
+  dense_layers: [64]
+  over_layers: [64]
+train:
+  epochs: 1
+  batch_size: 512
+  optimizer: {name: adagrad, lr: 0.05}
+sharding:
+  comm: {forward: mx4, backward: mx4, group_size: 32}
+  optimizer: {name: rowwise_adagrad, lr: 0.05}
+  tables:
+    # The planner may replicate tables this small, and a replicated table sends no embeddings.
+    "*": {sharding: table_wise}

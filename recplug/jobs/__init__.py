@@ -1,0 +1,1 @@
+"""Programs built on the plugin: training a DLRM, and benchmarks."""

@@ -1,0 +1,49 @@
+"""Samples as one rank's TorchRec batches."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torchrec import KeyedJaggedTensor
+from torchrec.streamable import Pipelineable
+
+from recplug.jobs.data.samples import Samples
+
+
+@dataclass
+class Batch(Pipelineable):
+    dense: torch.Tensor
+    sparse: KeyedJaggedTensor
+    labels: torch.Tensor
+    # Ranks average their gradients. Scaled by this, a rank's summed loss makes that the mean over the step's samples,
+    # however unevenly the ranks share them.
+    loss_scale: float
+
+    def to(self, device: torch.device, non_blocking: bool = False) -> "Batch":
+        return Batch(
+            self.dense.to(device, non_blocking=non_blocking),
+            self.sparse.to(device, non_blocking=non_blocking),
+            self.labels.to(device, non_blocking=non_blocking),
+            self.loss_scale,
+        )
+
+    def record_stream(self, stream: torch.Stream) -> None:
+        for part in (self.dense, self.sparse, self.labels):
+            part.record_stream(stream)
+
+
+def batches(samples: Samples, rows: np.ndarray, batch_size: int, rank: int, world_size: int) -> Iterator[Batch]:
+    """This rank's share of each step of `batch_size` rows. Every rank takes every step, with no samples if need be."""
+    for start in range(0, len(rows), batch_size):
+        step_rows = rows[start : start + batch_size]
+        share = samples.take(np.array_split(step_rows, world_size)[rank])
+        ones = np.ones(len(share), np.int32)
+        features = share.sparse.values()
+        sparse = KeyedJaggedTensor(
+            keys=list(share.sparse),
+            values=torch.from_numpy(np.concatenate([bags.ids for bags in features], dtype=np.int64)),
+            lengths=torch.from_numpy(np.concatenate([ones if b.lengths is None else b.lengths for b in features])),
+            stride=len(share),
+        )
+        yield Batch(torch.from_numpy(share.dense), sparse, torch.from_numpy(share.labels), world_size / len(step_rows))

@@ -1,0 +1,106 @@
+"""The job config. docs/jobs.md describes every key."""
+
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import yaml
+from pydantic import Field, PositiveInt, model_validator
+
+from recplug.config import Optimizer, ShardingConfig
+from recplug.errors import ConfigError
+from recplug.schema import Section, read_yaml
+
+DEFAULT_JOB = Path(__file__).with_name("synthetic.yaml")
+
+_SOURCE_OF_KEY = {"samples": "synthetic", "positive_rating": "ratings", "hash_rows": "criteo"}
+
+
+class Data(Section):
+    source: Literal["synthetic", "ratings", "criteo"] = "synthetic"
+    path: Path | None = None
+    eval_fraction: float = Field(0.2, gt=0, lt=1)
+    samples: PositiveInt = 200_000
+    positive_rating: float | None = None
+    hash_rows: int = Field(100_000, gt=0, lt=2**31)
+
+    @model_validator(mode="after")
+    def _keys_fit_source(self) -> Self:
+        if self.source == "synthetic" and self.path is not None:
+            raise ValueError("synthetic data reads no file; set data.source to ratings or criteo to read this path")
+        for key, source in _SOURCE_OF_KEY.items():
+            if source != self.source and getattr(self, key) != Data.model_fields[key].default:
+                raise ValueError(f"`{key}` needs `source: {source}`")
+        return self
+
+
+class Model(Section):
+    embedding_dim: PositiveInt = 32
+    dense_layers: tuple[PositiveInt, ...] = (64,)
+    over_layers: tuple[PositiveInt, ...] = Field((64,), min_length=1)
+
+
+class DenseOptimizer(Section):
+    name: Literal["sgd", "adagrad", "adam"] = "adagrad"
+    lr: float = Field(0.05, ge=0)
+
+
+class Train(Section):
+    epochs: PositiveInt = 1
+    batch_size: PositiveInt = 512
+    seed: int = Field(0, ge=0, lt=2**63)
+    optimizer: DenseOptimizer = DenseOptimizer()
+
+
+class Job(Section):
+    data: Data = Data()
+    model: Model = Model()
+    train: Train = Train()
+    sharding: ShardingConfig = ShardingConfig()
+
+    @property
+    def sharding_with_optimizer(self) -> ShardingConfig:
+        """The sharding config, in which tables without an optimizer of their own get that of the dense layers."""
+        optimizer = self.sharding.optimizer or Optimizer.model_validate(self.train.optimizer.model_dump())
+        return self.sharding.model_copy(update={"optimizer": optimizer})
+
+
+def load_job(
+    path: str | os.PathLike[str] = DEFAULT_JOB, overrides: Iterable[str] = (), data: Path | None = None
+) -> Job:
+    """The job in a file, changed by `key=value` overrides in order, and reading `data` if that is given."""
+    block = read_yaml(path)
+    if not isinstance(block, Mapping):
+        raise ConfigError(f"{path} is not a job config: expected the blocks {', '.join(Job.model_fields)}")
+    for key in block:
+        if key in ShardingConfig.model_fields:
+            raise ConfigError(f"{path}: unknown key {key!r} in a job config; move it under `sharding:`")
+    origin = "the default job" if path == DEFAULT_JOB else str(path)
+    changes = [*overrides, *([] if data is None else [f"data.path={data}"])]
+    for override in changes:
+        block = _with_value(block, *_parse_override(override))
+    return Job.parse(block, f"{origin} with its overrides" if changes else origin)
+
+
+def _parse_override(override: str) -> tuple[list[str], Any]:
+    key, equals, text = override.partition("=")
+    keys = key.strip().split(".")
+    if not equals or not all(keys):
+        raise ConfigError(f"override {override!r} is not key=value, as in train.epochs=2")
+    if keys == ["data", "path"]:  # YAML would read `2024` as a number, and cut `a #b` short
+        return keys, text or None
+    try:
+        return keys, yaml.safe_load(text)
+    except (yaml.YAMLError, ValueError):
+        raise ConfigError(f"override {override!r}: the value is not valid YAML") from None
+
+
+def _with_value(block: Any, keys: list[str], value: Any, depth: int = 0) -> Any:
+    """A changed copy, because a YAML alias may share the block with another key."""
+    if depth == len(keys):
+        return value
+    block = {} if block is None else block
+    if not isinstance(block, Mapping):
+        raise ConfigError(f"cannot set {'.'.join(keys)}: {'.'.join(keys[:depth])} is {block!r}, not a block of keys")
+    return {**block, keys[depth]: _with_value(block.get(keys[depth]), keys, value, depth + 1)}

@@ -1,0 +1,15 @@
+"""How a job fails."""
+
+from recplug.errors import ConfigError, InputError
+
+
+class JobError(RuntimeError):
+    """A job that started well and cannot go on."""
+
+
+class RankCrash(JobError):
+    """An unforeseen exception on a rank. The message holds its traceback."""
+
+
+# Errors whose message says all that a user needs, so that a traceback would only hide it.
+EXPLAINED_ERRORS = (ConfigError, InputError, JobError)

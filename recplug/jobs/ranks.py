@@ -1,0 +1,170 @@
+"""Runs a function on every rank: on local ranks started here, or as one of those that torchrun started."""
+
+import logging
+import os
+import pickle
+import signal
+import sys
+import tempfile
+import traceback
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
+from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+from torch.distributed.launcher.api import LaunchConfig, elastic_launch
+
+from recplug.errors import ConfigError
+from recplug.jobs.errors import EXPLAINED_ERRORS, JobError, RankCrash
+
+Result = TypeVar("Result")
+
+_DEFAULT_CPU_RANKS = 2
+
+
+def run_on_ranks(function: Callable[..., Result], args: Sequence[Any] = (), nproc: int | None = None) -> Result | None:
+    """Calls `function(*args)` on each rank of a new process group, and returns rank 0's result.
+
+    Starts `nproc` local ranks: by default one per GPU, or two on CPU. The call and its result must pickle. A rank's
+    ConfigError, InputError or JobError is raised here as it is, and any other failure as a JobError.
+    Under torchrun this process is one of the ranks, and all but rank 0 get None.
+    """
+    if not _under_launcher():
+        return _start_ranks(function, args, nproc)
+    started = int(os.environ["LOCAL_WORLD_SIZE"])
+    if nproc not in (None, started):
+        raise ConfigError(f"--nproc is {nproc}, but the launcher started {started} on this node; leave --nproc out")
+    _check_gpus(started)
+    _quiet_torchrec()
+    with _process_group():
+        result = function(*args)
+    return result if is_main_process() else None
+
+
+def is_main_process() -> bool:
+    """Whether this process speaks for the job: it is rank 0, or it will start the ranks."""
+    return not _under_launcher() or os.environ["RANK"] == "0"
+
+
+def rank_device() -> torch.device:
+    """The device of this rank of the current process group."""
+    return torch.device("cuda", torch.cuda.current_device()) if dist.get_backend() == "nccl" else torch.device("cpu")
+
+
+def _under_launcher() -> bool:
+    return all(name in os.environ for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"))
+
+
+def _check_gpus(nproc: int) -> None:
+    if torch.cuda.is_available() and nproc > (gpus := torch.cuda.device_count()):
+        raise ConfigError(
+            f"{nproc} ranks need a GPU each, and this node has {gpus}; "
+            "use fewer ranks, or set CUDA_VISIBLE_DEVICES='' to run on CPU"
+        )
+
+
+def _quiet_torchrec() -> None:
+    """TorchRec and FBGEMM log routine events as warnings. LOGLEVEL, which torchrun also reads, brings them back."""
+    if os.environ.get("LOGLEVEL", "").upper() not in ("INFO", "DEBUG"):
+        for name in ("torchrec", "fbgemm_gpu"):
+            logging.getLogger(name).setLevel(logging.ERROR)
+
+
+@contextmanager
+def _process_group() -> Iterator[None]:
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(1, torch.get_num_threads() // int(os.environ["LOCAL_WORLD_SIZE"])))
+    if torch.cuda.is_available():
+        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+        torch.cuda.set_device(device)
+        dist.init_process_group("nccl", device_id=device)
+    else:
+        dist.init_process_group("gloo")
+    yield
+    # Skipped after a failure, when the other ranks may never arrive. The launcher ends them.
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+def _start_ranks(function: Callable[..., Result], args: Sequence[Any], nproc: int | None) -> Result:
+    if nproc is None:
+        nproc = torch.cuda.device_count() if torch.cuda.is_available() else _DEFAULT_CPU_RANKS
+    _check_gpus(nproc)
+    with tempfile.TemporaryDirectory(prefix="recplug-") as name, _launcher_contained():
+        folder = Path(name)
+        # Through a file, because the launcher expands `$` in its arguments, and feeds large ones to one rank at a time.
+        with (folder / "call").open("wb") as file:
+            pickle.dump((function, args), file, pickle.HIGHEST_PROTOCOL)
+        config = LaunchConfig(
+            min_nodes=1,
+            max_nodes=1,
+            nproc_per_node=nproc,
+            run_id=uuid.uuid4().hex,
+            rdzv_backend="c10d",
+            rdzv_endpoint="127.0.0.1:0",
+            local_addr="127.0.0.1",
+            max_restarts=0,
+            logs_specs=DefaultLogsSpecs(name),
+        )
+        try:
+            return pickle.loads(elastic_launch(config, _rank_main)(folder)[0])
+        except ChildFailedError as error:
+            raise _first_cause(folder, error) from None
+        except SignalException as stop:
+            if stop.sigval == signal.SIGINT:
+                raise KeyboardInterrupt from None
+            raise JobError(f"stopped by {stop.sigval.name}") from None
+
+
+@contextmanager
+def _launcher_contained() -> Iterator[None]:
+    """The launcher logs a failure several times over, with its own tracebacks, and leaves signal handlers behind."""
+    logging.disable(logging.ERROR)
+    handlers = {number: signal.getsignal(number) for number in signal.valid_signals()}
+    try:
+        yield
+    finally:
+        logging.disable(logging.NOTSET)
+        for number, handler in handlers.items():
+            if signal.getsignal(number) != handler:
+                signal.signal(number, handler)
+
+
+def _rank_main(folder: Path) -> bytes:
+    # Ctrl-C reaches every rank, and Python's handler would print a traceback for each.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    _quiet_torchrec()
+    try:
+        with (folder / "call").open("rb") as file:
+            function, args = pickle.load(file)
+        with _process_group():
+            result = function(*args)
+        # Pickled here, or torch would send a tensor as shared memory that ends with this process.
+        return pickle.dumps(result if is_main_process() else None)
+    except EXPLAINED_ERRORS as error:
+        _report(folder, error)
+    except Exception:
+        _report(folder, RankCrash(f"rank {os.environ['RANK']} failed:\n{traceback.format_exc().rstrip()}"))
+    sys.exit(1)
+
+
+def _report(folder: Path, error: Exception) -> None:
+    """Keeps the first rank's error: later ones are mostly lost connections to that rank."""
+    draft = folder / f"error-{os.getpid()}"
+    draft.write_bytes(pickle.dumps(error))
+    with suppress(FileExistsError):
+        (folder / "error").hardlink_to(draft)
+
+
+def _first_cause(folder: Path, error: ChildFailedError) -> Exception:
+    rank, failure = error.get_first_failure()
+    reported = pickle.loads((folder / "error").read_bytes()) if (folder / "error").exists() else None
+    # A killed rank reports nothing, and its peers may report the lost connection before the launcher ends them.
+    if failure.exitcode < 0 and (reported is None or isinstance(reported, RankCrash)):
+        return JobError(f"rank {rank} was killed by {failure.signal_name()}")
+    return reported or JobError(f"rank {rank} exited with status {failure.exitcode}")
