@@ -20,10 +20,10 @@ _SOURCE_OF_KEY = {"samples": "synthetic", "positive_rating": "ratings", "hash_ro
 class Data(Section):
     source: Literal["synthetic", "ratings", "criteo"] = "synthetic"
     path: Path | None = None
-    eval_fraction: float = Field(0.2, gt=0, lt=1)
+    eval_fraction: float = Field(default=0.2, gt=0, lt=1)
     samples: PositiveInt = 200_000
     positive_rating: float | None = None
-    hash_rows: int = Field(100_000, gt=0, lt=2**31)
+    hash_rows: int = Field(default=100_000, gt=0, lt=2**31)
 
     @model_validator(mode="after")
     def _keys_fit_source(self) -> Self:
@@ -38,18 +38,18 @@ class Data(Section):
 class Model(Section):
     embedding_dim: PositiveInt = 32
     dense_layers: tuple[PositiveInt, ...] = (64,)
-    over_layers: tuple[PositiveInt, ...] = Field((64,), min_length=1)
+    over_layers: tuple[PositiveInt, ...] = Field(default=(64,), min_length=1)
 
 
 class DenseOptimizer(Section):
     name: Literal["sgd", "adagrad", "adam"] = "adagrad"
-    lr: float = Field(0.05, ge=0)
+    lr: float = Field(default=0.05, ge=0)
 
 
 class Train(Section):
     epochs: PositiveInt = 1
     batch_size: PositiveInt = 512
-    seed: int = Field(0, ge=0, lt=2**63)
+    seed: int = Field(default=0, ge=0, lt=2**63)
     optimizer: DenseOptimizer = DenseOptimizer()
 
 

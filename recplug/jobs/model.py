@@ -47,10 +47,10 @@ def build_model(job: Job, dataset: Dataset) -> DistributedModelParallel:
     for number, name in enumerate(dataset.table_rows):
         table = state[f"dlrm.sparse_arch.embedding_bag_collection.embedding_bags.{name}.weight"]
         if isinstance(table, ShardedTensor):
-            shards = [(shard.tensor, *shard.metadata.shard_offsets) for shard in table.local_shards()]
+            shards = [(shard.tensor, shard.metadata.shard_offsets) for shard in table.local_shards()]
         else:
-            shards = [(table, 0, 0)]
-        for weights, first_row, first_column in shards:
+            shards = [(table, [0, 0])]
+        for weights, (first_row, first_column) in shards:
             _fill(weights.detach(), first_row, first_column, job.model.embedding_dim, (job.train.seed, number))
     return model
 

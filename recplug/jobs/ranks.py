@@ -8,6 +8,7 @@ import sys
 import tempfile
 import traceback
 import uuid
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -71,8 +72,9 @@ def _check_gpus(nproc: int) -> None:
 def _quiet_torchrec() -> None:
     """TorchRec and FBGEMM log routine events as warnings. LOGLEVEL, which torchrun also reads, brings them back."""
     if os.environ.get("LOGLEVEL", "").upper() not in ("INFO", "DEBUG"):
-        for name in ("torchrec", "fbgemm_gpu"):
+        for name in ("torchrec", "fbgemm_gpu", "torch.fx._symbolic_trace"):
             logging.getLogger(name).setLevel(logging.ERROR)
+        warnings.filterwarnings("ignore", category=FutureWarning, module=r"torchrec\.")
 
 
 @contextmanager

@@ -6,8 +6,9 @@ Cells are never decoded, so UTF-8 and Latin-1 files read alike.
 import codecs
 import csv
 import functools
+import os
+import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -64,20 +65,20 @@ class DelimitedFile:
     def __init__(self, path: Path, separators: Sequence[str]) -> None:
         self.path = path
         self._empty_lines = 0
-        with self._opened() as stream:
-            lines = stream.read(1 << 16).removeprefix(codecs.BOM_UTF8).splitlines()
+        lines = _first_lines(path)
         self._leading_lines = next((number for number, line in enumerate(lines) if line), -1)
         if self._leading_lines < 0:
             raise InputError(f"{path} is empty")
         first_line = lines[self._leading_lines].decode("latin-1")
-        self.where = f"{path}, line {self._leading_lines + 1}"
+        self._where = f"{path}, line {self._leading_lines + 1}"
         if "\0" in first_line:
-            raise InputError(f"{path} is not UTF-8 or Latin-1 text")
+            raise InputError(f"{path} is not UTF-8 or Latin-1 text; if it is compressed, unpack it")
         self._separator = next((separator for separator in separators if separator in first_line), "")
         if not self._separator:
-            raise InputError(f"{self.where}: expected fields separated by {' or '.join(map(repr, separators))}")
-        fields = next(csv.reader([first_line])) if self._separator == "," else first_line.split(self._separator)
-        self.first_fields = [field.strip().lower() for field in fields]
+            raise InputError(f"{self._where}: expected fields separated by {' or '.join(map(repr, separators))}")
+        self._quoted = self._separator == ","
+        fields = next(csv.reader([first_line])) if self._quoted else first_line.split(self._separator)
+        self._first_fields = [field.strip().lower() for field in fields]
 
     @property
     def notes(self) -> tuple[str, ...]:
@@ -86,13 +87,17 @@ class DelimitedFile:
 
     def read(self, columns: Sequence[str]) -> Iterator[Rows]:
         """The columns, a block at a time. A header may name them in any order and case; without one, order counts."""
-        has_header = any(column.lower() in self.first_fields for column in columns)
+        has_header = any(column.lower() in self._first_fields for column in columns)
         names = self._names_from_header(columns) if has_header else list(columns)
         next_line = self._leading_lines + has_header + 1
         self._empty_lines, row_count = self._leading_lines, 0
         for cells in self._blocks(names, skipped_lines=next_line - 1):
             filled = functools.reduce(pc.or_, map(_filled, cells.columns))
             rows = Rows(self.path, cells.filter(filled), next_line + pc.indices_nonzero(filled).to_numpy())
+            for name in names if self._quoted else ():
+                # An open quote swallows the rows after it.
+                broken = pc.match_substring(rows.cells[name], "\n").to_numpy(zero_copy_only=False)
+                rows.require(~broken, name, "its closing quote on the same line")
             next_line += len(cells)
             self._empty_lines += len(cells) - len(rows)
             row_count += len(rows)
@@ -101,48 +106,44 @@ class DelimitedFile:
             raise InputError(f"{self.path} has no rows")
 
     def _names_from_header(self, columns: Sequence[str]) -> list[str]:
-        names = [f"unused {position}" for position in range(len(self.first_fields))]
+        names = [f"unused {position}" for position in range(len(self._first_fields))]
         for column in columns:
-            if (count := self.first_fields.count(column.lower())) != 1:
-                raise InputError(f"{self.where}: the header has {count or 'no'} columns named {column!r}")
-            names[self.first_fields.index(column.lower())] = column
+            if (count := self._first_fields.count(column.lower())) != 1:
+                raise InputError(f"{self._where}: the header has {count or 'no'} columns named {column!r}")
+            names[self._first_fields.index(column.lower())] = column
         return names
 
     def _blocks(self, names: list[str], skipped_lines: int) -> Iterator[pa.RecordBatch]:
-        misshapen = []
-
-        def refuse(row: pyarrow.csv.InvalidRow) -> str:
-            misshapen.append(f"line {row.number}: {row.actual_columns} fields, expected {row.expected_columns}")
-            return "error"
-
-        with self._opened() as stream:
-            source, separator = stream, self._separator
-            if len(separator) > 1:  # pyarrow takes only one character
-                source = pa.BufferReader(stream.read().replace(separator.encode(), _UNIT_SEPARATOR.encode()))
-                separator = _UNIT_SEPARATOR
-            # Rows keep their line numbers only on one thread, and with empty lines left in.
-            read = pyarrow.csv.ReadOptions(
-                column_names=names, skip_rows=skipped_lines, block_size=_BLOCK_BYTES, use_threads=False
-            )
-            parse = pyarrow.csv.ParseOptions(
-                delimiter=separator,
-                quote_char='"' if separator == "," else False,
-                ignore_empty_lines=False,
-                invalid_row_handler=refuse,
-            )
-            convert = pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.binary()))
-            try:
-                yield from pyarrow.csv.open_csv(source, read, parse, convert)
-            except pa.ArrowInvalid as error:
-                raise InputError(f"{self.path}, {misshapen[0]}" if misshapen else f"{self.path}: {error}") from None
-
-    @contextmanager
-    def _opened(self) -> Iterator[pa.NativeFile]:
+        if len(self._separator) == 1:
+            source, separator = pa.OSFile(os.fsencode(self.path)), self._separator
+        else:  # pyarrow takes only one character
+            text = self.path.read_bytes().replace(self._separator.encode(), _UNIT_SEPARATOR.encode())
+            source, separator = pa.BufferReader(text), _UNIT_SEPARATOR
+        # Rows keep their line numbers only on one thread, and with empty lines left in.
+        read = pyarrow.csv.ReadOptions(
+            column_names=names, skip_rows=skipped_lines, block_size=_BLOCK_BYTES, use_threads=False
+        )
+        parse = pyarrow.csv.ParseOptions(
+            delimiter=separator, quote_char='"' if self._quoted else False, ignore_empty_lines=False
+        )
+        convert = pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.binary()))
         try:
-            with self.path.open("rb") as file:
-                yield file
-        except OSError as error:
-            raise InputError(f"cannot read {self.path}: {error.strerror or error}") from None
+            yield from pyarrow.csv.open_csv(source, read, parse, convert)
+        except pa.ArrowInvalid as error:
+            # pyarrow has a callback for such rows, but fails to call it when the row is not UTF-8.
+            if shape := re.search(r"Row #(\d+): Expected (\d+) columns, got (\d+)", str(error)):
+                raise InputError(f"{self.path}, line {shape[1]}: {shape[3]} fields, expected {shape[2]}") from None
+            raise InputError(f"{self.path}: {str(error).splitlines()[0]}") from None
+
+
+def _first_lines(path: Path) -> list[bytes]:
+    try:
+        with path.open("rb") as file:
+            if not file.seekable():
+                raise InputError(f"{path} is a pipe, and it must be read twice; save it as a file")
+            return file.read(1 << 16).removeprefix(codecs.BOM_UTF8).splitlines()
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
 
 
 def _filled(cells: pa.Array) -> pa.Array:

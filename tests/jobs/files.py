@@ -1,0 +1,46 @@
+"""Data for tests: small made-up files in the published formats, and the real files where they are at hand."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+CHECKOUT = Path(__file__).parents[2]
+CONFIGS = CHECKOUT / "configs"
+CRITEO_HEADER = ["label", *(f"I{n}" for n in range(1, 14)), *(f"C{n}" for n in range(1, 27))]
+
+
+def real_data(name):
+    path = Path(os.environ.get("RECPLUG_DATA") or CHECKOUT.parent / "shared" / "data", name)
+    if not path.exists():
+        pytest.skip(f"needs real data: set RECPLUG_DATA to a folder that holds {name}")
+    return path
+
+
+def criteo_rows(count):
+    """Rows of text cells, some of them empty."""
+    rng = np.random.default_rng(0)
+    return [
+        [
+            str(row % 2),
+            *(str(value) if value % 5 else "" for value in rng.integers(-2, 300, 13)),
+            *(f"{value * 7919:08x}" if value else "" for value in rng.integers(0, 9, 26)),
+        ]
+        for row in range(count)
+    ]
+
+
+def write_rows(path, rows, separator="\t", newline="\n", encoding="utf-8"):
+    path.write_bytes("".join(separator.join(map(str, row)) + newline for row in rows).encode(encoding))
+    return path
+
+
+def write_ratings_folder(folder, count=200):
+    """MovieTweetings' format. Even movies are liked."""
+    folder.mkdir(exist_ok=True)
+    ratings = [(row % 13, row % 10, 3 if row % 2 else 9, 1000 + row) for row in range(count)]
+    movies = [(movie, f"Film {movie} ({1990 + movie})", ["Drama", "Drama|War", ""][movie % 3]) for movie in range(10)]
+    write_rows(folder / "ratings.dat", ratings, "::")
+    write_rows(folder / "movies.dat", movies, "::")
+    return folder

@@ -1,0 +1,170 @@
+import json
+import math
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from recplug.jobs.batches import batches
+from recplug.jobs.config import DEFAULT_JOB, load_job
+from recplug.jobs.data import load_dataset
+from recplug.jobs.errors import JobError
+from recplug.jobs.loop import epoch_order, run_job
+from recplug.jobs.model import ClickModel, build_model
+from recplug.jobs.scores import Scores
+from tests.jobs.files import CONFIGS, criteo_rows, real_data, write_ratings_folder, write_rows
+from tests.ranks import on_ranks
+
+MOVIES = CONFIGS / "movies.yaml"
+
+
+def numpy_scores(logits, labels):
+    """NE from its definition, and AUC as the share of (positive, negative) pairs that are in order."""
+    logits, labels = np.asarray(logits, np.float64), np.asarray(labels, bool)
+    rate = labels.mean()
+    entropy = -rate * math.log(rate) - (1 - rate) * math.log(1 - rate)
+    return {
+        "ne": np.logaddexp(0, np.where(labels, -logits, logits)).mean() / entropy,
+        "auc": (logits[labels, None] > logits[None, ~labels]).mean(),
+    }
+
+
+def run(job, out):
+    return run_job(job, load_dataset(job.data), out)
+
+
+def train(out, world_size, *overrides, config=DEFAULT_JOB, data=None):
+    return on_ranks(world_size, run, load_job(config, overrides, data), out)[0]
+
+
+def logged(out, tag):
+    return {event.step: event.value for event in EventAccumulator(str(out / "tensorboard")).Reload().Scalars(tag)}
+
+
+def score(logits, labels, rows_by_rank):
+    scores = Scores(len(labels), torch.device("cpu"))
+    for rows in rows_by_rank[dist.get_rank()]:
+        scores.update(torch.from_numpy(logits[rows]), torch.from_numpy(labels[rows]))
+    return scores.compute()
+
+
+@pytest.mark.parametrize(
+    "sizes", [[[700, 1, 299]], [[990, 7], [3, 0]], [[0, 0], [1, 998], [1, 0]]], ids=["1 rank", "2 ranks", "3 ranks"]
+)
+def test_scores_count_uneven_batches_once(sizes):
+    rng = np.random.default_rng(0)
+    logits = rng.normal(0, 2, 1000).astype(np.float32)
+    labels = (rng.logistic(size=1000) < logits).astype(np.float32)
+    logits[0], labels[0] = 20, 0  # a float32 sigmoid would make this a certainty
+    parts = iter(np.split(np.arange(1000), np.cumsum(sizes)))
+    rows_by_rank = [[next(parts) for _ in rank] for rank in sizes]
+    for values in on_ranks(len(sizes), score, logits, labels, rows_by_rank):
+        assert values == pytest.approx(numpy_scores(logits, labels), abs=1e-6)
+
+
+def test_ranks_share_each_step():
+    samples = load_dataset(load_job(overrides=["data.samples=100"]).data).samples
+    rows = np.array([9, 2, 77, 30, 4, 5, 61, 8])
+    steps = list(zip(*(batches(samples, rows, 7, rank, 3) for rank in range(3)), strict=True))
+    assert [[len(batch.labels) for batch in step] for step in steps] == [[3, 2, 2], [1, 0, 0]]
+    in_order = [batch for step in steps for batch in step]
+    assert torch.cat([batch.dense for batch in in_order]).tolist() == samples.dense[rows].tolist()
+    tags = np.split(samples.sparse["tags"].ids, np.cumsum(samples.sparse["tags"].lengths))
+    found = [bag.tolist() for batch in in_order if len(batch.labels) for bag in batch.sparse["tags"].to_dense()]
+    assert found == [tags[row].tolist() for row in rows]
+
+
+def train_unsharded(job):
+    """Plain SGD on whole batches of the unsharded model, from the job's initial weights."""
+    dataset = load_dataset(job.data)
+    model = ClickModel(job.model, dataset, table_device="cpu")
+    state = build_model(job, dataset).state_dict()
+    model.load_state_dict({k: v.local_tensor() if hasattr(v, "local_shards") else v for k, v in state.items()})
+    optimizer = torch.optim.SGD(model.parameters(), job.train.optimizer.lr)
+    train_rows, eval_rows = dataset.split(job.data.eval_fraction)
+    for epoch in range(job.train.epochs):
+        for batch in batches(dataset.samples, epoch_order(train_rows, job.train.seed, epoch), 53, 0, 1):
+            optimizer.zero_grad()
+            logits = model.dlrm(batch.dense, batch.sparse).squeeze(1)
+            torch.nn.BCEWithLogitsLoss()(logits, batch.labels).backward()
+            optimizer.step()
+    (batch,) = batches(dataset.samples, eval_rows, len(eval_rows), 0, 1)
+    return numpy_scores(model.dlrm(batch.dense, batch.sparse).squeeze(1).detach(), batch.labels)
+
+
+@pytest.mark.parametrize("world_size", [1, 2, 3])
+def test_a_lossless_job_equals_unsharded_training(tmp_path, world_size):
+    # 213 samples to train and 54 to evaluate: both end in a step of one sample, which leaves ranks without any.
+    overrides = [
+        "data.samples=267",
+        "data.eval_fraction=0.202",
+        "train={epochs: 2, batch_size: 53, seed: 3, optimizer: {name: sgd, lr: 0.5}}",
+        "sharding=",
+    ]
+    (expected,) = on_ranks(
+        1, train_unsharded, load_job(overrides=[*overrides, "sharding.tables.*.sharding=table_wise"])
+    )
+    plan = "sharding.tables={user: {sharding: column_wise}, region: {sharding: data_parallel}}"
+    summary = train(tmp_path, world_size, *overrides, plan)
+    assert (summary.train_samples, summary.eval_samples) == (2 * 213, 54)
+    assert {"ne": summary.ne, "auc": summary.auc} == pytest.approx(expected, abs=2e-6)
+    assert summary.wire_bytes == summary.fp32_wire_bytes
+
+
+def test_a_seed_repeats_a_run(tmp_path):
+    folders = [tmp_path / name for name in "abc"]
+    first, again, other = (
+        train(out, 2, "data.samples=8000", f"train.seed={seed}") for out, seed in zip(folders, (1, 1, 2), strict=True)
+    )
+    assert (first.ne, first.auc) == (again.ne, again.auc)
+    assert logged(folders[0], "train/loss") == logged(folders[1], "train/loss")
+    assert first.ne != other.ne
+
+
+def test_outputs(tmp_path):
+    folder = write_ratings_folder(tmp_path / "ratings")
+    train(tmp_path, 2, "train.batch_size=16", "train.epochs=2", config=MOVIES, data=folder)
+    summary = json.loads((tmp_path / "summary.json").read_text())
+    # A feature of a sample crosses between two ranks half the time, there and back in training.
+    rows_sent = 3 * 2 * (2 * 160 + 40) // 2
+    assert (summary["wire_bytes"], summary["fp32_wire_bytes"]) == (17 * rows_sent, 128 * rows_sent)
+    assert (summary["format_version"], summary["train_samples"], summary["eval_samples"]) == (1, 320, 40)
+    assert summary["auc"] > 0.99
+    assert summary["samples_per_second"] > 0
+    assert Path(summary["job"]["data"]["path"]) == folder
+    assert list(logged(tmp_path, "train/loss")) == list(logged(tmp_path, "eval/auc")) == [10, 20]
+    assert logged(tmp_path, "eval/ne")[20] == pytest.approx(summary["ne"])
+
+
+def failure(job, out):
+    with pytest.raises(JobError) as error:
+        run(job, out)
+    return str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("samples", "message"), [(4000, "the loss is nan at step 2"), (1000, "the evaluation loss is nan after step 1")]
+)
+def test_a_diverged_job_stops_on_every_rank(tmp_path, samples, message):
+    (tmp_path / "summary.json").write_text("from an earlier run")
+    job = load_job(overrides=[f"data.samples={samples}", "train.optimizer.lr=1e30"])
+    assert [text.split(";")[0] for text in on_ranks(2, failure, job, tmp_path)] == [message] * 2
+    assert not (tmp_path / "summary.json").exists()
+
+
+def test_the_criteo_job_runs(tmp_path):
+    path = write_rows(tmp_path / "log", criteo_rows(400))
+    summary = train(tmp_path, 2, "data.hash_rows=100", config=CONFIGS / "criteo.yaml", data=path)
+    assert (summary.train_samples, summary.eval_samples) == (320, 80)
+    assert 0 < 7 * summary.wire_bytes <= summary.fp32_wire_bytes
+
+
+def test_accuracy_on_movietweetings(tmp_path):
+    summary = train(tmp_path, 2, config=MOVIES, data=real_data("movietweetings-100k"))
+    assert (summary.train_samples, summary.eval_samples) == (80_000, 20_000)
+    assert summary.auc >= 0.76
+    assert summary.ne <= 0.845
+    assert 0 < 7 * summary.wire_bytes <= summary.fp32_wire_bytes
