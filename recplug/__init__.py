@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from recplug.planning.planner import plan as plan
     from recplug.planning.shard import shard as shard
     from recplug.registration import register as register
+    from recplug.registration import unregister as unregister
 
 # Names load on first use: importing TorchRec takes seconds, and `recplug --help` has to work without it.
 _MODULE_OF = {
@@ -30,6 +31,7 @@ _MODULE_OF = {
     "register": "registration",
     "shard": "planning.shard",
     "sharders": "embedding.sharder",
+    "unregister": "registration",
     "wire_stats": "embedding.stats",
 }
 __all__ = list(_MODULE_OF)

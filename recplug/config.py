@@ -36,6 +36,10 @@ class TableComm(Section):
     backward: FormatName | None = None
     group_size: GroupSize | None = None
 
+    @property
+    def lossy(self) -> bool:
+        return bool({self.forward, self.backward} - {None, "fp32"})
+
 
 class Optimizer(Section):
     name: str = "sgd"
@@ -52,13 +56,18 @@ class Table(Section):
     comm: TableComm = TableComm()
     pooling_factor: float | None = Field(None, gt=0)
 
+    @property
+    def placed_ranks(self) -> tuple[int, ...] | None:
+        """The rank of each shard, if the entry names them."""
+        return self.ranks if self.rank is None else (self.rank,)
+
     @model_validator(mode="after")
     def _placement_fits_sharding(self) -> Self:
         if self.rank is not None and self.sharding != "table_wise":
             raise ValueError("`rank` needs `sharding: table_wise`")
         if self.ranks is not None and self.sharding != "column_wise":
             raise ValueError("`ranks` needs `sharding: column_wise`")
-        if self.sharding == "data_parallel" and {self.comm.forward, self.comm.backward} - {None, "fp32"}:
+        if self.sharding == "data_parallel" and self.comm.lossy:
             raise ValueError("a data_parallel table sends no embeddings and all-reduces in fp32; remove its `comm`")
         return self
 
@@ -69,7 +78,7 @@ class ShardingConfig(Section):
     comm: Comm = Comm()
     indices: Literal["auto", "int32", "int64"] = "auto"
     optimizer: Optimizer | None = None
-    tables: dict[str, Table] = {}
+    tables: dict[str, Table] = Field(default_factory=dict)
 
     @field_validator("tables", mode="before")
     @classmethod

@@ -1,0 +1,35 @@
+"""Index arithmetic that runs on the host."""
+
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int64]
+
+
+def ints(values: Iterable[int]) -> Ints:
+    return np.fromiter(values, np.int64)
+
+
+def bounds_of(counts: Ints) -> Ints:
+    """Where each of consecutive runs starts, then where the last one ends."""
+    bounds = np.zeros(len(counts) + 1, np.int64)
+    counts.cumsum(out=bounds[1:])
+    return bounds
+
+
+def starts_of(counts: Ints) -> Ints:
+    return counts.cumsum() - counts
+
+
+def sums_between(values: Ints, bounds: Ints) -> Ints:
+    totals = bounds_of(values)[bounds]
+    return totals[1:] - totals[:-1]
+
+
+def on_device(array: NDArray[np.generic], device: torch.device) -> torch.Tensor:
+    """The array as a tensor. The copy to a GPU goes through pinned memory, so that the host does not wait for it."""
+    tensor = torch.from_numpy(array)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)

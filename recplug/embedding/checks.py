@@ -1,0 +1,127 @@
+"""Reads a user's batch, and trusts nothing in it: FBGEMM would read and train the wrong rows, or crash."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torchrec import KeyedJaggedTensor
+
+from recplug.arrays import Ints, bounds_of, ints, on_device
+from recplug.embedding import segments
+from recplug.embedding.bags import Bags
+from recplug.embedding.layout import Output
+from recplug.errors import InputError, did_you_mean
+
+_INDEX_TYPES = (torch.int32, torch.int64)
+
+
+class BatchReader:
+    """Turns a KeyedJaggedTensor into one run of bags for each output, or raises InputError."""
+
+    def __init__(self, outputs: Sequence[Output], weighted: bool, rank: int, device: torch.device) -> None:
+        self._outputs = outputs
+        self._weighted = weighted
+        self._rank = rank
+        self._device = device
+        self._table_rows = ints(output.table.rows for output in outputs)
+        self._keys: list[str] | None = None
+        self._key_of_output = ints([])
+
+    def read(self, batch: KeyedJaggedTensor) -> Bags:
+        keys = batch.keys()
+        chosen = self._find_keys(keys)
+        lengths, ids = self._integers(batch.lengths(), "lengths"), self._integers(batch.values(), "ids")
+        weights = self._weights(batch.weights_or_none(), ids)
+        bag_counts = self._bag_counts(batch, lengths)
+        bag_bounds = bounds_of(bag_counts)
+        id_bounds = self._id_bounds(keys, lengths, bag_bounds, ids.numel())
+
+        id_counts = np.diff(id_bounds)[chosen]
+        bags = Bags(
+            lengths=segments.gather(lengths, bag_bounds[chosen], bag_counts[chosen]).int(),
+            ids=segments.gather(ids, id_bounds[chosen], id_counts),
+            weights=None if weights is None else segments.gather(weights, id_bounds[chosen], id_counts),
+            bag_counts=bag_counts[chosen],
+            id_counts=id_counts,
+        )
+        self._check_values(bags)
+        return bags
+
+    def _error(self, problem: str, feature: str | None = None) -> InputError:
+        subject = "the batch" if feature is None else f"feature {feature!r}"
+        return InputError(f"{subject} on rank {self._rank}: {problem}")
+
+    def _find_keys(self, keys: list[str]) -> Ints:
+        if keys != self._keys:
+            place = {key: index for index, key in enumerate(keys)}
+            for output in self._outputs:
+                if output.feature not in place:
+                    hint = f"; {did_you_mean(output.feature, keys)}" if keys else ""
+                    raise self._error(f"it is not among the batch's keys{hint}", output.feature)
+                if len(place) < len(keys) and keys.count(output.feature) > 1:
+                    raise self._error("the batch has this key more than once", output.feature)
+            self._key_of_output = ints(place[output.feature] for output in self._outputs)
+            self._keys = list(keys)
+        return self._key_of_output
+
+    def _check_place(self, tensor: torch.Tensor, name: str) -> None:
+        if tensor.device.type != self._device.type:
+            raise self._error(f"its {name} are on {tensor.device}, and the tables on {self._device}")
+        if tensor.dim() != 1:
+            raise self._error(f"its {name} have shape {list(tensor.shape)}; they must be flat")
+
+    def _integers(self, tensor: torch.Tensor, name: str) -> torch.Tensor:
+        self._check_place(tensor, name)
+        if tensor.dtype in _INDEX_TYPES:
+            return tensor
+        if tensor.numel() > 0:  # torch.tensor([]) is float32, and TorchRec allows it
+            raise self._error(f"its {name} are {tensor.dtype}; they must be int32 or int64")
+        return tensor.int()
+
+    def _weights(self, weights: torch.Tensor | None, ids: torch.Tensor) -> torch.Tensor | None:
+        if weights is None:
+            if self._weighted and ids.numel() > 0:
+                raise self._error("it has no weights, but the collection is weighted")
+            return ids.float() if self._weighted else None
+        if not self._weighted:
+            raise self._error("it has weights, but the collection is not weighted; drop them, or set is_weighted=True")
+        self._check_place(weights, "weights")
+        if weights.numel() != ids.numel():
+            raise self._error(f"it has {weights.numel()} weights for {ids.numel()} ids")
+        return weights.float()
+
+    def _bag_counts(self, batch: KeyedJaggedTensor, lengths: torch.Tensor) -> Ints:
+        if batch.variable_stride_per_key():
+            raise self._error("it has a variable batch size per feature, which recplug does not support")
+        counts = np.full(len(batch.keys()), batch.stride(), np.int64)
+        if counts.sum() != lengths.numel():
+            raise self._error(f"it has {lengths.numel()} lengths for {len(counts)} keys of {batch.stride()} samples")
+        return counts
+
+    def _id_bounds(self, keys: list[str], lengths: torch.Tensor, bag_bounds: Ints, id_count: int) -> Ints:
+        """Where each key's ids start. The batch's own cached offsets could be stale."""
+        if not segments.all_below(lengths, bag_bounds[-1:], ints([id_count + 1])):
+            bag = int(((lengths < 0) | (lengths > id_count)).nonzero()[0])
+            problem = f"a bag has length {int(lengths[bag])}, in a batch of {id_count} ids"
+            raise self._error(problem, keys[_run_of(bag, bag_bounds)])
+        offsets = torch.ops.fbgemm.asynchronous_complete_cumsum(lengths.long())
+        id_bounds = offsets[on_device(bag_bounds, offsets.device)].cpu().numpy()
+        if id_bounds[-1] != id_count:
+            raise self._error(f"its lengths sum to {id_bounds[-1]}, but it has {id_count} ids")
+        return id_bounds
+
+    def _check_values(self, bags: Bags) -> None:
+        if not segments.all_below(bags.ids, bags.id_counts, self._table_rows):
+            limits = segments.spread(self._table_rows, bags.id_counts, bags.ids.device)
+            output, index = self._first(bags, (bags.ids < 0) | (bags.ids >= limits))
+            table = output.table
+            problem = f"id {int(bags.ids[index])} is outside table {table.name!r} ({table.rows} rows)"
+            raise self._error(problem, output.feature)
+
+    def _first(self, bags: Bags, marked: torch.Tensor) -> tuple[Output, int]:
+        index = int(marked.nonzero()[0])
+        return self._outputs[_run_of(index, bounds_of(bags.id_counts))], index
+
+
+def _run_of(index: int, bounds: Ints) -> int:
+    return int(np.searchsorted(bounds, index, side="right")) - 1

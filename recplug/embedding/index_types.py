@@ -1,0 +1,45 @@
+"""Where int32 ids are safe. It follows from the plan alone, so all ranks decide alike."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from recplug.embedding.tables import Table
+from recplug.errors import ConfigError
+
+INT32_MAX = 2**31 - 1
+
+
+class IndexType(NamedTuple):
+    dtype: torch.dtype
+    reason: str
+
+
+def choose_index_types(tables: Sequence[Table], setting: str) -> dict[str, IndexType]:
+    """The type of each table's ids and offsets, on the wire and in its TBE."""
+    if setting == "int64":
+        return {table.name: IndexType(torch.int64, "the config asks for it") for table in tables}
+
+    unsafe = {table.name: f"its {table.rows:,} rows pass int32" for table in tables if table.rows > INT32_MAX}
+    # FBGEMM's backward holds a table's offset in its TBE plus the id in the index type. Tables that take int64 have
+    # TBEs of their own, and do not count.
+    rows_in_tbe: dict[tuple[int | None, str], list[tuple[str, int]]] = defaultdict(list)
+    for table in tables:
+        if table.name not in unsafe:
+            for shard in table.shards:
+                rows_in_tbe[shard.rank, table.tbe_key].append((table.name, shard.rows))
+    for (rank, _), members in rows_in_tbe.items():
+        if (rows := sum(rows for _, rows in members)) > INT32_MAX:
+            where = "every rank" if rank is None else f"rank {rank}"
+            for name, _ in members:
+                unsafe.setdefault(name, f"the {rows:,} rows of its TBE on {where} pass int32")
+
+    if unsafe and setting == "int32":
+        causes = "; ".join(f"table {name!r}: {reason}" for name, reason in unsafe.items())
+        raise ConfigError(f"indices: int32 is unsafe here ({causes}); use auto, which takes int64 for these tables")
+    safe = IndexType(torch.int32, "its rows fit")
+    return {
+        table.name: IndexType(torch.int64, unsafe[table.name]) if table.name in unsafe else safe for table in tables
+    }

@@ -1,0 +1,178 @@
+"""Sends each bag to the rank that owns its slot.
+
+A header goes first, with each link's counts and the sender's status. Lengths and ids follow as one message of int32
+words, whatever shardings the collection mixes, and weights as another.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torchrec.distributed.types import Awaitable
+
+from recplug.arrays import Ints, ints, on_device, starts_of, sums_between
+from recplug.embedding import segments
+from recplug.embedding.bags import Bags
+from recplug.embedding.layout import Link
+from recplug.errors import InputError
+
+
+class _Links:
+    """The links at one end, and the shape of their messages."""
+
+    def __init__(self, links: Sequence[Link], id_words: Ints, rank: int, world_size: int) -> None:
+        peers = ints(link.peer for link in links)
+        self.slots = ints(link.slot for link in links)
+        self.id_words = id_words[self.slots]
+        self.remote = (peers != rank).astype(np.int64)
+        self.peer_bounds = np.searchsorted(peers, np.arange(world_size + 1))
+        # Each peer's header: the status, then two counts for each link.
+        self.header_splits = (1 + 2 * np.diff(self.peer_bounds)).tolist()
+        self.status_at = 2 * self.peer_bounds[:-1] + np.arange(world_size)
+        self.counts_at = 2 * np.arange(len(links)) + peers + 1
+
+    def splits(self, sizes: Ints) -> list[int]:
+        return sums_between(sizes, self.peer_bounds).tolist()
+
+
+@dataclass(frozen=True)
+class Arrival:
+    """The bags that a rank has to look up. The arrays have an entry for each incoming link."""
+
+    words: torch.Tensor  # for each link its lengths, then its ids
+    weights: torch.Tensor | None
+    bag_counts: Ints
+    id_counts: Ints
+    starts: Ints  # in words
+
+
+class InputDist:
+    def __init__(
+        self,
+        outgoing: Sequence[Link],
+        incoming: Sequence[Link],
+        index_types: Sequence[torch.dtype],
+        on_arrival: Callable[[Arrival], Any],
+        group: dist.ProcessGroup,
+        device: torch.device,
+    ) -> None:
+        """`index_types` has an entry for each slot. The result of a step is that of `on_arrival`."""
+        self.on_arrival = on_arrival
+        id_words = ints(dtype.itemsize // 4 for dtype in index_types)
+        self.outgoing = _Links(outgoing, id_words, group.rank(), group.size())
+        self.incoming = _Links(incoming, id_words, group.rank(), group.size())
+        self.group = group
+        self.device = device
+        self.id_bytes = 0
+        self.int64_id_bytes = 0
+        self._has_wide_ids = bool((id_words == 2).any())
+
+    def start(self, bags: Bags, run_of_link: Ints, problem: InputError | None) -> "_Header":
+        """Sends one run of `bags` along each outgoing link. If any rank has a problem, all ranks raise it."""
+        links = self.outgoing
+        bag_counts, id_counts = bags.bag_counts[run_of_link], bags.id_counts[run_of_link]
+        first_ids = starts_of(bags.id_counts)[run_of_link]
+
+        # Narrowing wraps the ids of tables that take int64, but those links read the second copy.
+        sources = [bags.lengths, bags.ids.int()]
+        starts = np.empty((len(run_of_link), 2), np.int64)
+        starts[:, 0] = starts_of(bags.bag_counts)[run_of_link]
+        starts[:, 1] = bags.lengths.numel() + first_ids
+        if self._has_wide_ids and bags.ids.numel() > 0:
+            sources.append(bags.ids.long().view(torch.int32))
+            starts[:, 1] += (links.id_words - 1) * (bags.ids.numel() + first_ids)
+        counts = np.empty_like(starts)
+        counts[:, 0] = bag_counts
+        counts[:, 1] = id_counts * links.id_words
+        words = segments.gather(torch.cat(sources), starts.ravel(), counts.ravel())
+        weights = None if bags.weights is None else segments.gather(bags.weights, first_ids, id_counts)
+
+        header = np.empty(sum(links.header_splits), np.int64)
+        header[links.status_at] = problem is not None
+        header[links.counts_at] = bag_counts
+        header[links.counts_at + 1] = id_counts
+        sizes = counts[:, 0] + counts[:, 1]
+        self.id_bytes += 4 * int(sizes @ links.remote)
+        self.int64_id_bytes += int((4 * bag_counts + 8 * id_counts) @ links.remote)
+        messages = [(words, links.splits(sizes))]
+        if weights is not None:
+            messages.append((weights, links.splits(id_counts)))
+        return _Header(self, on_device(header, self.device), messages, problem)
+
+
+class _Message:
+    """An all-to-all in flight."""
+
+    def __init__(self, sent: torch.Tensor, splits: list[int], received_splits: list[int], group: Any) -> None:
+        self._received, self._work = sent, None
+        if group.size() > 1:
+            self._received = sent.new_empty(sum(received_splits))
+            self._work = dist.all_to_all_single(
+                self._received, sent.detach(), received_splits, splits, group=group, async_op=True
+            )
+
+    def wait(self) -> torch.Tensor:
+        if self._work is not None:
+            self._work.wait()
+        return self._received
+
+
+class _Header(Awaitable):
+    """The first stage of TorchRec's input dist protocol: waiting on it starts the second."""
+
+    def __init__(
+        self,
+        owner: InputDist,
+        header: torch.Tensor,
+        messages: list[tuple[torch.Tensor, list[int]]],
+        problem: InputError | None,
+    ) -> None:
+        super().__init__()
+        self._owner = owner
+        self._messages = messages
+        self._problem = problem
+        self._header = _Message(header, owner.outgoing.header_splits, owner.incoming.header_splits, owner.group)
+
+    def _wait_impl(self) -> Awaitable:
+        links, group = self._owner.incoming, self._owner.group
+        header = self._header.wait().cpu().numpy()
+        if header[links.status_at].any():
+            return _Refusal(self._problem, group)
+        bag_counts, id_counts = header[links.counts_at], header[links.counts_at + 1]
+        sizes = bag_counts + id_counts * links.id_words
+        messages = [
+            _Message(sent, splits, links.splits(received), group)
+            for (sent, splits), received in zip(self._messages, (sizes, id_counts), strict=False)
+        ]
+        return _Payload(self._owner, messages, bag_counts, id_counts, starts_of(sizes))
+
+
+class _Payload(Awaitable):
+    def __init__(self, owner: InputDist, messages: list[_Message], *counts_and_starts: Ints) -> None:
+        super().__init__()
+        self._owner = owner
+        self._messages = messages
+        self._counts_and_starts = counts_and_starts
+
+    def _wait_impl(self) -> Any:
+        words, *weights = (message.wait() for message in self._messages)
+        return self._owner.on_arrival(Arrival(words, weights[0] if weights else None, *self._counts_and_starts))
+
+
+class _Refusal(Awaitable):
+    """Raises in the second stage, which a pipeline reaches only when the steps before this batch are complete."""
+
+    def __init__(self, problem: InputError | None, group: dist.ProcessGroup) -> None:
+        super().__init__()
+        self._problem = problem
+        self._group = group
+
+    def _wait_impl(self) -> NoReturn:
+        gathered: list[Any] = [None] * self._group.size()
+        dist.all_gather_object(gathered, None if self._problem is None else str(self._problem), self._group)
+        problems = [problem for problem in gathered if problem is not None]
+        others = [f"and {len(problems) - 3} more ranks"] if len(problems) > 3 else []
+        raise InputError("\n".join(problems[:3] + others))

@@ -1,0 +1,20 @@
+"""MEAN pooling where FBGEMM's own would be wrong."""
+
+from dataclasses import replace
+
+import torch
+
+from recplug.arrays import Ints
+from recplug.embedding import segments
+from recplug.embedding.bags import Bags
+
+
+def divide_weights(bags: Bags, is_mean: Ints) -> Bags:
+    """Turns the weighted means of the marked runs into weighted sums.
+
+    With weights, FBGEMM's CPU backward leaves out the division by the bag's length that its forward makes.
+    """
+    assert bags.weights is not None
+    marked = segments.spread(is_mean, bags.bag_counts, bags.lengths.device).bool()
+    divisors = torch.where(marked, bags.lengths, 1).repeat_interleave(bags.lengths, output_size=bags.ids.numel())
+    return replace(bags, weights=bags.weights / divisors)

@@ -1,0 +1,47 @@
+"""The optimizer that FBGEMM runs in a table's backward."""
+
+from typing import Any
+
+from fbgemm_gpu.split_embedding_configs import EmbOptimType
+from torchrec.distributed.embedding_sharding import EmbeddingShardingInfo
+
+from recplug import upstream
+from recplug.config import Optimizer
+from recplug.errors import ConfigError, did_you_mean
+
+_ON_CPU = {
+    "sgd": EmbOptimType.EXACT_SGD,
+    "adagrad": EmbOptimType.EXACT_ADAGRAD,
+    "rowwise_adagrad": EmbOptimType.EXACT_ROWWISE_ADAGRAD,
+}
+_ON_CUDA = _ON_CPU | {
+    "adam": EmbOptimType.ADAM,
+    "partial_rowwise_adam": EmbOptimType.PARTIAL_ROWWISE_ADAM,
+    "lamb": EmbOptimType.LAMB,
+    "partial_rowwise_lamb": EmbOptimType.PARTIAL_ROWWISE_LAMB,
+    "lars_sgd": EmbOptimType.LARS_SGD,
+}
+
+
+def optimizer_params(optimizer: Optimizer, device_type: str) -> dict[str, Any]:
+    """The config's optimizer as arguments of a TBE."""
+    name = optimizer.name
+    if name not in _ON_CUDA:
+        raise ConfigError(f"optimizer.name: unknown optimizer {name!r}; {did_you_mean(name, _ON_CUDA)}")
+    if device_type == "cpu" and name not in _ON_CPU:
+        raise ConfigError(f"optimizer.name: FBGEMM has {name} only on a GPU; on CPU choose from {', '.join(_ON_CPU)}")
+    extras = optimizer.model_dump(exclude={"name", "lr"}, exclude_none=True)
+    used = () if "sgd" in name else ("eps",) if "adagrad" in name else ("eps", "beta1", "beta2")
+    if unused := [key for key in extras if key not in used]:
+        raise ConfigError(f"optimizer: {name} has no {unused[0]}; remove it")
+    return {"optimizer": _ON_CUDA[name], "learning_rate": optimizer.lr, **extras}
+
+
+def table_params(info: EmbeddingShardingInfo, optimizer: Optimizer | None, device_type: str) -> dict[str, Any]:
+    """A table's fused parameters. The config's optimizer replaces what TorchRec found on the model and the sharder."""
+    params = dict(info.fused_params or {})
+    if optimizer is not None:
+        replaced = upstream.in_backward_arguments(info.param)
+        params = {key: value for key, value in params.items() if key not in replaced}
+        params |= optimizer_params(optimizer, device_type)
+    return params

@@ -1,0 +1,104 @@
+"""Trains data-parallel tables in backward, with the same FBGEMM optimizer as every other table."""
+
+from collections.abc import Callable, Mapping, Sequence
+from itertools import groupby
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from fbgemm_gpu.split_table_batched_embeddings_ops_common import EmbeddingLocation
+from fbgemm_gpu.split_table_batched_embeddings_ops_training import ComputeDevice, SplitTableBatchedEmbeddingBagsCodegen
+from torch import nn
+from torchrec.optim.fused import FusedOptimizer
+
+from recplug import upstream
+from recplug.noise import quiet_dense_tbe
+
+
+class ReplicatedLookup(nn.Module):
+    """Stands where TorchRec puts a DistributedDataParallel, whose all-reduce would end too late for the step."""
+
+    def __init__(self, lookup: nn.Module) -> None:
+        super().__init__()
+        self.module = lookup
+        quiet_dense_tbe()
+
+    def flush(self) -> None:
+        """TorchRec calls this before it saves. A dense TBE has no cache to flush."""
+
+    def purge(self) -> None:
+        """TorchRec calls this before it loads."""
+
+
+class _Stepper:
+    """A fused TBE over tables of one width that lie side by side in a dense TBE, with a bag for each row.
+
+    Its backward, given the tables' dense gradient, is one step of FBGEMM's optimizer on the dense TBE's own memory.
+    """
+
+    def __init__(self, dense: Any, start: int, rows: int, width: int, fused_params: Mapping[str, Any]) -> None:
+        device = dense.weights.device
+        place = (
+            (EmbeddingLocation.HOST, ComputeDevice.CPU)
+            if device.type == "cpu"
+            else (EmbeddingLocation.DEVICE, ComputeDevice.CUDA)
+        )
+        params = {key: value for key, value in fused_params.items() if key != "output_dtype"}
+        self.tbe = SplitTableBatchedEmbeddingBagsCodegen(
+            [(rows, width, *place)], weights_precision=dense.weights_precision, device=device, **params
+        )
+        self._span = slice(start, start + rows * width)
+        upstream.tbe_storage(self.tbe, device).data = dense.weights.data[self._span]
+        self._offsets = torch.arange(rows + 1, dtype=self.tbe.embedding_table_index_type, device=device)
+
+    def step(self, gradient: torch.Tensor) -> None:
+        with torch.enable_grad():
+            rows = self.tbe(self._offsets[:-1], self._offsets)
+        rows.backward(gradient[self._span].view_as(rows))
+
+
+class ReplicaOptimizer(FusedOptimizer):
+    """Steps the tables of one dense TBE as soon as their gradient is complete."""
+
+    def __init__(self, kernel: Any, parameters: Sequence[nn.Parameter], prefix: str, group: dist.ProcessGroup) -> None:
+        self._group = group
+        self._steppers: list[_Stepper] = []
+        params, state = {}, {}
+        start = 0
+        tables = zip(kernel.config.embedding_tables, parameters, strict=True)
+        for width, run in groupby(tables, key=lambda pair: pair[0].local_cols):
+            neighbours = list(run)
+            rows = sum(table.local_rows for table, _ in neighbours)
+            stepper = _Stepper(kernel.emb_module, start, rows, width, kernel.config.fused_params)
+            self._steppers.append(stepper)
+            start += rows * width
+            (moments,) = stepper.tbe.get_optimizer_state() or [{}]
+            first = 0
+            for table, parameter in neighbours:
+                params[f"{prefix}.{table.name}.weight"] = parameter
+                # TorchRec's names for the state of a sharded table
+                state[parameter] = {
+                    f"{table.name}.{'momentum1' if index == 0 else key}": (
+                        moment[first : first + table.local_rows] if len(moment) == rows else moment
+                    )
+                    for index, (key, moment) in enumerate(moments.items())
+                }
+                first += table.local_rows
+                upstream.mark_stepped_in_backward(parameter, self)
+        super().__init__(params, state, [{"params": list(parameters), "lr": self._steppers[0].tbe.get_learning_rate()}])
+        kernel.emb_module.weights.register_post_accumulate_grad_hook(self._step_in_backward)
+
+    def _step_in_backward(self, weights: torch.Tensor) -> None:
+        assert weights.grad is not None
+        gradient, weights.grad = weights.grad.float(), None  # so that a dense optimizer finds nothing to step
+        dist.all_reduce(gradient, group=self._group)  # a sum, as the exchange has divided by the world size already
+        for stepper in self._steppers:
+            stepper.step(gradient)
+
+    # As with TorchRec's fused optimizers, these two only pass on a scheduler's learning rate.
+    def step(self, closure: Callable[[], float] | None = None) -> None:
+        for stepper in self._steppers:
+            stepper.tbe.set_learning_rate(self.param_groups[0]["lr"])
+
+    def zero_grad(self, set_to_none: bool = False) -> None:
+        self.step()

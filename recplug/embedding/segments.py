@@ -1,0 +1,76 @@
+"""Operations on runs of a 1-D tensor whose places the host knows. Numba serves the CPU, and torch any device."""
+
+import numba
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from recplug.arrays import Ints, on_device, starts_of
+
+
+def positions(starts: Ints, counts: Ints, device: torch.device) -> torch.Tensor:
+    """The index of every element of the runs, in order."""
+    total = int(counts.sum())
+    return spread(starts - starts_of(counts), counts, device) + torch.arange(total, device=device)
+
+
+def spread(values: Ints, counts: Ints, device: torch.device) -> torch.Tensor:
+    """Each run's value, once for each of its elements."""
+    if device.type == "cpu":
+        return torch.from_numpy(values.repeat(counts))
+    return on_device(values, device).repeat_interleave(on_device(counts, device), output_size=int(counts.sum()))
+
+
+def gather(source: torch.Tensor, starts: Ints, counts: Ints) -> torch.Tensor:
+    """The runs, one after another."""
+    if not _numba_serves(source):
+        return source[positions(starts, counts, source.device)]
+    result = source.new_empty(int(counts.sum()))
+    _copy_runs(source.numpy(), result.numpy(), starts, starts_of(counts), counts)
+    return result
+
+
+def place(source: torch.Tensor, starts: Ints, counts: Ints, targets: Ints, size: int) -> torch.Tensor:
+    """`size` zeros, with each run copied to its target."""
+    result = source.new_zeros(size)
+    if _numba_serves(source):
+        _copy_runs(source.numpy(), result.numpy(), starts, targets, counts)
+    else:
+        result[positions(targets, counts, source.device)] = gather(source, starts, counts)
+    return result
+
+
+def _numba_serves(source: torch.Tensor) -> bool:
+    return source.is_cpu and source.is_contiguous() and not source.requires_grad
+
+
+@numba.njit(nogil=True, cache=True)
+def _copy_runs(source: NDArray, result: NDArray, starts: Ints, targets: Ints, counts: Ints) -> None:
+    for run in range(len(counts)):
+        taken = source[starts[run] : starts[run] + counts[run]]
+        filled = result[targets[run] : targets[run] + counts[run]]
+        if len(taken) != counts[run] or len(filled) != counts[run]:
+            raise IndexError("a run passes the end of its tensor")
+        for index in range(len(taken)):
+            filled[index] = taken[index]
+
+
+def all_below(values: torch.Tensor, counts: Ints, limits: Ints) -> bool:
+    """Whether every value of each of the consecutive runs is in [0, the run's limit)."""
+    if _numba_serves(values):
+        return _all_below(values.numpy(), counts, limits)
+    return bool(((values >= 0) & (values < spread(limits, counts, values.device))).all())
+
+
+@numba.njit(nogil=True, cache=True)
+def _all_below(values: NDArray, counts: Ints, limits: Ints) -> bool:
+    start = 0
+    signs = np.int64(0)
+    for run in range(len(counts)):
+        taken = values[start : start + counts[run]]
+        last = limits[run] - 1
+        for index in range(len(taken)):
+            value = np.int64(taken[index])
+            signs |= value | (last - value)  # no branch, so that the loop is vectorised
+        start += counts[run]
+    return signs >= 0

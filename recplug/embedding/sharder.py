@@ -1,0 +1,64 @@
+"""The sharders that TorchRec calls."""
+
+from typing import Any
+
+import torch
+from torchrec import EmbeddingBagCollection
+from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
+from torchrec.distributed.sharding_plan import get_default_sharders
+from torchrec.distributed.types import ModuleSharder, ParameterSharding, ShardingEnv
+
+from recplug.config import ConfigSource, load_config
+from recplug.embedding.pooled import RecplugEmbeddingBagCollection
+from recplug.embedding.tables import FUSED_KERNELS, SHARDING_TYPES
+
+
+class RecplugSharder(EmbeddingBagCollectionSharder):
+    """Shards an EmbeddingBagCollection as the config says. The other arguments are those of TorchRec's sharder."""
+
+    def __init__(
+        self,
+        config: ConfigSource = None,
+        fused_params: dict[str, Any] | None = None,
+        *,
+        sharded_module_order_overwrite: list[str] | None = None,
+    ) -> None:
+        super().__init__(fused_params)
+        self._config = load_config(config)
+        self._module_order = sharded_module_order_overwrite
+
+    def shard(
+        self,
+        module: EmbeddingBagCollection,
+        params: dict[str, ParameterSharding],
+        env: ShardingEnv,
+        device: torch.device | None = None,
+        module_fqn: str | None = None,
+    ) -> RecplugEmbeddingBagCollection:
+        return RecplugEmbeddingBagCollection(
+            self._config,
+            module,
+            params,
+            env,
+            torch.device(device or "cpu"),
+            fused_params=self.fused_params,
+            module_fqn=module_fqn,
+            sharded_module_order_overwrite=self._module_order,
+        )
+
+    def sharding_types(self, compute_device_type: str) -> list[str]:
+        return list(SHARDING_TYPES)
+
+    def compute_kernels(self, sharding_type: str, compute_device_type: str) -> list[str]:
+        offered = super().compute_kernels(sharding_type, compute_device_type)
+        return [kernel for kernel in offered if kernel in (*FUSED_KERNELS, "dense")]
+
+    @property
+    def sharded_module_type(self) -> type[RecplugEmbeddingBagCollection]:
+        return RecplugEmbeddingBagCollection
+
+
+def sharders(config: ConfigSource = None) -> list[ModuleSharder]:
+    """TorchRec's default sharders, with recplug's in place of those for the same modules."""
+    ours = {sharder.module_type: sharder for sharder in [RecplugSharder(config)]}
+    return [ours.get(sharder.module_type, sharder) for sharder in get_default_sharders()]

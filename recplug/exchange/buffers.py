@@ -1,0 +1,45 @@
+"""Large CPU tensors that reuse their memory from step to step.
+
+torch has no caching allocator on CPU, and the system takes large blocks back when they are freed. Faulting their
+pages in again costs more than filling them.
+"""
+
+import math
+import weakref
+from collections import deque
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+_SMALLEST_POOLED_BYTES = 1 << 18
+_CACHE_LINE = 64
+
+
+class BufferPool:
+    """Keeps the memory of the last few tensors that it made, once nothing refers to them, not even a view."""
+
+    def __init__(self, capacity: int) -> None:
+        self._free: deque[NDArray[np.uint8]] = deque(maxlen=capacity)
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        size = math.prod(shape) * dtype.itemsize
+        if device.type != "cpu" or size < _SMALLEST_POOLED_BYTES:
+            return torch.empty(shape, dtype=dtype, device=device)
+        memory = self._take(size + _CACHE_LINE)
+        start = -memory.ctypes.data % _CACHE_LINE
+        lease = memory[start : start + size]
+        # The tensor's storage holds the only reference to the lease.
+        weakref.finalize(lease, self._free.append, memory).atexit = False
+        # set_ gives a tensor that is no view: autograd forbids changing in place a view that a Function returned.
+        return torch.empty(0, dtype=dtype).set_(torch.from_numpy(lease).untyped_storage(), 0, shape)
+
+    def _take(self, size: int) -> NDArray[np.uint8]:
+        for _ in range(len(self._free)):
+            memory = self._free.pop()
+            if size <= memory.size <= 2 * size:
+                return memory
+            self._free.appendleft(memory)
+        # The spare part serves a later, larger batch, and takes no memory until then.
+        return np.empty(size + size // 8, np.uint8)

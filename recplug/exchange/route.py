@@ -1,0 +1,127 @@
+"""Which blocks of rows travel between which ranks: index arithmetic, with no process group."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from recplug.arrays import Ints, bounds_of, ints, starts_of, sums_between
+from recplug.formats import blocks as b
+from recplug.formats.spec import WireFormat
+
+_SECTION_ALIGNMENT = 64
+
+
+def permute_indices(name_order: Sequence[int], column_offsets: Sequence[int]) -> list[int]:
+    """The order in which shards stand in the output: by their feature's place among the names, then by column."""
+    return sorted(range(len(name_order)), key=lambda shard: (name_order[shard], column_offsets[shard]))
+
+
+@dataclass(frozen=True)
+class Block:
+    """One feature's shard for one peer, and its place in one of this rank's matrices."""
+
+    peer: int
+    matrix: int
+    column: int
+    width: int
+    forward: WireFormat
+    backward: WireFormat
+
+
+class Rows(NamedTuple):
+    """The part of an End that changes from step to step. Each array has an entry for each block."""
+
+    count: Ints
+    first: Ints | int = 0
+
+
+class End:
+    """The blocks that a rank sends in forward, or those that it receives, ordered by peer.
+
+    Two ranks list the blocks that they share in the same order.
+    """
+
+    def __init__(self, blocks: Sequence[Block], rank: int, world_size: int) -> None:
+        peers = ints(block.peer for block in blocks)
+        self.remote = peers != rank
+        self.peer_bounds = np.searchsorted(peers, np.arange(world_size + 1))
+        self._own = slice(*self.peer_bounds[rank : rank + 2])
+        self._fp32_row_bytes = ints(4 * block.width for block in blocks) * self.remote
+        self._tables = [_table(blocks, backward=False), _table(blocks, backward=True)]
+
+    def fp32_bytes(self, count: Ints) -> int:
+        """What the blocks of other ranks would take in fp32."""
+        return int(count @ self._fp32_row_bytes)
+
+    def lay_out(self, rows: Rows, backward: bool, alignment: int, start: int) -> tuple[b.Blocks, list[int], int]:
+        """The kernel's blocks, the bytes for each peer, and where they end in the buffer.
+
+        This rank's own blocks open the buffer, and those of other ranks follow from `start`, or from the end of the
+        own blocks if that is later.
+        """
+        table = self._tables[backward].copy()
+        table[:, b.ROW] = rows.first
+        table[:, b.ROWS] = rows.count
+        sizes = rows.count * table[:, b.ROW_BYTES]
+        own = bounds_of(_round_up(sizes[self._own], _SECTION_ALIGNMENT))
+        start = max(int(own[-1]), -(-start // _SECTION_ALIGNMENT) * _SECTION_ALIGNMENT)
+        sizes = _round_up(sizes, alignment) * self.remote
+        table[:, b.OFFSET] = start + starts_of(sizes)
+        table[self._own, b.OFFSET] = own[:-1]
+        splits = sums_between(sizes, self.peer_bounds).tolist()
+        return table, splits, start + sum(splits)
+
+
+def _round_up(sizes: Ints, multiple: int) -> Ints:
+    return (sizes + (multiple - 1)) & -multiple
+
+
+def _table(blocks: Sequence[Block], backward: bool) -> b.Blocks:
+    table = np.zeros((len(blocks), b.FIELDS), np.int64)
+    table[:, [b.MAP, b.DIVISOR]] = b.NONE
+    fields = [b.MATRIX, b.COLUMN, b.WIDTH, b.KIND, b.GROUP, b.ROW_BYTES]
+    values = []
+    for block in blocks:
+        wire = block.backward if backward else block.forward
+        values.append(
+            (block.matrix, block.column, block.width, wire.kind, wire.group_size, wire.row_bytes(block.width))
+        )
+    table[:, fields] = np.array(values, np.int64).reshape(len(blocks), len(fields))
+    return table
+
+
+class Transfer(NamedTuple):
+    """One direction of one step, in a buffer of three sections: own blocks, bytes to send, bytes received.
+
+    A rank's own blocks are encoded like any other, and unpacked from where they were packed.
+    """
+
+    pack: b.Blocks
+    unpack: b.Blocks
+    send: slice
+    receive: slice
+    send_splits: list[int]
+    receive_splits: list[int]
+
+
+@dataclass(frozen=True)
+class Route:
+    """One rank's part in an exchange. Backward runs it from `target` to `source`."""
+
+    source: End
+    target: End
+    # For forward and for backward, what every block's size is rounded up to, so that formats can follow each other.
+    # All ranks have the same.
+    alignments: tuple[int, int]
+
+    def transfer(self, source_rows: Rows, target_rows: Rows, backward: bool) -> Transfer:
+        ends = [(self.source, source_rows), (self.target, target_rows)]
+        (sender, sent_rows), (receiver, received_rows) = reversed(ends) if backward else ends
+        alignment = self.alignments[backward]
+        pack, send_splits, send_end = sender.lay_out(sent_rows, backward, alignment, 0)
+        unpack, receive_splits, receive_end = receiver.lay_out(received_rows, backward, alignment, send_end)
+        send = slice(send_end - sum(send_splits), send_end)
+        receive = slice(receive_end - sum(receive_splits), receive_end)
+        return Transfer(pack, unpack, send, receive, send_splits, receive_splits)

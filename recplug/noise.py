@@ -1,0 +1,30 @@
+"""Hides the upstream warnings that are false alarms for recplug's users. Any other message passes."""
+
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+# TorchRec logs each of these once for every data-parallel table.
+_FALSE_ALARMS = ("Sharding spec not found for", "caching params will be ignored")
+_LOGGERS = (None, "torchrec.distributed.utils")
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    return not any(alarm in str(record.msg) for alarm in _FALSE_ALARMS)
+
+
+@contextmanager
+def quiet_torchrec() -> Iterator[None]:
+    for name in _LOGGERS:
+        logging.getLogger(name).addFilter(_is_news)
+    try:
+        yield
+    finally:
+        for name in _LOGGERS:
+            logging.getLogger(name).removeFilter(_is_news)
+
+
+def quiet_dense_tbe() -> None:
+    """FBGEMM's dense lookup on CPU does have a backward, but registers it where torch does not look."""
+    warnings.filterwarnings("ignore", "fbgemm::dense_embedding_codegen_lookup_function: an autograd kernel was not")

@@ -1,0 +1,35 @@
+"""Puts shards on the ranks that the config names, and lets TorchRec balance the others around them."""
+
+import copy
+
+from torchrec.distributed.planner import Topology
+from torchrec.distributed.planner.partitioners import GreedyPerfPartitioner
+from torchrec.distributed.planner.types import PlannerError, PlannerErrorType, ShardingOption
+
+from recplug.config import ShardingConfig
+
+
+class Partitioner(GreedyPerfPartitioner):
+    def __init__(self, config: ShardingConfig) -> None:
+        super().__init__()
+        self._config = config
+
+    def partition(self, proposal: list[ShardingOption], storage_constraint: Topology) -> list[ShardingOption]:
+        topology = copy.deepcopy(storage_constraint)
+        free = []
+        for option in proposal:
+            ranks = self._config.table(option.name).placed_ranks
+            if ranks is None:
+                free.append(option)
+                continue
+            for shard, rank in zip(option.shards, ranks, strict=True):
+                device = topology.devices[rank]
+                if not shard.storage.fits_in(device.storage):
+                    message = f"table {option.name!r} does not fit in the memory left on rank {rank}"
+                    raise PlannerError(error_type=PlannerErrorType.PARTITION, message=message)
+                shard.rank = rank
+                device.storage -= shard.storage
+                device.perf += shard.perf
+        if free:
+            super().partition(free, topology)
+        return proposal

@@ -1,0 +1,52 @@
+"""The ranks that a model is sharded over, and this rank's device."""
+
+import atexit
+import logging
+import os
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from recplug.errors import ConfigError
+
+logger = logging.getLogger("recplug")
+
+
+def device_for(model: nn.Module) -> torch.device:
+    """The model's GPU if it is on one; else a GPU if the process group serves only those; else the CPU."""
+    for parameter in model.parameters():
+        if parameter.is_cuda:
+            return parameter.device
+    if not torch.cuda.is_available() or (dist.is_initialized() and "nccl" not in dist.get_backend_config()):
+        return torch.device("cpu")
+    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())))
+
+
+def ranks_per_host(world_size: int) -> int:
+    local = int(os.environ.get("LOCAL_WORLD_SIZE", torch.cuda.device_count() or world_size))
+    return local if world_size % local == 0 else world_size
+
+
+def join(device: torch.device) -> None:
+    """Makes sure of a default process group: the existing one, the launcher's, or a new one of a single rank."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if dist.is_initialized():
+        return
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    if "RANK" in os.environ or int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        if missing := [name for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT") if name not in os.environ]:
+            raise ConfigError(
+                f"this looks like one rank of a launch, but {missing[0]} is not set; start it by torchrun"
+            )
+        dist.init_process_group(backend)
+    else:
+        logger.warning("recplug found no process group, and made one of a single rank. Start more with torchrun.")
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    atexit.register(_leave)
+
+
+def _leave() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()

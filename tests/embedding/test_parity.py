@@ -1,0 +1,78 @@
+"""With a lossless format, a sharded collection is the unsharded one: values, order and updates."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.distributed as dist
+from torchrec.distributed import comm_ops
+
+import recplug
+from tests.embedding.twins import Case, T, collection, make_batch, train_beside_twin
+from tests.ranks import on_ranks
+
+TABLES = (
+    T("wide", dim=24, features=("a", "shared")),
+    T("copied", dim=8, rows=7, mean=True),
+    T("last", dim=4, rows=40, features=("shared", "b", "c"), mean=True),
+    T("first", dim=12),
+    T("copied_too", dim=8, rows=5, features=("a", "d"), mean=True),
+    T("copied_wide", dim=16, rows=5),
+    T("free", dim=256),
+)
+
+
+def mixed(world_size, **config):
+    last = world_size - 1
+    tables = {
+        "wide": {"sharding": "column_wise", "ranks": [last, 0, last]},
+        "copied*": {"sharding": "data_parallel"},
+        "last": {"sharding": "table_wise", "rank": last},
+        "first": {"sharding": "table_wise", "rank": 0},
+    }
+    return Case(TABLES, {"tables": tables, **config})
+
+
+@pytest.mark.parametrize("world_size", [1, 2, 3])
+@pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.parametrize("optimizer", ["sgd", "adagrad", "rowwise_adagrad"])
+def test_mixed_shardings(world_size, weighted, optimizer):
+    case = mixed(world_size, optimizer={"name": optimizer, "lr": 0.1})
+    on_ranks(world_size, train_beside_twin, replace(case, weighted=weighted))
+
+
+@pytest.mark.parametrize("batch_sizes", [(0, 4, 1), (6, 0, 0), (0, 0, 0)])
+@pytest.mark.parametrize("weighted", [False, True])
+def test_batches_of_zero(batch_sizes, weighted):
+    on_ranks(3, train_beside_twin, replace(mixed(3), batch_sizes=batch_sizes, weighted=weighted))
+
+
+@pytest.mark.parametrize("indices", ["int32", "int64"])
+def test_rank_with_no_table(indices):
+    config = {"indices": indices, "tables": {"*": {"sharding": "table_wise", "rank": 1}}}
+    on_ranks(3, train_beside_twin, Case(TABLES, config))
+
+
+@pytest.mark.parametrize("sharding", [None, "data_parallel", "column_wise"])
+def test_planner_fills_in_the_rest(sharding):
+    on_ranks(2, train_beside_twin, Case(TABLES, {"tables": {"*": {"sharding": sharding}}}))
+
+
+def _update_of_one_step(sharding, divide):
+    module = collection([T("t", rows=1, dim=8)])
+    torch.nn.init.zeros_(module.embedding_bags["t"].weight)
+    model = recplug.shard(module, {"optimizer": {"lr": 1}, "tables": {"t": sharding}})
+    batch = make_batch([T("t", rows=1)], 4, seed=dist.get_rank())
+    comm_ops.set_gradient_division(divide)
+    try:
+        model(batch).values().sum().backward()
+    finally:
+        comm_ops.set_gradient_division(True)
+    return len(batch["t"].values()), model.module.embedding_bags["t"].weight.detach().flatten().tolist()
+
+
+@pytest.mark.parametrize("sharding", [{"sharding": "table_wise", "rank": 0}, {"sharding": "data_parallel"}])
+@pytest.mark.parametrize("divide", [True, False])
+def test_gradient_division(sharding, divide):
+    (count_0, weights), (count_1, _) = on_ranks(2, _update_of_one_step, sharding, divide)
+    assert weights == [-(count_0 + count_1) / (2 if divide else 1)] * 8

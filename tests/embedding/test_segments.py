@@ -1,0 +1,41 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from recplug.arrays import ints
+from recplug.embedding import segments
+
+RUNS = st.lists(st.tuples(st.integers(0, 20), st.integers(0, 10)), max_size=6)
+
+
+def both_paths(values):
+    """Numba takes contiguous CPU tensors. A strided one takes the path that GPUs take."""
+    return values, values.repeat_interleave(2)[::2]
+
+
+@given(RUNS)
+def test_gather_and_place(runs):
+    starts, counts = ints(start for start, _ in runs), ints(count for _, count in runs)
+    expected = np.zeros((len(runs), 10), np.int64)
+    for row, (start, count) in zip(expected, runs, strict=True):
+        row[:count] = np.arange(start, start + count) + 1
+    for source in both_paths(torch.arange(1, 31)):
+        assert segments.gather(source, starts, counts).tolist() == expected[expected > 0].tolist()
+        placed = segments.place(source, starts, counts, 10 * np.arange(len(runs)), expected.size)
+        assert placed.tolist() == expected.ravel().tolist()
+
+
+def test_a_run_past_the_end_is_refused():
+    for source in both_paths(torch.arange(4)):
+        with pytest.raises(IndexError):
+            segments.gather(source, ints([2]), ints([3]))
+
+
+@given(st.lists(st.tuples(st.lists(st.integers(-1, 6), max_size=3), st.integers(1, 8)), max_size=3))
+def test_all_below(runs):
+    values = torch.tensor([value for run, _ in runs for value in run], dtype=torch.int32)
+    expected = all(0 <= value < limit for run, limit in runs for value in run)
+    for source in both_paths(values):
+        assert segments.all_below(source, ints(len(run) for run, _ in runs), ints(n for _, n in runs)) == expected

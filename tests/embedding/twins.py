@@ -1,0 +1,172 @@
+"""A sharded collection beside its unsharded twin. Every rank can make every rank's batch, so each checks itself."""
+
+import copy
+from dataclasses import dataclass, field
+
+import torch
+import torch.distributed as dist
+from torch.distributed._shard.sharded_tensor import ShardedTensor
+from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor, PoolingType
+
+import recplug
+
+
+@dataclass(frozen=True)
+class T:
+    """A table."""
+
+    name: str
+    dim: int = 8
+    rows: int = 23
+    features: tuple = ()
+    mean: bool = False
+
+    @property
+    def keys(self):
+        return list(self.features or [self.name])
+
+
+@dataclass(frozen=True)
+class Case:
+    tables: tuple
+    config: dict = field(default_factory=dict)
+    batch_sizes: tuple = (5, 3, 4, 2)  # by rank
+    weighted: bool = False
+    steps: int = 2
+    seed: int = 0
+
+
+def collection(tables, weighted=False, device=None, seed=0, **options):
+    torch.manual_seed(seed)
+    configs = [
+        EmbeddingBagConfig(
+            name=table.name,
+            num_embeddings=table.rows,
+            embedding_dim=table.dim,
+            feature_names=table.keys,
+            pooling=PoolingType.MEAN if table.mean else PoolingType.SUM,
+            **options,
+        )
+        for table in tables
+    ]
+    return EmbeddingBagCollection(configs, is_weighted=weighted, device=device)
+
+
+def make_batch(tables, samples, seed, weighted=False, longest=3):
+    """Keys come in a new order each time, with one that no table reads."""
+    generator = torch.Generator().manual_seed(seed)
+    rows = {"unused": 1000}
+    for table in tables:
+        for key in table.keys:
+            rows[key] = min(rows.get(key, table.rows), table.rows)
+    keys = [list(rows)[index] for index in torch.randperm(len(rows), generator=generator)]
+    lengths = torch.randint(longest + 1, (len(keys), samples), generator=generator)
+    ids = torch.cat(
+        [torch.randint(rows[key], (int(n.sum()),), generator=generator) for key, n in zip(keys, lengths, strict=True)]
+    )
+    weights = torch.rand(len(ids), generator=generator) + 0.5 if weighted else None
+    dtype = (torch.int64, torch.int32)[seed % 2] if max(rows.values()) < 2**31 else torch.int64
+    return KeyedJaggedTensor(keys, ids.to(dtype), weights, lengths.flatten().int(), stride=samples)
+
+
+def batch_of(case, rank, step):
+    return make_batch(case.tables, case.batch_sizes[rank], 1000 * case.seed + 10 * step + rank, case.weighted)
+
+
+def gradient_for(values, rank, step):
+    return torch.randn(values.shape, generator=torch.Generator().manual_seed(100 * step + rank))
+
+
+class Twin:
+    """The unsharded module, with its optimizers written out."""
+
+    def __init__(self, module, case):
+        self.module = copy.deepcopy(module)
+        self.case = case
+        self.sums = {}
+        # torch has no weighted mean: take the weighted sum, and divide by the bag's length.
+        self.divided = [table for table in case.tables if table.mean and case.weighted]
+        for table in self.divided:
+            self.module.embedding_bags[table.name].mode = "sum"
+
+    def __call__(self, batch):
+        if batch.stride() == 0:  # the unsharded module cannot take this
+            keys, values = self(make_batch(self.case.tables, 1, 0, self.case.weighted))
+            return keys, values[:0]
+        pooled = self.module(batch)
+        columns = iter(pooled.values().split(pooled.length_per_key(), dim=1))
+        parts = []
+        for table in self.case.tables:
+            for key in table.keys:
+                part = next(columns)
+                parts.append(part / batch[key].lengths().clamp(min=1)[:, None] if table in self.divided else part)
+        return pooled.keys(), torch.cat(parts, dim=1)
+
+    @torch.no_grad()
+    def step(self, plan):
+        optimizer = self.case.config.get("optimizer", {})
+        name, lr = optimizer.get("name", "sgd"), optimizer.get("lr", 0.01)
+        for table, bag in self.module.embedding_bags.items():
+            if bag.weight.grad is None:
+                continue
+            for columns in column_spans(plan[table], bag.embedding_dim):
+                gradient = bag.weight.grad[:, columns]
+                if name != "sgd":
+                    squares = gradient**2 if name == "adagrad" else (gradient**2).mean(dim=1, keepdim=True)
+                    total = self.sums[table, columns.start] = self.sums.get((table, columns.start), 0) + squares
+                    gradient = gradient / (total.sqrt() + optimizer.get("eps", 1e-8))
+                bag.weight[:, columns] -= lr * gradient
+            bag.weight.grad = None
+
+
+def column_spans(placement, dim):
+    if placement.sharding_spec is None:
+        return [slice(0, dim)]
+    spans = {(shard.shard_offsets[1], shard.shard_sizes[1]) for shard in placement.sharding_spec.shards}
+    return [slice(start, start + width) for start, width in sorted(spans)]
+
+
+def local_parts(tensor):
+    """This rank's parts of a state dict entry, each with its place in the whole."""
+    if not isinstance(tensor, ShardedTensor):
+        return [(tensor, ...)]
+    return [
+        (
+            shard.tensor,
+            tuple(
+                slice(o, o + n) for o, n in zip(shard.metadata.shard_offsets, shard.metadata.shard_sizes, strict=True)
+            ),
+        )
+        for shard in tensor.local_shards()
+    ]
+
+
+def assert_same_weights(sharded_state, whole_state, **tolerances):
+    assert sorted(sharded_state) == sorted(whole_state)
+    for key, tensor in sharded_state.items():
+        assert tensor.size() == whole_state[key].size()
+        for part, place in local_parts(tensor):
+            torch.testing.assert_close(
+                part, whole_state[key][place], **tolerances, msg=lambda m, key=key: f"{key}: {m}"
+            )
+
+
+def train_beside_twin(case):
+    """With a lossless format, outputs and updated weights are the unsharded module's."""
+    rank, world_size = dist.get_rank(), dist.get_world_size()
+    module = collection(case.tables, case.weighted, seed=case.seed)
+    twin = Twin(module, case)
+    model = recplug.shard(module, case.config)
+    for step in range(case.steps):
+        output = model(batch_of(case, rank, step))
+        values = output.values()
+        for peer in range(world_size):
+            keys, expected = twin(batch_of(case, peer, step))
+            if peer == rank:
+                assert output.keys() == keys
+                torch.testing.assert_close(values, expected, rtol=1e-4, atol=1e-5)
+            expected.backward(gradient_for(expected, peer, step) / world_size)
+        values.backward(gradient_for(values, rank, step))
+        twin.step(model.plan.plan[""])
+        assert_same_weights(model.state_dict(), twin.module.state_dict(), rtol=1e-4, atol=1e-5)
+    return recplug.wire_stats(model)

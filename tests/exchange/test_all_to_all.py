@@ -1,0 +1,58 @@
+import tracemalloc
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from recplug.arrays import ints
+from recplug.exchange.all_to_all import Exchange, Matrix
+from recplug.exchange.buffers import BufferPool
+from recplug.exchange.route import Block, End, Route, Rows
+from recplug.formats.spec import WireFormat
+from tests.ranks import on_ranks
+
+CPU = torch.device("cpu")
+ROWS, WIDTH = 2048, 256
+
+
+def _bytes_allocated_by_a_step(name):
+    wire, rank = WireFormat(name), dist.get_rank()
+    source = End([Block(peer, 0, 0, WIDTH, wire, wire) for peer in (0, 1)], rank, 2)
+    target = End([Block(peer, 0, WIDTH * (1 - peer), WIDTH, wire, wire) for peer in (0, 1)], rank, 2)
+    looked_up, gradient = torch.ones(2 * ROWS, WIDTH, requires_grad=True), torch.ones(ROWS, 2 * WIDTH)
+    rows = ints([ROWS, ROWS])
+
+    def step():
+        exchange = Exchange(Route(source, target, (4, 4)), dist.group.WORLD, CPU)
+        flight = exchange.start(
+            [looked_up], Rows(rows, ints([0, ROWS])), [Matrix(ROWS, 2 * WIDTH, torch.float32)], Rows(rows)
+        )
+        return torch.autograd.grad(flight.wait(), looked_up, gradient)
+
+    step()  # compiles the kernels
+    tracemalloc.start()  # sees NumPy's memory, as the profiler sees torch's
+    step()
+    pooled = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    with torch.profiler.profile(profile_memory=True) as profile:
+        step()
+    return pooled + sum(max(event.self_cpu_memory_usage, 0) for event in profile.events())
+
+
+@pytest.mark.parametrize(("name", "row_bytes"), [("fp32", 1024), ("mx4", 136)])
+def test_a_step_holds_only_its_results_and_the_wire(name, row_bytes):
+    results = 2 * (2 * ROWS * WIDTH * 4)  # the output, and the gradient
+    wire = 3 * ROWS * row_bytes  # own, sent and received
+    for allocated in on_ranks(2, _bytes_allocated_by_a_step, name):
+        assert results + wire <= allocated <= 1.15 * (results + wire)  # the pool reserves an eighth more
+
+
+def test_the_pool_reuses_memory_only_when_no_view_is_left():
+    pool = BufferPool(capacity=2)
+    first = pool.empty((512, 512), torch.float32, CPU)
+    address, view = first.data_ptr(), first[3]
+    del first
+    second = pool.empty((512, 512), torch.float32, CPU)
+    assert second.data_ptr() != address
+    del view
+    assert pool.empty((500, 512), torch.float32, CPU).data_ptr() == address

@@ -1,0 +1,29 @@
+from recplug.arrays import ints
+from recplug.exchange.route import Block, End, Route, Rows, permute_indices
+from recplug.formats import blocks as b
+from recplug.formats.spec import WireFormat
+
+MX4, FP32 = WireFormat("mx4"), WireFormat("fp32")
+
+
+def test_shards_sort_by_name_then_column():
+    assert permute_indices(name_order=[1, 0, 1, 0], column_offsets=[8, 4, 0, 0]) == [3, 1, 2, 0]
+
+
+def test_transfer_by_hand():
+    """Rank 0 of 2 owns an MX4 block of 32 columns and an fp32 one of 4. Rank 1 owns an MX4 block of 16."""
+    owned = [Block(peer, 0, *place) for peer in (0, 1) for place in [(0, 32, MX4, FP32), (32, 4, FP32, FP32)]]
+    asked = [Block(0, 0, 16, 32, MX4, FP32), Block(0, 0, 48, 4, FP32, FP32), Block(1, 0, 0, 16, MX4, MX4)]
+    route = Route(End(owned, 0, 2), End(asked, 0, 2), alignments=(4, 4))
+    rows = Rows(ints([2, 2, 3, 3]), ints([0, 0, 2, 2])), Rows(ints([2, 2, 2]))
+
+    forward = route.transfer(*rows, backward=False)
+    assert forward.send_splits == [0, 52 + 48]  # 3 rows of 17 bytes, rounded up so that the fp32 block is aligned
+    assert forward.receive_splits == [0, 20]
+    assert forward.pack[:, b.OFFSET].tolist() == [0, 64, 128, 180]
+    assert forward.unpack[:, b.OFFSET].tolist() == [0, 64, 256]
+    assert (forward.send, forward.receive) == (slice(128, 228), slice(256, 276))
+
+    backward = route.transfer(*rows, backward=True)
+    assert (backward.send_splits, backward.receive_splits) == ([0, 20], [0, 3 * 36 * 4])
+    assert backward.unpack[:, b.ROW].tolist() == [0, 0, 2, 2]

@@ -1,0 +1,77 @@
+import pytest
+import torch
+from torchrec.distributed import DistributedModelParallel
+
+import recplug
+from tests.embedding.twins import T, collection
+from tests.ranks import on_ranks
+
+META = torch.device("meta")
+
+
+def planned(tables, config, world_size=2):
+    return recplug.plan(collection(tables, device=META), config, world_size=world_size).plan[""]
+
+
+def test_free_tables_balance_the_placed_ones():
+    tables = [T(name, dim=64, rows=10**6) for name in ("placed_1", "placed_2", "free_1", "free_2")]
+    plan = planned(tables, {"tables": {"placed_*": {"sharding": "table_wise", "rank": 0}}})
+    assert [plan[table.name].ranks for table in tables] == [[0], [0], [1], [1]]
+    assert {placement.compute_kernel for placement in plan.values()} == {"fused"}
+
+
+def test_columns_land_on_the_ranks_asked_for():
+    placement = planned([T("t", dim=24)], {"tables": {"t": {"sharding": "column_wise", "ranks": [2, 0, 1]}}}, 3)["t"]
+    shards = placement.sharding_spec.shards
+    assert [(shard.placement.rank(), shard.shard_offsets[1]) for shard in shards] == [(2, 0), (0, 8), (1, 16)]
+
+
+def test_a_table_with_its_own_format_is_not_replicated():
+    tiny = [T("tiny", rows=2)]
+    assert planned(tiny, {}, 8)["tiny"].sharding_type == "data_parallel"
+    assert planned(tiny, {"tables": {"tiny": {"comm": {"forward": "mx4"}}}}, 8)["tiny"].sharding_type != "data_parallel"
+
+
+def _refusal(config, rows=23):
+    with pytest.raises(recplug.ConfigError) as raised:
+        recplug.shard(collection([T("user", dim=8, rows=rows)], device=META), config)
+    return str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"tables": {"users": {}}}, "did you mean 'user'?"),
+        ({"tables": {"user": {"sharding": "table_wise", "rank": 2}}}, "rank 2, but the world size is 2"),
+        ({"tables": {"user": {"sharding": "column_wise", "ranks": [0, 1, 0]}}}, "cannot be split column-wise in 3"),
+        ({"optimizer": {"name": "adam"}}, "only on a GPU"),
+        ({"optimizer": {"name": "adagard"}}, "did you mean 'adagrad'?"),
+        ({"optimizer": {"name": "sgd", "eps": 0.1}}, "sgd has no eps"),
+    ],
+)
+def test_an_impossible_config_fails_on_every_rank(config, message):
+    assert all(message in each for each in on_ranks(2, _refusal, config))
+
+
+def _shard_under_another_plan(planned_as, configured_as):
+    module = collection([T("user")])
+    plan = recplug.plan(module, {"tables": {"user": planned_as}})
+    with pytest.raises(recplug.ConfigError, match=r"table 'user' .* recplug\.plan"):
+        DistributedModelParallel(module, plan=plan, sharders=recplug.sharders({"tables": {"user": configured_as}}))
+
+
+@pytest.mark.parametrize(
+    ("planned_as", "configured_as"),
+    [
+        ({"sharding": "table_wise", "rank": 0}, {"sharding": "table_wise", "rank": 1}),
+        ({"sharding": "table_wise"}, {"sharding": "column_wise"}),
+        ({"sharding": "data_parallel"}, {"comm": {"forward": "mx4"}}),
+    ],
+)
+def test_a_plan_that_contradicts_the_config_is_refused(planned_as, configured_as):
+    on_ranks(2, _shard_under_another_plan, planned_as, configured_as)
+
+
+def test_a_model_without_tables_is_refused():
+    with pytest.raises(recplug.ConfigError, match="no EmbeddingBagCollection"):
+        recplug.plan(torch.nn.Linear(2, 2))

@@ -1,0 +1,38 @@
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from recplug.config import load_config
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+
+
+def run(*arguments):
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    result = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, timeout=300, env=environment)
+    assert result.returncode == 0, result.stderr
+    return result
+
+
+@pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*.py")), ids=lambda path: path.name)
+def test_every_example_runs_alone(path):
+    result = run(path)
+    assert result.stdout
+    assert ("made one of a single rank" in result.stderr) == ("recplug.shard(" in path.read_text())
+
+
+def test_own_model_learns_under_torchrun():
+    output = run(*TORCHRUN, "--local-addr=127.0.0.1", EXAMPLES / "own_model.py").stdout.replace(",", "")
+    loss, sent, fp32 = map(float, re.search(r"loss (\S+); sent (\d+) bytes in place of (\d+)", output).groups())
+    assert loss < 0.1
+    assert fp32 / sent == pytest.approx(128 / 17)
+
+
+@pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*.yaml")), ids=lambda path: path.name)
+def test_every_example_config_loads(path):
+    assert load_config(path) != load_config(None)

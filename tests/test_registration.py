@@ -1,0 +1,28 @@
+from torchrec.distributed import DistributedModelParallel
+from torchrec.distributed.shard import shard_modules
+
+import recplug
+from tests.embedding.models import Model
+from tests.embedding.twins import T
+from tests.ranks import on_ranks
+
+
+def _default_sharded_types():
+    def types():
+        model = DistributedModelParallel(Model([T("t")]))
+        return {type(model.module.sparse).__name__, type(shard_modules(Model([T("t")])).sparse).__name__}
+
+    before = types()
+    recplug.register()
+    recplug.register({"comm": {"forward": "mx4"}})
+    try:
+        registered = types()
+        forward = DistributedModelParallel(Model([T("t")])).module.sparse.sharding_config.comm.forward
+    finally:
+        recplug.unregister()
+    return before, registered, forward, types()
+
+
+def test_register_is_idempotent_and_can_be_undone():
+    stock, ours = {"ShardedEmbeddingBagCollection"}, {"RecplugEmbeddingBagCollection"}
+    assert on_ranks(2, _default_sharded_types) == [(stock, ours, "mx4", stock)] * 2

@@ -1,0 +1,73 @@
+"""The private names of TorchRec that recplug relies on still mean what it takes them to mean."""
+
+import importlib
+import re
+from pathlib import Path
+
+import torch
+import torchrec
+from torch.distributed.optim import _apply_optimizer_in_backward
+from torchrec.distributed import DistributedModelParallel
+from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
+from torchrec.optim.optimizers import in_backward_optimizer_filter
+
+import recplug
+from recplug import upstream
+from tests.embedding.twins import T, collection
+from tests.ranks import on_ranks
+
+
+# An attribute of another object, apart from those of named tuples, and from torch's module paths.
+PRIVATE = r"\b(?!self\b|cls\b|distributed\b|fx\b)\w+\._(?!_|replace|asdict|fields)\w+"
+
+
+def test_every_binding_of_the_default_sharders_is_listed():
+    root = Path(torchrec.__file__).parent
+    users = {
+        ".".join(("torchrec", *path.relative_to(root).with_suffix("").parts))
+        for path in root.rglob("*.py")
+        if "test" not in str(path.relative_to(root)) and "get_default_sharders()" in path.read_text()
+    }
+    assert users == set(upstream.DEFAULT_SHARDER_MODULES)
+    assert all(callable(importlib.import_module(name).get_default_sharders) for name in users)
+
+
+def _stock_internals():
+    module = collection([T("a"), T("b"), T("c")])
+    for name, bag in module.embedding_bags.items():
+        _apply_optimizer_in_backward(torch.optim.SGD, [bag.weight], {"lr": 0.5})
+        assert upstream.in_backward_arguments(bag.weight) == {"lr": 0.5}
+        upstream.in_backward_arguments(bag.weight)[upstream.TBE_GROUP_KEY] = name == "b"
+    plan = recplug.plan(module)
+    sharded = DistributedModelParallel(module, plan=plan, sharders=[EmbeddingBagCollectionSharder()]).module
+
+    kernels = list(upstream.kernels(sharded))
+    assert sorted(kernel.config.table_names() for kernel in kernels) == [["a", "c"], ["b"]]
+    tbe = kernels[0].emb_module
+    assert upstream.tbe_storage(tbe, torch.device("cpu")).data_ptr() == tbe.split_embedding_weights()[0].data_ptr()
+
+    before = set(vars(sharded))
+    upstream.mark_input_dist_ready(sharded)
+    upstream.set_fused_optimizer(sharded, "an optimizer")
+    assert set(vars(sharded)) == before and sharded.fused_optimizer == "an optimizer"
+
+
+def test_stock_internals():
+    on_ranks(1, _stock_internals)
+
+
+def test_a_marked_parameter_is_filtered():
+    parameter = torch.nn.Parameter(torch.ones(1))
+    upstream.mark_stepped_in_backward(parameter, None)
+    assert not list(in_backward_optimizer_filter([("p", parameter)]))
+
+
+def test_private_names_of_other_objects_stay_in_one_module():
+    package = Path(recplug.__file__).parent
+    found = [
+        f"{path.relative_to(package)}: {match}"
+        for path in package.rglob("*.py")
+        if path.name != "upstream.py"
+        for match in re.findall(PRIVATE, path.read_text())
+    ]
+    assert found == []
