@@ -6,15 +6,30 @@ from torch import Tensor
 
 from recplug.formats import reference
 from recplug.formats.blocks import Blocks, RowMap
+from recplug.formats.checks import check
+from recplug.formats.cpu import loops
+from recplug.formats.cpu.threads import run_shares
 
 
 def pack(matrices: Sequence[Tensor], blocks: Blocks, wire: Tensor, row_map: RowMap | None = None) -> None:
-    """Encodes each block of `matrices` into its bytes of `wire`."""
-    reference.pack(matrices, blocks, wire, row_map)
+    """Encodes each block of `matrices` into its bytes of `wire`, and leaves the other bytes as they are."""
+    work = check(matrices, blocks, wire, row_map, unpacking=False)
+    if wire.is_cpu:
+        run_shares(loops.pack, work, owners=(wire, *matrices))
+    else:
+        reference.pack(matrices, blocks, wire, row_map)
 
 
 def unpack(
     wire: Tensor, blocks: Blocks, matrices: Sequence[Tensor], row_map: RowMap | None = None, divisor: float = 1.0
 ) -> None:
-    """Decodes each block of `wire`, divides it by `divisor` in fp32, and writes or adds it to `matrices`."""
-    reference.unpack(wire, blocks, matrices, row_map, divisor)
+    """Decodes each block of `wire`, and writes or adds it to `matrices`.
+
+    Values are divided in fp32, first by their row's divisor and then by `divisor`. Apart from a block that adds, no
+    two wire rows may stand for the same part of a matrix.
+    """
+    work = check(matrices, blocks, wire, row_map, unpacking=True)
+    if wire.is_cpu:
+        run_shares(loops.unpack, work, float(divisor), owners=(wire, *matrices))
+    else:
+        reference.unpack(wire, blocks, matrices, row_map, divisor)

@@ -82,7 +82,8 @@ def _encode(values: Tensor, wire_format: WireFormat, row_bytes: int) -> Tensor:
 def _decode(encoded: Tensor, wire_format: WireFormat, width: int) -> Tensor:
     """[rows, row_bytes] uint8 to [rows, width] fp32."""
     if not wire_format.grouped:
-        return encoded.view(FLOAT_DTYPES[wire_format.name]).float()
+        # A view as floats has to be aligned in its storage, and the wire may start anywhere in that.
+        return encoded.clone().view(FLOAT_DTYPES[wire_format.name]).float()
     rows, row_bytes = encoded.shape
     unsent = wire_format.row_bytes(wire_format.padded_width(width)) - row_bytes
     padded = torch.cat([pad(encoded[:, :-1], (0, unsent)), encoded[:, -1:]], dim=1)

@@ -1,0 +1,172 @@
+"""Checks the arguments of pack and unpack, for every device. Kernels work on raw addresses and trust them."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, get_args
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from recplug.formats.blocks import (
+    ADD,
+    COLUMN,
+    DIVISOR,
+    FIELDS,
+    GROUP,
+    KIND,
+    MAP,
+    MATRIX,
+    NONE,
+    OFFSET,
+    ROW,
+    ROW_BYTES,
+    ROWS,
+    WIDTH,
+    Blocks,
+    RowMap,
+)
+from recplug.formats.native import native
+from recplug.formats.reference import FLOAT_DTYPES
+from recplug.formats.spec import FORMAT_NAMES, GroupSize, WireFormat
+
+# The columns of Work.matrices. ELEMENT is the kind of the float format that has the matrix's dtype.
+ADDRESS, STRIDE_BYTES, ELEMENT, ELEMENT_BYTES, HEIGHT, LENGTH = range(6)
+
+_ELEMENTS = {dtype: WireFormat(name).kind for name, dtype in FLOAT_DTYPES.items()}
+_GROUP_SIZES = get_args(GroupSize)
+# For each kind: the bits of a value, and the scale bytes of a group.
+_SIZES = np.array([(each.row_bytes(8) - each.grouped, each.grouped) for each in map(WireFormat, FORMAT_NAMES)])
+_NO_MAP = RowMap(*(torch.empty(0, dtype=dtype, device="cpu") for dtype in (torch.int64, torch.int64, torch.float32)))
+_NO_MAP_ARRAYS = tuple(tensor.numpy() for tensor in _NO_MAP)
+
+_PROBLEMS = (
+    "",
+    "names a matrix that was not given",
+    "has an unknown KIND or GROUP",
+    "has a negative size, or lies outside its matrix",
+    "has ROW_BYTES that fit neither its width nor its padded width",
+    "lies outside the wire",
+    "starts at an OFFSET that is not aligned for its format",
+    "adds to a matrix that is not fp32",
+    "has entries outside RowMap.divisors",
+    "has entries outside RowMap.starts",
+    "has RowMap.starts that decrease or point outside RowMap.members",
+    "has RowMap.members outside its matrix",
+)
+
+
+class Work(NamedTuple):
+    """Checked arguments, as plain arrays. Off the CPU, the row map's arrays are empty."""
+
+    matrices: NDArray[np.int64]
+    blocks: Blocks
+    wire_address: int
+    starts: NDArray[np.int64]
+    members: NDArray[np.int64]
+    divisors: NDArray[np.float32]
+
+
+def check(matrices: Sequence[Tensor], blocks: Blocks, wire: Tensor, row_map: RowMap | None, unpacking: bool) -> Work:
+    """Raises a ValueError unless every block lies inside the tensors. Reads a row map's entries only on the CPU."""
+    if wire.dtype != torch.uint8 or wire.dim() != 1 or not wire.is_contiguous():
+        raise ValueError(f"the wire must be contiguous, 1-D and uint8, not {_describe(wire)}")
+    if blocks.dtype != np.int64 or (blocks.shape[1:] != (FIELDS,) and blocks.shape != (0,)):
+        raise ValueError(f"blocks must be int64 of shape [n, {FIELDS}], not {blocks.dtype} of shape {blocks.shape}")
+    if not (blocks.flags.c_contiguous and blocks.flags.writeable):
+        blocks = blocks.copy()  # Numba compiles anew for each layout, and for read-only arrays
+    blocks = blocks.reshape(-1, FIELDS)
+    device = wire.device
+    table = np.array([_matrix_entry(matrix, device, unpacking) for matrix in matrices], np.int64).reshape(-1, 6)
+
+    arrays, lengths = _NO_MAP_ARRAYS, (0, 0)
+    if row_map is not None:
+        for name, tensor, model in zip(RowMap._fields, row_map, _NO_MAP, strict=True):
+            if tensor.dtype != model.dtype or tensor.dim() != 1 or (tensor.device != device and tensor.numel()):
+                raise ValueError(f"RowMap.{name} must be 1-D {model.dtype} on {device}, not {_describe(tensor)}")
+        lengths = row_map.starts.numel(), row_map.divisors.numel()
+        if wire.is_cpu:
+            arrays = tuple(tensor.contiguous().numpy(force=True) for tensor in row_map)
+
+    index, problem = _first_problem(table, blocks, wire.numel(), *lengths, arrays[0], arrays[1], unpacking)
+    if problem:
+        shapes = [tuple(matrix.shape) for matrix in matrices]
+        raise ValueError(
+            f"block {index} {_PROBLEMS[problem]}: {blocks[index].tolist()}, "
+            f"with matrices of shapes {shapes} and a wire of {wire.numel()} bytes"
+        )
+    return Work(table, blocks, wire.data_ptr(), *arrays)
+
+
+def _matrix_entry(matrix: Tensor, device: torch.device, written: bool) -> tuple[int, ...]:
+    if matrix.dtype not in _ELEMENTS or matrix.dim() != 2 or matrix.device != device:
+        raise ValueError(f"a matrix must be 2-D fp32, fp16 or bf16 on {device}, not {_describe(matrix)}")
+    (height, length), (stride, column_stride), size = matrix.shape, matrix.stride(), matrix.element_size()
+    if column_stride != 1 and length > 1 and height:
+        raise ValueError(f"a matrix must have a column stride of 1, not {_describe(matrix)}")
+    if written and stride < length and height > 1:
+        raise ValueError(f"cannot unpack into a matrix whose rows overlap: {_describe(matrix)}")
+    return matrix.data_ptr(), stride * size, _ELEMENTS[matrix.dtype], size, height, length
+
+
+def _describe(tensor: Tensor) -> str:
+    return f"{tensor.dtype} of shape {tuple(tensor.shape)} and strides {tensor.stride()} on {tensor.device}"
+
+
+@native
+def _first_problem(
+    matrices: Any,
+    blocks: Any,
+    wire_bytes: int,
+    start_count: int,
+    divisor_count: int,
+    starts: Any,
+    members: Any,
+    unpacking: bool,
+) -> tuple[int, int]:
+    """The first bad block, and its place in `_PROBLEMS`. Comparisons subtract and divide, so that none overflows."""
+    for index in range(len(blocks)):
+        block = blocks[index]
+        rows, width, kind, group = block[ROWS], block[WIDTH], block[KIND], block[GROUP]
+        if rows == 0 or width == 0:
+            continue
+        if not 0 <= block[MATRIX] < len(matrices):
+            return index, 1
+        if not 0 <= kind < len(_SIZES) or group not in _GROUP_SIZES:
+            return index, 2
+
+        matrix, mapped, divided = matrices[block[MATRIX]], block[MAP], block[DIVISOR]
+        height = matrix[HEIGHT] - block[ROW]
+        if min(rows, width, block[ROW], block[COLUMN]) < 0 or width > matrix[LENGTH] - block[COLUMN]:
+            return index, 3
+        if height < (rows if mapped == NONE else 0):
+            return index, 3
+
+        bits, scales, row_bytes = _SIZES[kind, 0], _SIZES[kind, 1] * ((width + group - 1) // group), block[ROW_BYTES]
+        padded_width = max(width, scales * group)
+        if row_bytes != (width * bits + 7) // 8 + scales and row_bytes != padded_width * bits // 8 + scales:
+            return index, 4
+        if block[OFFSET] < 0 or rows > (wire_bytes - block[OFFSET]) // row_bytes:
+            return index, 5
+        if block[OFFSET] % max(bits // 8, 1):
+            return index, 6
+        if unpacking and block[ADD] and matrix[ELEMENT_BYTES] != 4:
+            return index, 7
+
+        if divided != NONE and not 0 <= divided <= divisor_count - rows:
+            return index, 8
+        if mapped != NONE and not 0 <= mapped < start_count - rows:
+            return index, 9
+        if mapped != NONE and len(starts):
+            # Slices, flags and no early exit let these two loops vectorise.
+            own_starts, bad = starts[mapped : mapped + rows + 1], False
+            for row in range(rows):
+                bad |= own_starts[row] > own_starts[row + 1]
+            if bad or own_starts[0] < 0 or own_starts[rows] > len(members):
+                return index, 10
+            own_members = members[own_starts[0] : own_starts[rows]]
+            for entry in range(len(own_members)):
+                bad |= (own_members[entry] < 0) | (own_members[entry] >= height)
+            if bad:
+                return index, 11
+    return 0, 0

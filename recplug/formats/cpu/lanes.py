@@ -1,0 +1,148 @@
+"""Operators over LLVM values, so that the code which emits vector instructions reads like the arithmetic it does."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils
+
+I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
+F32 = ir.FloatType()
+
+
+def _operator(on_integers: str, on_floats: str = "") -> Callable[["Lanes", "Lanes | float"], "Lanes"]:
+    def apply(self: "Lanes", other: "Lanes | float") -> "Lanes":
+        emit = getattr(self.builder, on_floats if self.element == F32 else on_integers)
+        return self._wrap(emit(self.value, self.like(other).value))
+
+    return apply
+
+
+class Lanes:
+    """An LLVM vector or scalar. Each operation emits an instruction; integers are signed, and scalars broadcast."""
+
+    def __init__(self, builder: ir.IRBuilder, value: ir.Value) -> None:
+        self.builder, self.value = builder, value
+        self.is_vector = isinstance(value.type, ir.VectorType)
+        self.count: int = value.type.count if self.is_vector else 1
+        self.element: ir.Type = value.type.element if self.is_vector else value.type
+
+    __add__ = _operator("add", "fadd")
+    __sub__ = _operator("sub", "fsub")
+    __mul__ = _operator("mul", "fmul")
+    __truediv__ = _operator("", "fdiv")
+    __floordiv__ = _operator("udiv")
+    __and__ = _operator("and_")
+    __or__ = _operator("or_")
+    __lshift__ = _operator("shl")
+    __rshift__ = _operator("ashr")
+
+    def __ge__(self, other: "Lanes | int") -> "Lanes":
+        return self._wrap(self.builder.icmp_signed(">=", self.value, self.like(other).value))
+
+    def differs(self, other: "Lanes | float") -> "Lanes":
+        """`!=`, which holds for a NaN even against itself."""
+        compare = self.builder.fcmp_unordered if self.element == F32 else self.builder.icmp_signed
+        return self._wrap(compare("!=", self.value, self.like(other).value))
+
+    def where(self, condition: "Lanes", otherwise: "Lanes | float") -> "Lanes":
+        return self._wrap(self.builder.select(condition.value, self.value, self.like(otherwise).value))
+
+    def at_least(self, other: "Lanes | int") -> "Lanes":
+        return self.where(self >= other, other)
+
+    def at_most(self, other: "Lanes | int") -> "Lanes":
+        return self.where(self.like(other) >= self, other)
+
+    def like(self, other: "Lanes | float") -> "Lanes":
+        """A number or a scalar in each of these lanes."""
+        if not isinstance(other, Lanes):
+            return self._wrap(ir.Constant(self.value.type, [other] * self.count if self.is_vector else other))
+        if other.is_vector or not self.is_vector:
+            return other
+        first = self.builder.insert_element(self.like(0).value, other.value, I32(0))
+        return self._wrap(first).pick([0] * self.count)
+
+    def pick(self, lanes: list[int]) -> "Lanes":
+        """The lanes with these numbers; those past the last are 0."""
+        mask = ir.Constant(ir.VectorType(I32, len(lanes)), lanes)
+        return self._wrap(self.builder.shuffle_vector(self.value, self.like(0).value, mask))
+
+    def view(self, element: ir.Type) -> "Lanes":
+        """The same bits as lanes of another type."""
+        count = self.count * _bits(self.element) // _bits(element)
+        return self._wrap(
+            self.builder.bitcast(self.value, ir.VectorType(element, count) if self.is_vector else element)
+        )
+
+    def to(self, element: ir.Type) -> "Lanes":
+        """Truncates or zero-extends integers."""
+        emit = self.builder.trunc if _bits(element) < _bits(self.element) else self.builder.zext
+        return self._wrap(emit(self.value, ir.VectorType(element, self.count) if self.is_vector else element))
+
+    def load(self, element: ir.Type, count: int | None = None) -> "Lanes":
+        """A scalar, or `count` lanes, from this address."""
+        loaded = element if count is None else ir.VectorType(element, count)
+        return self._wrap(self.builder.load(self.builder.inttoptr(self.value, loaded.as_pointer()), align=1))
+
+    def store(self, lanes: "Lanes") -> None:
+        """Writes `lanes` to this address."""
+        self.builder.store(lanes.value, self.builder.inttoptr(self.value, lanes.value.type.as_pointer()), align=1)
+
+    def then(self) -> Any:
+        """A context whose code runs if this condition holds."""
+        return self.builder.if_then(self.value)
+
+    @contextmanager
+    def times(self) -> Iterator["Lanes"]:
+        """A context whose code runs this many times, and is given the loop's counter."""
+        with cgutils.for_range(self.builder, self.value) as loop:
+            yield self._wrap(loop.index)
+
+    def cases(self, choices: dict[int, Any]) -> Iterator[Any]:
+        """Yields each choice. The caller's loop body becomes the code that runs when this scalar is its key."""
+        end = self.builder.append_basic_block()
+        switch = self.builder.switch(self.value, end)
+        for key, choice in choices.items():
+            block = self.builder.append_basic_block()
+            switch.add_case(self.like(key).value, block)
+            self.builder.position_at_end(block)
+            yield choice
+            self.builder.branch(end)
+        self.builder.position_at_end(end)
+
+    def _wrap(self, value: ir.Value) -> "Lanes":
+        return Lanes(self.builder, value)
+
+
+class Variable:
+    """A value that branches and loops can change."""
+
+    def __init__(self, first: Lanes) -> None:
+        self._builder = first.builder
+        self._slot = cgutils.alloca_once(first.builder, first.value.type)
+        self.set(first)
+
+    def get(self) -> Lanes:
+        return Lanes(self._builder, self._builder.load(self._slot))
+
+    def set(self, lanes: Lanes) -> None:
+        self._builder.store(lanes.value, self._slot)
+
+
+def call(builder: ir.IRBuilder, name: str, emit: Callable[..., None], arguments: Sequence[Lanes]) -> None:
+    """Calls the function `name`, whose body `emit` supplies on first use."""
+    signature = ir.FunctionType(ir.VoidType(), [argument.value.type for argument in arguments])
+    function = cgutils.get_or_insert_function(builder.module, signature, name)
+    if function.is_declaration:
+        function.linkage = "internal"
+        function.attributes.add("noinline")
+        body = ir.IRBuilder(function.append_basic_block())
+        emit(*(Lanes(body, argument) for argument in function.args))
+        body.ret_void()
+    builder.call(function, [argument.value for argument in arguments])
+
+
+def _bits(element: ir.Type) -> int:
+    return int(element.width) if isinstance(element, ir.IntType) else 32
