@@ -43,18 +43,18 @@ class TableComm(Section):
 
 class Optimizer(Section):
     name: str = "sgd"
-    lr: float = Field(0.01, ge=0)
-    eps: float | None = Field(None, gt=0)
-    beta1: float | None = Field(None, ge=0, lt=1)
-    beta2: float | None = Field(None, ge=0, lt=1)
+    lr: float = Field(default=0.01, ge=0)
+    eps: float | None = Field(default=None, gt=0)
+    beta1: float | None = Field(default=None, ge=0, lt=1)
+    beta2: float | None = Field(default=None, ge=0, lt=1)
 
 
 class Table(Section):
     sharding: Literal["table_wise", "column_wise", "data_parallel"] | None = None
     rank: NonNegativeInt | None = None
-    ranks: tuple[NonNegativeInt, ...] | None = Field(None, min_length=1)
+    ranks: tuple[NonNegativeInt, ...] | None = Field(default=None, min_length=1)
     comm: TableComm = TableComm()
-    pooling_factor: float | None = Field(None, gt=0)
+    pooling_factor: float | None = Field(default=None, gt=0)
 
     @property
     def placed_ranks(self) -> tuple[int, ...] | None:

@@ -5,8 +5,15 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-# TorchRec logs each of these once for every data-parallel table.
-_FALSE_ALARMS = ("Sharding spec not found for", "caching params will be ignored")
+_FALSE_ALARMS = (
+    # Logged for every data-parallel table.
+    "Sharding spec not found for",
+    "caching params will be ignored",
+    # Logged for the benchmark's stock MX4, which runs no reduce-scatter.
+    "No override of MX4 bwd row dim",
+    "is not supported for reduce scatter",
+    "is not supported on GLOO",
+)
 _LOGGERS = (None, "torchrec.distributed.utils")
 
 

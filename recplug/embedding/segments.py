@@ -73,4 +73,4 @@ def _all_below(values: NDArray, counts: Ints, limits: Ints) -> bool:
             value = np.int64(taken[index])
             signs |= value | (last - value)  # no branch, so that the loop is vectorised
         start += counts[run]
-    return signs >= 0
+    return bool(signs >= 0)

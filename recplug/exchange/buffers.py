@@ -33,7 +33,7 @@ class BufferPool:
         # The tensor's storage holds the only reference to the lease.
         weakref.finalize(lease, self._free.append, memory).atexit = False
         # set_ gives a tensor that is no view: autograd forbids changing in place a view that a Function returned.
-        return torch.empty(0, dtype=dtype).set_(torch.from_numpy(lease).untyped_storage(), 0, shape)
+        return torch.empty(0, dtype=dtype).set_(torch.from_numpy(lease).untyped_storage()).resize_(shape)
 
     def _take(self, size: int) -> NDArray[np.uint8]:
         for _ in range(len(self._free)):

@@ -33,7 +33,7 @@ class Block:
 class Rows(NamedTuple):
     """The part of an End that changes from step to step. Each array has an entry for each block."""
 
-    count: Ints
+    counts: Ints
     first: Ints | int = 0
 
 
@@ -51,9 +51,9 @@ class End:
         self._fp32_row_bytes = ints(4 * block.width for block in blocks) * self.remote
         self._tables = [_table(blocks, backward=False), _table(blocks, backward=True)]
 
-    def fp32_bytes(self, count: Ints) -> int:
+    def fp32_bytes(self, counts: Ints) -> int:
         """What the blocks of other ranks would take in fp32."""
-        return int(count @ self._fp32_row_bytes)
+        return int(counts @ self._fp32_row_bytes)
 
     def lay_out(self, rows: Rows, backward: bool, alignment: int, start: int) -> tuple[b.Blocks, list[int], int]:
         """The kernel's blocks, the bytes for each peer, and where they end in the buffer.
@@ -63,8 +63,8 @@ class End:
         """
         table = self._tables[backward].copy()
         table[:, b.ROW] = rows.first
-        table[:, b.ROWS] = rows.count
-        sizes = rows.count * table[:, b.ROW_BYTES]
+        table[:, b.ROWS] = rows.counts
+        sizes = rows.counts * table[:, b.ROW_BYTES]
         own = bounds_of(_round_up(sizes[self._own], _SECTION_ALIGNMENT))
         start = max(int(own[-1]), -(-start // _SECTION_ALIGNMENT) * _SECTION_ALIGNMENT)
         sizes = _round_up(sizes, alignment) * self.remote

@@ -17,7 +17,7 @@ def constraints_for(name: str, features: int, config: ShardingConfig, world_size
         if rank >= world_size:
             raise ConfigError(f"table {name!r} is placed on rank {rank}, but the world size is {world_size}")
     if entry.sharding:
-        types = [entry.sharding]
+        types: list[str] = [entry.sharding]
     elif world_size == 1:  # so that one rank shows what a lossy format does to every table
         types = ["table_wise"]
     else:

@@ -1,0 +1,1 @@
+"""Times recplug beside stock TorchRec. docs/performance.md describes the method."""

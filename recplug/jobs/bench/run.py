@@ -1,0 +1,56 @@
+"""Runs the chosen sections on one rank of a process group."""
+
+import gc
+import platform
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib import import_module
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from recplug.jobs.bench.codec import bench_codec
+from recplug.jobs.bench.embedding import bench_embedding
+from recplug.jobs.bench.timing import Result
+from recplug.jobs.bench.workload import Workload
+from recplug.jobs.ranks import rank_device
+
+_ON_ONE_RANK = {"codec": bench_codec}
+_ON_ALL_RANKS = {"embedding": bench_embedding}
+
+
+@dataclass(frozen=True)
+class Report:
+    hardware: str
+    ranks: int
+    threads_per_rank: int
+    versions: dict[str, str]
+    workload: Workload
+    results: list[Result]
+    format_version: int = 1
+
+
+def run_bench(sections: Sequence[str], workload: Workload, rounds: int) -> Report:
+    device = rank_device()
+    results = []
+    for section in sections:
+        if section in _ON_ALL_RANKS:
+            results += _ON_ALL_RANKS[section](workload, rounds, device)
+        elif dist.get_rank() == 0:
+            results += _ON_ONE_RANK[section](workload, rounds, device)
+        gc.collect()  # the section's tables
+        dist.barrier()
+    versions = {name: str(import_module(name).__version__) for name in ("torch", "fbgemm_gpu", "numba")}
+    versions |= {name: version(name) for name in ("torchrec", "recplug")}
+    return Report(_hardware(device), dist.get_world_size(), torch.get_num_threads(), versions, workload, results)
+
+
+def _hardware(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
+    name = next((line.split(":", 1)[1].strip() for line in lines if line.startswith("model name")), platform.machine())
+    return f"{name} ({torch.backends.cpu.get_cpu_capability()})"
