@@ -16,7 +16,6 @@ from recplug import upstream
 from tests.embedding.twins import T, collection
 from tests.ranks import on_ranks
 
-
 # An attribute of another object, apart from those of named tuples, and from torch's module paths.
 PRIVATE = r"\b(?!self\b|cls\b|distributed\b|fx\b)\w+\._(?!_|replace|asdict|fields)\w+"
 

@@ -44,4 +44,26 @@ def table_params(info: EmbeddingShardingInfo, optimizer: Optimizer | None, devic
         replaced = upstream.in_backward_arguments(info.param)
         params = {key: value for key, value in params.items() if key not in replaced}
         params |= optimizer_params(optimizer, device_type)
+    if not info.param.requires_grad:
+        return params | {"optimizer": EmbOptimType.EXACT_SGD, "learning_rate": 0.0}
+    if problem := _what_fbgemm_lacks(params, device_type):
+        raise ConfigError(f"table {info.embedding_config.name!r}: {problem}")
     return params
+
+
+def _what_fbgemm_lacks(params: dict[str, Any], device_type: str) -> str | None:
+    """FBGEMM takes arguments that its optimizer does not use, and says nothing."""
+    kind = params.get("optimizer", EmbOptimType.EXACT_SGD)
+    if device_type == "cpu" and kind not in (*_ON_CPU.values(), EmbOptimType.EMAINPLACE_ROWWISE_ADAGRAD):
+        return f"FBGEMM has {kind.value} only on a GPU; on CPU choose from {', '.join(_ON_CPU)}"
+    if params.get("momentum") and kind != EmbOptimType.LARS_SGD:
+        return f"FBGEMM's {kind.value} has no momentum; remove it"
+    if params.get("weight_decay") and kind in (EmbOptimType.EXACT_SGD, EmbOptimType.EXACT_ADAGRAD):
+        return f"FBGEMM's {kind.value} has no weight_decay; remove it"
+    if (
+        params.get("weight_decay")
+        and kind == EmbOptimType.EXACT_ROWWISE_ADAGRAD
+        and not params.get("weight_decay_mode")
+    ):
+        return f"FBGEMM's {kind.value} applies weight_decay only with a weight_decay_mode; add one"
+    return None

@@ -104,7 +104,7 @@ class RecplugEmbeddingBagCollection(ShardedEmbeddingBagCollection):
     def _train_replicas(self, group: dist.ProcessGroup) -> None:
         optimizers = list(self.fused_optimizer.optimizers)
         for kernel, tbe in zip(upstream.kernels(self), self.tbes, strict=True):
-            if tbe.tables[0].replicated:
+            if tbe.tables[0].replicated and not tbe.tables[0].frozen:
                 parameters = [self.embedding_bags[table.name].weight for table in tbe.tables]
                 optimizers.append(("", ReplicaOptimizer(kernel, parameters, "embedding_bags", group)))
         upstream.set_fused_optimizer(self, CombinedOptimizer(optimizers))

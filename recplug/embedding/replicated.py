@@ -1,5 +1,6 @@
 """Trains data-parallel tables in backward, with the same FBGEMM optimizer as every other table."""
 
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from itertools import groupby
 from typing import Any
@@ -86,9 +87,13 @@ class ReplicaOptimizer(FusedOptimizer):
                 first += table.local_rows
                 upstream.mark_stepped_in_backward(parameter, self)
         super().__init__(params, state, [{"params": list(parameters), "lr": self._steppers[0].tbe.get_learning_rate()}])
-        kernel.emb_module.weights.register_post_accumulate_grad_hook(self._step_in_backward)
+        # Python cannot collect a cycle that runs through a tensor's hook.
+        optimizer = weakref.proxy(self)
+        kernel.emb_module.weights.register_post_accumulate_grad_hook(
+            lambda weights: optimizer.step_in_backward(weights)
+        )
 
-    def _step_in_backward(self, weights: torch.Tensor) -> None:
+    def step_in_backward(self, weights: torch.Tensor) -> None:
         assert weights.grad is not None
         gradient, weights.grad = weights.grad.float(), None  # so that a dense optimizer finds nothing to step
         dist.all_reduce(gradient, group=self._group)  # a sum, as the exchange has divided by the world size already

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from fbgemm_gpu.split_table_batched_embeddings_ops_common import BoundsCheckMode
 from torchrec.distributed.embedding_sharding import EmbeddingShardingInfo
 
+from recplug import upstream
 from recplug.config import ShardingConfig
 from recplug.embedding.index_types import IndexType, choose_index_types
 from recplug.embedding.optimizers import table_params
@@ -35,6 +36,7 @@ def resolve(names: Sequence[str], infos: InfosBySharding, config: ShardingConfig
         params = {
             "bounds_check_mode": BoundsCheckMode.NONE,  # the ids were checked before they were sent
             **tables[name].fused_params,
+            upstream.TBE_GROUP_KEY: tables[name].tbe_key,
             "embedding_table_index_type": index_types[name].dtype,
             "embedding_table_offset_type": index_types[name].dtype,
         }

@@ -4,11 +4,16 @@ from typing import Any
 
 import torch
 from torchrec import EmbeddingBagCollection
+from torchrec.distributed.embedding import EmbeddingCollectionSharder
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
+from torchrec.distributed.fp_embeddingbag import FeatureProcessedEmbeddingBagCollectionSharder
+from torchrec.distributed.mc_embedding import ManagedCollisionEmbeddingCollectionSharder
+from torchrec.distributed.mc_embeddingbag import ManagedCollisionEmbeddingBagCollectionSharder
 from torchrec.distributed.sharding_plan import get_default_sharders
 from torchrec.distributed.types import ModuleSharder, ParameterSharding, ShardingEnv
 
 from recplug.config import ConfigSource, load_config
+from recplug.embedding.optimizers import optimizer_params
 from recplug.embedding.pooled import RecplugEmbeddingBagCollection
 from recplug.embedding.tables import FUSED_KERNELS, SHARDING_TYPES
 
@@ -60,5 +65,15 @@ class RecplugSharder(EmbeddingBagCollectionSharder):
 
 def sharders(config: ConfigSource = None) -> list[ModuleSharder]:
     """TorchRec's default sharders, with recplug's in place of those for the same modules."""
-    ours = {sharder.module_type: sharder for sharder in [RecplugSharder(config)]}
-    return [ours.get(sharder.module_type, sharder) for sharder in get_default_sharders()]
+    config = load_config(config)
+    chosen = [RecplugSharder(config)]
+    if config.optimizer:  # the other modules' tables get it too
+        params = optimizer_params(config.optimizer, "cuda")
+        chosen += [
+            EmbeddingCollectionSharder(params),
+            FeatureProcessedEmbeddingBagCollectionSharder(EmbeddingBagCollectionSharder(params)),
+            ManagedCollisionEmbeddingBagCollectionSharder(EmbeddingBagCollectionSharder(params)),
+            ManagedCollisionEmbeddingCollectionSharder(EmbeddingCollectionSharder(params)),
+        ]
+    by_type = {sharder.module_type: sharder for sharder in chosen}
+    return [by_type.get(sharder.module_type, sharder) for sharder in get_default_sharders()]

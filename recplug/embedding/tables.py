@@ -39,6 +39,7 @@ class Table:
     forward: WireFormat
     backward: WireFormat
     fused_params: Mapping[str, Any]
+    frozen: bool
     tbe_key: str  # on a rank, the shards with equal keys share a TBE
 
     @property
@@ -63,9 +64,10 @@ def describe_table(info: EmbeddingShardingInfo, config: ShardingConfig, fused_pa
         forward, backward = comm.forward_format, comm.backward_format
     if odd := [shard.width for shard in shards if shard.width % 4]:
         raise ConfigError(f"table {table.name!r} has a shard of {odd[0]} columns; FBGEMM needs a multiple of 4")
+    frozen = not info.param.requires_grad
     mean = table.pooling == PoolingType.MEAN
     tbe_pooling = PoolingType.SUM if mean and table.is_weighted else table.pooling  # see means.py
-    tbe_key = placement.sharding_type, table.data_type, tbe_pooling, sorted(fused_params.items())
+    tbe_key = placement.sharding_type, table.data_type, tbe_pooling, frozen, sorted(fused_params.items())
     return Table(
         name=table.name,
         rows=table.num_embeddings,
@@ -79,6 +81,7 @@ def describe_table(info: EmbeddingShardingInfo, config: ShardingConfig, fused_pa
         forward=forward,
         backward=backward,
         fused_params=fused_params,
+        frozen=frozen,
         tbe_key=repr(tbe_key),
     )
 

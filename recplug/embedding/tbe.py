@@ -92,7 +92,10 @@ class Tbe:
             self.module.prefetch(given.ids, given.offsets, forward_stream)
 
     def look_up(self, given: TbeInput) -> torch.Tensor:
-        return self.module(given.ids, given.offsets, given.weights)
+        # FBGEMM registers its lookup as an autograd operator only, which inference mode cannot reach.
+        with_gradient = torch.is_grad_enabled() and not self.tables[0].frozen
+        with torch.inference_mode(False), torch.set_grad_enabled(with_gradient):
+            return self.module(given.ids, given.offsets, given.weights)
 
 
 def arrange(tbes: Sequence[Tbe], arrival: Arrival) -> Lookups:

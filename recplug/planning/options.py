@@ -5,23 +5,36 @@ from collections.abc import Mapping
 from torchrec.distributed.planner import ParameterConstraints, Topology
 from torchrec.distributed.planner.enumerators import EmbeddingEnumerator
 from torchrec.distributed.planner.types import Shard, ShardingOption
+from torchrec.distributed.types import ShardingType
 
 from recplug.config import ShardingConfig
 from recplug.embedding.tables import SHARDING_TYPES
 from recplug.errors import ConfigError
+from recplug.planning.modules import Shardable
 
 
-def constraints_for(name: str, features: int, config: ShardingConfig, world_size: int) -> ParameterConstraints:
+def constraints_for(name: str, module: Shardable, config: ShardingConfig, world_size: int) -> ParameterConstraints:
     entry = config.table(name)
     for rank in entry.placed_ranks or ():
         if rank >= world_size:
             raise ConfigError(f"table {name!r} is placed on rank {rank}, but the world size is {world_size}")
+    # TorchRec's sharders leave a data-parallel table to the dense optimizer.
+    may_replicate = not entry.comm.lossy and (module.ours or config.optimizer is None)
+    if not module.ours and (entry.comm.lossy or (entry.sharding == "data_parallel" and not may_replicate)):
+        asked = "a `comm` of its own" if entry.comm.lossy else "the config's optimizer while it is data_parallel"
+        raise ConfigError(
+            f"table {name!r} cannot have {asked}: recplug does not shard a {type(module.module).__name__}"
+        )
     if entry.sharding:
         types: list[str] = [entry.sharding]
+    elif not module.ours:
+        types = [each.value for each in ShardingType if each.value != "grid_shard"]
+        types = [each for each in types if may_replicate or each != "data_parallel"]
     elif world_size == 1:  # so that one rank shows what a lossy format does to every table
         types = ["table_wise"]
     else:
-        types = [each for each in SHARDING_TYPES if not (each == "data_parallel" and entry.comm.lossy)]
+        types = [each for each in SHARDING_TYPES if may_replicate or each != "data_parallel"]
+    features = module.features_per_table[name]
     return ParameterConstraints(sharding_types=types, pooling_factors=[entry.pooling_factor or 1.0] * features)
 
 

@@ -1,6 +1,7 @@
 """From a model and a sharding config to TorchRec's ShardingPlan."""
 
-from collections.abc import Iterator, Sequence
+import logging
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,15 +11,19 @@ from torchrec.distributed.planner import EmbeddingShardingPlanner, Topology
 from torchrec.distributed.planner.proposers import GreedyProposer, UniformProposer
 from torchrec.distributed.planner.storage_reservations import FixedPercentageStorageReservation
 from torchrec.distributed.planner.types import PlannerError
-from torchrec.distributed.types import ModuleSharder, ShardingPlan
+from torchrec.distributed.types import ShardingPlan
 
 from recplug.config import ConfigSource, ShardingConfig, load_config
+from recplug.embedding.optimizers import optimizer_params
 from recplug.embedding.sharder import sharders
 from recplug.errors import ConfigError
 from recplug.noise import quiet_torchrec
 from recplug.planning import world
+from recplug.planning.modules import Shardable, shardable_modules
 from recplug.planning.options import Enumerator, constraints_for
 from recplug.planning.partition import Partitioner
+
+logger = logging.getLogger("recplug")
 
 _BATCH_SIZE = 512  # the planner's own default
 _RESERVED_MEMORY = 0.15  # for the dense model, its activations and the batches
@@ -50,11 +55,17 @@ def _plan(model: nn.Module, config: ShardingConfig, world_size: int, device: tor
     if world_size < 1:
         raise ConfigError(f"the world size must be at least 1, not {world_size}")
     all_sharders = sharders(config)
-    features = dict(_tables(model, all_sharders))
-    if not features:
+    modules = list(shardable_modules(model, all_sharders))
+    if not modules:
         raise ConfigError("the model has no EmbeddingBagCollection or other TorchRec module that is yet to be sharded")
-    config.check_patterns(features)
-    constraints = {name: constraints_for(name, count, config, world_size) for name, count in features.items()}
+    if config.optimizer:
+        optimizer_params(config.optimizer, device.type)  # refuses one that the device lacks
+    constraints = {
+        name: constraints_for(name, module, config, world_size)
+        for module in sorted(modules, key=lambda module: not module.ours)  # of two with one name, the stricter wins
+        for name in module.features_per_table
+    }
+    config.check_patterns(constraints)
     topology = Topology(
         world_size=world_size,
         local_world_size=world.ranks_per_host(world_size),
@@ -74,23 +85,20 @@ def _plan(model: nn.Module, config: ShardingConfig, world_size: int, device: tor
     )
     try:
         with quiet_torchrec():
-            return planner.plan(model, all_sharders)
+            found = planner.plan(model, all_sharders)
     except PlannerError as error:
         raise ConfigError(f"no plan fits: {error}") from None
+    _say_what_the_config_misses(modules, found, config)
+    return found
 
 
-def _tables(module: nn.Module, all_sharders: Sequence[ModuleSharder]) -> Iterator[tuple[str, int]]:
-    """The name of each table that a sharder takes, and its number of features."""
-    sharder = next((each for each in all_sharders if each.module_type is type(module)), None)
-    if sharder is None:
-        for child in module.children():
-            yield from _tables(child, all_sharders)
-        return
-    features = {
-        table.name: len(table.feature_names)
-        for inner in module.modules()
-        for method in ("embedding_bag_configs", "embedding_configs")
-        for table in getattr(inner, method, list)()
-    }
-    for name in sharder.shardable_parameters(module):
-        yield name, features.get(name, 1)
+def _say_what_the_config_misses(modules: Sequence[Shardable], plan: ShardingPlan, config: ShardingConfig) -> None:
+    if others := [f"{each.path or 'the model'} ({type(each.module).__name__})" for each in modules if not each.ours]:
+        logger.warning(
+            "recplug has no sharder for %s. TorchRec's takes over, with the config's placement and optimizer, but with "
+            "fp32 on the wire and no input checks.",
+            ", ".join(others),
+        )
+    shardings = {table.sharding_type for each in modules if each.ours for table in plan.plan[each.path].values()}
+    if shardings == {"data_parallel"} and {config.comm.forward, config.comm.backward} != {"fp32"}:
+        logger.warning("Every table is data_parallel in this plan, so `comm` has no effect. Place some under `tables`.")

@@ -1,11 +1,14 @@
 """The one line that shards a model."""
 
-from torch import nn
+import re
+
+from torch import Tensor, nn
 from torchrec.distributed import DistributedModelParallel
 
 from recplug.config import ConfigSource, load_config
 from recplug.embedding.sharder import sharders
 from recplug.planning import world
+from recplug.planning.modules import shardable_modules
 from recplug.planning.planner import plan
 
 
@@ -17,4 +20,19 @@ def shard(model: nn.Module, config: ConfigSource = None) -> DistributedModelPara
     config = load_config(config)
     device = world.device_for(model)
     world.join(device)
-    return DistributedModelParallel(model, device=device, plan=plan(model, config), sharders=sharders(config))
+    all_sharders = sharders(config)
+    # TorchRec's sharders discard the tables of a module on the CPU.
+    tables = {
+        each.path: {key: weight for key, weight in each.module.state_dict().items() if _is_held_table(key, weight)}
+        for each in shardable_modules(model, all_sharders)
+        if not each.ours
+    }
+    sharded = DistributedModelParallel(model, device=device, plan=plan(model, config), sharders=all_sharders)
+    for path, weights in tables.items():
+        if weights:
+            sharded.module.get_submodule(path).load_state_dict(weights, strict=False)
+    return sharded
+
+
+def _is_held_table(key: str, weight: Tensor) -> bool:
+    return weight.is_cpu and re.search(r"(^|\.)(embedding_bags|embeddings)\.[^.]+\.weight$", key) is not None

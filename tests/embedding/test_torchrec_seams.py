@@ -1,6 +1,8 @@
 """The sharded collection inside TorchRec: pipelines, optimizers, plans and state dicts."""
 
 import copy
+import gc
+import weakref
 
 import pytest
 import torch
@@ -181,3 +183,62 @@ def _kept_outputs():
 
 def test_an_output_can_be_changed_in_place_and_kept():
     on_ranks(2, _kept_outputs)
+
+
+def _changed_tables(frozen):
+    module = collection(TABLES)
+    before = copy.deepcopy(module.state_dict())
+    for name in frozen:
+        module.embedding_bags[name].requires_grad_(False)
+    model = recplug.shard(module, mixed(1, optimizer={"name": "adagrad"}).config)
+    batch = make_batch(TABLES, 6, seed=0)
+    with torch.inference_mode():
+        inferred = model(batch).values()
+    values = model(batch).values()
+    assert torch.equal(values, inferred)
+    values.sum().backward()
+    return {
+        key.split(".")[1]
+        for key, tensor in model.state_dict().items()
+        if any(not torch.equal(part, before[key][place]) for part, place in local_parts(tensor))
+    }
+
+
+@pytest.mark.parametrize("frozen", [{"wide", "copied", "first"}, {table.name for table in TABLES}])
+def test_frozen_tables_stay_and_inference_mode_works(frozen):
+    assert on_ranks(1, _changed_tables, frozen) == [{table.name for table in TABLES} - frozen]
+
+
+def _is_freed():
+    model = recplug.shard(collection(TABLES), mixed(1).config)
+    model(make_batch(TABLES, 6, seed=0)).values().sum().backward()
+    tables = [weakref.ref(parameter) for tbe in model.module.tbes for parameter in tbe.module.parameters()]
+    del model
+    gc.collect()
+    return [table() is None for table in tables]
+
+
+def test_a_dropped_model_frees_its_tables():
+    (freed,) = on_ranks(1, _is_freed)
+    assert freed and all(freed)
+
+
+def _shard_with(kind, arguments):
+    module = collection(TABLES[:1])
+    _apply_optimizer_in_backward(kind, module.parameters(), {"lr": 0.5, **arguments})
+    with pytest.raises(recplug.ConfigError) as raised:
+        recplug.shard(module)
+    return str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("kind", "arguments", "message"),
+    [
+        (torch.optim.SGD, {"momentum": 0.9}, "has no momentum"),
+        (torch.optim.Adagrad, {"weight_decay": 0.1}, "has no weight_decay"),
+        (torch.optim.Adam, {}, "only on a GPU"),
+    ],
+)
+def test_an_optimizer_that_fbgemm_would_not_follow_is_refused(kind, arguments, message):
+    (refusal,) = on_ranks(1, _shard_with, kind, arguments)
+    assert refusal.startswith("table 'wide'") and message in refusal

@@ -1,0 +1,60 @@
+"""Modules that recplug has no sharder for."""
+
+import copy
+import logging
+
+import pytest
+import torch
+from torch import nn
+from torchrec.modules.feature_processor_ import PositionWeightedModuleCollection
+from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
+
+import recplug
+from tests.embedding.twins import T, assert_same_weights, collection, make_batch
+from tests.ranks import on_ranks
+
+PLAIN, PROCESSED = [T("plain")], [T("processed")]
+
+
+class Both(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.plain = collection(PLAIN)
+        positions = PositionWeightedModuleCollection({"processed": 3})
+        self.processed = FeatureProcessedEmbeddingBagCollection(collection(PROCESSED, weighted=True), positions)
+
+    def forward(self, batch):
+        return self.plain(batch).values().sum() + self.processed(batch).values().sum()
+
+
+def _train_both():
+    module = Both()
+    twin = copy.deepcopy(module)
+    model = recplug.shard(module, {"optimizer": {"lr": 0.5}})
+    batch = make_batch(PLAIN + PROCESSED, 5, seed=0)
+    batch = batch.permute([batch.keys().index(key) for key in ("plain", "processed")])
+    model(batch).backward()
+    twin(batch).backward()
+    torch.optim.SGD([weight for name, weight in twin.named_parameters() if "embedding_bags" in name], lr=0.5).step()
+    assert_same_weights(model.state_dict(), twin.state_dict())
+
+
+def test_they_keep_their_weights_and_get_the_optimizer():
+    on_ranks(2, _train_both)
+
+
+def test_recplug_says_so_once(caplog):
+    with caplog.at_level(logging.WARNING, "recplug"):
+        recplug.plan(Both(), world_size=2)
+    (message,) = [record.getMessage() for record in caplog.records if record.name == "recplug"]
+    assert "processed (FeatureProcessedEmbeddingBagCollection)" in message
+
+
+def test_a_format_for_their_table_is_refused():
+    with pytest.raises(recplug.ConfigError, match="table 'processed' cannot have a `comm`"):
+        recplug.plan(Both(), {"tables": {"processed": {"comm": {"forward": "mx4"}}}})
+
+
+def test_a_format_that_no_table_uses_is_announced(caplog):
+    recplug.plan(collection(PLAIN), {"comm": {"forward": "mx4"}, "tables": {"*": {"sharding": "data_parallel"}}})
+    assert "`comm` has no effect" in caplog.text
