@@ -11,6 +11,8 @@ train:
   epochs: 1
   batch_size: 512
   optimizer: {name: adagrad, lr: 0.05}
+  # At a constant rate the last few batches shift every prediction, and NE varies more between seeds.
+  lr_schedule: linear
 sharding:
   comm: {forward: mx4, backward: mx4, group_size: 32}
   optimizer: {name: rowwise_adagrad, lr: 0.05}

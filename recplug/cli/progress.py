@@ -33,4 +33,6 @@ def progress_bar() -> Iterator[Callable[["Report"], None]]:
             console.print(line)
 
     with bar:
+        # Rich hides the cursor, and a rank that is ended by a signal would leave it hidden.
+        console.show_cursor(True)
         yield show

@@ -16,9 +16,7 @@ class Batch(Pipelineable):
     dense: torch.Tensor
     sparse: KeyedJaggedTensor
     labels: torch.Tensor
-    # Ranks average their gradients. Scaled by this, a rank's summed loss makes that the mean over the step's samples,
-    # however unevenly the ranks share them.
-    loss_scale: float
+    loss_scale: float  # multiplies the sum of this rank's losses
 
     def to(self, device: torch.device, non_blocking: bool = False) -> "Batch":
         return Batch(
@@ -35,9 +33,11 @@ class Batch(Pipelineable):
 
 def batches(samples: Samples, rows: np.ndarray, batch_size: int, rank: int, world_size: int) -> Iterator[Batch]:
     """This rank's share of each step of `batch_size` rows. Every rank takes every step, with no samples if need be."""
+    # Ranks average their gradients, so this weighs every sample alike, however unevenly the ranks share a step.
+    # A mean over a short last step would let a few samples move the model as far as a whole batch does.
+    loss_scale = world_size / min(batch_size, len(rows))
     for start in range(0, len(rows), batch_size):
-        step_rows = rows[start : start + batch_size]
-        share = samples.take(np.array_split(step_rows, world_size)[rank])
+        share = samples.take(np.array_split(rows[start : start + batch_size], world_size)[rank])
         ones = np.ones(len(share), np.int32)
         features = share.sparse.values()
         sparse = KeyedJaggedTensor(
@@ -46,4 +46,4 @@ def batches(samples: Samples, rows: np.ndarray, batch_size: int, rank: int, worl
             lengths=torch.from_numpy(np.concatenate([ones if b.lengths is None else b.lengths for b in features])),
             stride=len(share),
         )
-        yield Batch(torch.from_numpy(share.dense), sparse, torch.from_numpy(share.labels), world_size / len(step_rows))
+        yield Batch(torch.from_numpy(share.dense), sparse, torch.from_numpy(share.labels), loss_scale)

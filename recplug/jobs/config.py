@@ -51,6 +51,7 @@ class Train(Section):
     batch_size: PositiveInt = 512
     seed: int = Field(default=0, ge=0, lt=2**63)
     optimizer: DenseOptimizer = DenseOptimizer()
+    lr_schedule: Literal["constant", "linear"] = "constant"
 
 
 class Job(Section):

@@ -1,6 +1,5 @@
 """A whole job on one rank: train and evaluate each epoch, log, and write the summary."""
 
-import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -21,16 +20,15 @@ def run_job(job: Job, dataset: Dataset, out: Path, show: Callable[[Report], None
     """Runs on every rank of the current process group. Only rank 0 writes to `out` and calls `show`."""
     trainer = Trainer(job, dataset)
     train_rows, eval_rows = dataset.split(job.data.eval_fraction)
-    total_steps = job.train.epochs * math.ceil(len(train_rows) / job.train.batch_size)
     train_seconds = 0.0
     with _reporter(out, show) as report:
         for epoch in range(job.train.epochs):
             started = time.perf_counter()
             for loss in trainer.train(epoch_order(train_rows, job.train.seed, epoch)):
-                report(Report("train", trainer.step, total_steps, {"loss": loss}))
+                report(Report("train", trainer.step, trainer.total_steps, {"loss": loss}))
             train_seconds += time.perf_counter() - started
             metrics, eval_samples = trainer.evaluate(eval_rows)
-            report(Report("eval", trainer.step, total_steps, metrics))
+            report(Report("eval", trainer.step, trainer.total_steps, metrics))
 
     stats = recplug.wire_stats(trainer.model)
     sent = trainer.sum_over_ranks([stats.wire_bytes, stats.fp32_wire_bytes, stats.id_bytes, stats.int64_id_bytes])

@@ -1,6 +1,7 @@
 """Passes over the data, through TorchRec's sparse-dist pipeline. Every method is a collective."""
 
 import itertools
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -28,11 +29,16 @@ class Trainer:
         self.device = rank_device()
         self.model = build_model(job, dataset)
         self.step = 0
+        train_rows, _ = dataset.split(job.data.eval_fraction)
+        self.total_steps = job.train.epochs * math.ceil(len(train_rows) / job.train.batch_size)
         self.trained_samples = 0
         self._samples = dataset.samples
         self._batch_size = job.train.batch_size
         dense = [parameter for _, parameter in in_backward_optimizer_filter(self.model.named_parameters())]
         optimizer = _DENSE_OPTIMIZERS[job.train.optimizer.name](dense, lr=job.train.optimizer.lr)
+        if job.train.lr_schedule == "linear":
+            schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / self.total_steps)
+            optimizer.register_step_post_hook(lambda *_: schedule.step())
         self._pipeline = TrainPipelineSparseDist(self.model, optimizer, self.device)
 
     def train(self, rows: np.ndarray) -> Iterator[float]:

@@ -83,13 +83,17 @@ def train_unsharded(job):
     model = ClickModel(job.model, dataset, table_device="cpu")
     state = build_model(job, dataset).state_dict()
     model.load_state_dict({k: v.local_tensor() if hasattr(v, "local_shards") else v for k, v in state.items()})
-    optimizer = torch.optim.SGD(model.parameters(), job.train.optimizer.lr)
     train_rows, eval_rows = dataset.split(job.data.eval_fraction)
+    rates = iter(np.linspace(job.train.optimizer.lr, 0, 10, endpoint=False))
+    dense = [weights for name, weights in model.named_parameters() if "embedding_bags" not in name]
+    tables = model.dlrm.sparse_arch.parameters()
+    optimizer = torch.optim.SGD([{"params": dense}, {"params": tables}], job.train.optimizer.lr)
     for epoch in range(job.train.epochs):
         for batch in batches(dataset.samples, epoch_order(train_rows, job.train.seed, epoch), 53, 0, 1):
+            optimizer.param_groups[0]["lr"] = next(rates)
             optimizer.zero_grad()
             logits = model.dlrm(batch.dense, batch.sparse).squeeze(1)
-            torch.nn.BCEWithLogitsLoss()(logits, batch.labels).backward()
+            (torch.nn.BCEWithLogitsLoss(reduction="sum")(logits, batch.labels) / 53).backward()
             optimizer.step()
     (batch,) = batches(dataset.samples, eval_rows, len(eval_rows), 0, 1)
     return numpy_scores(model.dlrm(batch.dense, batch.sparse).squeeze(1).detach(), batch.labels)
@@ -101,7 +105,7 @@ def test_a_lossless_job_equals_unsharded_training(tmp_path, world_size):
     overrides = [
         "data.samples=267",
         "data.eval_fraction=0.202",
-        "train={epochs: 2, batch_size: 53, seed: 3, optimizer: {name: sgd, lr: 0.5}}",
+        "train={epochs: 2, batch_size: 53, seed: 3, optimizer: {name: sgd, lr: 0.5}, lr_schedule: linear}",
         "sharding=",
     ]
     (expected,) = on_ranks(
