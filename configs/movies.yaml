@@ -13,6 +13,13 @@ train:
   optimizer: {name: adagrad, lr: 0.05}
   # At a constant rate the last few batches shift every prediction, and NE varies more between seeds.
   lr_schedule: linear
+metrics:
+  mode: fused
+  window: 10000
+  twa:
+    liked: {tensor: label}
+    predicted: {tensor: prediction}
+    loss_on_likes: {tensor: loss, weight: label}
 sharding:
   comm: {forward: mx4, backward: mx4, group_size: 32}
   optimizer: {name: rowwise_adagrad, lr: 0.05}

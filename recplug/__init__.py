@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from recplug.exchange.codec import codec_registry as codec_registry
     from recplug.formats.rows import decode as decode
     from recplug.formats.rows import encode as encode
+    from recplug.metrics.twa import TWA as TWA
+    from recplug.metrics.twa import TWAMetric as TWAMetric
     from recplug.planning.planner import plan as plan
     from recplug.planning.shard import shard as shard
     from recplug.registration import register as register
@@ -24,6 +26,8 @@ _MODULE_OF = {
     "InputError": "errors",
     "RecplugSharder": "embedding.sharder",
     "ShardingConfig": "config",
+    "TWA": "metrics.twa",
+    "TWAMetric": "metrics.twa",
     "codec_registry": "exchange.codec",
     "decode": "formats.rows",
     "encode": "formats.rows",

@@ -4,24 +4,29 @@ import importlib
 from functools import partial
 from typing import Any
 
+from torchrec.metrics.metric_module import REC_METRICS_MAPPING
+
 from recplug import upstream
 from recplug.config import ConfigSource, load_config
 from recplug.embedding.sharder import sharders
+from recplug.metrics.twa import TWA, TWAMetric
 
 _replaced: dict[Any, Any] = {}
 
 
 def register(config: ConfigSource = None) -> None:
-    """Makes `sharders(config)` TorchRec's default sharders. A later call replaces the config."""
+    """Makes `sharders(config)` TorchRec's default sharders, and adds TWA. A later call replaces the config."""
     default_sharders = partial(sharders, load_config(config))
     for name in upstream.DEFAULT_SHARDER_MODULES:
         module: Any = importlib.import_module(name)
         _replaced.setdefault(module, module.get_default_sharders)
         module.get_default_sharders = default_sharders
+    REC_METRICS_MAPPING[TWA] = TWAMetric
 
 
 def unregister() -> None:
     """Undoes `register`. Models that are sharded already stay as they are."""
+    REC_METRICS_MAPPING.pop(TWA, None)
     while _replaced:
         module, default_sharders = _replaced.popitem()
         module.get_default_sharders = default_sharders

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 class Section(StrEnum):
     codec = "codec"
+    twa = "twa"
     embedding = "embedding"
 
 

@@ -17,7 +17,13 @@ _LINES_IN_A_LOG = 5
 @contextmanager
 def progress_bar() -> Iterator[Callable[["Report"], None]]:
     """Gives a function that shows the training loop's reports."""
-    columns = "Training", BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"), TimeRemainingColumn()
+    columns = (
+        "Training",
+        BarColumn(),
+        MofNCompleteColumn(),
+        TextColumn("{task.description}", markup=False),
+        TimeRemainingColumn(),
+    )
     bar = Progress(*columns, console=console, disable=not console.is_interactive)
     task = bar.add_task("", total=None)
 

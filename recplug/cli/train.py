@@ -76,6 +76,8 @@ def _print_summary(summary: "Summary", out: Path) -> None:
     table.add_column(style="bold")
     table.add_row("NE", f"{summary.ne:.4f}")
     table.add_row("AUC", f"{summary.auc:.4f}")
+    for name, mean in summary.twa.items():
+        table.add_row(f"TWA {name}", "no weight" if mean is None else f"{mean:.4f}")
     table.add_row("Samples", f"{summary.train_samples:,} trained, {summary.eval_samples:,} evaluated")
     table.add_row("Ranks", f"{summary.world_size} on {summary.device}")
     table.add_row("Speed", f"{summary.samples_per_second:,.0f} samples/s")

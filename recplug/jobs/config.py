@@ -54,11 +54,32 @@ class Train(Section):
     lr_schedule: Literal["constant", "linear"] = "constant"
 
 
+SampleTensor = Literal["label", "prediction", "loss"]
+
+
+class TwaTask(Section):
+    tensor: SampleTensor
+    weight: SampleTensor | None = None
+
+
+class Metrics(Section):
+    mode: Literal["fused", "per_task"] = "fused"
+    window: PositiveInt = 100_000
+    twa: dict[str, TwaTask] = Field(default_factory=dict)
+
+
 class Job(Section):
     data: Data = Data()
     model: Model = Model()
     train: Train = Train()
+    metrics: Metrics = Metrics()
     sharding: ShardingConfig = ShardingConfig()
+
+    @model_validator(mode="after")
+    def _window_holds_a_batch(self) -> Self:
+        if self.metrics.twa and self.metrics.window < self.train.batch_size:
+            raise ValueError(f"metrics.window must be at least train.batch_size, which is {self.train.batch_size}")
+        return self
 
     @property
     def sharding_with_optimizer(self) -> ShardingConfig:

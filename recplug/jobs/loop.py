@@ -1,5 +1,6 @@
 """A whole job on one rank: train and evaluate each epoch, log, and write the summary."""
 
+import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -24,8 +25,8 @@ def run_job(job: Job, dataset: Dataset, out: Path, show: Callable[[Report], None
     with _reporter(out, show) as report:
         for epoch in range(job.train.epochs):
             started = time.perf_counter()
-            for loss in trainer.train(epoch_order(train_rows, job.train.seed, epoch)):
-                report(Report("train", trainer.step, trainer.total_steps, {"loss": loss}))
+            for values in trainer.train(epoch_order(train_rows, job.train.seed, epoch)):
+                report(Report("train", trainer.step, trainer.total_steps, values))
             train_seconds += time.perf_counter() - started
             metrics, eval_samples = trainer.evaluate(eval_rows)
             report(Report("eval", trainer.step, trainer.total_steps, metrics))
@@ -36,6 +37,8 @@ def run_job(job: Job, dataset: Dataset, out: Path, show: Callable[[Report], None
     summary = Summary(
         ne=metrics["ne"],
         auc=metrics["auc"],
+        # JSON has no NaN, which is the mean of a task whose weights are all 0.
+        twa={name: None if math.isnan(mean := metrics[f"twa/{name}"]) else mean for name in job.metrics.twa},
         train_samples=trainer.trained_samples,
         eval_samples=eval_samples,
         samples_per_second=trainer.trained_samples / train_seconds,

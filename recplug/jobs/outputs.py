@@ -28,6 +28,7 @@ class Summary:
 
     ne: float
     auc: float
+    twa: dict[str, float | None]
     train_samples: int
     eval_samples: int
     samples_per_second: float

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torchrec.distributed.train_pipeline import TrainPipelineSparseDist
 from torchrec.optim.optimizers import in_backward_optimizer_filter
 
+from recplug.jobs.averages import Averages
 from recplug.jobs.batches import batches
 from recplug.jobs.config import Job
 from recplug.jobs.data.samples import Dataset
@@ -33,6 +34,8 @@ class Trainer:
         self.total_steps = job.train.epochs * math.ceil(len(train_rows) / job.train.batch_size)
         self.trained_samples = 0
         self._samples = dataset.samples
+        self._metrics = job.metrics
+        self._averages = Averages(job.metrics, self.device)
         self._batch_size = job.train.batch_size
         dense = [parameter for _, parameter in in_backward_optimizer_filter(self.model.named_parameters())]
         optimizer = _DENSE_OPTIMIZERS[job.train.optimizer.name](dense, lr=job.train.optimizer.lr)
@@ -41,8 +44,8 @@ class Trainer:
             optimizer.register_step_post_hook(lambda *_: schedule.step())
         self._pipeline = TrainPipelineSparseDist(self.model, optimizer, self.device)
 
-    def train(self, rows: np.ndarray) -> Iterator[float]:
-        """Trains on the rows in order, yielding the mean loss of every few steps."""
+    def train(self, rows: np.ndarray) -> Iterator[dict[str, float]]:
+        """Trains on the rows in order, and every few steps yields their mean loss, and TWA over its window."""
         self.model.train()
         outputs = self._outputs(rows)
         while steps := list(itertools.islice(outputs, _STEPS_PER_CHECK)):
@@ -53,22 +56,25 @@ class Trainer:
                 raise JobError(f"the loss is {losses[bad]} at step {self.step + bad + 1}; {_LOWER_THE_RATE}")
             self.step += len(steps)
             self.trained_samples += int(count)
-            yield sum(losses) / count
+            for _, logits, labels in steps:
+                self._averages.update(logits, labels)
+            yield {"loss": sum(losses) / count, **self._averages.compute("window")}
 
     @torch.no_grad()
     def evaluate(self, rows: np.ndarray) -> tuple[dict[str, float], int]:
         """The metrics on the rows, and the number of samples that the ranks scored."""
         self.model.eval()
-        scores = Scores(len(rows), self.device)
+        scores, averages = Scores(len(rows), self.device), Averages(self._metrics, self.device)
         loss, count = torch.zeros((), dtype=torch.float64, device=self.device), 0
         for loss_sum, logits, labels in self._outputs(rows):
             scores.update(logits, labels)
+            averages.update(logits, labels)
             loss += loss_sum
             count += len(labels)
         total_loss, total_count = self.sum_over_ranks([loss.item(), count])
         if not np.isfinite(total_loss):
             raise JobError(f"the evaluation loss is {total_loss} after step {self.step}; {_LOWER_THE_RATE}")
-        return {"loss": total_loss / total_count, **scores.compute()}, int(total_count)
+        return {"loss": total_loss / total_count, **scores.compute(), **averages.compute("lifetime")}, int(total_count)
 
     def sum_over_ranks(self, values: list[float]) -> list[float]:
         totals = torch.tensor(values, dtype=torch.float64, device=self.device)

@@ -143,6 +143,21 @@ def test_outputs(tmp_path):
     assert logged(tmp_path, "eval/ne")[20] == pytest.approx(summary["ne"])
 
 
+@pytest.mark.parametrize("mode", ["fused", "per_task"])
+def test_twa_tasks_are_logged(tmp_path, mode):
+    tasks = "{rate: {tensor: label}, mean_loss: {tensor: loss}, sure: {tensor: label, weight: label}}"
+    overrides = ["data.samples=1001", "train.batch_size=100", f"metrics={{mode: {mode}, window: 200, twa: {tasks}}}"]
+    summary = train(tmp_path, 2, *overrides)
+    labels = load_dataset(load_job(overrides=overrides).data).samples.labels
+    loss = logged(tmp_path, "eval/loss")[9]
+    assert summary.twa == pytest.approx({"rate": labels[801:].mean(), "mean_loss": loss, "sure": 1})
+    assert logged(tmp_path, "eval/twa/rate") == pytest.approx({9: labels[801:].mean()})
+    # The last step has one sample, for rank 0. Each rank keeps the whole batches that fit in its 100 samples.
+    order = epoch_order(np.arange(801), 0, 0)
+    window = np.concatenate([order[650:700], order[700:]])
+    assert logged(tmp_path, "train/twa/rate") == pytest.approx({9: labels[window].mean()})
+
+
 def failure(job, out):
     with pytest.raises(JobError) as error:
         run(job, out)

@@ -14,10 +14,11 @@ import torch.distributed as dist
 from recplug.jobs.bench.codec import bench_codec
 from recplug.jobs.bench.embedding import bench_embedding
 from recplug.jobs.bench.timing import Result
+from recplug.jobs.bench.twa import bench_twa
 from recplug.jobs.bench.workload import Workload
 from recplug.jobs.ranks import rank_device
 
-_ON_ONE_RANK = {"codec": bench_codec}
+_ON_ONE_RANK = {"codec": bench_codec, "twa": bench_twa}
 _ON_ALL_RANKS = {"embedding": bench_embedding}
 
 

@@ -1,0 +1,1 @@
+"""The tensor weighted average (TWA). It needs nothing else of recplug but its errors."""

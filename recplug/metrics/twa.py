@@ -1,0 +1,154 @@
+"""The tensor weighted average as a TorchRec RecMetric."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.profiler import record_function
+from torchrec.metrics.metrics_config import RecMetricEnumBase
+from torchrec.metrics.metrics_namespace import MetricNamespaceBase, compose_metric_key
+from torchrec.metrics.rec_metric import RecComputeMode, RecMetric, RecTaskInfo
+
+from recplug.errors import ConfigError
+from recplug.metrics import state
+from recplug.metrics.computation import TWAComputation
+from recplug.metrics.inputs import ByTask, read_inputs
+
+
+class Namespace(MetricNamespaceBase):
+    TWA = "twa"
+
+
+class RecplugMetric(RecMetricEnumBase):
+    TWA = "twa"
+
+
+# The key for TWAMetric in a MetricsConfig's `rec_metrics`, once recplug.register() has run.
+TWA = RecplugMetric.TWA
+
+
+class TWAMetric(RecMetric):
+    """The weighted mean of a per-sample tensor for each task. It is built and updated like TensorWeightedAvgMetric."""
+
+    _namespace = Namespace.TWA
+    _computation_class = TWAComputation
+
+    def __init__(
+        self,
+        world_size: int,
+        my_rank: int,
+        batch_size: int,
+        tasks: Sequence[RecTaskInfo],
+        compute_mode: RecComputeMode = RecComputeMode.UNFUSED_TASKS_COMPUTATION,
+        window_size: int = 100,
+        fused_update_limit: int = 0,
+        compute_on_all_ranks: bool = False,
+        should_validate_update: bool = False,
+        process_group: dist.ProcessGroup | None = None,
+        **kwargs: Any,
+    ) -> None:
+        """Updates are checked and applied at once, whatever `fused_update_limit` and `should_validate_update` say."""
+        _check_tasks(tasks)
+        super().__init__(world_size, my_rank, batch_size, list(tasks), compute_mode, window_size, **kwargs)
+        self._reports = compute_on_all_ranks or my_rank == 0
+        self._group = process_group
+        self._synced = False
+        for computation in self._metrics_computations:
+            computation.process_group = process_group
+
+    def _get_task_kwargs(self, task_config: RecTaskInfo | list[RecTaskInfo]) -> dict[str, Any]:
+        return {"tasks": task_config if isinstance(task_config, list) else [task_config]}
+
+    def _get_task_required_inputs(self, task_config: RecTaskInfo | list[RecTaskInfo]) -> set[str]:
+        return {task.tensor_name for task in self._get_task_kwargs(task_config)["tasks"]}
+
+    def update(
+        self,
+        *,
+        predictions: ByTask,
+        labels: ByTask,
+        weights: ByTask,
+        required_inputs: Mapping[str, Tensor] | None = None,
+        **_: Any,
+    ) -> None:
+        with record_function("recplug.twa"), torch.inference_mode(False), torch.no_grad():
+            fused = len(self._metrics_computations) == 1
+            inputs = read_inputs(self._tasks, labels, weights, required_inputs or {}, same_length=fused)
+            for computation in self._metrics_computations:
+                computation.update(inputs)
+
+    def compute(self) -> dict[str, Tensor]:
+        """The values over all ranks. Every rank has to call it, and it takes one collective for all tasks."""
+        totals = self._totals()
+        if dist.is_initialized() and not self._synced:
+            dist.all_reduce(totals, group=self._group)
+        return self._report(totals, "") if self._reports else {}
+
+    def local_compute(self) -> dict[str, Tensor]:
+        return self._report(self._totals(), "local_")
+
+    def _totals(self) -> Tensor:
+        return torch.cat([torch.stack([each.totals, each.window_totals]) for each in self._metrics_computations], dim=2)
+
+    def _report(self, totals: Tensor, scope: str) -> dict[str, Tensor]:
+        names = [name for computation in self._metrics_computations for name in computation.names]
+        place = {name: index for index, name in enumerate(names)}
+        reports = self._metrics_computations[0].reports(*totals)
+        return {
+            compose_metric_key(
+                self._namespace, task.name, report.name, f"{scope}{report.metric_prefix.value}", report.description
+            ): report.value[place[task.name]]
+            for task in self._tasks
+            for report in reports
+        }
+
+    def sync(self) -> None:
+        super().sync()
+        self._synced = dist.is_initialized()
+
+    def unsync(self) -> None:
+        super().unsync()
+        self._synced = False
+
+    def reset(self) -> None:
+        super().reset()
+        self._synced = False
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        for key, entry in state.save(self._metrics_computations, self._synced).items():
+            destination[prefix + key] = entry
+
+    def _load_from_state_dict(
+        self,
+        state_dict: Mapping[str, Any],
+        prefix: str,
+        local_metadata: Any,
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        saved = {key.removeprefix(prefix): entry for key, entry in state_dict.items() if key.startswith(prefix)}
+        if problem := state.problem_in(saved):
+            error_msgs.append(f"the saved TWA state {problem}")
+            return
+        expected = state.keys(self._metrics_computations)
+        missing_keys += [prefix + key for key in expected if key not in saved]
+        unexpected_keys += [prefix + key for key in saved if key not in expected]
+        if "version" in saved:
+            state.load(self._metrics_computations, saved, self._my_rank)
+            self._synced = False
+
+
+def _check_tasks(tasks: Sequence[RecTaskInfo]) -> None:
+    if not tasks:
+        raise ConfigError("TWA needs at least one task")
+    for task in tasks:
+        if not task.tensor_name:
+            raise ConfigError(f"TWA task {task.name!r} has no tensor_name")
+    name, count = Counter(task.name for task in tasks).most_common(1)[0]
+    if count > 1:
+        raise ConfigError(f"{count} TWA tasks are named {name!r}; give each its own name")
