@@ -77,6 +77,7 @@ class ShardingConfig(Section):
 
     comm: Comm = Comm()
     indices: Literal["auto", "int32", "int64"] = "auto"
+    subwarp: Literal["auto", "always", "never"] = "auto"
     optimizer: Optimizer | None = None
     tables: dict[str, Table] = Field(default_factory=dict)
 

@@ -1,4 +1,4 @@
-"""Real ranks for tests: processes that live across tests, joined over gloo."""
+"""Real ranks for tests: processes that live across tests."""
 
 import datetime
 import multiprocessing
@@ -15,14 +15,16 @@ _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["torchrec", "numba"])
 
 
-def _serve(rank, world_size, store, pipe):
+def _serve(rank, world_size, backend, store, pipe):
     import torch
     import torch.distributed as dist
 
     torch.set_num_threads(1)
     os.environ["LOCAL_WORLD_SIZE"] = str(world_size)
     timeout = datetime.timedelta(seconds=TIMEOUT_SECONDS)
-    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=world_size, timeout=timeout)
+    if backend == "nccl":
+        torch.cuda.set_device(rank)
+    dist.init_process_group(backend, init_method=f"file://{store}", rank=rank, world_size=world_size, timeout=timeout)
     while True:
         request = pipe.recv_bytes()
         try:
@@ -34,13 +36,13 @@ def _serve(rank, world_size, store, pipe):
 
 
 class _Group:
-    def __init__(self, world_size):
+    def __init__(self, world_size, backend):
         self.folder = tempfile.TemporaryDirectory()
         self.pipes, self.processes = [], []
         for rank in range(world_size):
             ours, theirs = _context.Pipe()
             store = f"{self.folder.name}/store"
-            process = _context.Process(target=_serve, args=(rank, world_size, store, theirs), daemon=True)
+            process = _context.Process(target=_serve, args=(rank, world_size, backend, store, theirs), daemon=True)
             process.start()
             theirs.close()
             self.pipes.append(ours)
@@ -72,14 +74,15 @@ class _Group:
 _groups = {}
 
 
-def on_ranks(world_size, function, *args, **kwargs):
+def on_ranks(world_size, function, *args, backend="gloo", **kwargs):
     """Calls a module-level function on every rank of a process group, and returns the results by rank."""
-    if world_size not in _groups:
-        _groups[world_size] = _Group(world_size)
+    key = world_size, backend
+    if key not in _groups:
+        _groups[key] = _Group(*key)
     try:
-        return _groups[world_size].call(function, args, kwargs)
+        return _groups[key].call(function, args, kwargs)
     except BaseException:
-        _groups.pop(world_size).close()  # the other ranks may be stuck in a collective
+        _groups.pop(key).close()  # the other ranks may be stuck in a collective
         raise
 
 

@@ -20,8 +20,10 @@ if TYPE_CHECKING:
 
 class Section(StrEnum):
     codec = "codec"
+    tbe = "tbe"
     twa = "twa"
     embedding = "embedding"
+    weighted = "weighted"
 
 
 def bench(

@@ -9,6 +9,7 @@ from torchrec import KeyedJaggedTensor
 from recplug.arrays import Ints, bounds_of, ints, on_device
 from recplug.embedding import segments
 from recplug.embedding.bags import Bags
+from recplug.embedding.index_types import INT32_MAX
 from recplug.embedding.layout import Output
 from recplug.errors import InputError, did_you_mean
 
@@ -100,8 +101,9 @@ class BatchReader:
 
     def _id_bounds(self, keys: list[str], lengths: torch.Tensor, bag_bounds: Ints, id_count: int) -> Ints:
         """Where each key's ids start. The batch's own cached offsets could be stale."""
-        if not segments.all_below(lengths, bag_bounds[-1:], ints([id_count + 1])):
-            bag = int(((lengths < 0) | (lengths > id_count)).nonzero()[0])
+        longest = min(id_count, INT32_MAX)
+        if not segments.all_below(lengths, bag_bounds[-1:], ints([longest + 1])):
+            bag = int(((lengths < 0) | (lengths > longest)).nonzero()[0])
             problem = f"a bag has length {int(lengths[bag])}, in a batch of {id_count} ids"
             raise self._error(problem, keys[_run_of(bag, bag_bounds)])
         offsets = torch.ops.fbgemm.asynchronous_complete_cumsum(lengths.long())
@@ -117,6 +119,10 @@ class BatchReader:
             table = output.table
             problem = f"id {int(bags.ids[index])} is outside table {table.name!r} ({table.rows} rows)"
             raise self._error(problem, output.feature)
+        # The sum is the quick test, but it can also overflow.
+        if bags.weights is not None and not bags.weights.sum().isfinite() and not bags.weights.isfinite().all():
+            output, index = self._first(bags, ~bags.weights.isfinite())
+            raise self._error(f"a weight is {bags.weights[index].item()}", output.feature)
 
     def _first(self, bags: Bags, marked: torch.Tensor) -> tuple[Output, int]:
         index = int(marked.nonzero()[0])

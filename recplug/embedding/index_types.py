@@ -16,6 +16,10 @@ class IndexType(NamedTuple):
     dtype: torch.dtype
     reason: str
 
+    @property
+    def name(self) -> str:
+        return str(self.dtype).removeprefix("torch.")
+
 
 def choose_index_types(tables: Sequence[Table], setting: str) -> dict[str, IndexType]:
     """The type of each table's ids and offsets, on the wire and in its TBE."""

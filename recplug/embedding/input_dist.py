@@ -6,7 +6,7 @@ words, whatever shardings the collection mixes, and weights as another.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
@@ -16,8 +16,19 @@ from torchrec.distributed.types import Awaitable
 from recplug.arrays import Ints, ints, on_device, starts_of, sums_between
 from recplug.embedding import segments
 from recplug.embedding.bags import Bags
+from recplug.embedding.division import gradient_divisor
+from recplug.embedding.index_types import INT32_MAX
 from recplug.embedding.layout import Link
 from recplug.errors import InputError
+from recplug.exchange.message import Message
+
+
+class _Status(NamedTuple):
+    """What a rank tells all ranks alike. Each sums these over the senders, and so decides as the others do."""
+
+    refused: int
+    weights_need_gradient: int
+    int32_ids: int  # the most that it sends to one rank
 
 
 class _Links:
@@ -29,10 +40,11 @@ class _Links:
         self.id_words = id_words[self.slots]
         self.remote = (peers != rank).astype(np.int64)
         self.peer_bounds = np.searchsorted(peers, np.arange(world_size + 1))
-        # Each peer's header: the status, then two counts for each link.
-        self.header_splits = (1 + 2 * np.diff(self.peer_bounds)).tolist()
-        self.status_at = 2 * self.peer_bounds[:-1] + np.arange(world_size)
-        self.counts_at = 2 * np.arange(len(links)) + peers + 1
+        # Each peer's header: the sender's status, then two counts for each link.
+        fields = len(_Status._fields)
+        self.header_splits = (fields + 2 * np.diff(self.peer_bounds)).tolist()
+        self.status_at = (2 * self.peer_bounds[:-1] + fields * np.arange(world_size))[:, None] + np.arange(fields)
+        self.counts_at = 2 * np.arange(len(links)) + fields * (peers + 1)
 
     def splits(self, sizes: Ints) -> list[int]:
         return sums_between(sizes, self.peer_bounds).tolist()
@@ -91,7 +103,11 @@ class InputDist:
         weights = None if bags.weights is None else segments.gather(bags.weights, first_ids, id_counts)
 
         header = np.empty(sum(links.header_splits), np.int64)
-        header[links.status_at] = problem is not None
+        header[links.status_at] = _Status(
+            refused=problem is not None,
+            weights_need_gradient=weights is not None and weights.requires_grad,
+            int32_ids=max(links.splits(id_counts * (2 - links.id_words))),
+        )
         header[links.counts_at] = bag_counts
         header[links.counts_at + 1] = id_counts
         sizes = counts[:, 0] + counts[:, 1]
@@ -101,23 +117,6 @@ class InputDist:
         if weights is not None:
             messages.append((weights, links.splits(id_counts)))
         return _Header(self, on_device(header, self.device), messages, problem)
-
-
-class _Message:
-    """An all-to-all in flight."""
-
-    def __init__(self, sent: torch.Tensor, splits: list[int], received_splits: list[int], group: Any) -> None:
-        self._received, self._work = sent, None
-        if group.size() > 1:
-            self._received = sent.new_empty(sum(received_splits))
-            self._work = dist.all_to_all_single(
-                self._received, sent.detach(), received_splits, splits, group=group, async_op=True
-            )
-
-    def wait(self) -> torch.Tensor:
-        if self._work is not None:
-            self._work.wait()
-        return self._received
 
 
 class _Header(Awaitable):
@@ -134,31 +133,42 @@ class _Header(Awaitable):
         self._owner = owner
         self._messages = messages
         self._problem = problem
-        self._header = _Message(header, owner.outgoing.header_splits, owner.incoming.header_splits, owner.group)
+        self._header = Message(header, owner.outgoing.header_splits, owner.incoming.header_splits, owner.group)
 
     def _wait_impl(self) -> Awaitable:
         links, group = self._owner.incoming, self._owner.group
         header = self._header.wait().cpu().numpy()
-        if header[links.status_at].any():
+        status = _Status(*header[links.status_at].sum(axis=0).tolist())
+        if status.refused:
             return _Refusal(self._problem, group)
+        if status.int32_ids > INT32_MAX:
+            problem = InputError(
+                f"this step may bring {status.int32_ids:,} ids to one rank, more than int32 offsets hold; "
+                "use smaller batches, or set indices: int64"
+            )
+            return _Refusal(problem if group.rank() == 0 else None, group)
         bag_counts, id_counts = header[links.counts_at], header[links.counts_at + 1]
         sizes = bag_counts + id_counts * links.id_words
         messages = [
-            _Message(sent, splits, links.splits(received), group)
+            Message(sent, splits, links.splits(received), group)
             for (sent, splits), received in zip(self._messages, (sizes, id_counts), strict=False)
         ]
-        return _Payload(self._owner, messages, bag_counts, id_counts, starts_of(sizes))
+        return _Payload(self._owner, status, messages, bag_counts, id_counts, starts_of(sizes))
 
 
 class _Payload(Awaitable):
-    def __init__(self, owner: InputDist, messages: list[_Message], *counts_and_starts: Ints) -> None:
+    def __init__(self, owner: InputDist, status: _Status, messages: list[Message], *counts_and_starts: Ints) -> None:
         super().__init__()
         self._owner = owner
+        self._status = status
         self._messages = messages
         self._counts_and_starts = counts_and_starts
 
     def _wait_impl(self) -> Any:
         words, *weights = (message.wait() for message in self._messages)
+        if self._status.weights_need_gradient:
+            # Like any activation, a weight gets the gradient of its own rank's loss, undivided.
+            weights = [self._messages[1].wait_with_gradient(gradient_divisor(self._owner.group))]
         return self._owner.on_arrival(Arrival(words, weights[0] if weights else None, *self._counts_and_starts))
 
 

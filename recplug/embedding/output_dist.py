@@ -4,21 +4,16 @@ from collections.abc import Mapping, Sequence
 
 import torch
 import torch.distributed as dist
-from torchrec.distributed import comm_ops
 from torchrec.distributed.types import Awaitable
 
 from recplug.arrays import Ints
+from recplug.embedding.division import gradient_divisor
 from recplug.embedding.layout import Layout, Link
 from recplug.embedding.tbe import Lookups
 from recplug.exchange.all_to_all import Exchange, Flight, Matrix
 from recplug.exchange.route import Block, End, Route, Rows
 
 Place = tuple[int, int]  # a matrix, and a column in it
-
-
-def gradient_divisor(group: dist.ProcessGroup) -> int:
-    """What turns the sum of the ranks' gradients into the gradient of their mean loss, if TorchRec is set to."""
-    return group.size() if comm_ops.get_gradient_division() else 1
 
 
 def build_route(layout: Layout, rank: int, tbe_places: Mapping[int, Place]) -> Route:
@@ -59,6 +54,7 @@ class OutputDist:
             [Matrix(samples, self._width, self._dtype)],
             Rows(asked_rows),
             gradient_divisor(self.exchange.group),
+            after=lookups.learned_weights,
         )
         return _Output(flight)
 

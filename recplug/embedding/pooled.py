@@ -118,6 +118,17 @@ class RecplugEmbeddingBagCollection(ShardedEmbeddingBagCollection):
                 if table.replicated:
                     dist.broadcast(self.embedding_bags[table.name].weight.data, group=group, group_src=0)
 
+    def extra_repr(self) -> str:
+        """Printing the model shows what was chosen for each table, and why."""
+        lines = []
+        for table in self.layout.tables:
+            index_type = self.resolved.index_types[table.name]
+            lines.append(
+                f"{table.name}: {table.sharding}, {table.forward.name} forward, {table.backward.name} backward, "
+                f"{index_type.name} ({index_type.reason}), {table.kernel.name} kernel ({table.kernel.reason})"
+            )
+        return "\n".join(lines)
+
     def create_context(self) -> Context:
         return Context()
 

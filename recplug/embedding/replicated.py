@@ -7,12 +7,11 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from fbgemm_gpu.split_table_batched_embeddings_ops_common import EmbeddingLocation
-from fbgemm_gpu.split_table_batched_embeddings_ops_training import ComputeDevice, SplitTableBatchedEmbeddingBagsCodegen
 from torch import nn
 from torchrec.optim.fused import FusedOptimizer
 
 from recplug import upstream
+from recplug.embedding.tbe import fused_tbe
 from recplug.noise import quiet_dense_tbe
 
 
@@ -39,15 +38,8 @@ class _Stepper:
 
     def __init__(self, dense: Any, start: int, rows: int, width: int, fused_params: Mapping[str, Any]) -> None:
         device = dense.weights.device
-        place = (
-            (EmbeddingLocation.HOST, ComputeDevice.CPU)
-            if device.type == "cpu"
-            else (EmbeddingLocation.DEVICE, ComputeDevice.CUDA)
-        )
         params = {key: value for key, value in fused_params.items() if key != "output_dtype"}
-        self.tbe = SplitTableBatchedEmbeddingBagsCodegen(
-            [(rows, width, *place)], weights_precision=dense.weights_precision, device=device, **params
-        )
+        self.tbe = fused_tbe([(rows, width)], device, weights_precision=dense.weights_precision, **params)
         self._span = slice(start, start + rows * width)
         upstream.tbe_storage(self.tbe, device).data = dense.weights.data[self._span]
         self._offsets = torch.arange(rows + 1, dtype=self.tbe.embedding_table_index_type, device=device)

@@ -9,7 +9,6 @@ from torchrec.distributed.embedding_sharding import EmbeddingShardingInfo
 from recplug import upstream
 from recplug.config import ShardingConfig
 from recplug.embedding.index_types import IndexType, choose_index_types
-from recplug.embedding.optimizers import table_params
 from recplug.embedding.tables import Table, describe_table
 
 InfosBySharding = Mapping[str, Sequence[EmbeddingShardingInfo]]
@@ -25,10 +24,7 @@ class Resolved:
 def resolve(names: Sequence[str], infos: InfosBySharding, config: ShardingConfig, device_type: str) -> Resolved:
     """`infos` is TorchRec's own reading of the module and the plan."""
     info_of = {info.embedding_config.name: info for group in infos.values() for info in group}
-    tables = {
-        name: describe_table(info_of[name], config, table_params(info_of[name], config.optimizer, device_type))
-        for name in names
-    }
+    tables = {name: describe_table(info_of[name], config, device_type) for name in names}
     index_types = choose_index_types(list(tables.values()), config.indices)
 
     def adapted(info: EmbeddingShardingInfo) -> EmbeddingShardingInfo:

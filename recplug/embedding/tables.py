@@ -9,6 +9,8 @@ from torchrec.distributed.embedding_sharding import EmbeddingShardingInfo
 from torchrec.distributed.types import ParameterSharding
 
 from recplug.config import ShardingConfig
+from recplug.embedding.optimizers import table_params
+from recplug.embedding.subwarp import Kernel, choose_kernel
 from recplug.errors import ConfigError
 from recplug.formats.spec import WireFormat
 
@@ -39,6 +41,7 @@ class Table:
     forward: WireFormat
     backward: WireFormat
     fused_params: Mapping[str, Any]
+    kernel: Kernel
     frozen: bool
     tbe_key: str  # on a rank, the shards with equal keys share a TBE
 
@@ -47,7 +50,7 @@ class Table:
         return self.sharding == "data_parallel"
 
 
-def describe_table(info: EmbeddingShardingInfo, config: ShardingConfig, fused_params: Mapping[str, Any]) -> Table:
+def describe_table(info: EmbeddingShardingInfo, config: ShardingConfig, device_type: str) -> Table:
     table, placement = info.embedding_config, info.param_sharding
     _check_placement(table.name, placement, config)
     if table.use_virtual_table or table.num_embeddings_post_pruning is not None:
@@ -64,6 +67,19 @@ def describe_table(info: EmbeddingShardingInfo, config: ShardingConfig, fused_pa
         forward, backward = comm.forward_format, comm.backward_format
     if odd := [shard.width for shard in shards if shard.width % 4]:
         raise ConfigError(f"table {table.name!r} has a shard of {odd[0]} columns; FBGEMM needs a multiple of 4")
+    kernel = choose_kernel(
+        config.subwarp,
+        device_type=device_type,
+        fused=placement.compute_kernel in FUSED_KERNELS,
+        weighted=table.is_weighted,
+        width=shards[0].width,
+        pooling_factor=config.table(table.name).pooling_factor,
+    )
+    fused_params = table_params(info, config.optimizer, device_type)
+    if fused_params.pop("use_experimental_tbe", False) and config.subwarp != "never" and not kernel.v2:
+        kernel = Kernel(placement.compute_kernel in FUSED_KERNELS, "fused_params ask for v2")
+    if kernel.v2:
+        fused_params["use_experimental_tbe"] = True
     frozen = not info.param.requires_grad
     mean = table.pooling == PoolingType.MEAN
     tbe_pooling = PoolingType.SUM if mean and table.is_weighted else table.pooling  # see means.py
@@ -81,6 +97,7 @@ def describe_table(info: EmbeddingShardingInfo, config: ShardingConfig, fused_pa
         forward=forward,
         backward=backward,
         fused_params=fused_params,
+        kernel=kernel,
         frozen=frozen,
         tbe_key=repr(tbe_key),
     )

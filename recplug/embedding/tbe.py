@@ -7,12 +7,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from fbgemm_gpu.split_table_batched_embeddings_ops_common import EmbeddingLocation
+from fbgemm_gpu.split_table_batched_embeddings_ops_training import ComputeDevice, SplitTableBatchedEmbeddingBagsCodegen
 from torchrec.streamable import Multistreamable
 
 from recplug.arrays import Ints, bounds_of, ints, starts_of
 from recplug.embedding import segments
 from recplug.embedding.input_dist import Arrival
 from recplug.embedding.layout import Layout, Link
+
+
+def fused_tbe(shapes: Sequence[tuple[int, int]], device: torch.device, **params: Any) -> Any:
+    """A TBE with tables of these shapes in the device's own memory."""
+    if device.type == "cuda":
+        place = EmbeddingLocation.DEVICE, ComputeDevice.CUDA
+    else:
+        place = EmbeddingLocation.HOST, ComputeDevice.CPU
+    return SplitTableBatchedEmbeddingBagsCodegen([(*shape, *place) for shape in shapes], device=device, **params)
 
 
 class TbeInput(NamedTuple):
@@ -28,9 +39,10 @@ class Lookups(Multistreamable):
     inputs: list[TbeInput]
     first_rows: Ints
     row_counts: Ints
+    learned_weights: torch.Tensor | None  # all the per-sample weights that arrived, if any rank wants their gradient
 
     def record_stream(self, stream: torch.Stream) -> None:
-        for tensors in self.inputs:
+        for tensors in (*self.inputs, [self.learned_weights]):
             for tensor in tensors:
                 if tensor is not None:
                     tensor.record_stream(stream)
@@ -63,6 +75,10 @@ class Tbe:
         self.links = ints(index for _, index in mine)
         self._features = ints(feature for feature, _ in mine)
         self._first_links = np.searchsorted(self._features, self._features)
+        self._no_feature = torch.zeros(len(self.columns), dtype=torch.int32, device=self.module.current_device)
+        self._frozen = self.tables[0].frozen
+        if self._frozen and self.tables[0].replicated:
+            self.module.requires_grad_(False)
 
     def arrange(self, arrival: Arrival) -> tuple[TbeInput, Ints]:
         """The TBE's input, and the first output row of each of its links.
@@ -92,10 +108,15 @@ class Tbe:
             self.module.prefetch(given.ids, given.offsets, forward_stream)
 
     def look_up(self, given: TbeInput) -> torch.Tensor:
+        learned = given.weights is not None and given.weights.requires_grad
+        # Unless told, FBGEMM computes the gradient of any per-sample weights, which doubles a step on CPU.
+        features_with_gradient = None if learned or given.weights is None else self._no_feature
+        if self._frozen and not self.tables[0].replicated:
+            self.module.set_learning_rate(0.0)  # a scheduler may have set it
+        with_gradient = torch.is_grad_enabled() and (learned or not self._frozen)
         # FBGEMM registers its lookup as an autograd operator only, which inference mode cannot reach.
-        with_gradient = torch.is_grad_enabled() and not self.tables[0].frozen
         with torch.inference_mode(False), torch.set_grad_enabled(with_gradient):
-            return self.module(given.ids, given.offsets, given.weights)
+            return self.module(given.ids, given.offsets, given.weights, features_with_gradient)
 
 
 def arrange(tbes: Sequence[Tbe], arrival: Arrival) -> Lookups:
@@ -103,4 +124,5 @@ def arrange(tbes: Sequence[Tbe], arrival: Arrival) -> Lookups:
     for tbe in tbes:
         given, first_rows[tbe.links] = tbe.arrange(arrival)
         inputs.append(given)
-    return Lookups(inputs, first_rows, arrival.bag_counts)
+    learned = arrival.weights is not None and arrival.weights.requires_grad
+    return Lookups(inputs, first_rows, arrival.bag_counts, arrival.weights if learned else None)

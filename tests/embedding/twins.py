@@ -147,7 +147,7 @@ def assert_same_weights(sharded_state, whole_state, **tolerances):
         assert tensor.size() == whole_state[key].size()
         for part, place in local_parts(tensor):
             torch.testing.assert_close(
-                part, whole_state[key][place], **tolerances, msg=lambda m, key=key: f"{key}: {m}"
+                part.cpu(), whole_state[key][place], **tolerances, msg=lambda m, key=key: f"{key}: {m}"
             )
 
 
@@ -158,8 +158,8 @@ def train_beside_twin(case):
     twin = Twin(module, case)
     model = recplug.shard(module, case.config)
     for step in range(case.steps):
-        output = model(batch_of(case, rank, step))
-        values = output.values()
+        output = model(batch_of(case, rank, step).to(model.device))
+        values = output.values().cpu()
         for peer in range(world_size):
             keys, expected = twin(batch_of(case, peer, step))
             if peer == rank:

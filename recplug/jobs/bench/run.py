@@ -12,14 +12,15 @@ import torch
 import torch.distributed as dist
 
 from recplug.jobs.bench.codec import bench_codec
-from recplug.jobs.bench.embedding import bench_embedding
+from recplug.jobs.bench.embedding import bench_embedding, bench_weighted
+from recplug.jobs.bench.tbe import bench_tbe
 from recplug.jobs.bench.timing import Result
 from recplug.jobs.bench.twa import bench_twa
 from recplug.jobs.bench.workload import Workload
 from recplug.jobs.ranks import rank_device
 
-_ON_ONE_RANK = {"codec": bench_codec, "twa": bench_twa}
-_ON_ALL_RANKS = {"embedding": bench_embedding}
+_ON_ONE_RANK = {"codec": bench_codec, "tbe": bench_tbe, "twa": bench_twa}
+_ON_ALL_RANKS = {"embedding": bench_embedding, "weighted": bench_weighted}
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,8 @@ class Workload:
     rows: int = 100_000
     dim: int = 128
     batch_size: int = 2048
+    bag: int = 1
+    weighted: bool = False
 
     @property
     def names(self) -> list[str]:
@@ -25,16 +27,17 @@ class Workload:
 
     def collection(self) -> EmbeddingBagCollection:
         configs = [EmbeddingBagConfig(self.rows, self.dim, name, feature_names=[name]) for name in self.names]
-        return EmbeddingBagCollection(configs, device=torch.device("meta"))
+        return EmbeddingBagCollection(configs, self.weighted, device=torch.device("meta"))
 
     def batches(self, rank: int, device: torch.device) -> list[KeyedJaggedTensor]:
         generator = np.random.default_rng(rank)
         odds = np.arange(1, self.rows + 1) ** -_ZIPF_EXPONENT
         row_of = np.random.default_rng(0).permutation(self.rows)  # popular rows are not neighbours
         bags = self.tables * self.batch_size
-        ids = row_of[generator.choice(self.rows, (_BATCHES, bags), p=odds / odds.sum())]
-        lengths = torch.ones(bags, dtype=torch.int32)
-        return [KeyedJaggedTensor(self.names, torch.from_numpy(each), lengths=lengths).to(device) for each in ids]
+        ids = row_of[generator.choice(self.rows, (_BATCHES, bags * self.bag), p=odds / odds.sum())]
+        lengths = torch.full((bags,), self.bag, dtype=torch.int32)
+        weights = torch.from_numpy(generator.random(ids.shape[1], np.float32)) if self.weighted else None
+        return [KeyedJaggedTensor(self.names, torch.from_numpy(each), weights, lengths).to(device) for each in ids]
 
 
 def fresh(batch: KeyedJaggedTensor) -> KeyedJaggedTensor:

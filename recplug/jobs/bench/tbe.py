@@ -1,0 +1,32 @@
+"""FBGEMM's TBE alone, forward and backward, with int32 ids beside int64."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from recplug.embedding.optimizers import optimizer_params
+from recplug.embedding.tbe import fused_tbe
+from recplug.jobs.bench.contenders import OPTIMIZER
+from recplug.jobs.bench.timing import Result, take_turns
+from recplug.jobs.bench.workload import Workload
+
+
+def bench_tbe(workload: Workload, rounds: int, device: torch.device) -> list[Result]:
+    # What one of two ranks looks up in a step.
+    share = replace(workload, tables=-(-workload.tables // 2), batch_size=2 * workload.batch_size)
+    gradient = torch.randn(share.batch_size, share.tables * share.dim, device=device) / share.batch_size
+    batches = share.batches(0, device)
+
+    def step(tbe: Any, inputs: list[tuple[torch.Tensor, torch.Tensor]], count: int) -> None:
+        tbe(*inputs[count % len(inputs)]).backward(gradient)
+
+    steps = {}
+    for name, dtype in (("int64", torch.int64), ("int32", torch.int32)):
+        types = {"embedding_table_index_type": dtype, "embedding_table_offset_type": dtype}
+        shapes = [(share.rows, share.dim)] * share.tables
+        tbe = fused_tbe(shapes, device, **types, **optimizer_params(OPTIMIZER, device.type))
+        steps[name] = partial(step, tbe, [(batch.values().to(dtype), batch.offsets().to(dtype)) for batch in batches])
+    timings = take_turns(steps, rounds, device)
+    return [Result("tbe", name, timing, name == "int64") for name, timing in timings.items()]
