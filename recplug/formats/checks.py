@@ -1,6 +1,7 @@
 """Checks the arguments of pack and unpack, for every device. Kernels work on raw addresses and trust them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from importlib.util import find_spec
 from typing import Any, NamedTuple, get_args
 
 import numpy as np
@@ -26,12 +27,11 @@ from recplug.formats.blocks import (
     Blocks,
     RowMap,
 )
-from recplug.formats.native import native
 from recplug.formats.reference import FLOAT_DTYPES
 from recplug.formats.spec import FORMAT_NAMES, GroupSize, WireFormat
 
 # The columns of Work.matrices. ELEMENT is the kind of the float format that has the matrix's dtype.
-ADDRESS, STRIDE_BYTES, ELEMENT, ELEMENT_BYTES, HEIGHT, LENGTH = range(6)
+ADDRESS, STRIDE_BYTES, ELEMENT, ELEMENT_BYTES, HEIGHT, LENGTH, MATRIX_FIELDS = range(7)
 
 _ELEMENTS = {dtype: WireFormat(name).kind for name, dtype in FLOAT_DTYPES.items()}
 _GROUP_SIZES = get_args(GroupSize)
@@ -77,7 +77,8 @@ def check(matrices: Sequence[Tensor], blocks: Blocks, wire: Tensor, row_map: Row
         blocks = blocks.copy()  # Numba compiles anew for each layout, and for read-only arrays
     blocks = blocks.reshape(-1, FIELDS)
     device = wire.device
-    table = np.array([_matrix_entry(matrix, device, unpacking) for matrix in matrices], np.int64).reshape(-1, 6)
+    table = np.array([_matrix_entry(matrix, device, unpacking) for matrix in matrices], np.int64)
+    table = table.reshape(-1, MATRIX_FIELDS)
 
     arrays, lengths = _NO_MAP_ARRAYS, (0, 0)
     if row_map is not None:
@@ -113,7 +114,16 @@ def _describe(tensor: Tensor) -> str:
     return f"{tensor.dtype} of shape {tuple(tensor.shape)} and strides {tensor.stride()} on {tensor.device}"
 
 
-@native
+def _native_if_possible(function: Callable[..., Any]) -> Any:
+    """The CUDA kernels need no Numba. Without it, the check runs as it is written, only slower."""
+    if find_spec("numba") is None:
+        return function
+    from recplug.formats.native import native
+
+    return native(function)
+
+
+@_native_if_possible
 def _first_problem(
     matrices: Any,
     blocks: Any,

@@ -1,21 +1,27 @@
-"""Pack and unpack, by the best kernel for the tensors' device. blocks.py describes the work list."""
+"""Pack and unpack, by the best kernel for the tensors' device. blocks.py describes the work list.
+
+Kernels are imported on first use, so that the CPU needs no Triton and CUDA no Numba.
+"""
 
 from collections.abc import Sequence
+from types import ModuleType
 
 from torch import Tensor
 
 from recplug.formats import reference
 from recplug.formats.blocks import Blocks, RowMap
 from recplug.formats.checks import check
-from recplug.formats.cpu import loops
-from recplug.formats.cpu.threads import run_shares
 
 
 def pack(matrices: Sequence[Tensor], blocks: Blocks, wire: Tensor, row_map: RowMap | None = None) -> None:
     """Encodes each block of `matrices` into its bytes of `wire`, and leaves the other bytes as they are."""
     work = check(matrices, blocks, wire, row_map, unpacking=False)
     if wire.is_cpu:
-        run_shares(loops.pack, work, owners=(wire, *matrices))
+        from recplug.formats.cpu import loops, threads
+
+        threads.run_shares(loops.pack, work, owners=(wire, *matrices))
+    elif wire.is_cuda:
+        _triton_kernels().pack(work, wire, row_map)
     else:
         reference.pack(matrices, blocks, wire, row_map)
 
@@ -30,6 +36,24 @@ def unpack(
     """
     work = check(matrices, blocks, wire, row_map, unpacking=True)
     if wire.is_cpu:
-        run_shares(loops.unpack, work, float(divisor), owners=(wire, *matrices))
+        from recplug.formats.cpu import loops, threads
+
+        threads.run_shares(loops.unpack, work, float(divisor), owners=(wire, *matrices))
+    elif wire.is_cuda:
+        _triton_kernels().unpack(work, wire, row_map, float(divisor))
     else:
         reference.unpack(wire, blocks, matrices, row_map, divisor)
+
+
+def _triton_kernels() -> ModuleType:
+    try:
+        import recplug.formats.cuda.launch as launch
+    except ModuleNotFoundError as error:
+        if error.name != "triton":
+            raise
+        raise ModuleNotFoundError(
+            "recplug packs CUDA tensors with Triton, which is not installed. It comes with torch's CUDA build for "
+            "Linux; to add it to torch 2.13, run `pip install 'triton==3.7.*'`",
+            name="triton",
+        ) from error
+    return launch

@@ -1,0 +1,1 @@
+"""The CUDA kernels, in Triton. Only `schedule` can be imported without it."""

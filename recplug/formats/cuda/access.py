@@ -1,0 +1,159 @@
+"""Loads and stores of a tile, in a matrix and on the wire.
+
+`rows` is [units, 1] int64. Columns are a 64-bit scalar, `first_column`, plus 32-bit offsets from it, which keeps the
+arithmetic for each value narrow. `VECTOR` is the number of values to which all accesses are aligned: the compiler
+cannot see that in an address from a table, and moves single values unless it is told.
+"""
+
+import triton
+import triton.language as tl
+
+from recplug.formats.cuda.steps import FP32, as_bits, decode_floats, decode_groups, encode_floats, encode_groups
+from recplug.formats.reference import FLOAT_DTYPES
+
+# The float formats have the lowest kinds.
+_FLOAT_KINDS = tl.constexpr(len(FLOAT_DTYPES))
+
+
+@triton.jit
+def multiple(number: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:
+    """`number` itself, in a form that shows the compiler its factor."""
+    return number // VECTOR * VECTOR
+
+
+@triton.jit
+def _typed(address: tl.tensor, KIND: tl.constexpr, VECTOR: tl.constexpr) -> tl.tensor:
+    if KIND == FP32:
+        pointer = tl.multiple_of(address.to(tl.pointer_type(tl.int32)), 4 * VECTOR)
+    else:
+        pointer = tl.multiple_of(address.to(tl.pointer_type(tl.int16)), 2 * VECTOR)
+    return pointer
+
+
+@triton.jit
+def load_matrix(
+    address: tl.tensor,
+    element: tl.tensor,
+    offsets: tl.tensor,
+    mask: tl.tensor,
+    ELEMENTS: tl.constexpr,
+    VECTOR: tl.constexpr,
+) -> tl.tensor:
+    """`element` is the kind of this matrix's dtype, and `ELEMENTS` has a bit for each kind that it may be."""
+    values = tl.zeros(offsets.shape, tl.float32)
+    for kind in tl.static_range(_FLOAT_KINDS):
+        if (ELEMENTS >> kind) & 1:
+            bits = tl.load(_typed(address, kind, VECTOR) + offsets, mask & (element == kind), other=0)
+            values = tl.where(element == kind, decode_floats(bits, kind), values)
+    return values
+
+
+@triton.jit
+def store_matrix(
+    address: tl.tensor,
+    element: tl.tensor,
+    offsets: tl.tensor,
+    values: tl.tensor,
+    mask: tl.tensor,
+    ELEMENTS: tl.constexpr,
+    VECTOR: tl.constexpr,
+) -> None:
+    # Masks choose the dtype, because Triton 3.7's layout pass fails on stores in branches inside a loop.
+    for kind in tl.static_range(_FLOAT_KINDS):
+        if (ELEMENTS >> kind) & 1:
+            bits = as_bits(values) if kind == FP32 else encode_floats(values, kind)
+            tl.store(_typed(address, kind, VECTOR) + offsets, bits, mask & (element == kind))
+
+
+@triton.jit
+def load_wire_floats(
+    start: tl.tensor,
+    offsets: tl.tensor,
+    mask: tl.tensor,
+    KIND: tl.constexpr,
+    VECTOR: tl.constexpr,
+    BYTEWISE: tl.constexpr,
+) -> tl.tensor:
+    """`BYTEWISE` is for a wire that starts inside a float, where a wider access would fault."""
+    if BYTEWISE:
+        SIZE: tl.constexpr = 4 if KIND == FP32 else 2
+        bits = tl.zeros(offsets.shape, tl.int32)
+        for byte in tl.static_range(SIZE):
+            bits |= tl.load(start + offsets * SIZE + byte, mask, other=0).to(tl.int32) << (8 * byte)
+        if KIND != FP32:
+            bits = bits.to(tl.int16)
+    else:
+        bits = tl.load(_typed(start, KIND, VECTOR) + offsets, mask, other=0)
+    return decode_floats(bits, KIND)
+
+
+@triton.jit
+def store_wire_floats(
+    start: tl.tensor,
+    offsets: tl.tensor,
+    values: tl.tensor,
+    mask: tl.tensor,
+    KIND: tl.constexpr,
+    VECTOR: tl.constexpr,
+    BYTEWISE: tl.constexpr,
+) -> None:
+    bits = encode_floats(values, KIND)
+    if BYTEWISE:
+        SIZE: tl.constexpr = 4 if KIND == FP32 else 2
+        for byte in tl.static_range(SIZE):
+            tl.store(start + offsets * SIZE + byte, (bits >> (8 * byte)).to(tl.uint8), mask)
+    else:
+        tl.store(_typed(start, KIND, VECTOR) + offsets, bits, mask)
+
+
+@triton.jit
+def _group_bytes(
+    start: tl.tensor,
+    row_bytes: tl.tensor,
+    rows: tl.tensor,
+    first_unit: tl.tensor,
+    units: tl.tensor,
+    CODE_BYTES: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Each group's first byte, and how many code bytes come before its scale: fewer in a short last group."""
+    skipped = first_unit * (CODE_BYTES + 1)
+    left = tl.minimum(row_bytes - 1 - skipped, 2**30).to(tl.int32)
+    firsts = units * (CODE_BYTES + 1)
+    return start + skipped + rows * row_bytes + firsts, tl.minimum(left - firsts, CODE_BYTES)
+
+
+@triton.jit
+def load_wire_groups(
+    start: tl.tensor,
+    row_bytes: tl.tensor,
+    rows: tl.tensor,
+    first_unit: tl.tensor,
+    units: tl.tensor,
+    live: tl.tensor,
+    KIND: tl.constexpr,
+    CODE_BYTES: tl.constexpr,
+) -> tl.tensor:
+    groups, sent = _group_bytes(start, row_bytes, rows, first_unit, units, CODE_BYTES)
+    places = tl.arange(0, CODE_BYTES)[None, :]
+    codes = tl.load(groups + places, live & (places < sent), other=0)
+    scales = tl.load(groups + sent, live, other=0)
+    return decode_groups(codes.to(tl.int32), scales.to(tl.int32), KIND)
+
+
+@triton.jit
+def store_wire_groups(
+    start: tl.tensor,
+    row_bytes: tl.tensor,
+    rows: tl.tensor,
+    first_unit: tl.tensor,
+    units: tl.tensor,
+    values: tl.tensor,
+    live: tl.tensor,
+    KIND: tl.constexpr,
+    CODE_BYTES: tl.constexpr,
+) -> None:
+    codes, scales = encode_groups(values, KIND)
+    groups, sent = _group_bytes(start, row_bytes, rows, first_unit, units, CODE_BYTES)
+    places = tl.arange(0, CODE_BYTES)[None, :]
+    tl.store(groups + places, codes.to(tl.uint8), live & (places < sent))
+    tl.store(groups + sent, scales.to(tl.uint8), live)
