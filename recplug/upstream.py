@@ -51,3 +51,8 @@ def mark_stepped_in_backward(parameter: Any, optimizer: torch.optim.Optimizer) -
 def tbe_storage(tbe: Any, device: torch.device) -> nn.Parameter:
     """The flat tensor in which a fused TBE keeps its tables."""
     return tbe.weights_host if device.type == "cpu" else tbe.weights_dev
+
+
+def is_aggregated(computation: Any) -> bool:
+    """Whether a metric's state is over all ranks already, by `sync` or in TorchRec's CPU-offloaded metric module."""
+    return bool(computation._is_synced or not computation._to_sync)

@@ -31,9 +31,8 @@ class Scores:
         weights = torch.ones_like(labels, dtype=torch.float64)
         if not len(labels):  # TorchRec's metrics cannot take an empty batch, so a sample of weight 0 stands in
             logits, labels, weights = logits.new_zeros(1), labels.new_zeros(1), weights.new_zeros(1)
-        # In float32, the sigmoid of a logit over 17 is exactly 1.
-        predictions = logits.double().sigmoid()
-        for metric in (self._ne, self._auc):
+        # In float32, the sigmoid of a logit over 17 is exactly 1. AUC works in float32, but needs only the order.
+        for metric, predictions in ((self._ne, logits.double().sigmoid()), (self._auc, logits)):
             metric.update(predictions={_TASK: predictions}, labels={_TASK: labels}, weights={_TASK: weights})
 
     def compute(self) -> dict[str, float]:

@@ -1,1 +1,1 @@
-"""The tensor weighted average (TWA). It needs nothing else of recplug but its errors."""
+"""The tensor weighted average (TWA). It is independent of sharding."""

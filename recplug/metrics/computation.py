@@ -77,6 +77,9 @@ class TWAComputation(RecMetricComputation):
     def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Self:
         """Follows `.to(device)`, and stays float64 under `.half()` and the like."""
         device = fn(self.totals.new_empty(0)).device
+        if self.totals.is_meta and device.type != "meta":  # to_empty: there is nothing to move
+            self.window = Window(self._max_samples, torch.zeros_like(self.totals, device=device))
+            return super()._apply(lambda tensor: torch.zeros_like(tensor, device=device), *args, **kwargs)
         self.window.move(device)
         return super()._apply(lambda tensor: tensor.to(device), *args, **kwargs)
 

@@ -56,6 +56,8 @@ def _error(task: RecTaskInfo, problem: str) -> MetricInputError:
 def _flat(tensor: Tensor, task: RecTaskInfo, verb: str) -> Tensor:
     if not isinstance(tensor, Tensor) or tensor.is_complex():
         raise _error(task, f"{verb} not a tensor of real numbers")
+    if tensor.itemsize == 1:  # torch stacks float8 with nothing else
+        tensor = tensor.float()
     if tensor.dim() == 1:
         return tensor
     # TorchRec's metric module squeezes a batch of one to a scalar.

@@ -10,8 +10,9 @@ from torch import Tensor
 from torch.profiler import record_function
 from torchrec.metrics.metrics_config import RecMetricEnumBase
 from torchrec.metrics.metrics_namespace import MetricNamespaceBase, compose_metric_key
-from torchrec.metrics.rec_metric import RecComputeMode, RecMetric, RecTaskInfo
+from torchrec.metrics.rec_metric import RecComputeMode, RecMetric, RecMetricException, RecTaskInfo
 
+from recplug import upstream
 from recplug.errors import ConfigError
 from recplug.metrics import state
 from recplug.metrics.computation import TWAComputation
@@ -52,12 +53,13 @@ class TWAMetric(RecMetric):
     ) -> None:
         """Updates are checked and applied at once, whatever `fused_update_limit` and `should_validate_update` say."""
         _check_tasks(tasks)
-        super().__init__(world_size, my_rank, batch_size, list(tasks), compute_mode, window_size, **kwargs)
+        options = {"compute_on_all_ranks": compute_on_all_ranks, "process_group": process_group, **kwargs}
+        super().__init__(world_size, my_rank, batch_size, list(tasks), compute_mode, window_size, **options)
         self._reports = compute_on_all_ranks or my_rank == 0
-        self._group = process_group
-        self._synced = False
-        for computation in self._metrics_computations:
-            computation.process_group = process_group
+
+    @property
+    def _synced(self) -> bool:
+        return upstream.is_aggregated(self._metrics_computations[0])
 
     def _get_task_kwargs(self, task_config: RecTaskInfo | list[RecTaskInfo]) -> dict[str, Any]:
         return {"tasks": task_config if isinstance(task_config, list) else [task_config]}
@@ -74,6 +76,8 @@ class TWAMetric(RecMetric):
         required_inputs: Mapping[str, Tensor] | None = None,
         **_: Any,
     ) -> None:
+        if self._synced:
+            raise RecMetricException("TWA is synced, and would lose this update; call unsync() first")
         with record_function("recplug.twa"), torch.inference_mode(False), torch.no_grad():
             fused = len(self._metrics_computations) == 1
             inputs = read_inputs(self._tasks, labels, weights, required_inputs or {}, same_length=fused)
@@ -84,13 +88,15 @@ class TWAMetric(RecMetric):
         """The values over all ranks. Every rank has to call it, and it takes one collective for all tasks."""
         totals = self._totals()
         if dist.is_initialized() and not self._synced:
-            dist.all_reduce(totals, group=self._group)
+            dist.all_reduce(totals, group=self._metrics_computations[0].process_group)
         return self._report(totals, "") if self._reports else {}
 
     def local_compute(self) -> dict[str, Tensor]:
         return self._report(self._totals(), "local_")
 
     def _totals(self) -> Tensor:
+        if any(each.totals.size(1) != len(each.names) for each in self._metrics_computations):
+            raise RecMetricException("TWA was given pre-compute states of the other mode; move them by state_dict()")
         return torch.cat([torch.stack([each.totals, each.window_totals]) for each in self._metrics_computations], dim=2)
 
     def _report(self, totals: Tensor, scope: str) -> dict[str, Tensor]:
@@ -105,21 +111,17 @@ class TWAMetric(RecMetric):
             for report in reports
         }
 
-    def sync(self) -> None:
-        super().sync()
-        self._synced = dist.is_initialized()
+    def _saved(self) -> dict[str, Tensor]:
+        return state.save(self._metrics_computations, state.ALL_RANKS if self._synced else self._my_rank)
 
-    def unsync(self) -> None:
-        super().unsync()
-        self._synced = False
-
-    def reset(self) -> None:
-        super().reset()
-        self._synced = False
+    def __getattr__(self, name: str) -> Any:
+        """torch.distributed.checkpoint looks each key of a state dict up as an attribute."""
+        if (name == "version" or name.startswith(state.TASK_PREFIX)) and name in (saved := self._saved()):
+            return saved[name]
+        return super().__getattr__(name)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        for key, entry in state.save(self._metrics_computations, self._synced).items():
-            destination[prefix + key] = entry
+        destination.update({prefix + key: entry for key, entry in self._saved().items()})
 
     def _load_from_state_dict(
         self,
@@ -135,12 +137,11 @@ class TWAMetric(RecMetric):
         if problem := state.problem_in(saved):
             error_msgs.append(f"the saved TWA state {problem}")
             return
-        expected = state.keys(self._metrics_computations)
+        expected = self._saved()
         missing_keys += [prefix + key for key in expected if key not in saved]
         unexpected_keys += [prefix + key for key in saved if key not in expected]
         if "version" in saved:
             state.load(self._metrics_computations, saved, self._my_rank)
-            self._synced = False
 
 
 def _check_tasks(tasks: Sequence[RecTaskInfo]) -> None:

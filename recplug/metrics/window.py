@@ -21,6 +21,8 @@ class Window:
     def add(self, totals: torch.Tensor, samples: int) -> torch.Tensor:
         """Takes a batch, drops whole batches until the rest fit, and returns the sum of those."""
         count = len(self._sizes) - self._old_count
+        if self._new.is_inference():  # made under inference mode, and read-only outside it
+            self._new = self._new.clone()
         if count == len(self._new):
             self._new = torch.cat([self._new, torch.empty_like(self._new)])
         self._new[count] = totals

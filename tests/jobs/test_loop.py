@@ -65,6 +65,11 @@ def test_scores_count_uneven_batches_once(sizes):
         assert values == pytest.approx(numpy_scores(logits, labels), abs=1e-6)
 
 
+def test_auc_tells_saturated_predictions_apart():
+    logits, labels = np.float32([18, 19, 20, 21]), np.float32([0, 0, 1, 1])
+    assert on_ranks(1, score, logits, labels, [[np.arange(4)]])[0]["auc"] == 1
+
+
 def test_ranks_share_each_step():
     samples = load_dataset(load_job(overrides=["data.samples=100"]).data).samples
     rows = np.array([9, 2, 77, 30, 4, 5, 61, 8])

@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.checkpoint.state_dict import get_model_state_dict
 from torchrec.metrics.metric_module import REC_METRICS_MAPPING, RecMetricModule, generate_metric_module
 from torchrec.metrics.metrics_config import MetricsConfig, RecMetricDef, RecMetricEnum
 from torchrec.metrics.rec_metric import RecTaskInfo
@@ -132,8 +133,7 @@ def test_state_loads_under_the_other_mode_and_order(mode):
 def test_version_1_state(mode):
     state = {
         "version": torch.tensor(1),
-        "all_ranks": torch.tensor(False),
-        "tasks.x": torch.tensor([12, 4, 10, 2, 2], dtype=torch.float64),
+        "task:x": torch.tensor([12, 4, 10, 2, 2, 0], dtype=torch.float64),
     }
     metric = twa([X], mode)
     metric.load_state_dict(state)
@@ -141,7 +141,7 @@ def test_version_1_state(mode):
     torch.testing.assert_close(dict(metric.state_dict()), state)
     with pytest.raises(RuntimeError, match="format version 2"):
         metric.load_state_dict(state | {"version": torch.tensor(2)})
-    with pytest.raises(RuntimeError, match=r"(?s)Missing key.*tasks\.y.*Unexpected key.*tasks\.x"):
+    with pytest.raises(RuntimeError, match=r"(?s)Missing key.*task:y.*Unexpected key.*task:x"):
         twa([Y], mode).load_state_dict(state)
 
 
@@ -151,6 +151,8 @@ def _resume_from_synced_state():
     update(first, x=[2.0 * rank])
     first.sync()
     state, synced = first.state_dict(), means(first)
+    with pytest.raises(Exception, match="call unsync"):
+        update(first, x=[100.0])
     first.unsync()
     second.load_state_dict(state)
     update(second, x=[5.0])
@@ -186,3 +188,33 @@ def test_beside_stock_metrics_in_the_metric_module(mode):
 def test_bad_tasks_are_refused(tasks, message):
     with pytest.raises(recplug.ConfigError, match=message):
         twa(tasks, FUSED)
+
+
+def test_one_ranks_state_is_announced_on_another(caplog):
+    recplug.TWAMetric(2, 1, 1, [X]).load_state_dict(twa([X], FUSED).state_dict())
+    assert "cover rank 0 alone" in caplog.text
+
+
+def test_distributed_checkpoint_resolves_the_keys():
+    metric = twa([RecTaskInfo(name="a.b", tensor_name="x")], FUSED)
+    assert list(get_model_state_dict(torch.nn.ModuleList([metric]))) == ["0.version", "0.task:a%2Eb"]
+
+
+def test_made_on_meta_or_under_inference_mode():
+    with torch.inference_mode():
+        inferred = twa([X, Y], FUSED)
+    for metric in (inferred, twa([X, Y], FUSED).to("meta").to_empty(device="cpu")):
+        update(metric, x=torch.tensor([1.0, 2.0]).to(torch.float8_e4m3fn), y=[0.0, 0.0])
+        assert means(metric) == (1.5, 1.5)
+
+
+def _already_aggregated():
+    """As TorchRec's CPU-offloaded module leaves it. An all-reduce on one rank alone would hang."""
+    metric = recplug.TWAMetric(2, dist.get_rank(), 1, [X], FUSED, compute_on_all_ranks=True)
+    update(metric, x=[3.0])
+    metric._metrics_computations[0]._to_sync = False
+    return means(metric) if dist.get_rank() == 1 else None
+
+
+def test_aggregated_state_takes_no_collective():
+    assert on_ranks(2, _already_aggregated) == [None, (3, 3)]
