@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from recplug.config import ShardingConfig as ShardingConfig
+    from recplug.embedding.sharder import RecplugSequenceSharder as RecplugSequenceSharder
     from recplug.embedding.sharder import RecplugSharder as RecplugSharder
     from recplug.embedding.sharder import sharders as sharders
     from recplug.embedding.stats import wire_stats as wire_stats
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 _MODULE_OF = {
     "ConfigError": "errors",
     "InputError": "errors",
+    "RecplugSequenceSharder": "embedding.sharder",
     "RecplugSharder": "embedding.sharder",
     "ShardingConfig": "config",
     "TWA": "metrics.twa",

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, field_validator, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from recplug.errors import ConfigError, did_you_mean
 from recplug.formats.spec import FormatName, GroupSize, WireFormat
@@ -49,12 +49,23 @@ class Optimizer(Section):
     beta2: float | None = Field(default=None, ge=0, lt=1)
 
 
+Sharding = Literal[
+    "table_wise", "column_wise", "row_wise", "table_row_wise", "table_column_wise", "grid_shard", "data_parallel"
+]
+
+
 class Table(Section):
-    sharding: Literal["table_wise", "column_wise", "data_parallel"] | None = None
+    sharding: Sharding | None = None
     rank: NonNegativeInt | None = None
     ranks: tuple[NonNegativeInt, ...] | None = Field(default=None, min_length=1)
+    compute_kernel: Literal["fused", "fused_uvm", "fused_uvm_caching"] | None = None
     comm: TableComm = TableComm()
     pooling_factor: float | None = Field(default=None, gt=0)
+
+    @field_validator("sharding", mode="before")
+    @classmethod
+    def _short_name(cls, sharding: Any) -> Any:
+        return "grid_shard" if sharding == "grid" else sharding
 
     @property
     def placed_ranks(self) -> tuple[int, ...] | None:
@@ -65,11 +76,23 @@ class Table(Section):
     def _placement_fits_sharding(self) -> Self:
         if self.rank is not None and self.sharding != "table_wise":
             raise ValueError("`rank` needs `sharding: table_wise`")
-        if self.ranks is not None and self.sharding != "column_wise":
-            raise ValueError("`ranks` needs `sharding: column_wise`")
+        if self.ranks is not None and self.sharding in (None, "table_wise", "row_wise", "data_parallel"):
+            raise ValueError("`ranks` needs a sharding of column_wise, table_row_wise, table_column_wise or grid_shard")
+        if self.sharding == "data_parallel" and self.compute_kernel:
+            raise ValueError("a data_parallel table has no choice of `compute_kernel`")
         if self.sharding == "data_parallel" and self.comm.lossy:
             raise ValueError("a data_parallel table sends no embeddings and all-reduces in fp32; remove its `comm`")
         return self
+
+
+class Cluster(Section):
+    """What the planner should know of the hardware and the load."""
+
+    hosts: PositiveInt | None = None
+    memory_per_rank_gb: float | None = Field(default=None, gt=0)
+    inter_host_gbps: float = Field(default=100, gt=0)
+    intra_host_gbps: float = Field(default=4800, gt=0)
+    batch_size_per_rank: PositiveInt = 512
 
 
 class ShardingConfig(Section):
@@ -79,6 +102,7 @@ class ShardingConfig(Section):
     indices: Literal["auto", "int32", "int64"] = "auto"
     subwarp: Literal["auto", "always", "never"] = "auto"
     optimizer: Optimizer | None = None
+    cluster: Cluster = Cluster()
     tables: dict[str, Table] = Field(default_factory=dict)
 
     @field_validator("tables", mode="before")

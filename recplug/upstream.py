@@ -1,10 +1,14 @@
 """Every private name of TorchRec, FBGEMM and torch that recplug touches. tests/test_upstream.py checks them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed._shard.sharded_tensor import Shard, ShardedTensor, ShardedTensorMetadata
+from torchrec.distributed import comm
+from torchrec.distributed.sharding.cw_sharding import CwPooledEmbeddingSharding
 
 # The modules that each hold their own binding of `get_default_sharders`.
 DEFAULT_SHARDER_MODULES = (
@@ -43,6 +47,10 @@ def in_backward_arguments(parameter: torch.Tensor) -> dict[str, Any]:
     return getattr(parameter, "_optimizer_kwargs", [{}])[0]
 
 
+def in_backward_class(parameter: torch.Tensor) -> type | None:
+    return getattr(parameter, "_optimizer_classes", [None])[0]
+
+
 def mark_stepped_in_backward(parameter: Any, optimizer: torch.optim.Optimizer) -> None:
     """Makes `in_backward_optimizer_filter` keep the parameter from a dense optimizer."""
     parameter._in_backward_optimizers = [optimizer]
@@ -56,3 +64,50 @@ def tbe_storage(tbe: Any, device: torch.device) -> nn.Parameter:
 def is_aggregated(computation: Any) -> bool:
     """Whether a metric's state is over all ranks already, by `sync` or in TorchRec's CPU-offloaded metric module."""
     return bool(computation._is_synced or not computation._to_sync)
+
+
+def copy_in_backward_marks(source: Any, parameter: Any) -> None:
+    if hasattr(source, "_in_backward_optimizers"):
+        parameter._in_backward_optimizers = source._in_backward_optimizers
+
+
+def map_state_entry(sharded: Any, table: str, change: Callable[[ShardedTensor], ShardedTensor]) -> None:
+    """Replaces the ShardedTensor that a collection saves for a table, and whose shards say what it loads."""
+    entry = change(sharded._model_parallel_name_to_sharded_tensor[table])
+    sharded._model_parallel_name_to_sharded_tensor[table] = entry
+    sharded._model_parallel_name_to_local_shards[table] = entry.local_shards()
+
+
+def sharded_tensor(shards: list[Shard], metadata: ShardedTensorMetadata, group: Any) -> ShardedTensor:
+    """Builds one without a collective."""
+    return ShardedTensor._init_from_local_shards_and_global_metadata(shards, metadata, group)
+
+
+def group_of(tensor: ShardedTensor) -> Any:
+    return tensor._process_group
+
+
+@contextmanager
+def ranks_per_host(count: int | None) -> Iterator[None]:
+    """TorchRec sizes a grid's optimizer state by the launcher's ranks per host, and the plan may have other hosts."""
+    before = comm._NODE_GROUP_SIZE_2D
+    comm._NODE_GROUP_SIZE_2D = count or before
+    try:
+        yield
+    finally:
+        comm._NODE_GROUP_SIZE_2D = before
+
+
+class PlacedSharding(CwPooledEmbeddingSharding):
+    """Builds each shard where the plan puts it, whatever its rows.
+
+    TorchRec's two-level shardings take their hosts from the environment, and make process groups that recplug would
+    never use.
+    """
+
+    def _shard(self, sharding_infos: Any) -> Any:
+        tables_per_rank = super()._shard(sharding_infos)
+        for tables in tables_per_rank:
+            for table in tables:
+                table.local_rows = table.local_metadata.shard_sizes[0]
+        return tables_per_rank

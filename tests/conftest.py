@@ -1,10 +1,13 @@
 import pytest
 import torch
-from hypothesis import settings
+from hypothesis import Phase, settings
 
 from tests.ranks import close_ranks
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
+# Shrinking on real ranks takes minutes.
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=50, phases=[Phase.explicit, Phase.generate]
+)
 settings.load_profile("seeded")
 
 

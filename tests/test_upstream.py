@@ -8,6 +8,7 @@ import torch
 import torchrec
 from torch.distributed.optim import _apply_optimizer_in_backward
 from torchrec.distributed import DistributedModelParallel
+from torchrec.distributed.comm import get_node_group_size
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.optim.optimizers import in_backward_optimizer_filter
 
@@ -36,6 +37,7 @@ def _stock_internals():
     for name, bag in module.embedding_bags.items():
         _apply_optimizer_in_backward(torch.optim.SGD, [bag.weight], {"lr": 0.5})
         assert upstream.in_backward_arguments(bag.weight) == {"lr": 0.5}
+        assert upstream.in_backward_class(bag.weight) is torch.optim.SGD
         upstream.in_backward_arguments(bag.weight)[upstream.TBE_GROUP_KEY] = name == "b"
     plan = recplug.plan(module)
     sharded = DistributedModelParallel(module, plan=plan, sharders=[EmbeddingBagCollectionSharder()]).module
@@ -53,6 +55,27 @@ def _stock_internals():
 
 def test_stock_internals():
     on_ranks(1, _stock_internals)
+
+
+def _stock_state_entries():
+    module = collection([T("a")])
+    plan = recplug.plan(module)
+    sharded = DistributedModelParallel(module, plan=plan, sharders=[EmbeddingBagCollectionSharder()]).module
+
+    def rebuilt(entry):
+        return upstream.sharded_tensor(entry.local_shards(), entry.metadata(), upstream.group_of(entry))
+
+    before = sharded.state_dict()["embedding_bags.a.weight"]
+    upstream.map_state_entry(sharded, "a", rebuilt)
+    after = sharded.state_dict()["embedding_bags.a.weight"]
+    assert after is not before and after.local_tensor().data_ptr() == before.local_tensor().data_ptr()
+    with upstream.ranks_per_host(7):
+        assert get_node_group_size() == 7
+    assert get_node_group_size() == 1
+
+
+def test_stock_state_entries():
+    on_ranks(1, _stock_state_entries)
 
 
 def test_a_marked_parameter_is_filtered():

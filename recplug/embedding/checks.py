@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torchrec import KeyedJaggedTensor
 
-from recplug.arrays import Ints, bounds_of, ints, on_device
+from recplug.arrays import Ints, bounds_of, ints, starts_of
 from recplug.embedding import segments
-from recplug.embedding.bags import Bags
+from recplug.embedding.bags import Bags, Batch
 from recplug.embedding.index_types import INT32_MAX
 from recplug.embedding.layout import Output
 from recplug.errors import InputError, did_you_mean
@@ -28,7 +28,7 @@ class BatchReader:
         self._keys: list[str] | None = None
         self._key_of_output = ints([])
 
-    def read(self, batch: KeyedJaggedTensor) -> Bags:
+    def read(self, batch: KeyedJaggedTensor) -> Batch:
         keys = batch.keys()
         chosen = self._find_keys(keys)
         lengths, ids = self._integers(batch.lengths(), "lengths"), self._integers(batch.values(), "ids")
@@ -46,7 +46,26 @@ class BatchReader:
             id_counts=id_counts,
         )
         self._check_values(bags)
-        return bags
+        if (inverse := batch.inverse_indices_or_none()) is not None:
+            return self._with_inverse(bags, *inverse)
+        if self._outputs[0].table.pooled and (bags.bag_counts != bags.bag_counts[0]).any():
+            raise self._error("its features differ in their batch sizes, so it needs inverse_indices")
+        return Batch.plain(bags)
+
+    def _with_inverse(self, bags: Bags, keys: list[str], indices: torch.Tensor) -> Batch:
+        """`indices` has a row for each of the keys, which names each sample's bag."""
+        if indices.dim() != 2 or len(indices) != len(keys):
+            raise self._error(f"its inverse_indices have shape {list(indices.shape)}, for {len(keys)} keys")
+        samples = np.full(len(self._outputs), indices.size(1), np.int64)
+        flat = self._integers(indices.flatten(), "inverse_indices")
+        inverse = segments.gather(flat, self._places(keys, "inverse_indices") * samples, samples)
+        if not segments.all_below(inverse, samples, bags.bag_counts):
+            limits = segments.spread(bags.bag_counts, samples, inverse.device)
+            output, index = self._first(samples, (inverse < 0) | (inverse >= limits))
+            problem = f"inverse index {int(inverse[index])} is outside its {int(limits[index])} bags"
+            raise self._error(problem, output.feature)
+        inverse = inverse + segments.spread(starts_of(bags.bag_counts), samples, inverse.device)
+        return Batch(bags, samples, inverse, np.ones(len(samples), bool))
 
     def _error(self, problem: str, feature: str | None = None) -> InputError:
         subject = "the batch" if feature is None else f"feature {feature!r}"
@@ -54,16 +73,18 @@ class BatchReader:
 
     def _find_keys(self, keys: list[str]) -> Ints:
         if keys != self._keys:
-            place = {key: index for index, key in enumerate(keys)}
-            for output in self._outputs:
-                if output.feature not in place:
-                    hint = f"; {did_you_mean(output.feature, keys)}" if keys else ""
-                    raise self._error(f"it is not among the batch's keys{hint}", output.feature)
-                if len(place) < len(keys) and keys.count(output.feature) > 1:
-                    raise self._error("the batch has this key more than once", output.feature)
-            self._key_of_output = ints(place[output.feature] for output in self._outputs)
-            self._keys = list(keys)
+            self._key_of_output, self._keys = self._places(keys, "keys"), list(keys)
         return self._key_of_output
+
+    def _places(self, keys: list[str], name: str) -> Ints:
+        place = {key: index for index, key in enumerate(keys)}
+        for output in self._outputs:
+            if output.feature not in place:
+                hint = f"; {did_you_mean(output.feature, keys)}" if keys else ""
+                raise self._error(f"it is not among the batch's {name}{hint}", output.feature)
+            if len(place) < len(keys) and keys.count(output.feature) > 1:
+                raise self._error(f"it is among the batch's {name} more than once", output.feature)
+        return ints(place[output.feature] for output in self._outputs)
 
     def _check_place(self, tensor: torch.Tensor, name: str) -> None:
         if tensor.device.type != self._device.type:
@@ -84,6 +105,8 @@ class BatchReader:
             if self._weighted and ids.numel() > 0:
                 raise self._error("it has no weights, but the collection is weighted")
             return ids.float() if self._weighted else None
+        if not self._outputs[0].table.pooled:  # as in the unsharded module, they belong to another collection
+            return None
         if not self._weighted:
             raise self._error("it has weights, but the collection is not weighted; drop them, or set is_weighted=True")
         self._check_place(weights, "weights")
@@ -92,11 +115,10 @@ class BatchReader:
         return weights.float()
 
     def _bag_counts(self, batch: KeyedJaggedTensor, lengths: torch.Tensor) -> Ints:
-        if batch.variable_stride_per_key():
-            raise self._error("it has a variable batch size per feature, which recplug does not support")
-        counts = np.full(len(batch.keys()), batch.stride(), np.int64)
-        if counts.sum() != lengths.numel():
-            raise self._error(f"it has {lengths.numel()} lengths for {len(counts)} keys of {batch.stride()} samples")
+        counts, keys = ints(batch.stride_per_key()), len(batch.keys())
+        if len(counts) != keys or counts.sum() != lengths.numel() or counts.min() < 0:
+            sizes = counts.tolist() if batch.variable_stride_per_key() else batch.stride()
+            raise self._error(f"it has {lengths.numel()} lengths, for {keys} keys with batch size {sizes}")
         return counts
 
     def _id_bounds(self, keys: list[str], lengths: torch.Tensor, bag_bounds: Ints, id_count: int) -> Ints:
@@ -106,8 +128,7 @@ class BatchReader:
             bag = int(((lengths < 0) | (lengths > longest)).nonzero()[0])
             problem = f"a bag has length {int(lengths[bag])}, in a batch of {id_count} ids"
             raise self._error(problem, keys[_run_of(bag, bag_bounds)])
-        offsets = torch.ops.fbgemm.asynchronous_complete_cumsum(lengths.long())
-        id_bounds = offsets[on_device(bag_bounds, offsets.device)].cpu().numpy()
+        id_bounds = segments.read(segments.offsets(lengths), bag_bounds)
         if id_bounds[-1] != id_count:
             raise self._error(f"its lengths sum to {id_bounds[-1]}, but it has {id_count} ids")
         return id_bounds
@@ -115,18 +136,18 @@ class BatchReader:
     def _check_values(self, bags: Bags) -> None:
         if not segments.all_below(bags.ids, bags.id_counts, self._table_rows):
             limits = segments.spread(self._table_rows, bags.id_counts, bags.ids.device)
-            output, index = self._first(bags, (bags.ids < 0) | (bags.ids >= limits))
+            output, index = self._first(bags.id_counts, (bags.ids < 0) | (bags.ids >= limits))
             table = output.table
             problem = f"id {int(bags.ids[index])} is outside table {table.name!r} ({table.rows} rows)"
             raise self._error(problem, output.feature)
         # The sum is the quick test, but it can also overflow.
         if bags.weights is not None and not bags.weights.sum().isfinite() and not bags.weights.isfinite().all():
-            output, index = self._first(bags, ~bags.weights.isfinite())
+            output, index = self._first(bags.id_counts, ~bags.weights.isfinite())
             raise self._error(f"a weight is {bags.weights[index].item()}", output.feature)
 
-    def _first(self, bags: Bags, marked: torch.Tensor) -> tuple[Output, int]:
+    def _first(self, counts: Ints, marked: torch.Tensor) -> tuple[Output, int]:
         index = int(marked.nonzero()[0])
-        return self._outputs[_run_of(index, bounds_of(bags.id_counts))], index
+        return self._outputs[_run_of(index, bounds_of(counts))], index
 
 
 def _run_of(index: int, bounds: Ints) -> int:

@@ -4,7 +4,7 @@ A header goes first, with each link's counts and the sender's status. Lengths an
 words, whatever shardings the collection mixes, and weights as another.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
@@ -18,7 +18,7 @@ from recplug.embedding import segments
 from recplug.embedding.bags import Bags
 from recplug.embedding.division import gradient_divisor
 from recplug.embedding.index_types import INT32_MAX
-from recplug.embedding.layout import Link
+from recplug.embedding.layout import Layout, Link
 from recplug.errors import InputError
 from recplug.exchange.message import Message
 
@@ -54,7 +54,7 @@ class _Links:
 class Arrival:
     """The bags that a rank has to look up. The arrays have an entry for each incoming link."""
 
-    words: torch.Tensor  # for each link its lengths, then its ids
+    words: torch.Tensor  # for each link its lengths, if it is pooled, then its ids
     weights: torch.Tensor | None
     bag_counts: Ints
     id_counts: Ints
@@ -64,18 +64,18 @@ class Arrival:
 class InputDist:
     def __init__(
         self,
-        outgoing: Sequence[Link],
-        incoming: Sequence[Link],
-        index_types: Sequence[torch.dtype],
+        layout: Layout,
+        index_types: Mapping[str, torch.dtype],
         on_arrival: Callable[[Arrival], Any],
         group: dist.ProcessGroup,
         device: torch.device,
     ) -> None:
-        """`index_types` has an entry for each slot. The result of a step is that of `on_arrival`."""
+        """The result of a step is that of `on_arrival`."""
         self.on_arrival = on_arrival
-        id_words = ints(dtype.itemsize // 4 for dtype in index_types)
-        self.outgoing = _Links(outgoing, id_words, group.rank(), group.size())
-        self.incoming = _Links(incoming, id_words, group.rank(), group.size())
+        self.length_words = int(layout.pooled)  # in a sequence every bag has one id
+        rank, id_words = group.rank(), ints(index_types[slot.table.name].itemsize // 4 for slot in layout.slots)
+        self.outgoing = _Links(layout.outgoing(rank), id_words, rank, group.size())
+        self.incoming = _Links(layout.incoming(rank), id_words, rank, group.size())
         self.group = group
         self.device = device
         self.id_bytes = 0
@@ -97,7 +97,7 @@ class InputDist:
             sources.append(bags.ids.long().view(torch.int32))
             starts[:, 1] += (links.id_words - 1) * (bags.ids.numel() + first_ids)
         counts = np.empty_like(starts)
-        counts[:, 0] = bag_counts
+        counts[:, 0] = bag_counts * self.length_words
         counts[:, 1] = id_counts * links.id_words
         words = segments.gather(torch.cat(sources), starts.ravel(), counts.ravel())
         weights = None if bags.weights is None else segments.gather(bags.weights, first_ids, id_counts)
@@ -112,7 +112,7 @@ class InputDist:
         header[links.counts_at + 1] = id_counts
         sizes = counts[:, 0] + counts[:, 1]
         self.id_bytes += 4 * int(sizes @ links.remote)
-        self.int64_id_bytes += int((4 * bag_counts + 8 * id_counts) @ links.remote)
+        self.int64_id_bytes += int((4 * counts[:, 0] + 8 * id_counts) @ links.remote)
         messages = [(words, links.splits(sizes))]
         if weights is not None:
             messages.append((weights, links.splits(id_counts)))
@@ -148,7 +148,7 @@ class _Header(Awaitable):
             )
             return _Refusal(problem if group.rank() == 0 else None, group)
         bag_counts, id_counts = header[links.counts_at], header[links.counts_at + 1]
-        sizes = bag_counts + id_counts * links.id_words
+        sizes = bag_counts * self._owner.length_words + id_counts * links.id_words
         messages = [
             Message(sent, splits, links.splits(received), group)
             for (sent, splits), received in zip(self._messages, (sizes, id_counts), strict=False)

@@ -34,6 +34,15 @@ class Link(NamedTuple):
     slot: int
 
 
+def alignments_of(tables: Sequence[Table]) -> tuple[int, int]:
+    """What a collection's blocks are rounded up to in forward and in backward, so that each format is aligned."""
+    sent = [table for table in tables if not table.replicated]
+    return (
+        max((table.forward.alignment for table in sent), default=1),
+        max((table.backward.alignment for table in sent), default=1),
+    )
+
+
 class Layout:
     """`tables` come in the unsharded module's order, and so do the outputs."""
 
@@ -45,9 +54,13 @@ class Layout:
             for table in tables
             for name, feature in zip(table.outputs, table.features, strict=True)
         ]
+        self.pooled = tables[0].pooled
+        self.names = [output.name for output in self.outputs]
+        self.dims = [output.table.dim for output in self.outputs]
+        self.alignments = alignments_of(tables)
         pieces = [(index, shard) for index, output in enumerate(self.outputs) for shard in output.table.shards]
         order = permute_indices([index for index, _ in pieces], [shard.column for _, shard in pieces])
-        first_columns = bounds_of(ints(output.table.dim for output in self.outputs)).tolist()
+        first_columns = bounds_of(ints(self.dims)).tolist()
         self.width = first_columns[-1]
         self.slots = [
             Slot(index, self.outputs[index].table, shard, first_columns[index] + shard.column)

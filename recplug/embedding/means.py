@@ -16,5 +16,5 @@ def divide_weights(bags: Bags, is_mean: Ints) -> Bags:
     """
     assert bags.weights is not None
     marked = segments.spread(is_mean, bags.bag_counts, bags.lengths.device).bool()
-    divisors = torch.where(marked, bags.lengths, 1).repeat_interleave(bags.lengths, output_size=bags.ids.numel())
+    divisors = bags.per_id(torch.where(marked, bags.lengths, 1))
     return replace(bags, weights=bags.weights / divisors)

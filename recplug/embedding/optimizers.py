@@ -2,8 +2,10 @@
 
 from typing import Any
 
+import torch
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
 from torchrec.distributed.embedding_sharding import EmbeddingShardingInfo
+from torchrec.distributed.utils import optimizer_type_to_emb_opt_type
 
 from recplug import upstream
 from recplug.config import Optimizer
@@ -46,12 +48,12 @@ def table_params(info: EmbeddingShardingInfo, optimizer: Optimizer | None, devic
         params |= optimizer_params(optimizer, device_type)
     if not info.param.requires_grad:
         return params | {"optimizer": EmbOptimType.EXACT_SGD, "learning_rate": 0.0}
-    if problem := _what_fbgemm_lacks(params, device_type):
+    if problem := _what_fbgemm_lacks(params, device_type, info.param.dtype):
         raise ConfigError(f"table {info.embedding_config.name!r}: {problem}")
     return params
 
 
-def _what_fbgemm_lacks(params: dict[str, Any], device_type: str) -> str | None:
+def _what_fbgemm_lacks(params: dict[str, Any], device_type: str, dtype: torch.dtype) -> str | None:
     """FBGEMM takes arguments that its optimizer does not use, and says nothing."""
     kind = params.get("optimizer", EmbOptimType.EXACT_SGD)
     if device_type == "cpu" and kind not in (*_ON_CPU.values(), EmbOptimType.EMAINPLACE_ROWWISE_ADAGRAD):
@@ -60,6 +62,8 @@ def _what_fbgemm_lacks(params: dict[str, Any], device_type: str) -> str | None:
         return f"FBGEMM's {kind.value} has no momentum; remove it"
     if params.get("weight_decay") and kind in (EmbOptimType.EXACT_SGD, EmbOptimType.EXACT_ADAGRAD):
         return f"FBGEMM's {kind.value} has no weight_decay; remove it"
+    if params.get("weight_decay") and device_type == "cpu" and dtype == torch.float32:
+        return "FBGEMM has no weight_decay for FP32 tables on CPU; remove it"
     if (
         params.get("weight_decay")
         and kind == EmbOptimType.EXACT_ROWWISE_ADAGRAD
@@ -67,3 +71,37 @@ def _what_fbgemm_lacks(params: dict[str, Any], device_type: str) -> str | None:
     ):
         return f"FBGEMM's {kind.value} applies weight_decay only with a weight_decay_mode; add one"
     return None
+
+
+def padding_correction(
+    name: str, params: dict[str, Any], width: int, padded_width: int
+) -> tuple[float, dict[str, Any]]:
+    """A factor for a padded table's gradient, and its fused parameters to go with that.
+
+    Row-wise Adagrad takes the mean of a row's squared gradient over the padded width. With the gradient scaled up
+    and the learning rate down by the root of the ratio, its state and its update are those of the true width.
+    """
+    kind = params.get("optimizer", EmbOptimType.EXACT_SGD)
+    if width == padded_width or "row_wise" not in kind.value:
+        return 1.0, params
+    if kind != EmbOptimType.EXACT_ROWWISE_ADAGRAD:
+        raise ConfigError(f"table {name!r} has shards of {width} columns; {kind.value} needs a multiple of 4")
+    scale = (padded_width / width) ** 0.5
+    limits = {"max_gradient": 1.0} if params.get("gradient_clipping") else {}
+    in_gradient_units = limits | {key: params[key] for key in ("weight_decay", "max_gradient") if key in params}
+    return scale, params | {key: value * scale for key, value in in_gradient_units.items()}
+
+
+def scale_learning_rate(tbe: Any, factor: float) -> None:
+    """From now on the TBE uses `factor` times the rate that it has or is given, as by a scheduler."""
+    if factor != 1:
+        set_rate = tbe.set_learning_rate
+        tbe.set_learning_rate = lambda rate: set_rate(rate * factor)
+        tbe.set_learning_rate(tbe.get_learning_rate())
+
+
+def in_backward_name(weight: torch.Tensor) -> str:
+    """The config's name for the optimizer that `apply_optimizer_in_backward` gave a table."""
+    kind = upstream.in_backward_class(weight)
+    found = optimizer_type_to_emb_opt_type(kind) if kind else EmbOptimType.EXACT_SGD
+    return next(name for name, each in _ON_CUDA.items() if each == found)

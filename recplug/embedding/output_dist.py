@@ -1,71 +1,90 @@
 """Returns looked-up rows to the ranks that asked, straight from the TBEs' outputs into the collection's."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torchrec.distributed.types import Awaitable
 
-from recplug.arrays import Ints
+from recplug.arrays import Ints, starts_of
 from recplug.embedding.division import gradient_divisor
-from recplug.embedding.layout import Layout, Link
-from recplug.embedding.tbe import Lookups
+from recplug.embedding.layout import Layout
+from recplug.embedding.routes import build_routes
+from recplug.embedding.tbe import Lookups, Tbe
 from recplug.exchange.all_to_all import Exchange, Flight, Matrix
-from recplug.exchange.route import Block, End, Route, Rows
-
-Place = tuple[int, int]  # a matrix, and a column in it
+from recplug.exchange.route import Rows
 
 
-def build_route(layout: Layout, rank: int, tbe_places: Mapping[int, Place]) -> Route:
-    """`tbe_places` says where each of the rank's slots stands in the outputs of its TBEs."""
+@dataclass(frozen=True)
+class Request:
+    """What a rank has asked for."""
 
-    def block(link: Link, place: Place) -> Block:
-        slot = layout.slots[link.slot]
-        return Block(link.peer, *place, slot.shard.width, slot.table.forward, slot.table.backward)
-
-    source = [block(link, tbe_places[link.slot]) for link in layout.incoming(rank)]
-    target = [block(link, (0, layout.slots[link.slot].column)) for link in layout.outgoing(rank)]
-    sent = [table for table in layout.tables if not table.replicated]
-    alignments = (
-        max((table.forward.alignment for table in sent), default=1),
-        max((table.backward.alignment for table in sent), default=1),
-    )
-    return Route(End(source, rank, layout.world_size), End(target, rank, layout.world_size), alignments)
+    rows: Rows  # for each outgoing link
+    result_rows: Ints  # for each output
 
 
 class OutputDist:
     def __init__(
-        self,
-        layout: Layout,
-        tbe_places: Mapping[int, Place],
-        dtype: torch.dtype,
-        group: dist.ProcessGroup,
-        device: torch.device,
+        self, layout: Layout, tbes: Sequence[Tbe], dtype: torch.dtype, group: dist.ProcessGroup, device: torch.device
     ) -> None:
-        self.exchange = Exchange(build_route(layout, group.rank(), tbe_places), group, device)
-        self._width = layout.width
+        self._direct = [index for index, tbe in enumerate(tbes) if not tbe.tables[0].two_level]
+        self._via_relays = [index for index, tbe in enumerate(tbes) if tbe.tables[0].two_level]
+        places = {
+            slot: (matrix, column)
+            for sources in (self._direct, self._via_relays)
+            for matrix, index in enumerate(sources)
+            for slot, column in tbes[index].columns.items()
+        }
+        self._routes = routes = build_routes(layout, group.rank(), places, relay_matrix=len(self._direct))
+        self.exchanges = [Exchange(hop.route, group, device) for hop in (routes.main, routes.to_relays) if hop]
+        self._layout = layout
+        self._group = group
         self._dtype = dtype
+        self._unpacked_dtype = torch.float32 if any(table.row_split for table in layout.tables) else dtype
+        self._relay_width = max((slot.shard.width for slot in layout.slots if slot.table.two_level), default=0)
 
-    def start(self, outputs: Sequence[torch.Tensor], lookups: Lookups, samples: int, asked_rows: Ints) -> Awaitable:
-        """`asked_rows` has the number of bags that went along each outgoing link."""
-        flight = self.exchange.start(
-            outputs,
-            Rows(lookups.row_counts, lookups.first_rows),
-            [Matrix(samples, self._width, self._dtype)],
-            Rows(asked_rows),
-            gradient_divisor(self.exchange.group),
+    def start(self, outputs: Sequence[torch.Tensor], lookups: Lookups, request: Request) -> Awaitable:
+        """The result has one matrix for a pooled collection, and otherwise one for each output."""
+        main, to_relays, relayed = self._routes
+        sources, rows = [outputs[index] for index in self._direct], lookups.rows
+        if to_relays:
+            counts = rows.counts[relayed]
+            sums = Rows(counts, starts_of(counts))
+            sources += (
+                self.exchanges[1]
+                .start(
+                    [outputs[index] for index in self._via_relays],
+                    rows.take(to_relays.sources),
+                    [Matrix(int(counts.sum()), self._relay_width, torch.float32)],
+                    sums.take(to_relays.targets),
+                )
+                .wait()
+            )
+            rows = Rows(np.concatenate([rows.counts, sums.counts]), np.concatenate([rows.first, sums.first]))
+        layout, heights = self._layout, request.result_rows.tolist()
+        widths = [layout.width] if layout.pooled else [output.table.dim for output in layout.outputs]
+        flight = self.exchanges[0].start(
+            sources,
+            rows.take(main.sources),
+            [Matrix(height, width, self._unpacked_dtype) for height, width in zip(heights, widths, strict=False)],
+            request.rows.take(main.targets),
+            gradient_divisor(self._group),
             after=lookups.learned_weights,
         )
-        return _Output(flight)
+        return _Output(flight, self._dtype, layout.pooled)
 
 
 class _Output(Awaitable):
-    def __init__(self, flight: Flight) -> None:
+    def __init__(self, flight: Flight, dtype: torch.dtype, pooled: bool) -> None:
         super().__init__()
         self._flight = flight
-        self._values: torch.Tensor | None = None
+        self._dtype = dtype
+        self._pooled = pooled
+        self._matrices: list[torch.Tensor] | None = None
 
-    def _wait_impl(self) -> torch.Tensor:
-        if self._values is None:
-            (self._values,) = self._flight.wait()
-        return self._values
+    def _wait_impl(self) -> torch.Tensor | list[torch.Tensor]:
+        if self._matrices is None:
+            self._matrices = [matrix.to(self._dtype) for matrix in self._flight.wait()]
+        return self._matrices[0] if self._pooled else self._matrices

@@ -11,7 +11,9 @@ from torch import nn
 from torchrec.optim.fused import FusedOptimizer
 
 from recplug import upstream
-from recplug.embedding.tbe import fused_tbe
+from recplug.embedding.optimizers import scale_learning_rate
+from recplug.embedding.tables import Table
+from recplug.embedding.tbe import Tbe, fused_tbe
 from recplug.noise import quiet_dense_tbe
 
 
@@ -50,19 +52,27 @@ class _Stepper:
         rows.backward(gradient[self._span].view_as(rows))
 
 
+def _part(moment: torch.Tensor, rows: int, first: int, table: Table) -> torch.Tensor:
+    """A table's part of the optimizer state of a stepper with `rows` rows."""
+    if len(moment) != rows:
+        return moment
+    part = moment[first : first + table.rows]
+    return part[:, : table.width] if part.dim() == 2 else part
+
+
 class ReplicaOptimizer(FusedOptimizer):
     """Steps the tables of one dense TBE as soon as their gradient is complete."""
 
-    def __init__(self, kernel: Any, parameters: Sequence[nn.Parameter], prefix: str, group: dist.ProcessGroup) -> None:
+    def __init__(self, tbe: Tbe, parameters: Sequence[nn.Parameter], prefix: str, group: dist.ProcessGroup) -> None:
         self._group = group
         self._steppers: list[_Stepper] = []
         params, state = {}, {}
         start = 0
-        tables = zip(kernel.config.embedding_tables, parameters, strict=True)
-        for width, run in groupby(tables, key=lambda pair: pair[0].local_cols):
+        tables = zip(tbe.tables, parameters, strict=True)
+        for width, run in groupby(tables, key=lambda pair: pair[0].padded_width):
             neighbours = list(run)
-            rows = sum(table.local_rows for table, _ in neighbours)
-            stepper = _Stepper(kernel.emb_module, start, rows, width, kernel.config.fused_params)
+            rows = sum(table.rows for table, _ in neighbours)
+            stepper = _Stepper(tbe.module, start, rows, width, tbe.fused_params)
             self._steppers.append(stepper)
             start += rows * width
             (moments,) = stepper.tbe.get_optimizer_state() or [{}]
@@ -71,19 +81,17 @@ class ReplicaOptimizer(FusedOptimizer):
                 params[f"{prefix}.{table.name}.weight"] = parameter
                 # TorchRec's names for the state of a sharded table
                 state[parameter] = {
-                    f"{table.name}.{'momentum1' if index == 0 else key}": (
-                        moment[first : first + table.local_rows] if len(moment) == rows else moment
-                    )
+                    f"{table.name}.{'momentum1' if index == 0 else key}": (_part(moment, rows, first, table))
                     for index, (key, moment) in enumerate(moments.items())
                 }
-                first += table.local_rows
+                first += table.rows
                 upstream.mark_stepped_in_backward(parameter, self)
         super().__init__(params, state, [{"params": list(parameters), "lr": self._steppers[0].tbe.get_learning_rate()}])
+        for stepper in self._steppers:
+            scale_learning_rate(stepper.tbe, 1 / tbe.tables[0].gradient_scale)
         # Python cannot collect a cycle that runs through a tensor's hook.
         optimizer = weakref.proxy(self)
-        kernel.emb_module.weights.register_post_accumulate_grad_hook(
-            lambda weights: optimizer.step_in_backward(weights)
-        )
+        tbe.module.weights.register_post_accumulate_grad_hook(lambda weights: optimizer.step_in_backward(weights))
 
     def step_in_backward(self, weights: torch.Tensor) -> None:
         assert weights.grad is not None

@@ -1,43 +1,60 @@
 """Settles how each table of a collection runs, from the module, the plan and the config."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 from fbgemm_gpu.split_table_batched_embeddings_ops_common import BoundsCheckMode
-from torchrec.distributed.embedding_sharding import EmbeddingShardingInfo
+from torchrec import EmbeddingBagCollection, EmbeddingCollection
+from torchrec.distributed.embedding import ShardedEmbeddingCollection
+from torchrec.distributed.embeddingbag import ShardedEmbeddingBagCollection
+from torchrec.distributed.types import ParameterSharding
 
 from recplug import upstream
 from recplug.config import ShardingConfig
 from recplug.embedding.index_types import IndexType, choose_index_types
 from recplug.embedding.tables import Table, describe_table
+from recplug.noise import quiet_torchrec
 
-InfosBySharding = Mapping[str, Sequence[EmbeddingShardingInfo]]
+Module: TypeAlias = EmbeddingBagCollection | EmbeddingCollection
 
 
 @dataclass(frozen=True)
 class Resolved:
-    tables: list[Table]  # in the module's order
+    tables: dict[str, Table]  # in the module's order
     index_types: dict[str, IndexType]
-    infos: dict[str, list[EmbeddingShardingInfo]]  # from which TorchRec builds the TBEs
 
-
-def resolve(names: Sequence[str], infos: InfosBySharding, config: ShardingConfig, device_type: str) -> Resolved:
-    """`infos` is TorchRec's own reading of the module and the plan."""
-    info_of = {info.embedding_config.name: info for group in infos.values() for info in group}
-    tables = {name: describe_table(info_of[name], config, device_type) for name in names}
-    index_types = choose_index_types(list(tables.values()), config.indices)
-
-    def adapted(info: EmbeddingShardingInfo) -> EmbeddingShardingInfo:
-        name = info.embedding_config.name
-        params = {
+    def tbe_params(self, name: str, rank: int) -> dict[str, Any]:
+        """The fused parameters from which TorchRec builds the table's TBE on a rank."""
+        # FBGEMM's CPU backward takes a table without rows for a part of the next one.
+        has_rows = self.tables[name].rows_on(rank) > 0
+        return {
             "bounds_check_mode": BoundsCheckMode.NONE,  # the ids were checked before they were sent
-            **tables[name].fused_params,
-            upstream.TBE_GROUP_KEY: tables[name].tbe_key,
-            "embedding_table_index_type": index_types[name].dtype,
-            "embedding_table_offset_type": index_types[name].dtype,
+            **self.tables[name].fused_params,
+            upstream.TBE_GROUP_KEY: (self.tables[name].tbe_key, has_rows),
+            "embedding_table_index_type": self.index_types[name].dtype,
+            "embedding_table_offset_type": self.index_types[name].dtype,
         }
-        table = replace(info.embedding_config, pooling=tables[name].tbe_pooling)
-        return replace(info, embedding_config=table, fused_params=params)
 
-    adapted_infos = {sharding: [adapted(info) for info in group] for sharding, group in infos.items()}
-    return Resolved(list(tables.values()), index_types, adapted_infos)
+
+def table_configs(module: Module) -> list[Any]:
+    return module.embedding_bag_configs() if isinstance(module, EmbeddingBagCollection) else module.embedding_configs()
+
+
+def resolve(
+    module: Module,
+    plan: Mapping[str, ParameterSharding],
+    config: ShardingConfig,
+    fused_params: dict[str, Any] | None,
+    device_type: str,
+) -> Resolved:
+    with quiet_torchrec():
+        if isinstance(module, EmbeddingBagCollection):
+            infos = ShardedEmbeddingBagCollection.create_grouped_sharding_infos(
+                module, plan, "embedding_bags.", fused_params
+            )
+        else:
+            infos = ShardedEmbeddingCollection.create_grouped_sharding_infos(module, plan, fused_params)
+    info_of = {info.embedding_config.name: info for group in infos.values() for info in group}
+    tables = {each.name: describe_table(info_of[each.name], config, device_type) for each in table_configs(module)}
+    return Resolved(tables, choose_index_types(list(tables.values()), config.indices))

@@ -74,3 +74,39 @@ def _all_below(values: NDArray, counts: Ints, limits: Ints) -> bool:
             signs |= value | (last - value)  # no branch, so that the loop is vectorised
         start += counts[run]
     return bool(signs >= 0)
+
+
+def offsets(lengths: torch.Tensor) -> torch.Tensor:
+    """Where each bag starts, then where the last one ends, as int64."""
+    return torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
+
+
+def read(values: torch.Tensor, places: Ints) -> Ints:
+    """A few of the values, on the host."""
+    if values.is_cpu:
+        return values.numpy()[places]
+    return values[on_device(places, values.device)].cpu().numpy()
+
+
+def group(keys: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Sorts keys in [0, count) stably: the bounds of each key's run in that order, and the order."""
+    if _numba_serves(keys):
+        bounds, order = _counting_sort(keys.numpy(), count)
+        return torch.from_numpy(bounds), torch.from_numpy(order)
+    in_order, order = keys.sort(stable=True)
+    return torch.searchsorted(in_order, torch.arange(count + 1, device=keys.device)), order
+
+
+@numba.njit(nogil=True, cache=True, boundscheck=True)
+def _counting_sort(keys: NDArray, count: int) -> tuple[Ints, Ints]:
+    bounds = np.zeros(count + 2, np.int64)
+    for key in keys:
+        bounds[key + 2] += 1
+    for key in range(count):
+        bounds[key + 2] += bounds[key + 1]
+    order = np.empty(len(keys), np.int64)
+    for index in range(len(keys)):
+        cursor = keys[index] + 1  # starts at the run's first place, and ends at the next run's
+        order[bounds[cursor]] = index
+        bounds[cursor] += 1
+    return bounds[:-1], order

@@ -3,8 +3,8 @@
 from typing import Any
 
 import torch
-from torchrec import EmbeddingBagCollection
 from torchrec.distributed.embedding import EmbeddingCollectionSharder
+from torchrec.distributed.embedding_types import BaseEmbeddingSharder
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.fp_embeddingbag import FeatureProcessedEmbeddingBagCollectionSharder
 from torchrec.distributed.mc_embedding import ManagedCollisionEmbeddingCollectionSharder
@@ -13,13 +13,44 @@ from torchrec.distributed.sharding_plan import get_default_sharders
 from torchrec.distributed.types import ModuleSharder, ParameterSharding, ShardingEnv
 
 from recplug.config import ConfigSource, load_config
+from recplug.embedding.collection import Collection
 from recplug.embedding.optimizers import optimizer_params
 from recplug.embedding.pooled import RecplugEmbeddingBagCollection
-from recplug.embedding.tables import FUSED_KERNELS, SHARDING_TYPES
+from recplug.embedding.resolve import Module
+from recplug.embedding.sequence import RecplugEmbeddingCollection
+from recplug.embedding.tables import FUSED_KERNELS, POOLED_SHARDINGS, SEQUENCE_SHARDINGS
 
 
-class RecplugSharder(EmbeddingBagCollectionSharder):
+class _Sharder(BaseEmbeddingSharder):
+    """It comes before TorchRec's sharder among a subclass's bases."""
+
+    def __init__(self, config: ConfigSource, fused_params: dict[str, Any] | None, **options: Any) -> None:
+        super().__init__(fused_params)
+        self._config = load_config(config)
+        self._options = options
+
+    def shard(
+        self,
+        module: Module,
+        params: dict[str, ParameterSharding],
+        env: ShardingEnv,
+        device: torch.device | None = None,
+        module_fqn: str | None = None,
+    ) -> Collection:
+        device = torch.device(device or "cpu")
+        return self.sharded_module_type(
+            self._config, module, params, env, device, self.fused_params, module_fqn=module_fqn, **self._options
+        )
+
+    def compute_kernels(self, sharding_type: str, compute_device_type: str) -> list[str]:
+        offered = super().compute_kernels(sharding_type, compute_device_type)
+        return [kernel for kernel in offered if kernel in (*FUSED_KERNELS, "dense")]
+
+
+class RecplugSharder(_Sharder, EmbeddingBagCollectionSharder):
     """Shards an EmbeddingBagCollection as the config says. The other arguments are those of TorchRec's sharder."""
+
+    sharded_module_type = RecplugEmbeddingBagCollection
 
     def __init__(
         self,
@@ -28,49 +59,31 @@ class RecplugSharder(EmbeddingBagCollectionSharder):
         *,
         sharded_module_order_overwrite: list[str] | None = None,
     ) -> None:
-        super().__init__(fused_params)
-        self._config = load_config(config)
-        self._module_order = sharded_module_order_overwrite
-
-    def shard(
-        self,
-        module: EmbeddingBagCollection,
-        params: dict[str, ParameterSharding],
-        env: ShardingEnv,
-        device: torch.device | None = None,
-        module_fqn: str | None = None,
-    ) -> RecplugEmbeddingBagCollection:
-        return RecplugEmbeddingBagCollection(
-            self._config,
-            module,
-            params,
-            env,
-            torch.device(device or "cpu"),
-            fused_params=self.fused_params,
-            module_fqn=module_fqn,
-            sharded_module_order_overwrite=self._module_order,
-        )
+        super().__init__(config, fused_params, sharded_module_order_overwrite=sharded_module_order_overwrite)
 
     def sharding_types(self, compute_device_type: str) -> list[str]:
-        return list(SHARDING_TYPES)
+        return list(POOLED_SHARDINGS)
 
-    def compute_kernels(self, sharding_type: str, compute_device_type: str) -> list[str]:
-        offered = super().compute_kernels(sharding_type, compute_device_type)
-        return [kernel for kernel in offered if kernel in (*FUSED_KERNELS, "dense")]
 
-    @property
-    def sharded_module_type(self) -> type[RecplugEmbeddingBagCollection]:
-        return RecplugEmbeddingBagCollection
+class RecplugSequenceSharder(_Sharder, EmbeddingCollectionSharder):
+    """Shards an EmbeddingCollection as the config says."""
+
+    sharded_module_type = RecplugEmbeddingCollection
+
+    def __init__(self, config: ConfigSource = None, fused_params: dict[str, Any] | None = None) -> None:
+        super().__init__(config, fused_params)
+
+    def sharding_types(self, compute_device_type: str) -> list[str]:
+        return list(SEQUENCE_SHARDINGS)
 
 
 def sharders(config: ConfigSource = None) -> list[ModuleSharder]:
     """TorchRec's default sharders, with recplug's in place of those for the same modules."""
     config = load_config(config)
-    chosen = [RecplugSharder(config)]
+    chosen = [RecplugSharder(config), RecplugSequenceSharder(config)]
     if config.optimizer:  # the other modules' tables get it too
         params = optimizer_params(config.optimizer, "cuda")
         chosen += [
-            EmbeddingCollectionSharder(params),
             FeatureProcessedEmbeddingBagCollectionSharder(EmbeddingBagCollectionSharder(params)),
             ManagedCollisionEmbeddingBagCollectionSharder(EmbeddingBagCollectionSharder(params)),
             ManagedCollisionEmbeddingCollectionSharder(EmbeddingCollectionSharder(params)),

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from recplug.embedding.pooled import RecplugEmbeddingBagCollection
+from recplug.embedding.collection import Collection
 from recplug.errors import ConfigError
 
 
@@ -20,12 +20,13 @@ class WireStats:
 
 def wire_stats(model: nn.Module) -> WireStats:
     """This rank's totals over the model's collections. It needs no collective."""
-    collections = [module for module in model.modules() if isinstance(module, RecplugEmbeddingBagCollection)]
+    collections = [module for module in model.modules() if isinstance(module, Collection)]
     if not collections:
         raise ConfigError("recplug has sharded no collection in this model; pass the model that recplug.shard returned")
+    exchanges = [exchange for each in collections for exchange in each.rows.exchanges]
     return WireStats(
-        wire_bytes=sum(each.rows.exchange.wire_bytes for each in collections),
-        fp32_wire_bytes=sum(each.rows.exchange.fp32_wire_bytes for each in collections),
+        wire_bytes=sum(each.wire_bytes for each in exchanges),
+        fp32_wire_bytes=sum(each.fp32_wire_bytes for each in exchanges),
         id_bytes=sum(each.ids.id_bytes for each in collections),
         int64_id_bytes=sum(each.ids.int64_id_bytes for each in collections),
     )

@@ -4,17 +4,21 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+from fbgemm_gpu.split_embedding_configs import SparseType
 from torchrec import PoolingType
 from torchrec.distributed.embedding_sharding import EmbeddingShardingInfo
 from torchrec.distributed.types import ParameterSharding
 
 from recplug.config import ShardingConfig
-from recplug.embedding.optimizers import table_params
+from recplug.embedding.optimizers import padding_correction, table_params
 from recplug.embedding.subwarp import Kernel, choose_kernel
 from recplug.errors import ConfigError
 from recplug.formats.spec import WireFormat
 
-SHARDING_TYPES = ("table_wise", "column_wise", "data_parallel")
+SEQUENCE_SHARDINGS = ("table_wise", "column_wise", "row_wise", "data_parallel")
+TWO_LEVEL = ("table_row_wise", "grid_shard")  # the shardings that split rows inside a host
+POOLED_SHARDINGS = (*SEQUENCE_SHARDINGS, "table_column_wise", *TWO_LEVEL)
 FUSED_KERNELS = ("fused", "fused_uvm", "fused_uvm_caching")
 
 
@@ -43,16 +47,54 @@ class Table:
     fused_params: Mapping[str, Any]
     kernel: Kernel
     frozen: bool
+    gradient_scale: float  # see optimizers.padding_correction
     tbe_key: str  # on a rank, the shards with equal keys share a TBE
+
+    def rows_on(self, rank: int) -> int:
+        return sum(shard.rows for shard in self.shards if shard.rank in (rank, None))
 
     @property
     def replicated(self) -> bool:
         return self.sharding == "data_parallel"
 
+    @property
+    def two_level(self) -> bool:
+        return self.sharding in TWO_LEVEL
+
+    @property
+    def row_split(self) -> bool:
+        return self.sharding == "row_wise" or self.two_level
+
+    @property
+    def pooled(self) -> bool:
+        return self.tbe_pooling != PoolingType.NONE
+
+    @property
+    def width(self) -> int:
+        """Of its first shard. If it is padded, all have this width."""
+        return self.shards[0].width
+
+    @property
+    def padded_width(self) -> int:
+        return tbe_width(self.width)
+
+    @property
+    def padded(self) -> bool:
+        return self.width != self.padded_width
+
+    @property
+    def output_dtype(self) -> torch.dtype:
+        return self.fused_params.get("output_dtype", SparseType.FP32).as_dtype()
+
+
+def tbe_width(width: int) -> int:
+    """FBGEMM takes only multiples of 4."""
+    return -(-width // 4) * 4
+
 
 def describe_table(info: EmbeddingShardingInfo, config: ShardingConfig, device_type: str) -> Table:
     table, placement = info.embedding_config, info.param_sharding
-    _check_placement(table.name, placement, config)
+    _check_placement(table.name, placement, config, table.pooling != PoolingType.NONE)
     if table.use_virtual_table or table.num_embeddings_post_pruning is not None:
         raise ConfigError(f"table {table.name!r} is virtual or pruned; only TorchRec's own sharder handles that")
     if placement.sharding_type == "data_parallel":
@@ -65,25 +107,30 @@ def describe_table(info: EmbeddingShardingInfo, config: ShardingConfig, device_t
         ]
         comm = config.comm_of(table.name)
         forward, backward = comm.forward_format, comm.backward_format
-    if odd := [shard.width for shard in shards if shard.width % 4]:
-        raise ConfigError(f"table {table.name!r} has a shard of {odd[0]} columns; FBGEMM needs a multiple of 4")
+    pooled, width = table.pooling != PoolingType.NONE, shards[0].width
+    _check_shards(table.name, placement.sharding_type, shards, pooled)
+    mean = table.pooling == PoolingType.MEAN
+    # The TBE sums where the mean is taken elsewhere: see means.py and requests.py.
+    summed = mean and (table.is_weighted or placement.sharding_type in ("row_wise", *TWO_LEVEL))
+    tbe_pooling = PoolingType.SUM if summed else table.pooling
+    may_use_v2 = pooled and placement.compute_kernel in FUSED_KERNELS
     kernel = choose_kernel(
         config.subwarp,
         device_type=device_type,
-        fused=placement.compute_kernel in FUSED_KERNELS,
+        fused=may_use_v2,
         weighted=table.is_weighted,
-        width=shards[0].width,
+        width=tbe_width(width),
         pooling_factor=config.table(table.name).pooling_factor,
     )
     fused_params = table_params(info, config.optimizer, device_type)
-    if fused_params.pop("use_experimental_tbe", False) and config.subwarp != "never" and not kernel.v2:
-        kernel = Kernel(placement.compute_kernel in FUSED_KERNELS, "fused_params ask for v2")
+    if fused_params.pop("use_experimental_tbe", False) and config.subwarp != "never" and may_use_v2 and not kernel.v2:
+        kernel = Kernel(True, "fused_params ask for v2")
     if kernel.v2:
         fused_params["use_experimental_tbe"] = True
+    gradient_scale, fused_params = padding_correction(table.name, fused_params, width, tbe_width(width))
     frozen = not info.param.requires_grad
-    mean = table.pooling == PoolingType.MEAN
-    tbe_pooling = PoolingType.SUM if mean and table.is_weighted else table.pooling  # see means.py
-    tbe_key = placement.sharding_type, table.data_type, tbe_pooling, frozen, sorted(fused_params.items())
+    own_width = width if width % 4 or not pooled else None  # a sequence TBE has one width, and a padded one one mask
+    tbe_key = placement.sharding_type, table.data_type, tbe_pooling, frozen, own_width, sorted(fused_params.items())
     return Table(
         name=table.name,
         rows=table.num_embeddings,
@@ -99,23 +146,41 @@ def describe_table(info: EmbeddingShardingInfo, config: ShardingConfig, device_t
         fused_params=fused_params,
         kernel=kernel,
         frozen=frozen,
+        gradient_scale=gradient_scale,
         tbe_key=repr(tbe_key),
     )
 
 
-def _check_placement(name: str, placement: ParameterSharding, config: ShardingConfig) -> None:
+def _check_placement(name: str, placement: ParameterSharding, config: ShardingConfig, pooled: bool) -> None:
     """TorchRec's own planning never sees the config, so its plan may contradict it."""
     wanted, sharding, kernel = config.table(name), placement.sharding_type, placement.compute_kernel
     problem = None
-    if sharding not in SHARDING_TYPES:
-        problem = f"is {sharding} in the plan, which recplug does not support"
+    if sharding not in (POOLED_SHARDINGS if pooled else SEQUENCE_SHARDINGS):
+        problem = f"is {sharding} in the plan, which its kind of collection does not support"
     elif wanted.sharding not in (None, sharding):
         problem = f"is {sharding} in the plan, but {wanted.sharding} in the config"
     elif wanted.placed_ranks not in (None, tuple(placement.ranks or ())):
         problem = f"is on ranks {placement.ranks} in the plan, but on {list(wanted.placed_ranks or ())} in the config"
     elif sharding == "data_parallel" and wanted.comm.lossy:
         problem = "is data_parallel in the plan, so it cannot use the `comm` that the config gives it"
+    elif wanted.compute_kernel not in (None, kernel):
+        problem = f"has the {kernel!r} kernel in the plan, but {wanted.compute_kernel!r} in the config"
     elif kernel not in (("dense",) if sharding == "data_parallel" else FUSED_KERNELS):
         problem = f"has the {kernel!r} kernel in the plan, which recplug does not support for {sharding} tables"
     if problem:
         raise ConfigError(f"table {name!r} {problem}; build the plan with recplug.plan(model, config)")
+
+
+def _check_shards(name: str, sharding: str, shards: Sequence[Shard], pooled: bool) -> None:
+    widths, ranks = {shard.width for shard in shards}, [shard.rank for shard in shards]
+    problem = None
+    if 0 in widths:
+        problem = "has a shard with no columns"
+    elif len(widths) > 1 and (not pooled or len(set(ranks)) < len(ranks) or any(width % 4 for width in widths)):
+        problem = "has shards of different widths; that needs a pooled table, multiples of 4, and a rank for each"
+    elif sharding == "row_wise" and ranks != list(range(len(ranks))):
+        problem = "is row_wise, so it needs a shard on each rank, in order"
+    elif sharding == "grid_shard" and sum(shard.rows for shard in shards if shard.column == 0) == 1:
+        problem = "has one row, which a grid cannot split"
+    if problem:
+        raise ConfigError(f"table {name!r} {problem}")

@@ -7,14 +7,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from fbgemm_gpu.split_table_batched_embeddings_ops_common import EmbeddingLocation
+from fbgemm_gpu.split_table_batched_embeddings_ops_common import EmbeddingLocation, PoolingMode
 from fbgemm_gpu.split_table_batched_embeddings_ops_training import ComputeDevice, SplitTableBatchedEmbeddingBagsCodegen
 from torchrec.streamable import Multistreamable
 
-from recplug.arrays import Ints, bounds_of, ints, starts_of
+from recplug.arrays import Ints, bounds_of, ints, on_device, starts_of
 from recplug.embedding import segments
 from recplug.embedding.input_dist import Arrival
 from recplug.embedding.layout import Layout, Link
+from recplug.embedding.optimizers import scale_learning_rate
+from recplug.embedding.tables import tbe_width
+from recplug.exchange.route import Rows
 
 
 def fused_tbe(shapes: Sequence[tuple[int, int]], device: torch.device, **params: Any) -> Any:
@@ -37,8 +40,7 @@ class Lookups(Multistreamable):
     """The input of each of a rank's TBEs, and the rows of their outputs that answer each incoming link."""
 
     inputs: list[TbeInput]
-    first_rows: Ints
-    row_counts: Ints
+    rows: Rows
     learned_weights: torch.Tensor | None  # all the per-sample weights that arrived, if any rank wants their gradient
 
     def record_stream(self, stream: torch.Stream) -> None:
@@ -55,48 +57,65 @@ class Tbe:
         self, kernel: Any, layout: Layout, incoming: Sequence[Link], rank: int, index_types: Mapping[str, torch.dtype]
     ) -> None:
         self.module = kernel.emb_module
-        shards = kernel.config.embedding_tables
-        self.index_type = index_types[shards[0].name]
-        self.tables = [layout.table(shard.name) for shard in shards]
+        self.fused_params = kernel.config.fused_params
+        self.tables = [layout.table(shard.name) for shard in kernel.config.embedding_tables]
+        self._table = table = self.tables[0]  # stands for all, in what the TBE's tables share
+        self.index_type = index_types[table.name]
+        self._has_rows = table.rows_on(rank) > 0
+        # A sequence TBE returns a row for each id. FBGEMM's dense one pools on CPU whatever it is told, so there
+        # each id gets a bag.
+        self._stacked = not table.pooled and not table.replicated
+        if not table.pooled and table.replicated:
+            self.module.pooling_mode = PoolingMode.SUM
 
         # The TBE has this rank's shards of a table in the plan's order, and each shard's features in the table's.
         self.columns: dict[int, int] = {}  # by slot, in the TBE's order
         seen: Counter[str] = Counter()
         column = 0
-        for table, shard in zip(self.tables, shards, strict=True):
-            local = [each for each in table.shards if each.rank in (rank, None)][seen[table.name]]
-            seen[table.name] += 1
-            for slot in layout.slots_of(table, local):
+        for each in self.tables:
+            shard = [shard for shard in each.shards if shard.rank in (rank, None)][seen[each.name]]
+            seen[each.name] += 1
+            for slot in layout.slots_of(each, shard):
                 self.columns[slot] = column
-                column += shard.local_cols
+                column += 0 if self._stacked else tbe_width(shard.width)
 
         feature_of = {slot: feature for feature, slot in enumerate(self.columns)}
         mine = sorted((feature_of[link.slot], index) for index, link in enumerate(incoming) if link.slot in feature_of)
         self.links = ints(index for _, index in mine)
         self._features = ints(feature for feature, _ in mine)
-        self._first_links = np.searchsorted(self._features, self._features)
-        self._no_feature = torch.zeros(len(self.columns), dtype=torch.int32, device=self.module.current_device)
-        self._frozen = self.tables[0].frozen
-        if self._frozen and self.tables[0].replicated:
+        self._feature_bounds = np.searchsorted(self._features, np.arange(len(self.columns) + 1))
+
+        self._device = device = self.module.current_device
+        self._no_feature = torch.zeros(len(self.columns), dtype=torch.int32, device=device)
+        self._is_padding = torch.arange(column or table.padded_width, device=device) % table.padded_width >= table.width
+        if not table.replicated:
+            scale_learning_rate(self.module, 0 if table.frozen else 1 / table.gradient_scale)
+        elif table.frozen:
             self.module.requires_grad_(False)
 
     def arrange(self, arrival: Arrival) -> tuple[TbeInput, Ints]:
-        """The TBE's input, and the first output row of each of its links.
-
-        A feature's bags from all peers follow each other. Empty bags bring every feature to one count, because
-        FBGEMM's variable-batch TBE is slow on CPU, and corrupts the heap with int32.
-        """
+        """The TBE's input, and the first output row of each of its links. A feature's bags from all peers adjoin."""
         bag_counts, id_counts = arrival.bag_counts[self.links], arrival.id_counts[self.links]
         starts = arrival.starts[self.links]
-        bag_bounds = bounds_of(bag_counts)
-        first_rows = bag_bounds[:-1] - bag_bounds[self._first_links]
-        rows = max(int((first_rows + bag_counts).max()), 1)
-        targets = self._features * rows + first_rows
-        lengths = segments.place(arrival.words, starts, bag_counts, targets, len(self.columns) * rows)
-        offsets = torch.ops.fbgemm.asynchronous_complete_cumsum(lengths.to(self.index_type))
-
-        ids = segments.gather(arrival.words, starts + bag_counts, id_counts * (self.index_type.itemsize // 4))
+        id_starts = starts + bag_counts if self._table.pooled else starts
+        ids = segments.gather(arrival.words, id_starts, id_counts * (self.index_type.itemsize // 4))
         ids = ids.view(self.index_type) if ids.numel() else ids.to(self.index_type)
+        bag_bounds = bounds_of(bag_counts)
+        feature_bounds = bag_bounds[self._feature_bounds]
+        if self._stacked:
+            return TbeInput(ids, on_device(feature_bounds, self._device).to(self.index_type), None), bag_bounds[:-1]
+
+        # Empty bags bring every feature to one count, because FBGEMM's variable-batch TBE is slow on CPU, and corrupts
+        # the heap with int32.
+        first_rows = bag_bounds[:-1] - feature_bounds[self._features]
+        rows = max(int((first_rows + bag_counts).max()), 1)
+        source = arrival.words
+        if not self._table.pooled:
+            source, starts = source.new_ones(int(bag_counts.max())), np.zeros_like(starts)
+        lengths = segments.place(
+            source, starts, bag_counts, self._features * rows + first_rows, len(self.columns) * rows
+        )
+        offsets = torch.ops.fbgemm.asynchronous_complete_cumsum(lengths.to(self.index_type))
         weights = None
         if arrival.weights is not None:
             weights = segments.gather(arrival.weights, starts_of(arrival.id_counts)[self.links], id_counts)
@@ -111,12 +130,21 @@ class Tbe:
         learned = given.weights is not None and given.weights.requires_grad
         # Unless told, FBGEMM computes the gradient of any per-sample weights, which doubles a step on CPU.
         features_with_gradient = None if learned or given.weights is None else self._no_feature
-        if self._frozen and not self.tables[0].replicated:
-            self.module.set_learning_rate(0.0)  # a scheduler may have set it
-        with_gradient = torch.is_grad_enabled() and (learned or not self._frozen)
+        table = self._table
+        if not self._has_rows or (self._stacked and given.ids.numel() == 0):  # FBGEMM takes neither
+            height = 0 if self._stacked else (given.offsets.numel() - 1) // len(self.columns)
+            return given.ids.new_zeros((height, len(self._is_padding)), dtype=table.output_dtype)
+        with_gradient = torch.is_grad_enabled() and (learned or not table.frozen)
         # FBGEMM registers its lookup as an autograd operator only, which inference mode cannot reach.
         with torch.inference_mode(False), torch.set_grad_enabled(with_gradient):
-            return self.module(given.ids, given.offsets, given.weights, features_with_gradient)
+            rows = self.module(given.ids, given.offsets, given.weights, features_with_gradient)
+        if table.padded and rows.requires_grad:
+            # The exchange leaves the padding's gradient unwritten.
+            is_padding, scale = self._is_padding, table.gradient_scale
+            rows.register_hook(lambda gradient: gradient.mul(scale).masked_fill_(is_padding, 0))
+            if learned and given.weights is not None:
+                given.weights.register_hook(lambda gradient: gradient / scale)
+        return rows
 
 
 def arrange(tbes: Sequence[Tbe], arrival: Arrival) -> Lookups:
@@ -125,4 +153,4 @@ def arrange(tbes: Sequence[Tbe], arrival: Arrival) -> Lookups:
         given, first_rows[tbe.links] = tbe.arrange(arrival)
         inputs.append(given)
     learned = arrival.weights is not None and arrival.weights.requires_grad
-    return Lookups(inputs, first_rows, arrival.bag_counts, arrival.weights if learned else None)
+    return Lookups(inputs, Rows(arrival.bag_counts, first_rows), arrival.weights if learned else None)

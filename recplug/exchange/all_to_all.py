@@ -31,7 +31,7 @@ class Exchange:
         self.wire_bytes = 0
         self.fp32_wire_bytes = 0
         self.wires = BufferPool(capacity=2)
-        self.matrices = BufferPool(capacity=4)
+        self.matrices = BufferPool(capacity=2)
         # Puts the exchange in the graph of a rank that owns no table, which still has gradients to send.
         self._anchor = torch.empty(0, device=device, requires_grad=True)
 
@@ -46,6 +46,7 @@ class Exchange:
     ) -> "Flight":
         """Sends the sources and returns at once. In backward, the node that made `after` runs on every rank."""
         flight = Flight(self, source_rows, targets, target_rows, gradient_divisor)
+        self.matrices.hold(2 * (len(sources) + len(targets)))
         flight.token = _Send.apply(flight, self._anchor if after is None else after, *sources)
         return flight
 
@@ -75,7 +76,7 @@ class Flight:
         transfer = route.transfer(*self._rows, backward)
         wire = exchange.wires.empty((transfer.receive.stop,), torch.uint8, exchange.device)
         with record_function("recplug.pack"):
-            pack([_with_dense_rows(matrix) for matrix in matrices], transfer.pack, wire)
+            pack([_with_dense_rows(matrix) for matrix in matrices], transfer.pack, wire, self._rows[backward].row_map)
         work = None
         if exchange.group.size() > 1:
             work = dist.all_to_all_single(
@@ -102,7 +103,8 @@ class Flight:
             with record_function("recplug.wait"):
                 work.wait()
         with record_function("recplug.unpack"):
-            unpack(wire, transfer.unpack, matrices, divisor=self._gradient_divisor if backward else 1.0)
+            divisor = self._gradient_divisor if backward else 1.0
+            unpack(wire, transfer.unpack, matrices, self._rows[not backward].row_map, divisor)
         return tuple(matrices)
 
 

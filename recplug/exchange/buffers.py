@@ -23,6 +23,11 @@ class BufferPool:
     def __init__(self, capacity: int) -> None:
         self._free: deque[NDArray[np.uint8]] = deque(maxlen=capacity)
 
+    def hold(self, capacity: int) -> None:
+        """Raises the number of blocks that it keeps."""
+        if capacity > (self._free.maxlen or 0):
+            self._free = deque(self._free, maxlen=capacity)
+
     def empty(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
         size = math.prod(shape) * dtype.itemsize
         if device.type != "cpu" or size < _SMALLEST_POOLED_BYTES:

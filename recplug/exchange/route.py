@@ -28,13 +28,23 @@ class Block:
     width: int
     forward: WireFormat
     backward: WireFormat
+    add: bool = False  # to what an earlier block brought
 
 
 class Rows(NamedTuple):
     """The part of an End that changes from step to step. Each array has an entry for each block."""
 
     counts: Ints
-    first: Ints | int = 0
+    first: Ints  # in the block's matrix
+    # Where each block's entries start in the row map. blocks.py explains them.
+    maps: Ints | None = None
+    divisors: Ints | None = None
+    row_map: b.RowMap | None = None
+
+    def take(self, blocks: Ints) -> "Rows":
+        if self.maps is None or self.divisors is None:
+            return Rows(self.counts[blocks], self.first[blocks])
+        return Rows(self.counts[blocks], self.first[blocks], self.maps[blocks], self.divisors[blocks], self.row_map)
 
 
 class End:
@@ -64,6 +74,9 @@ class End:
         table = self._tables[backward].copy()
         table[:, b.ROW] = rows.first
         table[:, b.ROWS] = rows.counts
+        if rows.maps is not None and rows.divisors is not None:
+            table[:, b.MAP] = rows.maps
+            table[:, b.DIVISOR] = rows.divisors
         sizes = rows.counts * table[:, b.ROW_BYTES]
         own = bounds_of(_round_up(sizes[self._own], _SECTION_ALIGNMENT))
         start = max(int(own[-1]), -(-start // _SECTION_ALIGNMENT) * _SECTION_ALIGNMENT)
@@ -89,6 +102,7 @@ def _table(blocks: Sequence[Block], backward: bool) -> b.Blocks:
             (block.matrix, block.column, block.width, wire.kind, wire.group_size, wire.row_bytes(block.width))
         )
     table[:, fields] = np.array(values, np.int64).reshape(len(blocks), len(fields))
+    table[:, b.ADD] = [block.add for block in blocks]
     return table
 
 

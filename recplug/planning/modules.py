@@ -1,19 +1,37 @@
-"""The modules of a model that some sharder takes."""
+"""The modules of a model that some sharder takes, and their tables."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import nn
 from torchrec.distributed.types import ModuleSharder
 
-from recplug.embedding.sharder import RecplugSharder
+from recplug.config import Comm, ShardingConfig
+from recplug.embedding.optimizers import in_backward_name
+from recplug.embedding.sharder import RecplugSequenceSharder, RecplugSharder
+from recplug.planning.costs import Load
 
 
 class Shardable(NamedTuple):
     path: str
     module: nn.Module
     ours: bool  # whether recplug shards it, and not one of TorchRec's sharders
-    features_per_table: dict[str, int]
+    pooled: bool
+    weights: dict[str, torch.Tensor]  # by table
+    features: dict[str, int]
+
+    def load(self, table: str, config: ShardingConfig) -> Load:
+        comm, weight = config.comm_of(table) if self.ours else Comm(), self.weights[table]
+        return Load(
+            features=self.features.get(table, 1),
+            pooled=self.pooled,
+            pooling_factor=config.table(table).pooling_factor or 1.0,
+            value_bytes=weight.element_size(),
+            optimizer=config.optimizer.name if config.optimizer else in_backward_name(weight),
+            forward=comm.forward_format,
+            backward=comm.backward_format,
+        )
 
 
 def shardable_modules(module: nn.Module, sharders: Sequence[ModuleSharder], path: str = "") -> Iterator[Shardable]:
@@ -28,5 +46,6 @@ def shardable_modules(module: nn.Module, sharders: Sequence[ModuleSharder], path
         for method in ("embedding_bag_configs", "embedding_configs")
         for table in getattr(inner, method, list)()
     }
-    tables = {name: features.get(name, 1) for name in sharder.shardable_parameters(module)}
-    yield Shardable(path, module, isinstance(sharder, RecplugSharder), tables)
+    ours = isinstance(sharder, RecplugSharder | RecplugSequenceSharder)
+    pooled = any(hasattr(inner, "embedding_bag_configs") for inner in module.modules())
+    yield Shardable(path, module, ours, pooled, sharder.shardable_parameters(module), features)

@@ -1,82 +1,124 @@
-"""The ways of sharding each table that the config leaves to TorchRec's planner."""
+"""The ways of sharding each table that the config leaves to TorchRec's planner, each with its costs."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
+from itertools import accumulate
 
-from torchrec.distributed.planner import ParameterConstraints, Topology
+from torch import nn
 from torchrec.distributed.planner.enumerators import EmbeddingEnumerator
-from torchrec.distributed.planner.types import Shard, ShardingOption
-from torchrec.distributed.types import ShardingType
+from torchrec.distributed.planner.types import ParameterConstraints, Shard, ShardingOption
+from torchrec.distributed.types import ModuleSharder
 
 from recplug.config import ShardingConfig
-from recplug.embedding.tables import SHARDING_TYPES
+from recplug.embedding.tables import POOLED_SHARDINGS, SEQUENCE_SHARDINGS
 from recplug.errors import ConfigError
+from recplug.planning.costs import Costs, device_bytes
+from recplug.planning.cuts import Cut, check_ranks, cut
 from recplug.planning.modules import Shardable
 
 
-def constraints_for(name: str, module: Shardable, config: ShardingConfig, world_size: int) -> ParameterConstraints:
-    entry = config.table(name)
-    for rank in entry.placed_ranks or ():
-        if rank >= world_size:
-            raise ConfigError(f"table {name!r} is placed on rank {rank}, but the world size is {world_size}")
-    # TorchRec's sharders leave a data-parallel table to the dense optimizer.
-    may_replicate = not entry.comm.lossy and (module.ours or config.optimizer is None)
-    if not module.ours and (entry.comm.lossy or (entry.sharding == "data_parallel" and not may_replicate)):
-        asked = "a `comm` of its own" if entry.comm.lossy else "the config's optimizer while it is data_parallel"
-        raise ConfigError(
-            f"table {name!r} cannot have {asked}: recplug does not shard a {type(module.module).__name__}"
-        )
-    if entry.sharding:
-        types: list[str] = [entry.sharding]
-    elif not module.ours:
-        types = [each.value for each in ShardingType if each.value != "grid_shard"]
-        types = [each for each in types if may_replicate or each != "data_parallel"]
-    elif world_size == 1:  # so that one rank shows what a lossy format does to every table
-        types = ["table_wise"]
-    else:
-        types = [each for each in SHARDING_TYPES if may_replicate or each != "data_parallel"]
-    features = module.features_per_table[name]
-    return ParameterConstraints(sharding_types=types, pooling_factors=[entry.pooling_factor or 1.0] * features)
-
-
 class Enumerator(EmbeddingEnumerator):
-    """Cuts the tables that the config splits, before TorchRec prices them."""
-
-    def __init__(
-        self,
-        topology: Topology,
-        batch_size: int,
-        constraints: Mapping[str, ParameterConstraints],
-        config: ShardingConfig,
-    ) -> None:
-        super().__init__(topology, batch_size, constraints)
+    def __init__(self, modules: Sequence[Shardable], config: ShardingConfig, costs: Costs) -> None:
+        self._shardables = {module.path: module for module in modules}
         self._config = config
-        self._ranks = topology.world_size
+        self._costs = costs
+        constraints = {}
+        for module in sorted(modules, key=lambda module: not module.ours):  # of two with one name, the stricter wins
+            for name in module.weights:
+                entry = config.table(name)
+                check_ranks(name, entry, costs.ranks)
+                self._check_entry(name, module)
+                shardings = [entry.sharding] if entry.sharding else list(POOLED_SHARDINGS)
+                if not self._may_replicate(name, module):
+                    shardings = [each for each in shardings if each != "data_parallel"]
+                kernels = [entry.compute_kernel] if entry.compute_kernel else None
+                constraints[name] = ParameterConstraints(sharding_types=shardings, compute_kernels=kernels)
+        super().__init__(costs.topology, config.cluster.batch_size_per_rank, constraints)
+
+    def _may_replicate(self, name: str, module: Shardable) -> bool:
+        entry = self._config.table(name)
+        # TorchRec's sharders leave a data-parallel table to the dense optimizer.
+        return not (entry.comm.lossy or entry.compute_kernel) and (module.ours or self._config.optimizer is None)
+
+    def _check_entry(self, name: str, module: Shardable) -> None:
+        entry, kind = self._config.table(name), type(module.module).__name__
+        problem = None
+        if not module.ours and entry.comm.lossy:
+            problem = f"cannot have a `comm` of its own: recplug does not shard a {kind}"
+        elif entry.sharding == "data_parallel" and not self._may_replicate(name, module):
+            problem = f"cannot have the config's optimizer while it is data_parallel: recplug does not shard a {kind}"
+        elif entry.sharding and not module.pooled and entry.sharding not in SEQUENCE_SHARDINGS:
+            problem = f"is in a {kind}, so it cannot be {entry.sharding}; choose from {', '.join(SEQUENCE_SHARDINGS)}"
+        elif entry.compute_kernel not in (None, "fused") and self._costs.topology.compute_device == "cpu":
+            problem = f"has the {entry.compute_kernel} kernel, which needs a GPU"
+        if problem:
+            raise ConfigError(f"table {name!r} {problem}")
 
     def populate_estimates(self, sharding_options: list[ShardingOption]) -> None:
+        """TorchRec copies every option next, which takes minutes for many ranks, so `enumerate` cuts them later."""
         for option in sharding_options:
-            entry = self._config.table(option.name)
-            if entry.sharding == "column_wise":
-                option.shards = _column_shards(option, len(entry.ranks) if entry.ranks else None, self._ranks)
-        # A column-wise table of one shard is a table-wise table.
-        sharding_options[:] = [
-            option
-            for option in sharding_options
-            if option.sharding_type != "column_wise"
-            or len(option.shards) > 1
-            or self._config.table(option.name).sharding
-        ]
-        super().populate_estimates(sharding_options)
+            if self._shardables[option.path].ours:
+                option.shards = []
 
+    def enumerate(self, module: nn.Module, sharders: list[ModuleSharder]) -> list[ShardingOption]:
+        try:
+            offered = super().enumerate(module, sharders)
+        except RuntimeError as error:  # one of TorchRec's own sharders lacks what the config asks for
+            raise ConfigError(str(error).partition(" To debug")[0]) from None
+        by_table: dict[str, list[ShardingOption]] = {}
+        for option in offered:
+            if self._give_shards(option):
+                by_table.setdefault(option.fqn, []).append(option)
+        return [option for options in by_table.values() for option in self._fitting(options)]
 
-def _column_shards(option: ShardingOption, count: int | None, world_size: int) -> list[Shard]:
-    """Equal shards: as many as asked for, or else as many as there are ranks, if the width allows."""
-    rows, dim = option.tensor.shape
-    if count is None:
-        count = max((each for each in range(1, world_size + 1) if dim % (4 * each) == 0), default=1)
-    if dim % (4 * count):
+    def _give_shards(self, option: ShardingOption) -> bool:
+        """False if the option is only another one under a different name."""
+        module, entry, sharding = self._shardables[option.path], self._config.table(option.name), option.sharding_type
+        ranks, (rows, dim) = self._costs.ranks, option.tensor.shape
+        if module.ours or entry.ranks:
+            shape = cut(option.name, rows, dim, sharding, entry, ranks)
+            if not entry.sharding and self._is_redundant(sharding, shape):
+                return False
+            starts = [0, *accumulate(shape.rows)]
+            option.shards = [
+                Shard(size=[height, shape.width], offset=[start, block * shape.width])
+                for _ in range(ranks.total if sharding == "data_parallel" else 1)
+                for block in range(shape.blocks)
+                for start, height in zip(starts, shape.rows, strict=False)
+            ]
+        else:
+            heights = {shard.offset[0]: shard.size[0] for shard in option.shards}
+            shape = Cut(list(heights.values()), dim // option.shards[0].size[1], option.shards[0].size[1])
+            if sharding == "grid_shard" and not entry.sharding:
+                return False
+        load = module.load(option.name, self._config)
+        costs = {
+            height: self._costs.of_shard(load, sharding, option.compute_kernel, shape, height)
+            for height in {shard.size[0] for shard in option.shards}
+        }
+        for shard in option.shards:
+            shard.storage, shard.perf = costs[shard.size[0]]
+        return True
+
+    def _is_redundant(self, sharding: str, shape: Cut) -> bool:
+        ranks = self._costs.ranks
+        if ranks.total == 1:  # table-wise, so that one rank shows what a lossy format does to every table
+            return sharding != "table_wise"
+        if sharding in ("table_row_wise", "table_column_wise", "grid_shard") and 1 in (ranks.hosts, ranks.per_host):
+            return True
+        return 0 in shape.rows or (shape.blocks == 1 and sharding in ("column_wise", "table_column_wise", "grid_shard"))
+
+    def _fitting(self, options: list[ShardingOption]) -> list[ShardingOption]:
+        topology = self._costs.topology
+        memory = topology.devices[0].storage
+        if fitting := [each for each in options if each.shards[0].storage.fits_in(memory)]:
+            return fitting
+        smallest = min(options, key=lambda each: each.shards[0].storage.hbm + each.shards[0].storage.ddr)
+        storage = smallest.shards[0].storage
+        needed, limit = device_bytes(storage, topology), device_bytes(memory, topology)
+        if needed <= limit:  # it is the host's memory that lacks
+            needed, limit = storage.ddr, memory.ddr
         raise ConfigError(
-            f"table {option.name!r} cannot be split column-wise in {count}: its {dim} columns do not give equal shards "
-            "whose width is a multiple of 4; change `ranks`"
+            f"table {smallest.name!r} needs {needed / 1e9:,.3g} GB on a rank as {smallest.sharding_type}, the least "
+            f"that the config allows, and a rank has {limit / 1e9:,.3g} GB for tables; split it further, add ranks, or "
+            "raise cluster.memory_per_rank_gb"
         )
-    width = dim // count
-    return [Shard(size=[rows, width], offset=[0, column]) for column in range(0, dim, width)]

@@ -8,25 +8,27 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torchrec.distributed.planner import EmbeddingShardingPlanner, Topology
-from torchrec.distributed.planner.proposers import GreedyProposer, UniformProposer
+from torchrec.distributed.planner.constants import DDR_CAP, HBM_CAP
 from torchrec.distributed.planner.storage_reservations import FixedPercentageStorageReservation
 from torchrec.distributed.planner.types import PlannerError
 from torchrec.distributed.types import ShardingPlan
 
-from recplug.config import ConfigSource, ShardingConfig, load_config
+from recplug.config import Cluster, ConfigSource, ShardingConfig, load_config
 from recplug.embedding.optimizers import optimizer_params
 from recplug.embedding.sharder import sharders
 from recplug.errors import ConfigError
 from recplug.noise import quiet_torchrec
 from recplug.planning import world
+from recplug.planning.costs import Costs, device_bytes
+from recplug.planning.cuts import Ranks
 from recplug.planning.modules import Shardable, shardable_modules
-from recplug.planning.options import Enumerator, constraints_for
+from recplug.planning.options import Enumerator
 from recplug.planning.partition import Partitioner
+from recplug.planning.proposals import CappedProposer
 
 logger = logging.getLogger("recplug")
 
-_BATCH_SIZE = 512  # the planner's own default
-_RESERVED_MEMORY = 0.15  # for the dense model, its activations and the batches
+_FOR_TABLES = 0.85  # of a rank's memory; the rest is for the dense model, its activations and the batches
 
 
 def plan(model: nn.Module, config: ConfigSource = None, *, world_size: int | None = None) -> ShardingPlan:
@@ -38,58 +40,79 @@ def plan(model: nn.Module, config: ConfigSource = None, *, world_size: int | Non
     config = load_config(config)
     device = world.device_for(model)
     if world_size is not None or not dist.is_initialized():
-        return _plan(model, config, 1 if world_size is None else world_size, device)
+        return plan_for(model, config, 1 if world_size is None else world_size, device)
     outcome: list[Any] = [None]
     if dist.get_rank() == 0:
         try:
-            outcome = [_plan(model, config, dist.get_world_size(), device)]
-        except ConfigError as error:
-            outcome = [error]
+            outcome = [plan_for(model, config, dist.get_world_size(), device)]
+        except Exception as error:  # whatever it is, the other ranks must not wait for a plan
+            message = str(error) if isinstance(error, ConfigError) else f"planning failed on rank 0: {error!r}"
+            dist.broadcast_object_list([message], src=0, device=device)
+            raise
     dist.broadcast_object_list(outcome, src=0, device=device)
-    if isinstance(outcome[0], ConfigError):
-        raise outcome[0]
+    if isinstance(outcome[0], str):
+        raise ConfigError(outcome[0])
     return outcome[0]
 
 
-def _plan(model: nn.Module, config: ShardingConfig, world_size: int, device: torch.device) -> ShardingPlan:
-    if world_size < 1:
-        raise ConfigError(f"the world size must be at least 1, not {world_size}")
+def plan_for(model: nn.Module, config: ShardingConfig, world_size: int, device: torch.device) -> ShardingPlan:
+    ranks = ranks_for(config.cluster, world_size)
     all_sharders = sharders(config)
     modules = list(shardable_modules(model, all_sharders))
     if not modules:
         raise ConfigError("the model has no EmbeddingBagCollection or other TorchRec module that is yet to be sharded")
     if config.optimizer:
         optimizer_params(config.optimizer, device.type)  # refuses one that the device lacks
-    constraints = {
-        name: constraints_for(name, module, config, world_size)
-        for module in sorted(modules, key=lambda module: not module.ours)  # of two with one name, the stricter wins
-        for name in module.features_per_table
-    }
-    config.check_patterns(constraints)
-    topology = Topology(
-        world_size=world_size,
-        local_world_size=world.ranks_per_host(world_size),
-        compute_device=device.type,
-        hbm_cap=torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None,
-        created_by_factory=True,  # or it logs that the job will fail
-    )
+    config.check_patterns(dict.fromkeys(name for module in modules for name in module.weights))
+    topology = _topology(config.cluster, ranks, device)
+    partitioner = Partitioner(config)
     planner = EmbeddingShardingPlanner(
         topology=topology,
-        batch_size=_BATCH_SIZE,
-        constraints=constraints,
-        enumerator=Enumerator(topology, _BATCH_SIZE, constraints, config),
-        storage_reservation=FixedPercentageStorageReservation(_RESERVED_MEMORY),
-        proposer=[GreedyProposer(), GreedyProposer(use_depth=False), UniformProposer()],
-        partitioner=Partitioner(config),
+        batch_size=config.cluster.batch_size_per_rank,
+        enumerator=Enumerator(modules, config, Costs(topology, config.cluster, ranks)),
+        storage_reservation=FixedPercentageStorageReservation(0),
+        proposer=CappedProposer(topology),
+        partitioner=partitioner,
         stats=[],
     )
     try:
         with quiet_torchrec():
             found = planner.plan(model, all_sharders)
-    except PlannerError as error:
-        raise ConfigError(f"no plan fits: {error}") from None
+    except PlannerError:
+        limit = device_bytes(topology.devices[0].storage, topology)
+        raise ConfigError(
+            f"no plan fits {world_size} ranks with {limit / 1e9:,.3g} GB each for tables: {partitioner.last_problem}; "
+            "add ranks, place fewer tables by hand, or raise cluster.memory_per_rank_gb"
+        ) from None
     _say_what_the_config_misses(modules, found, config)
     return found
+
+
+def ranks_for(cluster: Cluster, world_size: int) -> Ranks:
+    if world_size < 1:
+        raise ConfigError(f"the world size must be at least 1, not {world_size}")
+    if cluster.hosts is None:
+        return Ranks(world_size, world.ranks_per_host(world_size))
+    if world_size % cluster.hosts:
+        raise ConfigError(f"cluster.hosts is {cluster.hosts}, which does not divide the world size of {world_size}")
+    return Ranks(world_size, world_size // cluster.hosts)
+
+
+def _topology(cluster: Cluster, ranks: Ranks, device: torch.device) -> Topology:
+    on_gpu = device.type == "cuda"
+    if cluster.memory_per_rank_gb:
+        memory = cluster.memory_per_rank_gb * 1e9
+    elif on_gpu:
+        memory = torch.cuda.get_device_properties(device).total_memory if torch.cuda.is_available() else HBM_CAP
+    else:
+        memory = DDR_CAP
+    return Topology(
+        world_size=ranks.total,
+        local_world_size=ranks.per_host,
+        compute_device=device.type,
+        **{"hbm_cap" if on_gpu else "ddr_cap": int(_FOR_TABLES * memory)},
+        created_by_factory=True,  # or it logs that the job will fail
+    )
 
 
 def _say_what_the_config_misses(modules: Sequence[Shardable], plan: ShardingPlan, config: ShardingConfig) -> None:

@@ -7,7 +7,6 @@ import torch
 import torch.distributed as dist
 from torchrec import DataType, KeyedJaggedTensor
 from torchrec.distributed import DistributedModelParallel
-from torchrec.distributed.embeddingbag import ShardedEmbeddingBagCollection
 
 import recplug
 from recplug.config import load_config
@@ -26,8 +25,7 @@ def chosen(rows_and_ranks, indices="auto", mean=()):
     config = load_config({"indices": indices, "tables": placed})
     module = collection(tables, device=torch.device("meta"))
     plan = recplug.plan(module, config, world_size=2).plan[""]
-    infos = ShardedEmbeddingBagCollection.create_grouped_sharding_infos(module, plan, "embedding_bags.", None)
-    return [choice.name for choice in resolve(list(placed), infos, config, "cpu").index_types.values()]
+    return [choice.name for choice in resolve(module, plan, config, None, "cpu").index_types.values()]
 
 
 @pytest.mark.parametrize(

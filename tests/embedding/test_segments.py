@@ -39,3 +39,11 @@ def test_all_below(runs):
     expected = all(0 <= value < limit for run, limit in runs for value in run)
     for source in both_paths(values):
         assert segments.all_below(source, ints(len(run) for run, _ in runs), ints(n for _, n in runs)) == expected
+
+
+@given(st.lists(st.integers(0, 5), max_size=20))
+def test_group(keys):
+    for source in both_paths(torch.tensor(keys, dtype=torch.int64)):
+        bounds, order = segments.group(source, 7)
+        assert bounds.diff().tolist() == [keys.count(key) for key in range(7)]
+        assert order.tolist() == sorted(range(len(keys)), key=keys.__getitem__)

@@ -12,6 +12,7 @@ from torch.distributed.optim import _apply_optimizer_in_backward
 from torchrec import DataType
 from torchrec.distributed import DistributedModelParallel, TrainPipelineSparseDist
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder, ShardedEmbeddingBagCollection
+from torchrec.optim import RowWiseAdagrad
 
 import recplug
 from tests.embedding.models import Batch, Model, dense_optimizer
@@ -236,6 +237,7 @@ def _shard_with(kind, arguments):
     [
         (torch.optim.SGD, {"momentum": 0.9}, "has no momentum"),
         (torch.optim.Adagrad, {"weight_decay": 0.1}, "has no weight_decay"),
+        (RowWiseAdagrad, {"weight_decay": 0.1}, "no weight_decay for FP32 tables on CPU"),
         (torch.optim.Adam, {}, "only on a GPU"),
     ],
 )

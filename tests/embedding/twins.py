@@ -34,6 +34,7 @@ class Case:
     weighted: bool = False
     steps: int = 2
     seed: int = 0
+    variable: bool = False  # every other batch, and not the same ones on each rank, has a size for each feature
 
 
 def collection(tables, weighted=False, device=None, seed=0, **options):
@@ -69,8 +70,37 @@ def make_batch(tables, samples, seed, weighted=False, longest=3):
     return KeyedJaggedTensor(keys, ids.to(dtype), weights, lengths.flatten().int(), stride=samples)
 
 
+def make_variable_batch(tables, samples, seed, weighted=False):
+    generator = torch.Generator().manual_seed(seed)
+    whole = make_batch(tables, samples + 2, seed, weighted).to_dict()
+    counts = torch.randint(1, samples + 3, [len(whole)], generator=generator).tolist()
+    lengths = [bags.lengths()[:count] for bags, count in zip(whole.values(), counts, strict=True)]
+    ends = [int(each.sum()) for each in lengths]
+    inverse = torch.stack([torch.randint(count, [samples], generator=generator) for count in counts])
+    return KeyedJaggedTensor(
+        list(whole),
+        torch.cat([bags.values()[:end] for bags, end in zip(whole.values(), ends, strict=True)]),
+        torch.cat([bags.weights()[:end] for bags, end in zip(whole.values(), ends, strict=True)]) if weighted else None,
+        torch.cat(lengths),
+        stride_per_key_per_rank=[[count] for count in counts],
+        inverse_indices=(list(whole)[::-1], inverse.flip(0)),
+    )
+
+
+def samples_of(batch):
+    inverse = batch.inverse_indices_or_none()
+    return batch.stride() if inverse is None else inverse[1].size(1)
+
+
+def lengths_of(batch, key):
+    """Each sample's."""
+    keys, inverse = batch.inverse_indices_or_none() or ([], None)
+    return batch[key].lengths()[inverse[keys.index(key)] if keys else slice(None)]
+
+
 def batch_of(case, rank, step):
-    return make_batch(case.tables, case.batch_sizes[rank], 1000 * case.seed + 10 * step + rank, case.weighted)
+    make = make_variable_batch if case.variable and (rank + step) % 2 == 0 else make_batch
+    return make(case.tables, case.batch_sizes[rank], 1000 * case.seed + 10 * step + rank, case.weighted)
 
 
 def gradient_for(values, rank, step):
@@ -90,7 +120,7 @@ class Twin:
             self.module.embedding_bags[table.name].mode = "sum"
 
     def __call__(self, batch):
-        if batch.stride() == 0:  # the unsharded module cannot take this
+        if samples_of(batch) == 0:  # the unsharded module cannot take this
             keys, values = self(make_batch(self.case.tables, 1, 0, self.case.weighted))
             return keys, values[:0]
         pooled = self.module(batch)
@@ -99,14 +129,14 @@ class Twin:
         for table in self.case.tables:
             for key in table.keys:
                 part = next(columns)
-                parts.append(part / batch[key].lengths().clamp(min=1)[:, None] if table in self.divided else part)
+                parts.append(part / lengths_of(batch, key).clamp(min=1)[:, None] if table in self.divided else part)
         return pooled.keys(), torch.cat(parts, dim=1)
 
     @torch.no_grad()
     def step(self, plan):
         optimizer = self.case.config.get("optimizer", {})
         name, lr = optimizer.get("name", "sgd"), optimizer.get("lr", 0.01)
-        for table, bag in self.module.embedding_bags.items():
+        for table, bag in next(self.module.children()).items():
             if bag.weight.grad is None:
                 continue
             for columns in column_spans(plan[table], bag.embedding_dim):

@@ -25,7 +25,7 @@ def _bytes_allocated_by_a_step(name):
     def step():
         exchange = Exchange(Route(source, target, (4, 4)), dist.group.WORLD, CPU)
         flight = exchange.start(
-            [looked_up], Rows(rows, ints([0, ROWS])), [Matrix(ROWS, 2 * WIDTH, torch.float32)], Rows(rows)
+            [looked_up], Rows(rows, ints([0, ROWS])), [Matrix(ROWS, 2 * WIDTH, torch.float32)], Rows(rows, ints([0, 0]))
         )
         return torch.autograd.grad(flight.wait(), looked_up, gradient)
 

@@ -44,6 +44,12 @@ def _refusal(config, rows=23):
         ({"tables": {"users": {}}}, "did you mean 'user'?"),
         ({"tables": {"user": {"sharding": "table_wise", "rank": 2}}}, "rank 2, but the world size is 2"),
         ({"tables": {"user": {"sharding": "column_wise", "ranks": [0, 1, 0]}}}, "cannot be split column-wise in 3"),
+        ({"tables": {"user": {"sharding": "table_row_wise", "ranks": [1]}}}, "all the ranks of one host"),
+        ({"tables": {"user": {"sharding": "grid", "ranks": [1, 0]}}}, "all the ranks of each of its hosts"),
+        ({"tables": {"user": {"sharding": "table_column_wise", "ranks": [0, 1]}}, "cluster": {"hosts": 2}}, "one host"),
+        ({"tables": {"user": {"compute_kernel": "fused_uvm"}}}, "needs a GPU"),
+        ({"cluster": {"hosts": 3}}, "does not divide the world size"),
+        ({"cluster": {"memory_per_rank_gb": 1e-7}}, "table 'user' needs"),
         ({"optimizer": {"name": "adam"}}, "only on a GPU"),
         ({"optimizer": {"name": "adagard"}}, "did you mean 'adagrad'?"),
         ({"optimizer": {"name": "sgd", "eps": 0.1}}, "sgd has no eps"),
@@ -75,3 +81,35 @@ def test_a_plan_that_contradicts_the_config_is_refused(planned_as, configured_as
 def test_a_model_without_tables_is_refused():
     with pytest.raises(recplug.ConfigError, match="no EmbeddingBagCollection"):
         recplug.plan(torch.nn.Linear(2, 2))
+
+
+def test_a_table_too_big_for_one_rank_is_split_on_cpu():
+    plan = planned([T("big", dim=16, rows=20_000_000)], {"cluster": {"memory_per_rank_gb": 1}})
+    assert plan["big"].sharding_type == "row_wise"
+
+
+def test_optimizer_state_counts_as_memory():
+    tables, cluster = [T("t", dim=16, rows=10_000_000)], {"memory_per_rank_gb": 1}
+    config = {"cluster": cluster, "tables": {"t": {"sharding": "table_wise"}}}
+    assert planned(tables, config | {"optimizer": {"name": "rowwise_adagrad"}})["t"].sharding_type == "table_wise"
+    with pytest.raises(recplug.ConfigError, match=r"table 't' needs 1.28 GB on a rank as table_wise.*has 0.85 GB"):
+        planned(tables, config | {"optimizer": {"name": "adagrad"}})
+
+
+@pytest.mark.parametrize(
+    ("entry", "message"),
+    [({"sharding": "table_wise", "rank": 0}, "table 'b' does not fit in the memory left on rank 0"), ({}, "GB in all")],
+)
+def test_tables_that_fit_only_alone(entry, message):
+    tables = [T(name, dim=16, rows=10_000_000) for name in "abc"]
+    with pytest.raises(recplug.ConfigError, match=message):
+        planned(tables, {"cluster": {"memory_per_rank_gb": 1}, "tables": {"*": entry}})
+
+
+def test_the_planner_knows_what_mx4_saves():
+    """On 2 ranks an all-reduce sends 512 bytes for each of 200 rows, and the exchange 512 or 68 twice for 512 bags."""
+    cluster = {"hosts": 2, "inter_host_gbps": 1}
+    for name, sharding in (("fp32", "data_parallel"), ("mx4", "table_wise")):
+        config = {"cluster": cluster, "comm": {"forward": name, "backward": name}}
+        plan = planned([T(each, dim=128, rows=200) for each in "ab"], config)
+        assert {each.sharding_type for each in plan.values()} == {sharding}

@@ -1,0 +1,59 @@
+"""Turns a checked batch into the bags to send, and the rows to expect back."""
+
+import numpy as np
+import torch
+
+from recplug.arrays import Ints, ints, starts_of
+from recplug.embedding import segments
+from recplug.embedding.bags import Bags, Batch
+from recplug.embedding.layout import Layout
+from recplug.embedding.means import divide_weights
+from recplug.embedding.output_dist import Request
+from recplug.embedding.row_split import RowSplitter
+from recplug.exchange.route import Rows
+from recplug.formats.blocks import NONE, RowMap
+
+
+class Requester:
+    def __init__(self, layout: Layout, rank: int, weighted: bool, device: torch.device) -> None:
+        self._pooled = layout.pooled
+        self._splitter = RowSplitter(layout.outputs, device)
+        slots = [layout.slots[link.slot] for link in layout.outgoing(rank)]
+        self.run_of_link = ints(self._splitter.run_of(slot) for slot in slots)
+        self._output_of_link = ints(slot.output for slot in slots)
+        self._weighted_means = ints(output.table.mean and weighted for output in layout.outputs)
+        # A shard sees only its part of a bag, so it sums, and the asker divides.
+        self._divided = np.array([slot.table.mean and slot.table.row_split and not weighted for slot in slots])
+
+    def prepare(self, batch: Batch) -> tuple[Bags, Request]:
+        """The bags have the runs that `run_of_link` names."""
+        if self._splitter.needed and not self._pooled:
+            batch = self._splitter.split_ids(batch)
+        bags = batch.bags
+        # Every shard of a pooled table answers each bag, and a shard of a sequence table only its own.
+        runs = self._output_of_link if self._pooled else self.run_of_link
+        request = Request(self._rows(batch, runs), batch.result_rows)
+        if self._weighted_means.any():
+            bags = divide_weights(bags, self._weighted_means)
+        if self._splitter.needed and self._pooled:
+            bags = self._splitter.split_bags(bags)
+        return bags, request
+
+    def _rows(self, batch: Batch, runs: Ints) -> Rows:
+        bags = batch.bags
+        rows = Rows(bags.bag_counts[runs], np.zeros_like(runs))
+        mapped, divided = batch.mapped[self._output_of_link], self._divided
+        if not (mapped.any() or divided.any()):
+            return rows
+        device = bags.ids.device
+        starts = members = torch.empty(0, dtype=torch.int64, device=device)
+        if batch.inverse is not None:
+            starts, order = segments.group(batch.inverse, bags.lengths.numel())
+            members = segments.positions(np.zeros_like(batch.result_rows), batch.result_rows, device)[order]
+        divisors = bags.lengths.clamp(min=1).float() if divided.any() else torch.empty(0, device=device)
+        first_bags = starts_of(bags.bag_counts)[runs]
+        return rows._replace(
+            maps=np.where(mapped, first_bags, NONE),
+            divisors=np.where(divided, first_bags, NONE),
+            row_map=RowMap(starts, members, divisors),
+        )

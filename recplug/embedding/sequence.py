@@ -1,0 +1,62 @@
+"""The sharded EmbeddingCollection, in which each id is a bag of its own."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torchrec import EmbeddingCollection, JaggedTensor
+from torchrec.distributed.embedding import ShardedEmbeddingCollection
+from torchrec.distributed.types import Awaitable, LazyAwaitable, LazyGetItemMixin
+
+from recplug.arrays import bounds_of
+from recplug.config import ShardingConfig
+from recplug.embedding import segments
+from recplug.embedding.bags import Bags, Batch
+from recplug.embedding.collection import Collection, Context
+
+
+class RecplugEmbeddingCollection(Collection, ShardedEmbeddingCollection):
+    def __init__(self, config: ShardingConfig, module: EmbeddingCollection, *args: Any, **options: Any) -> None:
+        super().__init__(config, module, *args, **options)
+        self._returns_ids = module.need_indices()
+
+    def _to_look_up(self, ctx: Context, batch: Batch) -> Batch:
+        bags = batch.bags
+        ctx.samples = batch.result_rows.tolist()
+        singles = Bags.of_one(bags.ids, bags.id_counts)
+        if batch.inverse is None:
+            ctx.kept = bags.lengths, bags.ids
+            return Batch.plain(singles)
+        # Each sample gets the rows of the bag that it points to.
+        lengths = bags.lengths[batch.inverse]
+        offsets = segments.offsets(lengths)
+        bounds = segments.read(offsets, bounds_of(batch.result_rows))
+        shifts = segments.offsets(bags.lengths)[batch.inverse] - offsets[:-1]
+        total = int(bounds[-1])
+        inverse = shifts.repeat_interleave(lengths, output_size=total) + torch.arange(total, device=lengths.device)
+        ctx.kept = lengths, bags.ids[inverse]
+        return Batch(singles, np.diff(bounds), inverse, batch.mapped)
+
+    def _result(self, ctx: Context, rows: Awaitable) -> LazyAwaitable:
+        lengths, ids = ctx.kept
+        return _Sequences(rows, self.layout.names, lengths.split(ctx.samples), ids if self._returns_ids else None)
+
+
+class _Sequences(LazyGetItemMixin, LazyAwaitable):
+    def __init__(
+        self, rows: Awaitable, names: Sequence[str], lengths: Sequence[torch.Tensor], ids: torch.Tensor | None
+    ) -> None:
+        super().__init__()
+        self._rows = rows
+        self._names = names
+        self._lengths = lengths
+        self._ids = ids
+
+    def _wait_impl(self) -> dict[str, JaggedTensor]:
+        matrices = self._rows.wait()
+        ids = [None] * len(matrices) if self._ids is None else self._ids.split([len(matrix) for matrix in matrices])
+        return {
+            name: JaggedTensor(values=matrix, weights=own_ids, lengths=lengths)
+            for name, matrix, own_ids, lengths in zip(self._names, matrices, ids, self._lengths, strict=True)
+        }

@@ -1,0 +1,103 @@
+"""What a shard costs in memory and time, with the bytes that recplug really sends."""
+
+from dataclasses import dataclass
+
+from torchrec.distributed.planner import Topology
+from torchrec.distributed.planner.constants import UVM_CACHING_RATIO, kernel_bw_lookup
+from torchrec.distributed.planner.types import Perf, Storage
+
+from recplug.config import Cluster
+from recplug.embedding.tables import TWO_LEVEL, tbe_width
+from recplug.formats.spec import WireFormat
+from recplug.planning.cuts import Cut, Ranks
+
+# An optimizer's float32 values for each weight, and for each row.
+_STATE = {
+    "sgd": (0, 0),
+    "adagrad": (1, 0),
+    "rowwise_adagrad": (0, 1),
+    "lars_sgd": (1, 0),
+    "partial_rowwise_adam": (1, 1),
+    "partial_rowwise_lamb": (1, 1),
+}
+_MOST_STATE = (2, 0)
+_BYTES_PER_MS_IN_A_GBPS = 1e9 / 8 / 1000
+_ID_BYTES = 4
+
+
+@dataclass(frozen=True)
+class Load:
+    """A table, and what a step asks of it."""
+
+    features: int
+    pooled: bool
+    pooling_factor: float
+    value_bytes: int
+    optimizer: str
+    forward: WireFormat
+    backward: WireFormat
+
+    def stored_bytes(self, rows: int, width: int, replicated: bool) -> int:
+        """Weights and optimizer state, and the dense gradient of a replicated table."""
+        per_weight, per_row = _STATE.get(self.optimizer, _MOST_STATE)
+        return rows * (tbe_width(width) * (self.value_bytes + 4 * per_weight + 4 * replicated) + 4 * per_row)
+
+
+@dataclass(frozen=True)
+class Costs:
+    topology: Topology
+    cluster: Cluster
+    ranks: Ranks
+
+    def of_shard(self, load: Load, sharding: str, kernel: str, cut: Cut, rows: int) -> tuple[Storage, Perf]:
+        replicated, parts = sharding == "data_parallel", len(cut.rows)
+        bags = self.cluster.batch_size_per_rank * load.features * (1 if replicated else self.ranks.total)
+        ids = bags * load.pooling_factor / parts
+        returned = bags if load.pooled else ids
+        stored = load.stored_bytes(rows, cut.width, replicated)
+        in_flight = int(2 * 4 * returned * cut.width + _ID_BYTES * ids)  # the lookup's output, and its gradient
+
+        topology = self.topology
+        speed = kernel_bw_lookup(
+            topology.compute_device, kernel, topology.hbm_mem_bw, topology.ddr_mem_bw, topology.hbm_to_ddr_mem_bw
+        )
+        lookup_ms = cut.width * (ids * load.value_bytes + 4 * returned) / (speed or topology.hbm_to_ddr_mem_bw)
+        if replicated:
+            ring_bytes = 2 * 4 * rows * cut.width * (1 - 1 / self.ranks.total)
+            forward_ms, backward_ms = 0.0, ring_bytes / self._bandwidth(self.ranks.hosts > 1) + stored / speed
+        else:
+            forward_ms, backward_ms = (
+                self._exchange_ms(returned, cut.width, wire, sharding) for wire in (load.forward, load.backward)
+            )
+            forward_ms += self._all_to_all_ms(_ID_BYTES * (ids + bags * load.pooled))
+        return self._storage(kernel, stored, in_flight), Perf(lookup_ms, forward_ms, 2 * lookup_ms, backward_ms)
+
+    def _exchange_ms(self, rows: float, width: int, wire: WireFormat, sharding: str) -> float:
+        if sharding not in TWO_LEVEL:
+            return self._all_to_all_ms(rows * wire.row_bytes(width))
+        per_host = self.ranks.per_host
+        to_relays = 4 * rows * width * (1 - 1 / per_host) / self._bandwidth(between_hosts=False)
+        return to_relays + self._all_to_all_ms(rows / per_host * wire.row_bytes(width))
+
+    def _all_to_all_ms(self, size: float) -> float:
+        """For bytes that are meant for all ranks alike."""
+        count, per_host = self.ranks
+        inside, outside = (per_host - 1) / self._bandwidth(False), (count - per_host) / self._bandwidth(True)
+        return size / count * (inside + outside)
+
+    def _bandwidth(self, between_hosts: bool) -> float:
+        return _BYTES_PER_MS_IN_A_GBPS * (
+            self.cluster.inter_host_gbps if between_hosts else self.cluster.intra_host_gbps
+        )
+
+    def _storage(self, kernel: str, stored: int, in_flight: int) -> Storage:
+        if self.topology.compute_device == "cpu":
+            return Storage(hbm=0, ddr=stored + in_flight)
+        if kernel in ("fused", "dense"):
+            return Storage(hbm=stored + in_flight, ddr=0)
+        return Storage(hbm=in_flight + int(UVM_CACHING_RATIO * stored) * (kernel != "fused_uvm"), ddr=stored)
+
+
+def device_bytes(storage: Storage, topology: Topology) -> int:
+    """The part that lies in the memory of the rank's own device."""
+    return storage.ddr if topology.compute_device == "cpu" else storage.hbm
