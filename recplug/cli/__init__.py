@@ -5,11 +5,13 @@ import sys
 import typer
 
 from recplug.cli.bench import bench
+from recplug.cli.plan import plan
 from recplug.cli.train import train
 from recplug.jobs.errors import EXPLAINED_ERRORS
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command()(train)
+app.command()(plan)
 app.command()(bench)
 
 

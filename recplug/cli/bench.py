@@ -8,10 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
-from rich import box
-from rich.table import Table
 
-from recplug.cli.console import console
+from recplug.cli.console import console, new_table, print_table
+from recplug.cli.options import Nproc, check_out_file
 from recplug.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -28,9 +27,7 @@ class Section(StrEnum):
 
 def bench(
     only: Annotated[list[Section] | None, typer.Option(help="Runs this section alone. Repeatable.")] = None,
-    nproc: Annotated[
-        int | None, typer.Option(metavar="N", min=1, help="Ranks to start. By default one per GPU, or 2 on CPU.")
-    ] = None,
+    nproc: Nproc = None,
     rounds: Annotated[int, typer.Option(min=1, help="Turns that each contender takes.")] = 10,
     tables: Annotated[int, typer.Option(min=1, help="Tables.")] = 26,
     rows: Annotated[int, typer.Option(min=1, help="Rows in a table.")] = 100_000,
@@ -41,8 +38,7 @@ def bench(
     """Time recplug beside stock TorchRec on this hardware. The defaults are the reference workload."""
     if dim % 4 or batch_size * dim % 32:
         raise ConfigError("stock TorchRec needs --dim to be a multiple of 4, and --dim times --batch-size one of 32")
-    if out and (out.is_dir() or not out.parent.is_dir()):
-        raise ConfigError(f"--out {out}: name a file in a folder that exists")
+    check_out_file(out)
 
     from recplug.jobs.bench.run import run_bench
     from recplug.jobs.bench.workload import Workload
@@ -58,10 +54,7 @@ def bench(
 def _print(report: "Report") -> None:
     console.print(f"{report.hardware}; {report.ranks} ranks of {report.threads_per_rank} thread(s)")
     console.print(", ".join(f"{name} {version}" for name, version in report.versions.items()))
-    table = Table("Section", "Contender", box=box.SIMPLE_HEAD, pad_edge=False)
-    for heading in ("Median ms", "p10-p90 ms", "Wire MB"):
-        table.add_column(heading, justify="right")
-    table.add_column("Speed")
+    table = new_table("Section", "Contender", ">Median ms", ">p10-p90 ms", ">Wire MB", "Speed")
     for section, group in groupby(report.results, key=lambda result: result.section):
         results = list(group)
         for result in results:
@@ -80,5 +73,4 @@ def _print(report: "Report") -> None:
                 "\n".join(ratios),
             )
         table.add_section()
-    table.width = console.measure(table, options=console.options.update(max_width=200)).maximum  # never wrapped
-    console.print(table)
+    print_table(table)

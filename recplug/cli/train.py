@@ -8,6 +8,7 @@ import typer
 from rich.table import Table
 
 from recplug.cli.console import console
+from recplug.cli.options import DataPath, JobFile, Nproc, Overrides
 from recplug.cli.progress import progress_bar
 
 if TYPE_CHECKING:
@@ -17,23 +18,14 @@ if TYPE_CHECKING:
 
 
 def train(
-    job_file: Annotated[
-        Path | None, typer.Argument(metavar="JOB", help="A job config. Without one, a job on synthetic clicks runs.")
-    ] = None,
-    data: Annotated[
-        Path | None, typer.Option(metavar="PATH", help="The file or folder to read, in place of data.path.")
-    ] = None,
-    nproc: Annotated[
-        int | None, typer.Option(metavar="N", min=1, help="Ranks to start. By default one per GPU, or 2 on CPU.")
-    ] = None,
+    job_file: JobFile = None,
+    data: DataPath = None,
+    nproc: Nproc = None,
     out: Annotated[
         Path | None,
         typer.Option(metavar="DIR", help="Where summary.json and TensorBoard logs go. By default new, under runs/."),
     ] = None,
-    overrides: Annotated[
-        list[str] | None,
-        typer.Option("--set", metavar="KEY=VALUE", help="Changes a key of the job, as in train.epochs=2. Repeatable."),
-    ] = None,
+    overrides: Overrides = None,
 ) -> None:
     """Train and evaluate a DLRM. Starts its own ranks, or is one rank under torchrun or torchx."""
     from recplug.jobs.config import DEFAULT_JOB, load_job
@@ -41,6 +33,7 @@ def train(
 
     job_file = job_file or DEFAULT_JOB
     job = load_job(job_file, overrides or (), data)
+    job.check_trainable()
     dataset = load_dataset(job.data)
     job.sharding.check_patterns(dataset.table_rows)
 

@@ -3,10 +3,10 @@
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import yaml
-from pydantic import Field, PositiveInt, model_validator
+from pydantic import Field, PositiveInt, field_validator, model_validator
 
 from recplug.config import Optimizer, ShardingConfig
 from recplug.errors import ConfigError
@@ -23,7 +23,14 @@ class Data(Section):
     eval_fraction: float = Field(default=0.2, gt=0, lt=1)
     samples: PositiveInt = 200_000
     positive_rating: float | None = None
-    hash_rows: int = Field(default=100_000, gt=0, lt=2**31)
+    hash_rows: tuple[Annotated[int, Field(gt=0, lt=2**31)], ...] = (100_000,)
+
+    @field_validator("hash_rows", mode="before")
+    @classmethod
+    def _one_size_or_all(cls, sizes: Any) -> Any:
+        if isinstance(sizes, list | tuple) and len(sizes) not in (1, 26):
+            raise ValueError(f"give one size for all tables, or 26 sizes, not {len(sizes)}")
+        return sizes if isinstance(sizes, list | tuple) else (sizes,)
 
     @model_validator(mode="after")
     def _keys_fit_source(self) -> Self:
@@ -35,10 +42,23 @@ class Data(Section):
         return self
 
 
+class TableShape(Section):
+    rows: PositiveInt
+    dim: PositiveInt | None = None
+
+
 class Model(Section):
     embedding_dim: PositiveInt = 32
     dense_layers: tuple[PositiveInt, ...] = (64,)
     over_layers: tuple[PositiveInt, ...] = Field(default=(64,), min_length=1)
+    tables: dict[str, TableShape] = Field(default_factory=dict)
+
+    @field_validator("tables")
+    @classmethod
+    def _module_names(cls, tables: dict[str, TableShape]) -> dict[str, TableShape]:
+        if bad := [name for name in tables if not name or "." in name]:
+            raise ValueError(f"torch takes no table name that is empty or has a dot, as {bad[0]!r}")
+        return tables
 
 
 class DenseOptimizer(Section):
@@ -81,11 +101,19 @@ class Job(Section):
             raise ValueError(f"metrics.window must be at least train.batch_size, which is {self.train.batch_size}")
         return self
 
-    @property
-    def sharding_with_optimizer(self) -> ShardingConfig:
-        """The sharding config, in which tables without an optimizer of their own get that of the dense layers."""
+    def check_trainable(self) -> None:
+        if self.model.tables:
+            raise ConfigError(
+                "model.tables is for `recplug plan` only; a job that trains takes its tables from its data"
+            )
+
+    def sharding_for(self, world_size: int) -> ShardingConfig:
+        """The sharding config, with the dense layers' optimizer and the job's batch size where it has none."""
         optimizer = self.sharding.optimizer or Optimizer.model_validate(self.train.optimizer.model_dump())
-        return self.sharding.model_copy(update={"optimizer": optimizer})
+        cluster = self.sharding.cluster
+        if "batch_size_per_rank" not in cluster.model_fields_set:
+            cluster = cluster.model_copy(update={"batch_size_per_rank": -(-self.train.batch_size // world_size)})
+        return self.sharding.model_copy(update={"optimizer": optimizer, "cluster": cluster})
 
 
 def load_job(

@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed._shard.sharded_tensor import ShardedTensor
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig
@@ -42,7 +43,7 @@ class ClickModel(nn.Module):
 def build_model(job: Job, dataset: Dataset) -> DistributedModelParallel:
     """The sharded model, whose initial weights follow from the seed alone, whatever the plan and world size."""
     torch.manual_seed(job.train.seed)
-    model = recplug.shard(ClickModel(job.model, dataset), job.sharding_with_optimizer)
+    model = recplug.shard(ClickModel(job.model, dataset), job.sharding_for(dist.get_world_size()))
     state = model.state_dict()
     for number, name in enumerate(dataset.table_rows):
         table = state[f"dlrm.sparse_arch.embedding_bag_collection.embedding_bags.{name}.weight"]

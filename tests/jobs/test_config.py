@@ -51,9 +51,9 @@ def test_an_override_leaves_an_alias_alone(tmp_path):
 
 def test_tables_default_to_the_dense_optimizer():
     job = load_job(overrides=["sharding.optimizer=null", "train.optimizer={name: sgd, lr: 0.5}"])
-    optimizer = job.sharding_with_optimizer.optimizer
+    optimizer = job.sharding_for(2).optimizer
     assert (optimizer.name, optimizer.lr) == ("sgd", 0.5)
-    assert load_job().sharding_with_optimizer.optimizer.name == "rowwise_adagrad"
+    assert load_job().sharding_for(2).optimizer.name == "rowwise_adagrad"
 
 
 def test_a_dumped_job_loads_again():

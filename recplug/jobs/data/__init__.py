@@ -4,10 +4,15 @@ import numpy as np
 
 from recplug.errors import ConfigError, InputError
 from recplug.jobs.config import Data
-from recplug.jobs.data.criteo import read_criteo
+from recplug.jobs.data.criteo import criteo_tables, read_criteo
 from recplug.jobs.data.ratings import read_ratings
 from recplug.jobs.data.samples import Dataset
 from recplug.jobs.data.synthetic import make_clicks
+
+
+def table_rows(config: Data) -> dict[str, int]:
+    """Criteo's sizes are in the config, so its log, which may be a terabyte, is not read."""
+    return criteo_tables(config.hash_rows) if config.source == "criteo" else load_dataset(config).table_rows
 
 
 def load_dataset(config: Data) -> Dataset:

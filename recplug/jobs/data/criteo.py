@@ -1,5 +1,7 @@
 """Criteo's click logs: a label, 13 counts and 26 ids a row, oldest first."""
 
+from collections.abc import Sequence
+from itertools import cycle
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +14,13 @@ _COUNTS = [f"I{number}" for number in range(1, 14)]
 _IDS = [f"C{number}" for number in range(1, 27)]
 
 
-def read_criteo(path: Path, hash_rows: int) -> Dataset:
+def criteo_tables(hash_rows: Sequence[int]) -> dict[str, int]:
+    """`hash_rows` has one size for all tables, or one for each."""
+    return dict(zip(_IDS, cycle(hash_rows)))
+
+
+def read_criteo(path: Path, hash_rows: Sequence[int]) -> Dataset:
+    tables = criteo_tables(hash_rows)
     file = DelimitedFile(path, separators=("\t", ","))
     labels, dense = [], []
     ids: dict[str, list[np.ndarray]] = {name: [] for name in _IDS}
@@ -24,9 +32,9 @@ def read_criteo(path: Path, hash_rows: int) -> Dataset:
         dense.append((np.sign(counts) * np.log1p(np.abs(counts))).astype(np.float32))
         for name in _IDS:
             # An empty cell hashes to a row like any other id: that a value is missing is itself a signal.
-            ids[name].append(hash_ids(rows.cells[name], hash_rows))
+            ids[name].append(hash_ids(rows.cells[name], tables[name]))
 
     sparse = {name: Bags(np.concatenate(ids.pop(name))) for name in _IDS}
     samples = Samples(np.concatenate(labels), np.concatenate(dense), sparse)
     description = f"{len(samples):,} Criteo rows from {path}"
-    return Dataset(samples, dict.fromkeys(_IDS, hash_rows), description, file.notes)
+    return Dataset(samples, tables, description, file.notes)

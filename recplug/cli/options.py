@@ -1,0 +1,28 @@
+"""The arguments that several commands take."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from recplug.errors import ConfigError
+
+JobFile = Annotated[
+    Path | None, typer.Argument(metavar="JOB", help="A job config. Without one, the job on synthetic clicks is used.")
+]
+DataPath = Annotated[
+    Path | None, typer.Option(metavar="PATH", help="The file or folder to read, in place of data.path.")
+]
+Nproc = Annotated[
+    int | None, typer.Option(metavar="N", min=1, help="Ranks to start. By default one per GPU, or 2 on CPU.")
+]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Changes a key of the job, as in train.epochs=2. Repeatable."),
+]
+
+
+def check_out_file(out: Path | None) -> None:
+    """Before the work, so that its result is not lost."""
+    if out and (out.is_dir() or not out.parent.is_dir()):
+        raise ConfigError(f"--out {out}: name a file in a folder that exists")

@@ -1,0 +1,88 @@
+"""A plan as people read it, and as a config that gives it again."""
+
+import glob
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from recplug.arrays import Ints
+from recplug.config import ShardingConfig
+from recplug.embedding.index_types import IndexType
+from recplug.embedding.resolve import resolve
+from recplug.embedding.sharder import sharders
+from recplug.embedding.tables import Table
+from recplug.planning.modules import shardable_modules
+from recplug.planning.planner import plan_for, ranks_for
+from recplug.planning.traffic import wire_bytes
+
+
+@dataclass(frozen=True)
+class PlannedTable:
+    table: Table
+    compute_kernel: str
+    index_type: IndexType
+    placed_by: str  # "config", "planner", or "both" where the config gives the sharding but not the ranks
+    memory_bytes: Ints  # by rank: weights and optimizer state
+    wire_bytes: Ints  # by rank, in a training step
+
+    @property
+    def ranks(self) -> list[int]:
+        return [shard.rank for shard in self.table.shards if shard.rank is not None]
+
+
+@dataclass(frozen=True)
+class PlanReport:
+    config: ShardingConfig
+    hosts: int
+    tables: list[PlannedTable]
+
+    @property
+    def memory_bytes(self) -> Ints:
+        return np.sum([each.memory_bytes for each in self.tables], axis=0)
+
+    @property
+    def wire_bytes(self) -> Ints:
+        return np.sum([each.wire_bytes for each in self.tables], axis=0)
+
+    def as_config(self) -> dict[str, Any]:
+        """The config, with an entry that places each table."""
+        block = self.config.model_dump(mode="json", exclude_defaults=True)
+        block["cluster"] = block.get("cluster", {}) | {"hosts": self.hosts}
+        block["tables"] = {}
+        for each in self.tables:
+            name, sharding = each.table.name, each.table.sharding
+            entry = {"sharding": sharding} | self.config.table(name).model_dump(mode="json", exclude_defaults=True)
+            if sharding == "table_wise":
+                entry["rank"] = each.ranks[0]
+            elif sharding not in ("row_wise", "data_parallel"):
+                entry["ranks"] = each.ranks
+            if sharding != "data_parallel" and each.compute_kernel != "fused":
+                entry["compute_kernel"] = each.compute_kernel
+            block["tables"][glob.escape(name)] = entry
+        return block
+
+
+def report_plan(model: nn.Module, config: ShardingConfig, samples: Ints, device_type: str) -> PlanReport:
+    """Plans for a rank for each entry of `samples`, and covers the tables that recplug shards."""
+    plan = plan_for(model, config, len(samples), torch.device(device_type))
+    planned = []
+    for module in shardable_modules(model, sharders(config)):
+        if not module.ours:
+            continue
+        placements = plan.plan[module.path]
+        resolved = resolve(module.module, placements, config, None, device_type)
+        sent = wire_bytes(list(resolved.tables.values()), config, samples)
+        for name, table in resolved.tables.items():
+            load, memory = module.load(name, config), np.zeros_like(samples)
+            for shard in table.shards:
+                holders = slice(None) if shard.rank is None else shard.rank
+                memory[holders] += load.stored_bytes(shard.rows, shard.width, table.replicated)
+            entry = config.table(name)
+            whole = entry.placed_ranks or entry.sharding in ("row_wise", "data_parallel")
+            placed_by = "config" if whole else "both" if entry.sharding else "planner"
+            kernel, index_type = placements[name].compute_kernel, resolved.index_types[name]
+            planned.append(PlannedTable(table, kernel, index_type, placed_by, memory, sent[name]))
+    return PlanReport(config, ranks_for(config.cluster, len(samples)).hosts, planned)

@@ -1,0 +1,48 @@
+"""The bytes of embeddings and gradients that a plan will send, by arithmetic alone."""
+
+from collections import defaultdict
+
+import numpy as np
+
+from recplug.arrays import Ints
+from recplug.config import ShardingConfig
+from recplug.embedding.layout import alignments_of
+from recplug.embedding.tables import Table
+
+
+def wire_bytes(tables: list[Table], config: ShardingConfig, samples: Ints) -> dict[str, Ints]:
+    """For each table of a collection, what each rank sends to others in a training step. `samples` is by rank.
+
+    It is exact for pooled tables. For sequences it expects `pooling_factor` ids a sample, spread evenly over the rows.
+    """
+    everyone, alignments = np.arange(len(samples)), alignments_of(tables)
+    sent_by_table = {}
+    for table in tables:
+        sent = np.zeros_like(samples)
+        teams = defaultdict(list)
+        for shard in () if table.replicated else table.shards:
+            teams[shard.column].append(shard)
+        for team in teams.values():
+            owners, width = np.array([shard.rank for shard in team]), team[0].width
+            rows = np.tile(samples, (len(team), 1))  # by shard and asking rank
+            if not table.pooled:
+                shares = np.array([shard.rows / table.rows for shard in team])[:, None]
+                rows = np.rint(rows * shares * (config.table(table.name).pooling_factor or 1)).astype(np.int64)
+            senders = np.tile(owners[:, None], len(samples))
+            if table.two_level:
+                relays = owners[everyone % len(owners)]
+                _add(sent, senders, relays, 4 * width * rows, 4 * width * rows)
+                senders, rows = relays[None], rows[:1]
+            forward, backward = (
+                -(-rows * wire.row_bytes(width) // alignment) * alignment
+                for wire, alignment in zip((table.forward, table.backward), alignments, strict=True)
+            )
+            _add(sent, senders, everyone, forward, backward)
+        sent_by_table[table.name] = len(table.features) * sent
+    return sent_by_table
+
+
+def _add(sent: Ints, senders: Ints, receivers: Ints, forward: Ints, backward: Ints) -> None:
+    remote = senders != receivers
+    np.add.at(sent, senders[remote], forward[remote])
+    np.add.at(sent, np.broadcast_to(receivers, remote.shape)[remote], backward[remote])
