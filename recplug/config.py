@@ -60,6 +60,7 @@ class Table(Section):
     ranks: tuple[NonNegativeInt, ...] | None = Field(default=None, min_length=1)
     compute_kernel: Literal["fused", "fused_uvm", "fused_uvm_caching"] | None = None
     comm: TableComm = TableComm()
+    dedup: bool | None = None
     pooling_factor: float | None = Field(default=None, gt=0)
 
     @field_validator("sharding", mode="before")
@@ -100,6 +101,7 @@ class ShardingConfig(Section):
 
     comm: Comm = Comm()
     indices: Literal["auto", "int32", "int64"] = "auto"
+    dedup: bool = False
     subwarp: Literal["auto", "always", "never"] = "auto"
     optimizer: Optimizer | None = None
     cluster: Cluster = Cluster()
@@ -116,6 +118,10 @@ class ShardingConfig(Section):
 
     def comm_of(self, name: str) -> Comm:
         return self.comm.model_copy(update=self.table(name).comm.model_dump(exclude_none=True))
+
+    def dedup_of(self, name: str) -> bool:
+        own = self.table(name).dedup
+        return self.dedup if own is None else own
 
     def check_patterns(self, table_names: Iterable[str]) -> None:
         """Refuses an entry of `tables` that has no effect on a model with these tables."""

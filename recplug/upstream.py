@@ -1,4 +1,4 @@
-"""Every private name of TorchRec, FBGEMM and torch that recplug touches. tests/test_upstream.py checks them."""
+"""Every private attribute of TorchRec and FBGEMM that recplug touches. tests/test_upstream.py checks them."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

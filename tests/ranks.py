@@ -20,7 +20,7 @@ def _serve(rank, world_size, backend, store, pipe):
     import torch.distributed as dist
 
     torch.set_num_threads(1)
-    os.environ["LOCAL_WORLD_SIZE"] = str(world_size)
+    os.environ.update(LOCAL_WORLD_SIZE=str(world_size), LOCAL_RANK=str(rank))
     timeout = datetime.timedelta(seconds=TIMEOUT_SECONDS)
     if backend == "nccl":
         torch.cuda.set_device(rank)

@@ -17,8 +17,8 @@ from recplug import upstream
 from tests.embedding.twins import T, collection
 from tests.ranks import on_ranks
 
-# An attribute of another object, apart from those of named tuples, and from torch's module paths.
-PRIVATE = r"\b(?!self\b|cls\b|distributed\b|fx\b)\w+\._(?!_|replace|asdict|fields)\w+"
+# An attribute of another object, apart from those of named tuples, and from torch's own modules.
+PRIVATE = r"\b(?!self\b|cls\b|distributed\b|fx\b|cuda\b)\w+\._(?!_|replace|asdict|fields)\w+"
 
 
 def test_every_binding_of_the_default_sharders_is_listed():

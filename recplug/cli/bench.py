@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from recplug.cli.console import console, new_table, print_table
-from recplug.cli.options import Nproc, check_out_file
+from recplug.cli.options import Nproc, Overrides, check_out_file
 from recplug.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -23,29 +23,56 @@ class Section(StrEnum):
     twa = "twa"
     embedding = "embedding"
     weighted = "weighted"
+    dlrm = "dlrm"
+
+
+class Ids(StrEnum):
+    zipf = "zipf"
+    distinct = "distinct"
 
 
 def bench(
+    job_file: Annotated[
+        Path | None, typer.Argument(metavar="JOB", help="A job config, whose model, data and sharding are timed.")
+    ] = None,
+    data: Annotated[
+        Path | None, typer.Option(metavar="PATH", help="The job's data. Without a job, a Criteo log to take ids from.")
+    ] = None,
     only: Annotated[list[Section] | None, typer.Option(help="Runs this section alone. Repeatable.")] = None,
+    without: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Leaves out a contender, such as 'stock mx4'. Repeatable.")
+    ] = None,
     nproc: Nproc = None,
-    rounds: Annotated[int, typer.Option(min=1, help="Turns that each contender takes.")] = 10,
-    tables: Annotated[int, typer.Option(min=1, help="Tables.")] = 26,
-    rows: Annotated[int, typer.Option(min=1, help="Rows in a table.")] = 100_000,
-    dim: Annotated[int, typer.Option(min=4, help="Columns in a table.")] = 128,
-    batch_size: Annotated[int, typer.Option(min=1, help="Samples on a rank in a step.")] = 2048,
+    rounds: Annotated[int, typer.Option(min=1, help="Turns that each contender takes.")] = 5,
+    tables: Annotated[int | None, typer.Option(min=1, help="Tables, in place of 26.")] = None,
+    rows: Annotated[int | None, typer.Option(min=1, help="Rows in a table, in place of 100,000.")] = None,
+    dim: Annotated[int | None, typer.Option(min=1, help="Columns in a table, in place of 128.")] = None,
+    batch_size: Annotated[int | None, typer.Option(min=1, help="Samples on a rank, in place of 2,048.")] = None,
+    ids: Annotated[Ids | None, typer.Option(help="How ids are drawn, in place of zipf.")] = None,
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="Also writes the results as JSON.")] = None,
+    overrides: Overrides = None,
 ) -> None:
-    """Time recplug beside stock TorchRec on this hardware. The defaults are the reference workload."""
-    if dim % 4 or batch_size * dim % 32:
-        raise ConfigError("stock TorchRec needs --dim to be a multiple of 4, and --dim times --batch-size one of 32")
+    """Time recplug beside stock TorchRec on this hardware. Without a job, it runs the reference workload."""
+    shape = {"tables": tables, "rows": rows, "dim": dim, "batch_size": batch_size, "ids": ids and ids.value}
+    given = {name: value for name, value in shape.items() if value is not None}
+    if job_file and given:
+        raise ConfigError(
+            f"--{next(iter(given)).replace('_', '-')} is for the reference workload; change a job by --set"
+        )
+    if overrides and not job_file:
+        raise ConfigError("--set changes a job, and none is given")
+    if data and (tables or ids):
+        raise ConfigError("--data gives the tables and their ids; leave out --tables and --ids")
     check_out_file(out)
 
     from recplug.jobs.bench.run import run_bench
-    from recplug.jobs.bench.workload import Workload
+    from recplug.jobs.bench.source import Reference
+    from recplug.jobs.config import load_job
     from recplug.jobs.ranks import run_on_ranks
 
+    source = load_job(job_file, overrides or (), data) if job_file else Reference(data=data, **given)  # type: ignore[arg-type]
     sections = [section.value for section in Section if not only or section in only]
-    if report := run_on_ranks(run_bench, (sections, Workload(tables, rows, dim, batch_size), rounds), nproc):
+    if report := run_on_ranks(run_bench, (sections, source, without or (), rounds), nproc):
         _print(report)
         if out:
             out.write_text(json.dumps(asdict(report), indent=2) + "\n")
@@ -54,7 +81,8 @@ def bench(
 def _print(report: "Report") -> None:
     console.print(f"{report.hardware}; {report.ranks} ranks of {report.threads_per_rank} thread(s)")
     console.print(", ".join(f"{name} {version}" for name, version in report.versions.items()))
-    table = new_table("Section", "Contender", ">Median ms", ">p10-p90 ms", ">Wire MB", "Speed")
+    console.print(", ".join(f"{name}: {value}" for name, value in report.workload.items()))
+    table = new_table("Section", "Contender", ">Median ms", ">p10-p90 ms", ">Wire MB", ">Link MB", ">Peak MB", "Speed")
     for section, group in groupby(report.results, key=lambda result: result.section):
         results = list(group)
         for result in results:
@@ -64,13 +92,14 @@ def _print(report: "Report") -> None:
                 for other in results
                 if other.baseline and not result.baseline
             ]
+            sizes = result.wire_bytes, result.link_bytes, result.peak_bytes
             table.add_row(
                 section if result is results[0] else "",
                 result.name,
                 f"{timing.median_ms:.2f}",
                 f"{timing.p10_ms:.2f}-{timing.p90_ms:.2f}",
-                "" if result.wire_bytes is None else f"{result.wire_bytes / 1e6:.2f}",
-                "\n".join(ratios),
+                *("" if size is None else f"{size / 1e6:.2f}" for size in sizes),
+                ", ".join(ratios),
             )
         table.add_section()
     print_table(table)

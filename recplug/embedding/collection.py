@@ -119,6 +119,7 @@ class Collection(ShardedEmbeddingModule):
             index_type = self.resolved.index_types[table.name]
             lines.append(
                 f"{table.name}: {table.sharding}, {table.forward.name} forward, {table.backward.name} backward, "
+                f"{'dedup, ' if table.dedup else ''}"
                 f"{index_type.name} ({index_type.reason}), {table.kernel.name} kernel ({table.kernel.reason})"
             )
         return "\n".join(lines)
@@ -134,8 +135,8 @@ class Collection(ShardedEmbeddingModule):
             except InputError as error:  # this rank still takes part, so that the others hear of it
                 batch, problem = Batch.empty(len(self.layout.outputs), self._weighted, self.ids.device), error
         with record_function("recplug.send_ids"):
-            bags, ctx.request = self._requester.prepare(self._to_look_up(ctx, batch))
-            header = self.ids.start(bags, self._requester.run_of_link, problem)
+            outgoing, ctx.request = self._requester.prepare(self._to_look_up(ctx, batch))
+            header = self.ids.start(outgoing, problem)
         return KJTListSplitsAwaitable([header], ctx)
 
     def prefetch(self, dist_input: KJTList, forward_stream: torch.Stream | None = None, ctx: Any = None) -> None:

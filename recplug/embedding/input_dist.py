@@ -40,14 +40,24 @@ class _Links:
         self.id_words = id_words[self.slots]
         self.remote = (peers != rank).astype(np.int64)
         self.peer_bounds = np.searchsorted(peers, np.arange(world_size + 1))
-        # Each peer's header: the sender's status, then two counts for each link.
+        # Each peer's header: the sender's status, then three counts for each link.
         fields = len(_Status._fields)
-        self.header_splits = (fields + 2 * np.diff(self.peer_bounds)).tolist()
-        self.status_at = (2 * self.peer_bounds[:-1] + fields * np.arange(world_size))[:, None] + np.arange(fields)
-        self.counts_at = 2 * np.arange(len(links)) + fields * (peers + 1)
+        self.header_splits = (fields + 3 * np.diff(self.peer_bounds)).tolist()
+        self.status_at = (3 * self.peer_bounds[:-1] + fields * np.arange(world_size))[:, None] + np.arange(fields)
+        self.counts_at = 3 * np.arange(len(links)) + fields * (peers + 1)
 
     def splits(self, sizes: Ints) -> list[int]:
         return sums_between(sizes, self.peer_bounds).tolist()
+
+
+class Outgoing(NamedTuple):
+    """The bags that a rank sends. The arrays have an entry for each outgoing link."""
+
+    bags: Bags
+    runs: Ints
+    # What the link would carry without dedup.
+    plain_bag_counts: Ints
+    plain_id_counts: Ints
 
 
 @dataclass(frozen=True)
@@ -59,6 +69,7 @@ class Arrival:
     bag_counts: Ints
     id_counts: Ints
     starts: Ints  # in words
+    plain_bag_counts: Ints
 
 
 class InputDist:
@@ -82,9 +93,9 @@ class InputDist:
         self.int64_id_bytes = 0
         self._has_wide_ids = bool((id_words == 2).any())
 
-    def start(self, bags: Bags, run_of_link: Ints, problem: InputError | None) -> "_Header":
-        """Sends one run of `bags` along each outgoing link. If any rank has a problem, all ranks raise it."""
-        links = self.outgoing
+    def start(self, outgoing: Outgoing, problem: InputError | None) -> "_Header":
+        """Sends one run of bags along each outgoing link. If any rank has a problem, all ranks raise it."""
+        links, (bags, run_of_link, plain_bag_counts, plain_id_counts) = self.outgoing, outgoing
         bag_counts, id_counts = bags.bag_counts[run_of_link], bags.id_counts[run_of_link]
         first_ids = starts_of(bags.id_counts)[run_of_link]
 
@@ -110,9 +121,10 @@ class InputDist:
         )
         header[links.counts_at] = bag_counts
         header[links.counts_at + 1] = id_counts
+        header[links.counts_at + 2] = plain_bag_counts
         sizes = counts[:, 0] + counts[:, 1]
         self.id_bytes += 4 * int(sizes @ links.remote)
-        self.int64_id_bytes += int((4 * counts[:, 0] + 8 * id_counts) @ links.remote)
+        self.int64_id_bytes += int((4 * self.length_words * plain_bag_counts + 8 * plain_id_counts) @ links.remote)
         messages = [(words, links.splits(sizes))]
         if weights is not None:
             messages.append((weights, links.splits(id_counts)))
@@ -153,7 +165,9 @@ class _Header(Awaitable):
             Message(sent, splits, links.splits(received), group)
             for (sent, splits), received in zip(self._messages, (sizes, id_counts), strict=False)
         ]
-        return _Payload(self._owner, status, messages, bag_counts, id_counts, starts_of(sizes))
+        return _Payload(
+            self._owner, status, messages, bag_counts, id_counts, starts_of(sizes), header[links.counts_at + 2]
+        )
 
 
 class _Payload(Awaitable):

@@ -51,7 +51,7 @@ class OutputDist:
         sources, rows = [outputs[index] for index in self._direct], lookups.rows
         if to_relays:
             counts = rows.counts[relayed]
-            sums = Rows(counts, starts_of(counts))
+            sums = Rows(counts, starts_of(counts), rows.plain_counts[relayed])
             sources += (
                 self.exchanges[1]
                 .start(
@@ -62,7 +62,11 @@ class OutputDist:
                 )
                 .wait()
             )
-            rows = Rows(np.concatenate([rows.counts, sums.counts]), np.concatenate([rows.first, sums.first]))
+            rows = Rows(
+                np.concatenate([rows.counts, sums.counts]),
+                np.concatenate([rows.first, sums.first]),
+                np.concatenate([rows.plain_counts, sums.plain_counts]),
+            )
         layout, heights = self._layout, request.result_rows.tolist()
         widths = [layout.width] if layout.pooled else [output.table.dim for output in layout.outputs]
         flight = self.exchanges[0].start(

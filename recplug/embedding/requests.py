@@ -2,10 +2,13 @@
 
 import numpy as np
 import torch
+from torch.profiler import record_function
 
 from recplug.arrays import Ints, ints, starts_of
 from recplug.embedding import segments
-from recplug.embedding.bags import Bags, Batch
+from recplug.embedding.bags import Batch
+from recplug.embedding.dedup import deduplicate
+from recplug.embedding.input_dist import Outgoing
 from recplug.embedding.layout import Layout
 from recplug.embedding.means import divide_weights
 from recplug.embedding.output_dist import Request
@@ -19,29 +22,40 @@ class Requester:
         self._pooled = layout.pooled
         self._splitter = RowSplitter(layout.outputs, device)
         slots = [layout.slots[link.slot] for link in layout.outgoing(rank)]
-        self.run_of_link = ints(self._splitter.run_of(slot) for slot in slots)
+        self._run_of_link = ints(self._splitter.run_of(slot) for slot in slots)
         self._output_of_link = ints(slot.output for slot in slots)
+        self._dedup = ints(output.table.dedup for output in layout.outputs)
         self._weighted_means = ints(output.table.mean and weighted for output in layout.outputs)
         # A shard sees only its part of a bag, so it sums, and the asker divides.
         self._divided = np.array([slot.table.mean and slot.table.row_split and not weighted for slot in slots])
 
-    def prepare(self, batch: Batch) -> tuple[Bags, Request]:
-        """The bags have the runs that `run_of_link` names."""
+    def prepare(self, batch: Batch) -> tuple[Outgoing, Request]:
+        whole = batch.bags
+        if self._dedup.any():
+            with record_function("recplug.dedup"):
+                batch = deduplicate(batch, self._dedup)
+        distinct = batch.bags
         if self._splitter.needed and not self._pooled:
             batch = self._splitter.split_ids(batch)
         bags = batch.bags
         # Every shard of a pooled table answers each bag, and a shard of a sequence table only its own.
-        runs = self._output_of_link if self._pooled else self.run_of_link
-        request = Request(self._rows(batch, runs), batch.result_rows)
+        rows = self._rows(batch, self._output_of_link if self._pooled else self._run_of_link)
         if self._weighted_means.any():
             bags = divide_weights(bags, self._weighted_means)
         if self._splitter.needed and self._pooled:
             bags = self._splitter.split_bags(bags)
-        return bags, request
+
+        plain_bags, plain_ids = rows.counts, bags.id_counts[self._run_of_link]
+        if distinct is not whole:  # exact, except that the copies of ids count as spread evenly over row-wise shards
+            outputs = self._output_of_link
+            plain_bags = plain_bags * whole.bag_counts[outputs] // np.maximum(distinct.bag_counts[outputs], 1)
+            plain_ids = plain_ids * whole.id_counts[outputs] // np.maximum(distinct.id_counts[outputs], 1)
+        outgoing = Outgoing(bags, self._run_of_link, plain_bags, plain_ids)
+        return outgoing, Request(rows._replace(plain_counts=plain_bags), batch.result_rows)
 
     def _rows(self, batch: Batch, runs: Ints) -> Rows:
         bags = batch.bags
-        rows = Rows(bags.bag_counts[runs], np.zeros_like(runs))
+        rows = Rows.of(bags.bag_counts[runs], np.zeros_like(runs))
         mapped, divided = batch.mapped[self._output_of_link], self._divided
         if not (mapped.any() or divided.any()):
             return rows

@@ -13,9 +13,9 @@ class WireStats:
     """The bytes that one rank has sent to the others since its model was sharded."""
 
     wire_bytes: int  # embeddings and their gradients
-    fp32_wire_bytes: int  # what they would have taken in fp32
+    fp32_wire_bytes: int  # what they would have taken in fp32, without dedup
     id_bytes: int  # ids and bag lengths
-    int64_id_bytes: int  # what they would have taken with int64 ids
+    int64_id_bytes: int  # what they would have taken with int64 ids, without dedup
 
 
 def wire_stats(model: nn.Module) -> WireStats:

@@ -45,6 +45,7 @@ class Table:
     forward: WireFormat
     backward: WireFormat
     fused_params: Mapping[str, Any]
+    dedup: bool
     kernel: Kernel
     frozen: bool
     gradient_scale: float  # see optimizers.padding_correction
@@ -144,6 +145,7 @@ def describe_table(info: EmbeddingShardingInfo, config: ShardingConfig, device_t
         forward=forward,
         backward=backward,
         fused_params=fused_params,
+        dedup=config.dedup_of(table.name),
         kernel=kernel,
         frozen=frozen,
         gradient_scale=gradient_scale,

@@ -153,4 +153,6 @@ def arrange(tbes: Sequence[Tbe], arrival: Arrival) -> Lookups:
         given, first_rows[tbe.links] = tbe.arrange(arrival)
         inputs.append(given)
     learned = arrival.weights is not None and arrival.weights.requires_grad
-    return Lookups(inputs, Rows(arrival.bag_counts, first_rows), arrival.weights if learned else None)
+    return Lookups(
+        inputs, Rows(arrival.bag_counts, first_rows, arrival.plain_bag_counts), arrival.weights if learned else None
+    )

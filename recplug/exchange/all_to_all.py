@@ -89,7 +89,9 @@ class Flight:
             )
         self._pending = transfer, wire, work
         exchange.wire_bytes += transfer.send.stop - transfer.send.start
-        exchange.fp32_wire_bytes += (route.target if backward else route.source).fp32_bytes(self._rows[backward].counts)
+        exchange.fp32_wire_bytes += (route.target if backward else route.source).fp32_bytes(
+            self._rows[backward].plain_counts
+        )
 
     def receive(self, backward: bool) -> tuple[torch.Tensor, ...]:
         assert self._pending is not None

@@ -36,15 +36,21 @@ class Rows(NamedTuple):
 
     counts: Ints
     first: Ints  # in the block's matrix
+    plain_counts: Ints  # what the counts would be without dedup
     # Where each block's entries start in the row map. blocks.py explains them.
     maps: Ints | None = None
     divisors: Ints | None = None
     row_map: b.RowMap | None = None
 
+    @classmethod
+    def of(cls, counts: Ints, first: Ints) -> "Rows":
+        return cls(counts, first, counts)
+
     def take(self, blocks: Ints) -> "Rows":
+        rows = Rows(self.counts[blocks], self.first[blocks], self.plain_counts[blocks])
         if self.maps is None or self.divisors is None:
-            return Rows(self.counts[blocks], self.first[blocks])
-        return Rows(self.counts[blocks], self.first[blocks], self.maps[blocks], self.divisors[blocks], self.row_map)
+            return rows
+        return rows._replace(maps=self.maps[blocks], divisors=self.divisors[blocks], row_map=self.row_map)
 
 
 class End:

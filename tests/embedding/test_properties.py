@@ -25,11 +25,11 @@ ERROR = {"fp32": 0, "fp16": 2**-11, "bf16": 2**-8, "mx4": 1 / 5}
 
 
 @st.composite
-def entries(draw, dim, world_size, hosts, shardings, lossy):
+def entries(draw, dim, world_size, hosts, shardings, lossy, dedup):
     sharding, per_host = draw(st.sampled_from(shardings)), world_size // hosts
     blocks = draw(st.sampled_from([count for count in (2, 1, 3) if dim % count == 0]))
     a_host = st.integers(0, hosts - 1).map(lambda host: list(range(host * per_host, (host + 1) * per_host)))
-    entry = {"sharding": sharding}
+    entry = {"sharding": sharding, "dedup": dedup and draw(st.sampled_from([True, True, False]))}
     if draw(st.booleans()):  # or the planner picks the ranks
         if sharding == "table_wise":
             entry["rank"] = draw(st.integers(0, world_size - 1))
@@ -62,13 +62,16 @@ def cases(draw, world_size, hosts, lossy=False, sequence=False):
         )
         for index in range(draw(st.integers(1, 5)))
     )
+    dedup = draw(st.booleans())
     shardings = SEQUENCE_SHARDINGS if sequence else SHARDINGS
     config = {
         "cluster": {"hosts": hosts},
         "indices": draw(st.sampled_from(["auto", "int64"])),
         # A large eps, because Adagrad's first step is the sign of a gradient that may be rounding noise.
         "optimizer": {"name": draw(st.sampled_from(["rowwise_adagrad", "adagrad"])), "lr": 0.1, "eps": 0.01},
-        "tables": {table.name: draw(entries(table.dim, world_size, hosts, shardings, lossy)) for table in tables},
+        "tables": {
+            table.name: draw(entries(table.dim, world_size, hosts, shardings, lossy, dedup)) for table in tables
+        },
     }
     if lossy or draw(st.booleans()):
         config["optimizer"] = {"name": "sgd", "lr": 1.0}
@@ -126,7 +129,9 @@ def _within_the_formats_bounds(case):
         for part, place in local_parts(model.state_dict()[key]):
             slack = 0 if bounds.grad is None else bounds.grad[place]
             assert ((part - expected[place]).abs() <= slack + 1e-5).all()
-    assert case.variable or recplug.wire_stats(model).wire_bytes == predicted
+    sent = recplug.wire_stats(model).wire_bytes
+    if not case.variable:
+        assert sent <= predicted if any(config.dedup_of(table.name) for table in case.tables) else sent == predicted
 
 
 @pytest.mark.parametrize(("world_size", "hosts"), WORLDS)

@@ -25,7 +25,10 @@ def _bytes_allocated_by_a_step(name):
     def step():
         exchange = Exchange(Route(source, target, (4, 4)), dist.group.WORLD, CPU)
         flight = exchange.start(
-            [looked_up], Rows(rows, ints([0, ROWS])), [Matrix(ROWS, 2 * WIDTH, torch.float32)], Rows(rows, ints([0, 0]))
+            [looked_up],
+            Rows.of(rows, ints([0, ROWS])),
+            [Matrix(ROWS, 2 * WIDTH, torch.float32)],
+            Rows.of(rows, ints([0, 0])),
         )
         return torch.autograd.grad(flight.wait(), looked_up, gradient)
 

@@ -15,7 +15,7 @@ def test_transfer_by_hand():
     owned = [Block(peer, 0, *place) for peer in (0, 1) for place in [(0, 32, MX4, FP32), (32, 4, FP32, FP32)]]
     asked = [Block(0, 0, 16, 32, MX4, FP32), Block(0, 0, 48, 4, FP32, FP32), Block(1, 0, 0, 16, MX4, MX4)]
     route = Route(End(owned, 0, 2), End(asked, 0, 2), alignments=(4, 4))
-    rows = Rows(ints([2, 2, 3, 3]), ints([0, 0, 2, 2])), Rows(ints([2, 2, 2]), ints([0, 0, 0]))
+    rows = Rows.of(ints([2, 2, 3, 3]), ints([0, 0, 2, 2])), Rows.of(ints([2, 2, 2]), ints([0, 0, 0]))
 
     forward = route.transfer(*rows, backward=False)
     assert forward.send_splits == [0, 52 + 48]  # 3 rows of 17 bytes, rounded up so that the fp32 block is aligned

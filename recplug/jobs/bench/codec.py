@@ -10,7 +10,7 @@ from recplug.jobs.bench.workload import Workload
 
 def bench_codec(workload: Workload, rounds: int, device: torch.device) -> list[Result]:
     # What one of two ranks looks up in a step, in whole groups, which FBGEMM needs.
-    width = -(-workload.tables * workload.dim // 64) * 32
+    width = -(-workload.width // 64) * 32
     values = torch.randn(2 * workload.batch_size, width, device=device)
     steps = {
         "x.clone()": lambda _: values.clone(),

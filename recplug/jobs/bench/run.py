@@ -7,20 +7,23 @@ from dataclasses import dataclass
 from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from recplug.jobs.bench.codec import bench_codec
-from recplug.jobs.bench.embedding import bench_embedding, bench_weighted
+from recplug.jobs.bench.contenders import contender_names
+from recplug.jobs.bench.source import Reference, workload_of
+from recplug.jobs.bench.steps import bench_dlrm, bench_embedding, bench_weighted
 from recplug.jobs.bench.tbe import bench_tbe
 from recplug.jobs.bench.timing import Result
 from recplug.jobs.bench.twa import bench_twa
-from recplug.jobs.bench.workload import Workload
+from recplug.jobs.config import Job
 from recplug.jobs.ranks import rank_device
 
 _ON_ONE_RANK = {"codec": bench_codec, "tbe": bench_tbe, "twa": bench_twa}
-_ON_ALL_RANKS = {"embedding": bench_embedding, "weighted": bench_weighted}
+_ON_ALL_RANKS = {"embedding": bench_embedding, "weighted": bench_weighted, "dlrm": bench_dlrm}
 
 
 @dataclass(frozen=True)
@@ -29,24 +32,28 @@ class Report:
     ranks: int
     threads_per_rank: int
     versions: dict[str, str]
-    workload: Workload
+    workload: dict[str, Any]
     results: list[Result]
     format_version: int = 1
 
 
-def run_bench(sections: Sequence[str], workload: Workload, rounds: int) -> Report:
+def run_bench(sections: Sequence[str], source: Reference | Job, without: Sequence[str], rounds: int) -> Report:
     device = rank_device()
+    workload = workload_of(source, dist.get_world_size())
+    names = contender_names(workload, without)
     results = []
     for section in sections:
         if section in _ON_ALL_RANKS:
-            results += _ON_ALL_RANKS[section](workload, rounds, device)
+            results += _ON_ALL_RANKS[section](names, workload, rounds, device)
         elif dist.get_rank() == 0:
             results += _ON_ONE_RANK[section](workload, rounds, device)
         gc.collect()  # the section's tables
         dist.barrier()
     versions = {name: str(import_module(name).__version__) for name in ("torch", "fbgemm_gpu", "numba")}
     versions |= {name: version(name) for name in ("torchrec", "recplug")}
-    return Report(_hardware(device), dist.get_world_size(), torch.get_num_threads(), versions, workload, results)
+    return Report(
+        _hardware(device), dist.get_world_size(), torch.get_num_threads(), versions, workload.describe(), results
+    )
 
 
 def _hardware(device: torch.device) -> str:

@@ -15,9 +15,12 @@ from recplug.jobs.bench.workload import Workload
 
 def bench_tbe(workload: Workload, rounds: int, device: torch.device) -> list[Result]:
     # What one of two ranks looks up in a step.
-    share = replace(workload, tables=-(-workload.tables // 2), batch_size=2 * workload.batch_size)
-    gradient = torch.randn(share.batch_size, share.tables * share.dim, device=device) / share.batch_size
-    batches = share.batches(0, device)
+    tables = dict(list(workload.dataset.table_rows.items())[::2])
+    share, dim = replace(workload, batch_size=2 * workload.batch_size), workload.model.embedding_dim
+    gradient = torch.randn(share.batch_size, len(tables) * dim, device=device) / share.batch_size
+    batches = [
+        batch.sparse.permute(list(range(0, len(batch.sparse.keys()), 2))) for batch in share.batches(device, rank=0)
+    ]
 
     def step(tbe: Any, inputs: list[tuple[torch.Tensor, torch.Tensor]], count: int) -> None:
         tbe(*inputs[count % len(inputs)]).backward(gradient)
@@ -25,7 +28,7 @@ def bench_tbe(workload: Workload, rounds: int, device: torch.device) -> list[Res
     steps = {}
     for name, dtype in (("int64", torch.int64), ("int32", torch.int32)):
         types = {"embedding_table_index_type": dtype, "embedding_table_offset_type": dtype}
-        shapes = [(share.rows, share.dim)] * share.tables
+        shapes = [(rows, dim) for rows in tables.values()]
         tbe = fused_tbe(shapes, device, **types, **optimizer_params(OPTIMIZER, device.type))
         steps[name] = partial(step, tbe, [(batch.values().to(dtype), batch.offsets().to(dtype)) for batch in batches])
     timings = take_turns(steps, rounds, device)

@@ -26,6 +26,8 @@ class Result:
     timing: Timing
     baseline: bool = False  # whether the others of the section are compared with this one
     wire_bytes: int | None = None  # embeddings and their gradients in one step, over all ranks
+    link_bytes: int | None = None  # all that the network interfaces sent in one step
+    peak_bytes: int | None = None  # the memory that steps add to the model's, on one rank
 
 
 def take_turns(

@@ -1,45 +1,83 @@
 """The tables and batches that every contender gets."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor
 
+from recplug.config import ShardingConfig
+from recplug.jobs.batches import Batch, batches
+from recplug.jobs.config import Model
+from recplug.jobs.data.samples import Bags, Dataset, Samples
+
 _ZIPF_EXPONENT = 1.1
-_BATCHES = 4
+_DENSE_FEATURES = 13
+BATCHES = 4
 
 
 @dataclass(frozen=True)
 class Workload:
-    """The defaults are the reference workload."""
-
-    tables: int = 26
-    rows: int = 100_000
-    dim: int = 128
-    batch_size: int = 2048
-    bag: int = 1
+    dataset: Dataset
+    model: Model
+    batch_size: int  # on a rank
+    sharding: ShardingConfig | None = None  # a job's own, which then is a contender too
     weighted: bool = False
 
+    def describe(self) -> dict[str, Any]:
+        tables = self.dataset.table_rows
+        shape = {"tables": len(tables), "rows": sum(tables.values()), "dim": self.model.embedding_dim}
+        return {"data": self.dataset.description, **shape, "batch_size_per_rank": self.batch_size}
+
     @property
-    def names(self) -> list[str]:
-        return [f"t{index}" for index in range(self.tables)]
+    def width(self) -> int:
+        return len(self.dataset.table_rows) * self.model.embedding_dim
 
     def collection(self) -> EmbeddingBagCollection:
-        configs = [EmbeddingBagConfig(self.rows, self.dim, name, feature_names=[name]) for name in self.names]
-        return EmbeddingBagCollection(configs, self.weighted, device=torch.device("meta"))
+        tables = [
+            EmbeddingBagConfig(rows, self.model.embedding_dim, name) for name, rows in self.dataset.table_rows.items()
+        ]
+        return EmbeddingBagCollection(tables, self.weighted, torch.device("meta"))
 
-    def batches(self, rank: int, device: torch.device) -> list[KeyedJaggedTensor]:
-        generator = np.random.default_rng(rank)
-        odds = np.arange(1, self.rows + 1) ** -_ZIPF_EXPONENT
-        row_of = np.random.default_rng(0).permutation(self.rows)  # popular rows are not neighbours
-        bags = self.tables * self.batch_size
-        ids = row_of[generator.choice(self.rows, (_BATCHES, bags * self.bag), p=odds / odds.sum())]
-        lengths = torch.full((bags,), self.bag, dtype=torch.int32)
-        weights = torch.from_numpy(generator.random(ids.shape[1], np.float32)) if self.weighted else None
-        return [KeyedJaggedTensor(self.names, torch.from_numpy(each), weights, lengths).to(device) for each in ids]
+    def batches(self, device: torch.device, rank: int | None = None) -> list[Batch]:
+        """This rank's few batches, which the steps take in turn. Short data is read again from its start."""
+        rank, ranks = (dist.get_rank(), dist.get_world_size()) if rank is None else (rank, rank + 1)
+        rows = np.arange(BATCHES * ranks * self.batch_size) % len(self.dataset.samples)
+        found = list(islice(batches(self.dataset.samples, rows, ranks * self.batch_size, rank, ranks), BATCHES))
+        if self.weighted:
+            generator = torch.Generator().manual_seed(rank)
+            for batch in found:
+                ids = batch.sparse
+                weights = torch.rand(len(ids.values()), generator=generator)
+                batch.sparse = KeyedJaggedTensor(ids.keys(), ids.values(), weights, ids.lengths())
+        return [batch.to(device) for batch in found]
+
+    def with_weighted_bags(self, length: int) -> "Workload":
+        samples = BATCHES * dist.get_world_size() * self.batch_size
+        return replace(self, dataset=made_up(self.dataset.table_rows, samples, "zipf", length), weighted=True)
 
 
-def fresh(batch: KeyedJaggedTensor) -> KeyedJaggedTensor:
+def made_up(table_rows: dict[str, int], samples: int, ids: str, bag_length: int = 1) -> Dataset:
+    """`ids` is "zipf", or "distinct" for ids that repeat only when a table's rows run out."""
+    generator, sparse = np.random.default_rng(0), {}
+    for name, rows in table_rows.items():
+        in_order = generator.permutation(rows)  # popular rows are not neighbours
+        if ids == "zipf":
+            odds = np.arange(1, rows + 1) ** -_ZIPF_EXPONENT
+            drawn = generator.choice(in_order, samples * bag_length, p=odds / odds.sum())
+        else:
+            drawn = np.resize(in_order, samples * bag_length)
+        sparse[name] = Bags(drawn, None if bag_length == 1 else np.full(samples, bag_length, np.int32))
+    labels = generator.integers(0, 2, samples).astype(np.float32)
+    dense = generator.standard_normal((samples, _DENSE_FEATURES), np.float32)
+    description = f"ids from Zipf({_ZIPF_EXPONENT})" if ids == "zipf" else "ids without repeats"
+    return Dataset(Samples(labels, dense, sparse), table_rows, description)
+
+
+def fresh(batch: Batch) -> Batch:
     """The batch without the offsets that it has cached, as a data loader would give it."""
-    return KeyedJaggedTensor(batch.keys(), batch.values(), batch.weights_or_none(), batch.lengths())
+    ids = batch.sparse
+    return replace(batch, sparse=KeyedJaggedTensor(ids.keys(), ids.values(), ids.weights_or_none(), ids.lengths()))

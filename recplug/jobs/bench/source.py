@@ -1,0 +1,37 @@
+"""From the reference workload's settings, or a job, to a workload."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from recplug.errors import ConfigError
+from recplug.jobs.bench.workload import BATCHES, Workload, made_up
+from recplug.jobs.config import Data, Job, Model
+from recplug.jobs.data import load_dataset
+
+
+@dataclass(frozen=True)
+class Reference:
+    tables: int = 26
+    rows: int = 100_000
+    dim: int = 128
+    batch_size: int = 2048
+    ids: str = "zipf"
+    data: Path | None = None  # a Criteo log, in place of `tables` and `ids`
+
+
+def workload_of(source: Reference | Job, world_size: int) -> Workload:
+    if isinstance(source, Job):
+        source.check_trainable()
+        batch_size = -(-source.train.batch_size // world_size)
+        workload = Workload(load_dataset(source.data), source.model, batch_size, source.sharding_for(world_size))
+    else:
+        if source.data:
+            dataset = load_dataset(Data(source="criteo", path=source.data, hash_rows=(source.rows,)))
+        else:
+            tables = {f"t{index}": source.rows for index in range(source.tables)}
+            dataset = made_up(tables, BATCHES * world_size * source.batch_size, source.ids)
+        model = Model(embedding_dim=source.dim, dense_layers=(256,), over_layers=(256, 64))
+        workload = Workload(dataset, model, source.batch_size)
+    if workload.model.embedding_dim % 4:
+        raise ConfigError(f"stock TorchRec needs a dim that is a multiple of 4, not {workload.model.embedding_dim}")
+    return workload
