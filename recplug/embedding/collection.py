@@ -145,6 +145,8 @@ class Collection(ShardedEmbeddingModule):
 
     def compute(self, ctx: Context, dist_input: KJTList) -> list[torch.Tensor]:
         ctx.lookups = lookups = dist_input[0]
+        if not isinstance(lookups, Lookups):
+            raise ConfigError("recplug's sharders cannot run inside another sharder; use recplug.sharders(config)")
         with record_function("recplug.lookup"):
             return [tbe.look_up(given) for tbe, given in zip(self.tbes, lookups.inputs, strict=True)]
 

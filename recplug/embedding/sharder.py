@@ -77,16 +77,23 @@ class RecplugSequenceSharder(_Sharder, EmbeddingCollectionSharder):
         return list(SEQUENCE_SHARDINGS)
 
 
+class _RowWiseOnCpu(EmbeddingBagCollectionSharder):
+    """A managed-collision table has to be row-wise, which TorchRec runs on CPU but does not offer there."""
+
+    def sharding_types(self, compute_device_type: str) -> list[str]:
+        return list(dict.fromkeys([*super().sharding_types(compute_device_type), "row_wise"]))
+
+
 def sharders(config: ConfigSource = None) -> list[ModuleSharder]:
     """TorchRec's default sharders, with recplug's in place of those for the same modules."""
     config = load_config(config)
-    chosen = [RecplugSharder(config), RecplugSequenceSharder(config)]
-    if config.optimizer:  # the other modules' tables get it too
-        params = optimizer_params(config.optimizer, "cuda")
-        chosen += [
-            FeatureProcessedEmbeddingBagCollectionSharder(EmbeddingBagCollectionSharder(params)),
-            ManagedCollisionEmbeddingBagCollectionSharder(EmbeddingBagCollectionSharder(params)),
-            ManagedCollisionEmbeddingCollectionSharder(EmbeddingCollectionSharder(params)),
-        ]
+    params = optimizer_params(config.optimizer, "cuda") if config.optimizer else None  # other modules get it too
+    chosen = [
+        RecplugSharder(config),
+        RecplugSequenceSharder(config),
+        FeatureProcessedEmbeddingBagCollectionSharder(EmbeddingBagCollectionSharder(params)),
+        ManagedCollisionEmbeddingBagCollectionSharder(_RowWiseOnCpu(params)),
+        ManagedCollisionEmbeddingCollectionSharder(EmbeddingCollectionSharder(params)),
+    ]
     by_type = {sharder.module_type: sharder for sharder in chosen}
     return [by_type.get(sharder.module_type, sharder) for sharder in get_default_sharders()]

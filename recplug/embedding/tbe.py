@@ -19,6 +19,8 @@ from recplug.embedding.optimizers import scale_learning_rate
 from recplug.embedding.tables import tbe_width
 from recplug.exchange.route import Rows
 
+_IDS_PER_WARP = 8
+
 
 def fused_tbe(shapes: Sequence[tuple[int, int]], device: torch.device, **params: Any) -> Any:
     """A TBE with tables of these shapes in the device's own memory."""
@@ -103,7 +105,12 @@ class Tbe:
         bag_bounds = bounds_of(bag_counts)
         feature_bounds = bag_bounds[self._feature_bounds]
         if self._stacked:
-            return TbeInput(ids, on_device(feature_bounds, self._device).to(self.index_type), None), bag_bounds[:-1]
+            # Offsets only share out the work here: on CUDA, one warp walks all the ids between two of them.
+            steps = np.arange(0, max(int(np.diff(feature_bounds).max()), 1), _IDS_PER_WARP)
+            cuts = np.append(
+                np.minimum(feature_bounds[:-1, None] + steps, feature_bounds[1:, None]), feature_bounds[-1]
+            )
+            return TbeInput(ids, on_device(cuts, self._device).to(self.index_type), None), bag_bounds[:-1]
 
         # Empty bags bring every feature to one count, because FBGEMM's variable-batch TBE is slow on CPU, and corrupts
         # the heap with int32.

@@ -44,6 +44,10 @@ class Enumerator(EmbeddingEnumerator):
         problem = None
         if not module.ours and entry.comm.lossy:
             problem = f"cannot have a `comm` of its own: recplug does not shard a {kind}"
+        elif not module.ours and not module.weights[name].requires_grad:
+            problem = f"is frozen, but TorchRec's sharder would train it: recplug does not shard a {kind}"
+        elif not module.ours and module.weights[name].size(1) % 4:
+            problem = f"needs a dim that is a multiple of 4: recplug does not shard a {kind}"
         elif entry.sharding == "data_parallel" and not self._may_replicate(name, module):
             problem = f"cannot have the config's optimizer while it is data_parallel: recplug does not shard a {kind}"
         elif entry.sharding and not module.pooled and entry.sharding not in SEQUENCE_SHARDINGS:
@@ -52,6 +56,15 @@ class Enumerator(EmbeddingEnumerator):
             problem = f"has the {entry.compute_kernel} kernel, which needs a GPU"
         if problem:
             raise ConfigError(f"table {name!r} {problem}")
+
+    def _get_num_buckets(self, parameter: str, module: nn.Module) -> int | None:
+        """TorchRec refuses a managed-collision table with the default of one bucket, which it can split evenly."""
+        try:
+            return super()._get_num_buckets(parameter, module)
+        except ValueError as error:
+            if "(1 buckets" in str(error):
+                return None
+            raise ConfigError(f"table {parameter!r} needs a number of buckets that the world size divides") from None
 
     def populate_estimates(self, sharding_options: list[ShardingOption]) -> None:
         """TorchRec copies every option next, which takes minutes for many ranks, so `enumerate` cuts them later."""

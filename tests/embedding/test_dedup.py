@@ -1,4 +1,4 @@
-"""Each distinct bag is sent once. test_properties.py and test_sequence.py hold the results to the unsharded module's."""
+"""Each distinct bag is sent once. The property tests hold the results to the unsharded module's."""
 
 from unittest import mock
 

@@ -8,6 +8,7 @@ from fbgemm_gpu.split_embedding_configs import EmbOptimType
 from fbgemm_gpu.split_table_batched_embeddings_ops_training import WeightDecayMode
 from torchrec import DataType, KeyedJaggedTensor
 from torchrec.distributed import DistributedModelParallel
+from torchrec.distributed.types import EnumerableShardingSpec, ParameterSharding, ShardingPlan, ShardMetadata
 
 import recplug
 from recplug.config import load_config
@@ -84,6 +85,21 @@ def test_ids_past_int32_find_their_shard():
     splitter = RowSplitter(Layout(list(resolved.tables.values()), 4).outputs, torch.device("cpu"))
     split = splitter.split_bags(Bags.of_one(torch.tensor([2**32 + 5]), torch.tensor([1]).numpy()))
     assert (split.id_counts.tolist(), split.ids.tolist()) == ([0, 0, 0, 1], [2**32 + 5 - 3_750_000_000])
+
+
+def _uneven_rows():
+    tables = [T("t", dim=10, mean=True)]
+    module = collection(tables)
+    batch = make_batch(tables, 5, dist.get_rank())
+    expected = module(batch).values()
+    shards = [ShardMetadata([0, 0], [5, 10], "rank:0/cpu"), ShardMetadata([5, 0], [18, 10], "rank:1/cpu")]
+    placements = {"t": ParameterSharding("row_wise", "fused", [0, 1], EnumerableShardingSpec(shards))}
+    model = DistributedModelParallel(module, plan=ShardingPlan({"": placements}), sharders=recplug.sharders())
+    torch.testing.assert_close(model(batch).values(), expected)
+
+
+def test_a_plan_of_ones_own_with_uneven_rows():
+    on_ranks(2, _uneven_rows)
 
 
 def _column_shards():

@@ -47,7 +47,8 @@ def test_a_step_holds_only_its_results_and_the_wire(name, row_bytes):
     results = 2 * (2 * ROWS * WIDTH * 4)  # the output, and the gradient
     wire = 3 * ROWS * row_bytes  # own, sent and received
     for allocated in on_ranks(2, _bytes_allocated_by_a_step, name):
-        assert results + wire <= allocated <= 1.15 * (results + wire)  # the pool reserves an eighth more
+        # The pool reserves an eighth more. Backward takes a second wire if gloo has not yet let go of the first.
+        assert any(1 <= allocated / (results + wires * wire) <= 1.15 for wires in (1, 2))
 
 
 def test_the_pool_reuses_memory_only_when_no_view_is_left():

@@ -6,8 +6,11 @@ import logging
 import pytest
 import torch
 from torch import nn
+from torchrec import KeyedJaggedTensor
 from torchrec.modules.feature_processor_ import PositionWeightedModuleCollection
 from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
+from torchrec.modules.mc_embedding_modules import ManagedCollisionEmbeddingBagCollection
+from torchrec.modules.mc_modules import LFU_EvictionPolicy, ManagedCollisionCollection, MCHManagedCollisionModule
 
 import recplug
 from tests.embedding.twins import T, assert_same_weights, collection, make_batch
@@ -41,6 +44,25 @@ def _train_both():
 
 def test_they_keep_their_weights_and_get_the_optimizer():
     on_ranks(2, _train_both)
+
+
+def _managed_collisions():
+    tables = collection([T("t", rows=64)])
+    torch.nn.init.ones_(tables.embedding_bags["t"].weight)
+    remapper = MCHManagedCollisionModule(64, torch.device("cpu"), LFU_EvictionPolicy(), eviction_interval=2)
+    collisions = ManagedCollisionCollection({"t": remapper}, tables.embedding_bag_configs())
+    model = recplug.shard(ManagedCollisionEmbeddingBagCollection(tables, collisions))
+    pooled, _ = model(KeyedJaggedTensor(["t"], torch.tensor([10**12, 5, 7]), lengths=torch.tensor([2, 1])))
+    return pooled.values()[:, 0].tolist()
+
+
+def test_a_managed_collision_collection_shards_and_keeps_its_weights():
+    assert on_ranks(2, _managed_collisions) == [[2, 1]] * 2
+
+
+def test_a_frozen_table_of_theirs_is_refused():
+    with pytest.raises(recplug.ConfigError, match="table 'processed' is frozen"):
+        recplug.plan(Both().requires_grad_(False))
 
 
 def test_recplug_says_so_once(caplog):
