@@ -18,7 +18,7 @@ from tests.embedding.twins import T, collection
 from tests.ranks import on_ranks
 
 # An attribute of another object, apart from those of named tuples, and from torch's own modules.
-PRIVATE = r"\b(?!self\b|cls\b|distributed\b|fx\b|cuda\b)\w+\._(?!_|replace|asdict|fields)\w+"
+PRIVATE = r"\b(?!self\b|cls\b|distributed\b|fx\b|cuda\b|autograd\b)\w+\._(?!_|replace|asdict|fields)\w+"
 
 
 def test_every_binding_of_the_default_sharders_is_listed():

@@ -34,14 +34,13 @@ class BatchReader:
         lengths, ids = self._integers(batch.lengths(), "lengths"), self._integers(batch.values(), "ids")
         weights = self._weights(batch.weights_or_none(), ids)
         bag_counts = self._bag_counts(batch, lengths)
-        bag_bounds = bounds_of(bag_counts)
-        id_bounds = self._id_bounds(keys, lengths, bag_bounds, ids.numel())
+        id_counts = self._id_counts(keys, lengths, bag_counts, ids.numel())
 
-        id_counts = np.diff(id_bounds)[chosen]
+        first_ids, id_counts = starts_of(id_counts)[chosen], id_counts[chosen]
         bags = Bags(
-            lengths=segments.gather(lengths, bag_bounds[chosen], bag_counts[chosen]).int(),
-            ids=segments.gather(ids, id_bounds[chosen], id_counts),
-            weights=None if weights is None else segments.gather(weights, id_bounds[chosen], id_counts),
+            lengths=segments.gather(lengths, starts_of(bag_counts)[chosen], bag_counts[chosen]).int(),
+            ids=segments.gather(ids, first_ids, id_counts),
+            weights=None if weights is None else segments.gather(weights, first_ids, id_counts),
             bag_counts=bag_counts[chosen],
             id_counts=id_counts,
         )
@@ -121,17 +120,17 @@ class BatchReader:
             raise self._error(f"it has {lengths.numel()} lengths, for {keys} keys with batch size {sizes}")
         return counts
 
-    def _id_bounds(self, keys: list[str], lengths: torch.Tensor, bag_bounds: Ints, id_count: int) -> Ints:
-        """Where each key's ids start. The batch's own cached offsets could be stale."""
+    def _id_counts(self, keys: list[str], lengths: torch.Tensor, bag_counts: Ints, id_count: int) -> Ints:
+        """Each key's number of ids. The batch's own cached offsets could be stale."""
         longest = min(id_count, INT32_MAX)
-        if not segments.all_below(lengths, bag_bounds[-1:], ints([longest + 1])):
+        if not segments.all_below(lengths, ints([lengths.numel()]), ints([longest + 1])):
             bag = int(((lengths < 0) | (lengths > longest)).nonzero()[0])
             problem = f"a bag has length {int(lengths[bag])}, in a batch of {id_count} ids"
-            raise self._error(problem, keys[_run_of(bag, bag_bounds)])
-        id_bounds = segments.read(segments.offsets(lengths), bag_bounds)
-        if id_bounds[-1] != id_count:
-            raise self._error(f"its lengths sum to {id_bounds[-1]}, but it has {id_count} ids")
-        return id_bounds
+            raise self._error(problem, keys[_run_of(bag, bounds_of(bag_counts))])
+        counts = segments.sums(lengths, bag_counts)
+        if counts.sum() != id_count:
+            raise self._error(f"its lengths sum to {counts.sum()}, but it has {id_count} ids")
+        return counts
 
     def _check_values(self, bags: Bags) -> None:
         if not segments.all_below(bags.ids, bags.id_counts, self._table_rows):

@@ -9,7 +9,6 @@ from functools import partial
 from typing import Any, NoReturn
 
 import torch
-from torch.profiler import record_function
 from torchrec import KeyedJaggedTensor
 from torchrec.distributed.embedding_sharding import EmbeddingShardingInfo, KJTListSplitsAwaitable
 from torchrec.distributed.embedding_types import KJTList, ShardedEmbeddingModule
@@ -31,6 +30,7 @@ from recplug.embedding.resolve import Module, resolve
 from recplug.embedding.tbe import Lookups, Tbe, arrange
 from recplug.errors import ConfigError, InputError
 from recplug.noise import quiet_torchrec
+from recplug.phases import phase
 
 
 @dataclass
@@ -129,12 +129,12 @@ class Collection(ShardedEmbeddingModule):
 
     def input_dist(self, ctx: Context, features: KeyedJaggedTensor) -> KJTListSplitsAwaitable:
         problem = None
-        with record_function("recplug.check"):
+        with phase("recplug.check"):
             try:
                 batch = self._reader.read(maybe_td_to_kjt(features, None))
             except InputError as error:  # this rank still takes part, so that the others hear of it
                 batch, problem = Batch.empty(len(self.layout.outputs), self._weighted, self.ids.device), error
-        with record_function("recplug.send_ids"):
+        with phase("recplug.send_ids"):
             outgoing, ctx.request = self._requester.prepare(self._to_look_up(ctx, batch))
             header = self.ids.start(outgoing, problem)
         return KJTListSplitsAwaitable([header], ctx)
@@ -147,7 +147,7 @@ class Collection(ShardedEmbeddingModule):
         ctx.lookups = lookups = dist_input[0]
         if not isinstance(lookups, Lookups):
             raise ConfigError("recplug's sharders cannot run inside another sharder; use recplug.sharders(config)")
-        with record_function("recplug.lookup"):
+        with phase("recplug.lookup"):
             return [tbe.look_up(given) for tbe, given in zip(self.tbes, lookups.inputs, strict=True)]
 
     def output_dist(self, ctx: Context, output: list[torch.Tensor]) -> LazyAwaitable:

@@ -19,8 +19,10 @@ from recplug.embedding.bags import Bags
 from recplug.embedding.division import gradient_divisor
 from recplug.embedding.index_types import INT32_MAX
 from recplug.embedding.layout import Layout, Link
+from recplug.embedding.stage import Stage
 from recplug.errors import InputError
 from recplug.exchange.message import Message
+from recplug.phases import phase
 
 
 class _Status(NamedTuple):
@@ -131,7 +133,7 @@ class InputDist:
         return _Header(self, on_device(header, self.device), messages, problem)
 
 
-class _Header(Awaitable):
+class _Header(Stage):
     """The first stage of TorchRec's input dist protocol: waiting on it starts the second."""
 
     def __init__(
@@ -149,7 +151,8 @@ class _Header(Awaitable):
 
     def _wait_impl(self) -> Awaitable:
         links, group = self._owner.incoming, self._owner.group
-        header = self._header.wait().cpu().numpy()
+        with phase("recplug.wait_ids"):
+            header = self._header.wait().cpu().numpy()
         status = _Status(*header[links.status_at].sum(axis=0).tolist())
         if status.refused:
             return _Refusal(self._problem, group)
@@ -170,7 +173,7 @@ class _Header(Awaitable):
         )
 
 
-class _Payload(Awaitable):
+class _Payload(Stage):
     def __init__(self, owner: InputDist, status: _Status, messages: list[Message], *counts_and_starts: Ints) -> None:
         super().__init__()
         self._owner = owner
@@ -179,14 +182,15 @@ class _Payload(Awaitable):
         self._counts_and_starts = counts_and_starts
 
     def _wait_impl(self) -> Any:
-        words, *weights = (message.wait() for message in self._messages)
+        with phase("recplug.wait_ids"):
+            words, *weights = (message.wait() for message in self._messages)
         if self._status.weights_need_gradient:
             # Like any activation, a weight gets the gradient of its own rank's loss, undivided.
             weights = [self._messages[1].wait_with_gradient(gradient_divisor(self._owner.group))]
         return self._owner.on_arrival(Arrival(words, weights[0] if weights else None, *self._counts_and_starts))
 
 
-class _Refusal(Awaitable):
+class _Refusal(Stage):
     """Raises in the second stage, which a pipeline reaches only when the steps before this batch are complete."""
 
     def __init__(self, problem: InputError | None, group: dist.ProcessGroup) -> None:

@@ -12,6 +12,7 @@ from recplug.arrays import Ints, starts_of
 from recplug.embedding.division import gradient_divisor
 from recplug.embedding.layout import Layout
 from recplug.embedding.routes import build_routes
+from recplug.embedding.stage import Stage
 from recplug.embedding.tbe import Lookups, Tbe
 from recplug.exchange.all_to_all import Exchange, Flight, Matrix
 from recplug.exchange.route import Rows
@@ -80,7 +81,7 @@ class OutputDist:
         return _Output(flight, self._dtype, layout.pooled)
 
 
-class _Output(Awaitable):
+class _Output(Stage):
     def __init__(self, flight: Flight, dtype: torch.dtype, pooled: bool) -> None:
         super().__init__()
         self._flight = flight

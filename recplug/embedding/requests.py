@@ -2,7 +2,6 @@
 
 import numpy as np
 import torch
-from torch.profiler import record_function
 
 from recplug.arrays import Ints, ints, starts_of
 from recplug.embedding import segments
@@ -15,6 +14,7 @@ from recplug.embedding.output_dist import Request
 from recplug.embedding.row_split import RowSplitter
 from recplug.exchange.route import Rows
 from recplug.formats.blocks import NONE, RowMap
+from recplug.phases import phase
 
 
 class Requester:
@@ -24,6 +24,9 @@ class Requester:
         slots = [layout.slots[link.slot] for link in layout.outgoing(rank)]
         self._run_of_link = ints(self._splitter.run_of(slot) for slot in slots)
         self._output_of_link = ints(slot.output for slot in slots)
+        self._no_map = RowMap(
+            *(torch.empty(0, dtype=each, device=device) for each in (torch.long, torch.long, torch.float))
+        )
         self._dedup = ints(output.table.dedup for output in layout.outputs)
         self._weighted_means = ints(output.table.mean and weighted for output in layout.outputs)
         # A shard sees only its part of a bag, so it sums, and the asker divides.
@@ -32,7 +35,7 @@ class Requester:
     def prepare(self, batch: Batch) -> tuple[Outgoing, Request]:
         whole = batch.bags
         if self._dedup.any():
-            with record_function("recplug.dedup"):
+            with phase("recplug.dedup"):
                 batch = deduplicate(batch, self._dedup)
         distinct = batch.bags
         if self._splitter.needed and not self._pooled:
@@ -59,12 +62,12 @@ class Requester:
         mapped, divided = batch.mapped[self._output_of_link], self._divided
         if not (mapped.any() or divided.any()):
             return rows
-        device = bags.ids.device
-        starts = members = torch.empty(0, dtype=torch.int64, device=device)
+        starts, members, divisors = self._no_map
         if batch.inverse is not None:
             starts, order = segments.group(batch.inverse, bags.lengths.numel())
-            members = segments.positions(np.zeros_like(batch.result_rows), batch.result_rows, device)[order]
-        divisors = bags.lengths.clamp(min=1).float() if divided.any() else torch.empty(0, device=device)
+            members = segments.within_runs(order, batch.result_rows)
+        if divided.any():
+            divisors = bags.lengths.clamp(min=1).float()
         first_bags = starts_of(bags.bag_counts)[runs]
         return rows._replace(
             maps=np.where(mapped, first_bags, NONE),

@@ -5,7 +5,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from recplug.arrays import Ints, on_device, starts_of
+from recplug.arrays import Ints, bounds_of, on_device, starts_of
 
 
 def positions(starts: Ints, counts: Ints, device: torch.device) -> torch.Tensor:
@@ -25,9 +25,7 @@ def gather(source: torch.Tensor, starts: Ints, counts: Ints) -> torch.Tensor:
     """The runs, one after another."""
     if not _numba_serves(source):
         return source[positions(starts, counts, source.device)]
-    result = source.new_empty(int(counts.sum()))
-    _copy_runs(source.numpy(), result.numpy(), starts, starts_of(counts), counts)
-    return result
+    return torch.from_numpy(_gather(source.numpy(), starts, counts))
 
 
 def place(source: torch.Tensor, starts: Ints, counts: Ints, targets: Ints, size: int) -> torch.Tensor:
@@ -53,6 +51,29 @@ def _copy_runs(source: NDArray, result: NDArray, starts: Ints, targets: Ints, co
             raise IndexError("a run passes the end of its tensor")
         for index in range(len(taken)):
             filled[index] = taken[index]
+
+
+@numba.njit(nogil=True, cache=True)
+def _gather(source: NDArray, starts: Ints, counts: Ints) -> NDArray:
+    result = np.empty(counts.sum(), source.dtype)
+    _copy_runs(source, result, starts, counts.cumsum() - counts, counts)
+    return result
+
+
+def sums(values: torch.Tensor, counts: Ints) -> Ints:
+    """The sum of each of the consecutive runs, on the host."""
+    if _numba_serves(values):
+        return _sums(values.numpy(), counts)
+    return np.diff(read(offsets(values), bounds_of(counts)))
+
+
+@numba.njit(nogil=True, cache=True)
+def _sums(values: NDArray, counts: Ints) -> Ints:
+    totals, start = np.zeros(len(counts), np.int64), 0
+    for run in range(len(counts)):
+        totals[run] = values[start : start + counts[run]].sum()
+        start += counts[run]
+    return totals
 
 
 def all_below(values: torch.Tensor, counts: Ints, limits: Ints) -> bool:
@@ -110,3 +131,8 @@ def _counting_sort(keys: NDArray, count: int) -> tuple[Ints, Ints]:
         order[bounds[cursor]] = index
         bounds[cursor] += 1
     return bounds[:-1], order
+
+
+def within_runs(order: torch.Tensor, counts: Ints) -> torch.Tensor:
+    """For an order that keeps each of the consecutive runs in its place, indices from the start of their run."""
+    return order - spread(starts_of(counts), counts, order.device)

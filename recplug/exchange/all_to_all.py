@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch.autograd.function import once_differentiable
-from torch.profiler import record_function
 
 from recplug.exchange.buffers import BufferPool
 from recplug.exchange.route import Route, Rows, Transfer
 from recplug.formats.kernels import pack, unpack
+from recplug.phases import phase
 
 
 class Matrix(NamedTuple):
@@ -75,7 +75,7 @@ class Flight:
         route = exchange.route
         transfer = route.transfer(*self._rows, backward)
         wire = exchange.wires.empty((transfer.receive.stop,), torch.uint8, exchange.device)
-        with record_function("recplug.pack"):
+        with phase("recplug.pack"):
             pack([_with_dense_rows(matrix) for matrix in matrices], transfer.pack, wire, self._rows[backward].row_map)
         work = None
         if exchange.group.size() > 1:
@@ -102,9 +102,9 @@ class Flight:
             for rows, columns, dtype in (self.sources if backward else self._targets)
         ]
         if work is not None:
-            with record_function("recplug.wait"):
+            with phase("recplug.wait"):
                 work.wait()
-        with record_function("recplug.unpack"):
+        with phase("recplug.unpack"):
             divisor = self._gradient_divisor if backward else 1.0
             unpack(wire, transfer.unpack, matrices, self._rows[not backward].row_map, divisor)
         return tuple(matrices)

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-_SMALLEST_POOLED_BYTES = 1 << 18
+_SMALLEST_POOLED_BYTES = 1 << 21  # malloc reuses smaller blocks well enough
 _CACHE_LINE = 64
 
 

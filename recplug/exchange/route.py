@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from recplug.arrays import Ints, bounds_of, ints, starts_of, sums_between
+from recplug.arrays import Ints, ints
 from recplug.formats import blocks as b
+from recplug.formats.native import native
 from recplug.formats.spec import WireFormat
 
 _SECTION_ALIGNMENT = 64
@@ -60,11 +61,8 @@ class End:
     """
 
     def __init__(self, blocks: Sequence[Block], rank: int, world_size: int) -> None:
-        peers = ints(block.peer for block in blocks)
-        self.remote = peers != rank
-        self.peer_bounds = np.searchsorted(peers, np.arange(world_size + 1))
-        self._own = slice(*self.peer_bounds[rank : rank + 2])
-        self._fp32_row_bytes = ints(4 * block.width for block in blocks) * self.remote
+        self._peers, self._rank, self._world_size = ints(block.peer for block in blocks), rank, world_size
+        self._fp32_row_bytes = ints(4 * block.width * (block.peer != rank) for block in blocks)
         self._tables = [_table(blocks, backward=False), _table(blocks, backward=True)]
 
     def fp32_bytes(self, counts: Ints) -> int:
@@ -78,23 +76,35 @@ class End:
         own blocks if that is later.
         """
         table = self._tables[backward].copy()
-        table[:, b.ROW] = rows.first
-        table[:, b.ROWS] = rows.counts
         if rows.maps is not None and rows.divisors is not None:
             table[:, b.MAP] = rows.maps
             table[:, b.DIVISOR] = rows.divisors
-        sizes = rows.counts * table[:, b.ROW_BYTES]
-        own = bounds_of(_round_up(sizes[self._own], _SECTION_ALIGNMENT))
-        start = max(int(own[-1]), -(-start // _SECTION_ALIGNMENT) * _SECTION_ALIGNMENT)
-        sizes = _round_up(sizes, alignment) * self.remote
-        table[:, b.OFFSET] = start + starts_of(sizes)
-        table[self._own, b.OFFSET] = own[:-1]
-        splits = sums_between(sizes, self.peer_bounds).tolist()
-        return table, splits, start + sum(splits)
+        splits, end = _place(
+            table, rows.counts, rows.first, self._peers, self._rank, self._world_size, alignment, start
+        )
+        return table, splits.tolist(), end
 
 
-def _round_up(sizes: Ints, multiple: int) -> Ints:
-    return (sizes + (multiple - 1)) & -multiple
+# Compiled, because this runs four times a step, and NumPy's overhead would show at small batches.
+@native
+def _place(
+    table: b.Blocks, counts: Ints, first: Ints, peers: Ints, rank: int, world_size: int, alignment: int, start: int
+) -> tuple[Ints, int]:
+    end = 0
+    for block in range(len(table)):
+        table[block, b.ROW], table[block, b.ROWS] = first[block], counts[block]
+        if peers[block] == rank:
+            table[block, b.OFFSET] = end
+            end += (counts[block] * table[block, b.ROW_BYTES] + _SECTION_ALIGNMENT - 1) & -_SECTION_ALIGNMENT
+    end = max(end, (start + _SECTION_ALIGNMENT - 1) & -_SECTION_ALIGNMENT)
+    splits = np.zeros(world_size, np.int64)
+    for block in range(len(table)):
+        if peers[block] != rank:
+            size = (counts[block] * table[block, b.ROW_BYTES] + alignment - 1) & -alignment
+            table[block, b.OFFSET] = end
+            splits[peers[block]] += size
+            end += size
+    return splits, end
 
 
 def _table(blocks: Sequence[Block], backward: bool) -> b.Blocks:

@@ -13,6 +13,9 @@ import recplug
 from recplug.jobs.batches import Batch
 from recplug.jobs.config import Job, Model
 from recplug.jobs.data.samples import Dataset
+from recplug.jobs.interaction import interact
+
+torch.fx.wrap("interact")  # TorchRec's pipelines trace the model
 
 _ROWS_PER_DRAW = 1 << 14
 _INITIAL_BOUND = 0.01
@@ -35,7 +38,11 @@ class ClickModel(nn.Module):
         )
 
     def forward(self, batch: Batch) -> tuple[torch.Tensor, tuple[torch.Tensor, torch.Tensor, torch.Tensor]]:
-        logits = self.dlrm(batch.dense, batch.sparse).squeeze(1)
+        dlrm = self.dlrm
+        # DLRM's own forward, with the lookup first, so that the dense layers run while the embeddings travel.
+        pooled = dlrm.sparse_arch.embedding_bag_collection(batch.sparse)
+        dense = dlrm.dense_arch(batch.dense)
+        logits = dlrm.over_arch(interact(dense, pooled.values())).squeeze(1)
         loss_sum = nn.functional.binary_cross_entropy_with_logits(logits, batch.labels, reduction="sum")
         return loss_sum * batch.loss_scale, (loss_sum.detach(), logits.detach(), batch.labels)
 

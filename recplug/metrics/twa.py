@@ -7,7 +7,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.profiler import record_function
 from torchrec.metrics.metrics_config import RecMetricEnumBase
 from torchrec.metrics.metrics_namespace import MetricNamespaceBase, compose_metric_key
 from torchrec.metrics.rec_metric import RecComputeMode, RecMetric, RecMetricException, RecTaskInfo
@@ -17,6 +16,7 @@ from recplug.errors import ConfigError
 from recplug.metrics import state
 from recplug.metrics.computation import TWAComputation
 from recplug.metrics.inputs import ByTask, read_inputs
+from recplug.phases import phase
 
 
 class Namespace(MetricNamespaceBase):
@@ -78,7 +78,7 @@ class TWAMetric(RecMetric):
     ) -> None:
         if self._synced:
             raise RecMetricException("TWA is synced, and would lose this update; call unsync() first")
-        with record_function("recplug.twa"), torch.inference_mode(False), torch.no_grad():
+        with phase("recplug.twa"), torch.inference_mode(False), torch.no_grad():
             fused = len(self._metrics_computations) == 1
             inputs = read_inputs(self._tasks, labels, weights, required_inputs or {}, same_length=fused)
             for computation in self._metrics_computations:

@@ -34,10 +34,11 @@ def test_a_run_past_the_end_is_refused():
 
 
 @given(st.lists(st.tuples(st.lists(st.integers(-1, 6), max_size=3), st.integers(1, 8)), max_size=3))
-def test_all_below(runs):
+def test_sums_and_all_below(runs):
     values = torch.tensor([value for run, _ in runs for value in run], dtype=torch.int32)
     expected = all(0 <= value < limit for run, limit in runs for value in run)
     for source in both_paths(values):
+        assert segments.sums(source, ints(len(run) for run, _ in runs)).tolist() == [sum(run) for run, _ in runs]
         assert segments.all_below(source, ints(len(run) for run, _ in runs), ints(n for _, n in runs)) == expected
 
 

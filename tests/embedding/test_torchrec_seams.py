@@ -172,7 +172,7 @@ def _kept_outputs():
     module = collection(tables)
     twin = copy.deepcopy(module)
     model = recplug.shard(module, {"optimizer": {"lr": 0}, "tables": {"*": {"sharding": "table_wise", "rank": 0}}})
-    batches = [make_batch(tables, 512, seed) for seed in range(8)]
+    batches = [make_batch(tables, 2048, seed) for seed in range(8)]
     kept = []
     for batch in batches:
         values = model(batch).values()

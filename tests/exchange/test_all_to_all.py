@@ -12,7 +12,7 @@ from recplug.formats.spec import WireFormat
 from tests.ranks import on_ranks
 
 CPU = torch.device("cpu")
-ROWS, WIDTH = 2048, 256
+ROWS, WIDTH = 8192, 256
 
 
 def _bytes_allocated_by_a_step(name):
@@ -53,10 +53,10 @@ def test_a_step_holds_only_its_results_and_the_wire(name, row_bytes):
 
 def test_the_pool_reuses_memory_only_when_no_view_is_left():
     pool = BufferPool(capacity=2)
-    first = pool.empty((512, 512), torch.float32, CPU)
+    first = pool.empty((1024, 1024), torch.float32, CPU)
     address, view = first.data_ptr(), first[3]
     del first
-    second = pool.empty((512, 512), torch.float32, CPU)
+    second = pool.empty((1024, 1024), torch.float32, CPU)
     assert second.data_ptr() != address
     del view
-    assert pool.empty((500, 512), torch.float32, CPU).data_ptr() == address
+    assert pool.empty((1000, 1024), torch.float32, CPU).data_ptr() == address
