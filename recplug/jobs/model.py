@@ -36,13 +36,19 @@ class ClickModel(nn.Module):
             dense_arch_layer_sizes=[*config.dense_layers, config.embedding_dim],
             over_arch_layer_sizes=[*config.over_layers, 1],
         )
+        self._sparse_shape = len(tables), config.embedding_dim
+        self._on_one_cpu_thread = not torch.cuda.is_available() and torch.get_num_threads() == 1
 
     def forward(self, batch: Batch) -> tuple[torch.Tensor, tuple[torch.Tensor, torch.Tensor, torch.Tensor]]:
         dlrm = self.dlrm
         # DLRM's own forward, with the lookup first, so that the dense layers run while the embeddings travel.
         pooled = dlrm.sparse_arch.embedding_bag_collection(batch.sparse)
         dense = dlrm.dense_arch(batch.dense)
-        logits = dlrm.over_arch(interact(dense, pooled.values())).squeeze(1)
+        if self._on_one_cpu_thread:
+            features = interact(dense, pooled.values())
+        else:
+            features = dlrm.inter_arch(dense, pooled.values().unflatten(1, self._sparse_shape))
+        logits = dlrm.over_arch(features).squeeze(1)
         loss_sum = nn.functional.binary_cross_entropy_with_logits(logits, batch.labels, reduction="sum")
         return loss_sum * batch.loss_scale, (loss_sum.detach(), logits.detach(), batch.labels)
 

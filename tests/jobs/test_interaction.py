@@ -5,7 +5,7 @@ from torchrec.models.dlrm import InteractionArch
 from recplug.jobs.interaction import interact
 
 
-@pytest.mark.parametrize(("samples", "features"), [(5, 4), (3, 1), (0, 3)])
+@pytest.mark.parametrize(("samples", "features"), [(5, 4), (2, 9), (3, 1), (0, 3)])
 def test_values_and_gradients_are_torchrecs(samples, features):
     torch.manual_seed(0)
     inputs = torch.randn(samples, 6, requires_grad=True), torch.randn(samples, features * 6, requires_grad=True)

@@ -192,3 +192,21 @@ def test_accuracy_on_movietweetings(tmp_path):
     assert summary.auc >= 0.76
     assert summary.ne <= 0.845
     assert 0 < 7 * summary.wire_bytes <= summary.fp32_wire_bytes
+
+
+def _loss_on_threads(threads):
+    job = load_job(overrides=["data.samples=200"])
+    dataset = load_dataset(job.data)
+    torch.set_num_threads(threads)
+    try:
+        torch.manual_seed(0)
+        model = ClickModel(job.model, dataset, table_device="cpu")
+    finally:
+        torch.set_num_threads(1)
+    (batch,) = batches(dataset.samples, np.arange(50), 50, 0, 1)
+    torch.testing.assert_close(model(batch)[1][1], model.dlrm(batch.dense, batch.sparse).squeeze(1))
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_the_model_is_torchrecs_dlrm(threads):
+    on_ranks(1, _loss_on_threads, threads)
