@@ -5,11 +5,11 @@ from typing import Literal, get_args
 
 from recplug.errors import ConfigError, did_you_mean
 
-FormatName = Literal["fp32", "fp16", "bf16", "mx4"]
+FormatName = Literal["fp32", "fp16", "bf16", "mx4", "mx8"]
 GroupSize = Literal[8, 16, 32]
 
 FORMAT_NAMES: tuple[str, ...] = get_args(FormatName)
-_VALUE_BITS = {"fp32": 32, "fp16": 16, "bf16": 16, "mx4": 4}
+_VALUE_BITS = {"fp32": 32, "fp16": 16, "bf16": 16, "mx4": 4, "mx8": 8}
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from recplug.formats.spec import FORMAT_NAMES, WireFormat
 from tests.formats.cases import assert_same_floats, awkward_values, block
 
 FP32, MX4 = WireFormat("fp32"), WireFormat("mx4")
-FORMATS = [*map(WireFormat, FORMAT_NAMES), WireFormat("mx4", 8), WireFormat("mx4", 16)]
+FORMATS = [*map(WireFormat, FORMAT_NAMES), WireFormat("mx4", 8), WireFormat("mx4", 16), WireFormat("mx8", 8)]
 both_kernels = pytest.mark.parametrize("kernel", [kernels, reference], ids=["numba", "reference"])
 
 

@@ -127,7 +127,13 @@ def test_fp16_overflow_is_inf():
 )
 def test_any_shape_and_layout_is_taken_row_by_row(x, name):
     width = x.shape[-1]
-    row_bytes = {"fp32": 4 * width, "fp16": 2 * width, "bf16": 2 * width, "mx4": -(-width // 32) * 17}[name]
+    row_bytes = {
+        "fp32": 4 * width,
+        "fp16": 2 * width,
+        "bf16": 2 * width,
+        "mx4": -(-width // 32) * 17,
+        "mx8": -(-width // 32) * 33,
+    }[name]
     q = recplug.encode(x, name)
     assert (q.shape, q.dtype) == ((*x.shape[:-1], row_bytes), torch.uint8)
     decoded = recplug.decode(q.repeat_interleave(2, dim=-1)[..., ::2], name, width)

@@ -99,7 +99,10 @@ def _ptx(unpacking, capability, matrices, table, wire, row_map=None, divisor=2.0
 
 @needs_triton
 @pytest.mark.parametrize("unpacking", [False, True], ids=["pack", "unpack"])
-@pytest.mark.parametrize(("capability", "name"), [(80, "mx4"), (80, "fp16"), (90, "mx4"), (90, "bf16"), (90, "fp32")])
+@pytest.mark.parametrize(
+    ("capability", "name"),
+    [(80, "mx4"), (80, "fp16"), (90, "mx4"), (80, "mx8"), (90, "mx8"), (90, "bf16"), (90, "fp32")],
+)
 def test_aligned_blocks_compile_to_vector_accesses(capability, name, unpacking):
     table = [block(WireFormat(name), 4, 128)]
     ptx = _ptx(unpacking, capability, [torch.zeros(4, 128)], table, torch.zeros(2048, dtype=torch.uint8))

@@ -14,7 +14,7 @@ from recplug.formats.spec import FORMAT_NAMES, WireFormat
 from tests.formats.cases import CORNERS, assert_same_floats, awkward_values, block
 
 FP32 = WireFormat("fp32")
-FORMATS = [*map(WireFormat, FORMAT_NAMES), WireFormat("mx4", 8), WireFormat("mx4", 16)]
+FORMATS = [*map(WireFormat, FORMAT_NAMES), WireFormat("mx4", 8), WireFormat("mx4", 16), WireFormat("mx8", 8)]
 DTYPES = list(reference.FLOAT_DTYPES.values())
 
 

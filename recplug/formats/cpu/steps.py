@@ -81,12 +81,27 @@ def _decode_mx4(code_bytes: Lanes, whole: Lanes) -> Lanes:
     return top.pick([lane for value in range(top.count) for lane in (zero, value)]).view(F32)
 
 
+def _scale_mx8(largest: Lanes) -> Lanes:
+    return ((largest + 2**16) >> 23).at_most(254)
+
+
+def _encode_mx8(scaled: Lanes) -> Lanes:
+    # At 1.5 * 2**17 fp32 has steps of 1/64, so the addition rounds, and leaves the code in the low bits.
+    return ((scaled + 196608.0).view(I32) - 0x48400000).at_least(-127).at_most(127).to(I8)
+
+
+def _decode_mx8(code_bytes: Lanes, whole: Lanes) -> Lanes:
+    # The same float, or the one half its size, with the code plus 128 in its low bits.
+    base = Lanes(code_bytes.builder, I32(0x48400000)).where(whole, 0x47C00000)
+    return (((code_bytes + -128).to(I32)) | base).view(F32) - (base + 128).view(F32)
+
+
 FLOATS = {
     "fp32": FloatSteps(I32, _encode_fp32, lambda bits: bits.view(F32)),
     "fp16": FloatSteps(I16, _encode_fp16, _decode_fp16),
     "bf16": FloatSteps(I16, _encode_bf16, lambda bits: (bits.to(I32) << 16).view(F32)),
 }
-MX = {"mx4": MxSteps(4, _scale_mx4, _encode_mx4, _decode_mx4)}
+MX = {"mx4": MxSteps(4, _scale_mx4, _encode_mx4, _decode_mx4), "mx8": MxSteps(8, _scale_mx8, _encode_mx8, _decode_mx8)}
 
 
 def largest_bits(values: Lanes, groups: int = 1) -> Lanes:
@@ -105,7 +120,7 @@ def scale_byte(steps: MxSteps, largest: Lanes) -> Lanes:
 
 def encode_group(steps: MxSteps, values: Lanes, scales: Lanes, index: int = 0) -> Lanes:
     """The code bytes of values in the group whose scale byte is lane `index` of `scales`."""
-    inverses = ((scales.like(254) - scales) << 23).view(F32)
+    inverses = ((scales.like(254) - scales) << 23).at_least(1 << 22).view(F32)  # 2**-127 is a subnormal
     code_bytes = steps.encode(values * inverses.pick([index] * values.count))
     finite = scales.like(-1).where(scales.differs(_NAN_SCALE), 0).view(I8)
     return code_bytes & finite.pick([4 * index] * code_bytes.count)

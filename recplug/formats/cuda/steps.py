@@ -1,4 +1,4 @@
-"""Each format's encode and decode step, on a tile in registers. A new MX format adds a branch to the two group steps.
+"""Each format's encode and decode step, on a tile in registers.
 
 Products, sums and `div_rn` are IEEE's on the device, subnormals included. bf16 is rounded in integers, as Triton's
 interpreter would truncate it.
@@ -54,16 +54,17 @@ def encode_groups(values: tl.tensor, KIND: tl.constexpr) -> tuple[tl.tensor, tl.
     # Magnitudes order as their bits do, with Inf and NaN on top.
     largest = tl.max(as_bits(values) & 0x7FFFFFFF, axis=1, keep_dims=True)
     finite = largest < 0x7F800000
-    tl.static_assert(KIND == MX4)
-    codes, scales = _encode_mx4(values, tl.where(finite, largest, 0))
+    if KIND == MX4:
+        codes, scales = _encode_mx4(values, tl.where(finite, largest, 0))
+    else:
+        codes, scales = _encode_mx8(values, tl.where(finite, largest, 0))
     return tl.where(finite, codes, 0), tl.where(finite, scales, 255)
 
 
 @triton.jit
 def decode_groups(codes: tl.tensor, scales: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
     """The inverse of `encode_groups`."""
-    tl.static_assert(KIND == MX4)
-    values = _decode_mx4(codes)
+    values = _decode_mx4(codes) if KIND == MX4 else ((codes << 24) >> 24).to(tl.float32) * 0.015625
     # The top bit of the mantissa makes 2**-127 of scale 0, and NaN of scale 255.
     return values * as_floats((scales << 23) | tl.where((scales == 0) | (scales == 255), 1 << 22, 0))
 
@@ -77,6 +78,14 @@ def _encode_mx4(values: tl.tensor, largest: tl.tensor) -> tuple[tl.tensor, tl.te
     codes = tl.where(scaled >= 0.75, rounded, (scaled >= 0.25).to(tl.int32)) | ((as_bits(values) >> 28) & 8)
     low, high = tl.split(tl.reshape(codes, (codes.shape[0], codes.shape[1] // 2, 2)))
     return low | (high << 4), scales
+
+
+@triton.jit
+def _encode_mx8(values: tl.tensor, largest: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    scales = tl.minimum((largest + 2**16) >> 23, 254)
+    scaled = values * as_floats(tl.maximum((254 - scales) << 23, 1 << 22))
+    # At 1.5 * 2**17 fp32 has steps of 1/64, so the addition rounds, and leaves the code in the low bits.
+    return tl.minimum(tl.maximum(as_bits(scaled + 196608.0) - 0x48400000, -127), 127) & 255, scales
 
 
 @triton.jit
