@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from recplug.embedding.sharder import RecplugSequenceSharder as RecplugSequenceSharder
     from recplug.embedding.sharder import RecplugSharder as RecplugSharder
     from recplug.embedding.sharder import sharders as sharders
+    from recplug.embedding.stats import wire_errors as wire_errors
     from recplug.embedding.stats import wire_stats as wire_stats
     from recplug.errors import ConfigError as ConfigError
     from recplug.errors import InputError as InputError
@@ -38,6 +39,7 @@ _MODULE_OF = {
     "shard": "planning.shard",
     "sharders": "embedding.sharder",
     "unregister": "registration",
+    "wire_errors": "embedding.stats",
     "wire_stats": "embedding.stats",
 }
 __all__ = list(_MODULE_OF)

@@ -5,6 +5,7 @@ import sys
 import typer
 
 from recplug.cli.bench import bench
+from recplug.cli.compare import compare
 from recplug.cli.plan import plan
 from recplug.cli.train import train
 from recplug.jobs.errors import EXPLAINED_ERRORS
@@ -12,6 +13,7 @@ from recplug.jobs.errors import EXPLAINED_ERRORS
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command()(train)
 app.command()(plan)
+app.command()(compare)
 app.command()(bench)
 
 

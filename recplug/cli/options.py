@@ -13,6 +13,12 @@ JobFile = Annotated[
 DataPath = Annotated[
     Path | None, typer.Option(metavar="PATH", help="The file or folder to read, in place of data.path.")
 ]
+ShardingFile = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="A sharding config, whose keys replace those of the job's own.")
+]
+OutFolder = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="Where the outputs go. By default new, under runs/.")
+]
 Nproc = Annotated[
     int | None, typer.Option(metavar="N", min=1, help="Ranks to start. By default one per GPU, or 2 on CPU.")
 ]

@@ -11,7 +11,7 @@ import yaml
 from rich.filesize import decimal
 
 from recplug.cli.console import console, new_table, print_table
-from recplug.cli.options import DataPath, JobFile, Overrides, check_out_file
+from recplug.cli.options import DataPath, JobFile, Overrides, ShardingFile, check_out_file
 
 if TYPE_CHECKING:
     from recplug.planning.report import PlanReport
@@ -27,13 +27,14 @@ def plan(
     world_size: Annotated[int, typer.Option(metavar="N", min=1, help="The ranks to plan for.")] = 2,
     device: Annotated[Device | None, typer.Option(help="The device to plan for. By default this machine's.")] = None,
     data: DataPath = None,
+    sharding: ShardingFile = None,
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="Writes the plan as a sharding config.")] = None,
     overrides: Overrides = None,
 ) -> None:
     """Show where a job's tables go, and each rank's memory and wire bytes. Allocates no table, and starts no rank."""
     from recplug.jobs.config import DEFAULT_JOB, load_job
 
-    job = load_job(job_file or DEFAULT_JOB, overrides or (), data)
+    job = load_job(job_file or DEFAULT_JOB, overrides or (), data, sharding)
     check_out_file(out)
 
     import torch

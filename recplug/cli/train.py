@@ -1,15 +1,14 @@
 """`recplug train`."""
 
-import time
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
 from rich.table import Table
 
 from recplug.cli.console import console
-from recplug.cli.options import DataPath, JobFile, Nproc, Overrides
+from recplug.cli.options import DataPath, JobFile, Nproc, OutFolder, Overrides, ShardingFile
 from recplug.cli.progress import progress_bar
+from recplug.cli.start import start_job
 
 if TYPE_CHECKING:
     from recplug.jobs.config import Job
@@ -20,33 +19,16 @@ if TYPE_CHECKING:
 def train(
     job_file: JobFile = None,
     data: DataPath = None,
+    sharding: ShardingFile = None,
     nproc: Nproc = None,
-    out: Annotated[
-        Path | None,
-        typer.Option(metavar="DIR", help="Where summary.json and TensorBoard logs go. By default new, under runs/."),
-    ] = None,
+    out: OutFolder = None,
     overrides: Overrides = None,
 ) -> None:
     """Train and evaluate a DLRM. Starts its own ranks, or is one rank under torchrun or torchx."""
-    from recplug.jobs.config import DEFAULT_JOB, load_job
-    from recplug.jobs.data import load_dataset
+    job, dataset, out = start_job(job_file, data, sharding, overrides, out)
 
-    job_file = job_file or DEFAULT_JOB
-    job = load_job(job_file, overrides or (), data)
-    job.check_trainable()
-    dataset = load_dataset(job.data)
-    job.sharding.check_patterns(dataset.table_rows)
+    from recplug.jobs.ranks import run_on_ranks
 
-    # After the checks, so that a mistake is reported without the wait for torch.
-    from recplug.jobs.outputs import make_run_folder
-    from recplug.jobs.ranks import is_main_process, run_on_ranks
-
-    out = out or Path("runs", f"{job_file.stem}-{time.strftime('%Y%m%d-%H%M%S')}")
-    if is_main_process():
-        make_run_folder(out)
-        console.print(f"Data: {dataset.description}")
-        for note in dataset.notes:
-            console.print(f"Note: {note}")
     if summary := run_on_ranks(_train_on_rank, (job, dataset, out), nproc):
         _print_summary(summary, out)
 

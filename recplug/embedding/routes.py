@@ -51,7 +51,8 @@ def build_routes(layout: Layout, rank: int, places: Mapping[int, Place], relay_m
         return team(link)[asker % len(team(link))]
 
     def block(peer: int, slot: int, place: Place) -> Block:
-        return Block(peer, *place, slots[slot].shard.width, slots[slot].table.forward, slots[slot].table.backward)
+        table = slots[slot].table
+        return Block(peer, *place, slots[slot].shard.width, table.forward, table.backward, label=table.name)
 
     def in_fp32(peer: int, slot: int, place: Place) -> Block:
         return replace(block(peer, slot, place), forward=WireFormat(), backward=WireFormat())

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch.autograd.function import once_differentiable
 
 from recplug.exchange.buffers import BufferPool
+from recplug.exchange.errors import ErrorMeter
 from recplug.exchange.route import Route, Rows, Transfer
 from recplug.formats.kernels import pack, unpack
 from recplug.phases import phase
@@ -30,6 +31,7 @@ class Exchange:
         self.device = device
         self.wire_bytes = 0
         self.fp32_wire_bytes = 0
+        self.meter: ErrorMeter | None = None
         self.wires = BufferPool(capacity=2)
         self.matrices = BufferPool(capacity=2)
         # Puts the exchange in the graph of a rank that owns no table, which still has gradients to send.
@@ -75,8 +77,12 @@ class Flight:
         route = exchange.route
         transfer = route.transfer(*self._rows, backward)
         wire = exchange.wires.empty((transfer.receive.stop,), torch.uint8, exchange.device)
+        sender, rows = route.target if backward else route.source, self._rows[backward]
         with phase("recplug.pack"):
-            pack([_with_dense_rows(matrix) for matrix in matrices], transfer.pack, wire, self._rows[backward].row_map)
+            matrices = [_with_dense_rows(matrix) for matrix in matrices]
+            pack(matrices, transfer.pack, wire, rows.row_map)
+        if exchange.meter:
+            exchange.meter.add(matrices, transfer.pack, sender.labels, wire, rows.row_map, backward)
         work = None
         if exchange.group.size() > 1:
             work = dist.all_to_all_single(
@@ -89,9 +95,7 @@ class Flight:
             )
         self._pending = transfer, wire, work
         exchange.wire_bytes += transfer.send.stop - transfer.send.start
-        exchange.fp32_wire_bytes += (route.target if backward else route.source).fp32_bytes(
-            self._rows[backward].plain_counts
-        )
+        exchange.fp32_wire_bytes += sender.fp32_bytes(rows.plain_counts)
 
     def receive(self, backward: bool) -> tuple[torch.Tensor, ...]:
         assert self._pending is not None

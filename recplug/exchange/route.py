@@ -30,6 +30,7 @@ class Block:
     forward: WireFormat
     backward: WireFormat
     add: bool = False  # to what an earlier block brought
+    label: str = ""  # under which its error is reported
 
 
 class Rows(NamedTuple):
@@ -63,6 +64,7 @@ class End:
     def __init__(self, blocks: Sequence[Block], rank: int, world_size: int) -> None:
         self._peers, self._rank, self._world_size = ints(block.peer for block in blocks), rank, world_size
         self._fp32_row_bytes = ints(4 * block.width * (block.peer != rank) for block in blocks)
+        self.labels = [block.label for block in blocks]
         self._tables = [_table(blocks, backward=False), _table(blocks, backward=True)]
 
     def fp32_bytes(self, counts: Ints) -> int:

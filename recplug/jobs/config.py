@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 import yaml
 from pydantic import Field, PositiveInt, field_validator, model_validator
 
-from recplug.config import Optimizer, ShardingConfig
+from recplug.config import Optimizer, ShardingConfig, load_config
 from recplug.errors import ConfigError
 from recplug.schema import Section, read_yaml
 
@@ -117,9 +117,12 @@ class Job(Section):
 
 
 def load_job(
-    path: str | os.PathLike[str] = DEFAULT_JOB, overrides: Iterable[str] = (), data: Path | None = None
+    path: str | os.PathLike[str] = DEFAULT_JOB,
+    overrides: Iterable[str] = (),
+    data: Path | None = None,
+    sharding: Path | None = None,
 ) -> Job:
-    """The job in a file, changed by `key=value` overrides in order, and reading `data` if that is given."""
+    """The job in a file, changed by the keys of a `sharding` file, then by `key=value` overrides, then by `data`."""
     block = read_yaml(path)
     if not isinstance(block, Mapping):
         raise ConfigError(f"{path} is not a job config: expected the blocks {', '.join(Job.model_fields)}")
@@ -127,10 +130,13 @@ def load_job(
         if key in ShardingConfig.model_fields:
             raise ConfigError(f"{path}: unknown key {key!r} in a job config; move it under `sharding:`")
     origin = "the default job" if path == DEFAULT_JOB else str(path)
+    if sharding:
+        for key, value in load_config(sharding).model_dump(mode="json", exclude_unset=True).items():
+            block = _with_value(block, ["sharding", key], value)
     changes = [*overrides, *([] if data is None else [f"data.path={data}"])]
     for override in changes:
         block = _with_value(block, *_parse_override(override))
-    return Job.parse(block, f"{origin} with its overrides" if changes else origin)
+    return Job.parse(block, f"{origin} with its overrides" if changes or sharding else origin)
 
 
 def _parse_override(override: str) -> tuple[list[str], Any]:

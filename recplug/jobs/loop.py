@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,7 @@ from torch.utils.tensorboard import SummaryWriter
 import recplug
 from recplug.jobs.config import Job
 from recplug.jobs.data.samples import Dataset
-from recplug.jobs.outputs import SUMMARY_FILE, Report, Summary
+from recplug.jobs.outputs import SUMMARY_FILE, Report, Summary, write_summary
 from recplug.jobs.trainer import Trainer
 
 
@@ -52,7 +53,7 @@ def run_job(job: Job, dataset: Dataset, out: Path, show: Callable[[Report], None
         job=job.model_dump(mode="json"),
     )
     if dist.get_rank() == 0:
-        summary.write(out)
+        write_summary(asdict(summary), out)
     return summary
 
 

@@ -2,7 +2,7 @@
 
 import json
 import tempfile
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
@@ -41,11 +41,12 @@ class Summary:
     data: str
     job: dict[str, Any]
 
-    def write(self, folder: Path) -> None:
-        # Renamed into place, so that whoever waits for the file never reads half of it.
-        draft = folder / f"{SUMMARY_FILE}.partial"
-        draft.write_text(json.dumps({"format_version": _FORMAT_VERSION, **asdict(self)}, indent=2) + "\n")
-        draft.replace(folder / SUMMARY_FILE)
+
+def write_summary(content: dict[str, Any], folder: Path) -> None:
+    # Renamed into place, so that whoever waits for the file never reads half of it.
+    draft = folder / f"{SUMMARY_FILE}.partial"
+    draft.write_text(json.dumps({"format_version": _FORMAT_VERSION, **content}, indent=2) + "\n")
+    draft.replace(folder / SUMMARY_FILE)
 
 
 def make_run_folder(folder: Path) -> None:

@@ -9,10 +9,11 @@ from recplug.jobs.data import table_rows
 from recplug.planning.report import PlanReport, report_plan
 
 
-def plan_job(job: Job, world_size: int, device_type: str) -> PlanReport:
+def plan_job(job: Job, world_size: int, device_type: str, rows: dict[str, int] | None = None) -> PlanReport:
+    """`rows` spares reading the data again for its tables' sizes."""
     dim = job.model.embedding_dim
     shapes = {name: (table.rows, table.dim or dim) for name, table in job.model.tables.items()}
-    shapes = shapes or {name: (rows, dim) for name, rows in table_rows(job.data).items()}
+    shapes = shapes or {name: (count, dim) for name, count in (rows or table_rows(job.data)).items()}
     tables = [EmbeddingBagConfig(*shape, name, feature_names=[name]) for name, shape in shapes.items()]
     samples = job.train.batch_size // world_size + (np.arange(world_size) < job.train.batch_size % world_size)
     model = EmbeddingBagCollection(tables, device=torch.device("meta"))

@@ -19,9 +19,9 @@ from tests.ranks import on_ranks
 WORLDS = [(1, 1), (2, 1), (2, 2), (3, 1), (4, 2)]  # ranks, hosts
 SEQUENCE_SHARDINGS = ("table_wise", "column_wise", "row_wise", "data_parallel", None)
 SHARDINGS = ("table_row_wise", "table_column_wise", "grid", *SEQUENCE_SHARDINGS)
-FORMATS = st.sampled_from(["mx4", "bf16", "fp16", "fp32"])
+FORMATS = st.sampled_from(["mx4", "mx8", "bf16", "fp16", "fp32"])
 # The largest error, as a share of the largest magnitude in the row.
-ERROR = {"fp32": 0, "fp16": 2**-11, "bf16": 2**-8, "mx4": 1 / 5}
+ERROR = {"fp32": 0, "fp16": 2**-11, "bf16": 2**-8, "mx4": 1 / 5, "mx8": 1 / 127}
 
 
 @st.composite

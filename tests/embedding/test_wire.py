@@ -13,7 +13,7 @@ TABLES = (T("a", dim=16, features=("x", "y")), T("b", dim=44, mean=True), T("c",
 
 
 def round_trip(values, name, group_size=32):
-    if name != "mx4":
+    if not name.startswith("mx"):
         return values.to({"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}[name]).float()
     return recplug.decode(recplug.encode(values, name, group_size), name, values.size(1), group_size)
 
@@ -66,7 +66,8 @@ def test_each_table_and_direction_gets_the_format_asked_for(world_size):
     exceptions = {
         "b": {"forward": "fp16", "backward": "mx4", "group_size": 8},
         "c": {"forward": "bf16", "backward": "fp32"},
-        "d": {"forward": "fp32", "backward": "fp16"},
+        "d": {"forward": "mx8", "backward": "fp16"},
+        "a": {"backward": "mx8"},
     }
     on_ranks(world_size, _train_table_wise, comm, exceptions, (3, 1, 7))
 
@@ -95,7 +96,7 @@ def test_an_outlier_changes_no_other_sample_or_table(sharding):
         assert values[1, 7] == 2**20
 
 
-@pytest.mark.parametrize("name", ["fp32", "fp16", "bf16", "mx4"])
+@pytest.mark.parametrize("name", ["fp32", "fp16", "bf16", "mx4", "mx8"])
 def test_nan_and_inf_arrive(name):
     weight = torch.ones(4, 8)
     weight[:3, 2] = torch.tensor([torch.nan, -torch.inf, 1e5])
@@ -124,3 +125,24 @@ def test_wire_stats_count_what_leaves_the_rank():
 def test_wire_stats_refuse_an_unsharded_model():
     with pytest.raises(recplug.ConfigError, match="sharded no collection"):
         recplug.wire_stats(collection(TABLES))
+
+
+def _errors():
+    tables = [T("coarse", rows=4), T("exact", rows=4)]
+    module = collection(tables)
+    for weight in module.parameters():
+        torch.nn.init.constant_(weight, 5.0)  # MX4 sends 6
+    entries = {"coarse": ON_RANK_1 | {"comm": {"forward": "mx4", "backward": "mx4"}}, "exact": ON_RANK_1}
+    model = recplug.shard(module, {"dedup": True, "optimizer": {"lr": 0}, "tables": entries})
+    batch = KeyedJaggedTensor(
+        ["coarse", "exact"], torch.zeros(4, dtype=torch.int64), lengths=torch.ones(4, dtype=torch.int32)
+    )
+    with recplug.wire_errors(model) as errors:
+        values = model(batch).values()
+        values.backward(torch.full_like(values, (2.5, 1.5)[dist.get_rank()]))  # two copies sum to 5 and to 3
+    return {name: (error.forward, error.backward) for name, error in errors.items()}
+
+
+def test_wire_errors_are_by_table_and_over_all_ranks():
+    for errors in on_ranks(2, _errors):
+        assert errors == {"coarse": pytest.approx((1 / 5, (1 / (25 + 9)) ** 0.5)), "exact": (0, 0)}

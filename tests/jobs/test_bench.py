@@ -29,7 +29,15 @@ def test_bench_reports_every_contender(tmp_path):
 
 def test_bench_takes_a_job_and_joins_a_process_group():
     job = load_job(overrides=["data.samples=400", "train.batch_size=16", "sharding.tables.*.sharding=table_wise"])
-    without = ["stock fp32", "stock fp16", "stock mx4", "recplug fp32", "recplug fp32 dedup", "recplug mx4 dedup"]
+    without = [
+        "stock fp32",
+        "stock fp16",
+        "stock mx4",
+        "recplug fp32",
+        "recplug fp32 dedup",
+        "recplug mx4 dedup",
+        "recplug balanced",
+    ]
     report = on_ranks(2, run_bench, ["embedding"], job, without, 1)[0]
     rows_sent = 7 * 2 * 8
     assert [(each.name, each.wire_bytes) for each in report.results] == [

@@ -1,4 +1,4 @@
-"""MX4 encode plus decode, beside FBGEMM's and a plain copy."""
+"""MX encode plus decode, beside FBGEMM's MX4 and a plain copy."""
 
 import torch
 from fbgemm_gpu.quantize_utils import fp32_to_mx4, mx4_to_fp32
@@ -16,6 +16,7 @@ def bench_codec(workload: Workload, rounds: int, device: torch.device) -> list[R
         "x.clone()": lambda _: values.clone(),
         "FBGEMM mx4": lambda _: mx4_to_fp32(fp32_to_mx4(values)),
         "recplug mx4": lambda _: decode(encode(values, "mx4"), "mx4", width),
+        "recplug mx8": lambda _: decode(encode(values, "mx8"), "mx8", width),
     }
     timings = take_turns(steps, rounds, device)
     return [Result("codec", name, timing, not name.startswith("recplug")) for name, timing in timings.items()]

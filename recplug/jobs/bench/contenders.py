@@ -27,6 +27,7 @@ _RECPLUG: dict[str, dict[str, Any]] = {
     "recplug fp32 dedup": {"dedup": True},
     "recplug mx4": _MX4,
     "recplug mx4 dedup": _MX4 | {"dedup": True},
+    "recplug balanced": {"comm": {"forward": "mx8", "backward": "mx4"}, "dedup": True},
 }
 _JOB = "recplug job"
 

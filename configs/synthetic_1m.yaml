@@ -1,0 +1,18 @@
+# A million synthetic samples to train on, enough to tell a gap of 0.02% in NE:
+#   recplug compare configs/synthetic_1m.yaml --sharding configs/balanced.yaml --seeds 24
+data:
+  source: synthetic
+  samples: 1250000
+model:
+  embedding_dim: 32
+  dense_layers: [64]
+  over_layers: [64]
+train:
+  batch_size: 2048
+  optimizer: {name: adagrad, lr: 0.05}
+  lr_schedule: linear
+sharding:
+  optimizer: {name: rowwise_adagrad, lr: 0.05}
+  tables:
+    # The planner would replicate the small tables, which then would escape the format.
+    "*": {sharding: table_wise}

@@ -1,0 +1,79 @@
+"""`recplug compare`."""
+
+import math
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from recplug.cli.console import console
+from recplug.cli.options import DataPath, JobFile, Nproc, OutFolder, Overrides, ShardingFile
+from recplug.cli.start import start_job
+from recplug.errors import ConfigError
+
+if TYPE_CHECKING:
+    from recplug.jobs.compare.pairs import Pair
+    from recplug.jobs.compare.results import Comparison
+    from recplug.jobs.config import Job
+    from recplug.jobs.data.samples import Dataset
+
+# 1 is an error, and 2 a mistake on the command line.
+_STATUS = {"within": 0, "over": 3, "undecided": 4}
+
+
+def compare(
+    job_file: JobFile = None,
+    seeds: Annotated[int, typer.Option(metavar="N", min=2, help="Pairs of runs, from train.seed up.")] = 8,
+    budget: Annotated[float, typer.Option(metavar="PERCENT", min=0, help="The gap in NE that is acceptable.")] = 0.02,
+    data: DataPath = None,
+    sharding: ShardingFile = None,
+    nproc: Nproc = None,
+    out: OutFolder = None,
+    overrides: Overrides = None,
+) -> None:
+    """Measure what a job's wire formats cost in NE. Exits with 0 within the budget, 3 over it, and 4 if undecided."""
+    if not math.isfinite(budget):
+        raise ConfigError(f"--budget must be a number, not {budget}")
+    job, dataset, out = start_job(job_file, data, sharding, overrides, out)
+
+    from recplug.jobs.compare.results import PLOT_FILE, summarize, write
+    from recplug.jobs.outputs import SUMMARY_FILE
+    from recplug.jobs.ranks import is_main_process, run_on_ranks
+
+    if is_main_process():  # an earlier verdict must not pass for this one
+        (out / SUMMARY_FILE).unlink(missing_ok=True)
+    if pairs := run_on_ranks(_compare_on_rank, (job, dataset, seeds, out), nproc):
+        comparison = summarize(pairs, budget)
+        write(comparison, pairs, out)
+        _print(comparison)
+        console.print(f"Wrote {SUMMARY_FILE} and {PLOT_FILE} to {out}")
+        raise typer.Exit(_STATUS[comparison.verdict])
+
+
+def _compare_on_rank(job: "Job", dataset: "Dataset", seeds: int, out: Path) -> list["Pair"]:
+    from recplug.jobs.compare.pairs import train_pairs
+
+    def show(pair: "Pair") -> None:
+        scores = f"NE {pair.job.summary.ne:.5f}, in fp32 {pair.fp32.summary.ne:.5f}"
+        console.print(f"Seed {pair.seed}: {scores}, gap {pair.ne_gap_percent:+.4f}%")
+
+    return train_pairs(job, dataset, seeds, out, show)
+
+
+def _print(result: "Comparison") -> None:
+    console.print(
+        "NE gap   {:+.4f}%, 95% interval {:+.4f}% to {:+.4f}%".format(result.ne_gap_percent, *result.ne_gap_interval)
+    )
+    console.print("AUC gap  {:+.5f}, 95% interval {:+.5f} to {:+.5f}".format(result.auc_gap, *result.auc_gap_interval))
+    if result.wire_bytes:
+        fewer = result.fp32_wire_bytes / result.wire_bytes
+        console.print(f"Wire     {result.wire_bytes / 1e6:,.1f} MB a run, {fewer:.1f} times fewer than fp32")
+    saved = 1 - result.fp32_samples_per_second / result.samples_per_second
+    console.print(f"Time     {abs(saved):.0%} {'less' if saved >= 0 else 'more'} than fp32")
+    budget = f"the budget of {result.budget_percent:g}%"
+    if result.verdict != "undecided":
+        console.print(f"Verdict  {result.verdict} {budget}")
+    elif result.more_seeds:
+        console.print(f"Verdict  undecided against {budget}: need about {result.more_seeds} more seeds")
+    else:
+        console.print(f"Verdict  undecided: the gap is too near {budget} for more seeds to tell")

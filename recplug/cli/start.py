@@ -1,0 +1,36 @@
+"""What the commands that train do before their ranks start."""
+
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from recplug.cli.console import console
+
+if TYPE_CHECKING:
+    from recplug.jobs.config import Job
+    from recplug.jobs.data.samples import Dataset
+
+
+def start_job(
+    job_file: Path | None, data: Path | None, sharding: Path | None, overrides: list[str] | None, out: Path | None
+) -> tuple["Job", "Dataset", Path]:
+    from recplug.jobs.config import DEFAULT_JOB, load_job
+    from recplug.jobs.data import load_dataset
+
+    job_file = job_file or DEFAULT_JOB
+    job = load_job(job_file, overrides or (), data, sharding)
+    job.check_trainable()
+    dataset = load_dataset(job.data)
+    job.sharding.check_patterns(dataset.table_rows)
+
+    # After the checks, so that a mistake is reported without the wait for torch.
+    from recplug.jobs.outputs import make_run_folder
+    from recplug.jobs.ranks import is_main_process
+
+    out = out or Path("runs", f"{job_file.stem}-{time.strftime('%Y%m%d-%H%M%S')}")
+    if is_main_process():
+        make_run_folder(out)
+        console.print(f"Data: {dataset.description}")
+        for note in dataset.notes:
+            console.print(f"Note: {note}")
+    return job, dataset, out

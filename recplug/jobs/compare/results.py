@@ -1,0 +1,75 @@
+"""A comparison's summary and plot."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from recplug.jobs.compare.pairs import Pair
+from recplug.jobs.compare.verdict import estimate, judge
+from recplug.jobs.outputs import write_summary
+
+PLOT_FILE = "curves.png"
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The content of summary.json. docs/accuracy.md describes every key."""
+
+    verdict: str
+    more_seeds: int | None
+    budget_percent: float
+    ne_gap_percent: float
+    ne_gap_interval: tuple[float, float]
+    auc_gap: float
+    auc_gap_interval: tuple[float, float]
+    wire_bytes: int
+    fp32_wire_bytes: int
+    samples_per_second: float
+    fp32_samples_per_second: float
+    seeds: list[dict[str, Any]]
+
+
+def summarize(pairs: Sequence[Pair], budget_percent: float) -> Comparison:
+    gaps = [pair.ne_gap_percent for pair in pairs]
+    verdict, ne, auc = judge(gaps, budget_percent), estimate(gaps), estimate([pair.auc_gap for pair in pairs])
+    jobs, twins = [pair.job.summary for pair in pairs], [pair.fp32.summary for pair in pairs]
+    return Comparison(
+        verdict=verdict.outcome,
+        more_seeds=verdict.more_seeds,
+        budget_percent=budget_percent,
+        ne_gap_percent=ne.mean,
+        ne_gap_interval=(ne.low, ne.high),
+        auc_gap=auc.mean,
+        auc_gap_interval=(auc.low, auc.high),
+        wire_bytes=sum(each.wire_bytes for each in jobs) // len(pairs),
+        fp32_wire_bytes=sum(each.wire_bytes for each in twins) // len(pairs),
+        samples_per_second=float(np.median([each.samples_per_second for each in jobs])),
+        fp32_samples_per_second=float(np.median([each.samples_per_second for each in twins])),
+        seeds=[
+            {"seed": pair.seed, "ne": job.ne, "fp32_ne": twin.ne, "auc": job.auc, "fp32_auc": twin.auc}
+            for pair, job, twin in zip(pairs, jobs, twins, strict=True)
+        ],
+    )
+
+
+def write(comparison: Comparison, pairs: Sequence[Pair], out: Path) -> None:
+    write_summary(asdict(comparison), out)
+    steps = list(pairs[0].job.losses)
+    job, twin = (np.array([list(getattr(pair, name).losses.values()) for pair in pairs]) for name in ("job", "fp32"))
+    figure = Figure(figsize=(7, 6), layout="constrained")
+    curves, gaps = figure.subplots(2, sharex=True)
+    curves.plot(steps, twin.mean(axis=0), ".-", label="fp32")
+    curves.plot(steps, job.mean(axis=0), ".--", label="job")
+    curves.set(title=f"Mean of {len(pairs)} seeds", ylabel="training loss")
+    curves.legend()
+    # The curves all but coincide, so their difference gets a panel of its own.
+    mean, low, high = np.array([estimate(each) for each in (100 * (job / twin - 1)).T]).T
+    gaps.axhline(0, color="grey")
+    gaps.plot(steps, mean, ".-", color="C1")
+    gaps.fill_between(steps, low, high, color="C1", alpha=0.25)
+    gaps.set(xlabel="step", ylabel="job over fp32, %, with 95% interval")
+    figure.savefig(out / PLOT_FILE, dpi=120)
