@@ -9,7 +9,8 @@ model:
   over_layers: [64]
 train:
   batch_size: 2048
-  optimizer: {name: adagrad, lr: 0.05}
+  # At 0.05, training is so chaotic that any rounding moves a seed's NE by tenths of a percent.
+  optimizer: {name: adagrad, lr: 0.01}
   lr_schedule: linear
 sharding:
   optimizer: {name: rowwise_adagrad, lr: 0.05}
