@@ -9,11 +9,12 @@ model:
   over_layers: [64]
 train:
   batch_size: 2048
-  # At 0.05, training is so chaotic that any rounding moves a seed's NE by tenths of a percent.
+  # At higher rates, here or for the tables, training is so chaotic that any rounding can move a seed's NE by tenths
+  # of a percent.
   optimizer: {name: adagrad, lr: 0.01}
   lr_schedule: linear
 sharding:
-  optimizer: {name: rowwise_adagrad, lr: 0.05}
+  optimizer: {name: rowwise_adagrad, lr: 0.02}
   tables:
     # The planner would replicate the small tables, which then would escape the format.
     "*": {sharding: table_wise}
