@@ -5,6 +5,7 @@ import sys
 import pytest
 from scipy import stats
 
+from recplug import ConfigError
 from recplug.jobs.compare.pairs import train_pairs
 from recplug.jobs.compare.verdict import estimate, judge
 from recplug.jobs.config import load_job
@@ -45,6 +46,18 @@ def test_twins_share_weights_batches_and_plan(tmp_path):
     for pair in lossy:
         assert pair.ne_gap_percent != 0
         assert pair.job.summary.fp32_wire_bytes == pair.fp32.summary.wire_bytes > pair.job.summary.wire_bytes
+
+
+def _replicated(out):
+    job = load_job(
+        overrides=["data.samples=3000", "sharding={comm: {backward: mx4}, tables: {'*': {sharding: data_parallel}}}"]
+    )
+    with pytest.raises(ConfigError, match="none is used"):
+        train_pairs(job, load_dataset(job.data), 2, out, print)
+
+
+def test_a_format_that_no_table_uses_gets_no_verdict(tmp_path):
+    on_ranks(1, _replicated, tmp_path)
 
 
 def test_the_command_tells_an_undecided_result_by_its_status(tmp_path):
