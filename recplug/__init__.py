@@ -4,10 +4,13 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from recplug.checkpoint.api import load_checkpoint as load_checkpoint
+    from recplug.checkpoint.api import save_checkpoint as save_checkpoint
     from recplug.config import ShardingConfig as ShardingConfig
     from recplug.embedding.sharder import RecplugSequenceSharder as RecplugSequenceSharder
     from recplug.embedding.sharder import RecplugSharder as RecplugSharder
     from recplug.embedding.sharder import sharders as sharders
+    from recplug.embedding.stats import bad_id_counts as bad_id_counts
     from recplug.embedding.stats import wire_errors as wire_errors
     from recplug.embedding.stats import wire_stats as wire_stats
     from recplug.errors import ConfigError as ConfigError
@@ -15,6 +18,7 @@ if TYPE_CHECKING:
     from recplug.exchange.codec import codec_registry as codec_registry
     from recplug.formats.rows import decode as decode
     from recplug.formats.rows import encode as encode
+    from recplug.lockstep import in_step as in_step
     from recplug.metrics.twa import TWA as TWA
     from recplug.metrics.twa import TWAMetric as TWAMetric
     from recplug.planning.planner import plan as plan
@@ -31,11 +35,15 @@ _MODULE_OF = {
     "ShardingConfig": "config",
     "TWA": "metrics.twa",
     "TWAMetric": "metrics.twa",
+    "bad_id_counts": "embedding.stats",
     "codec_registry": "exchange.codec",
     "decode": "formats.rows",
     "encode": "formats.rows",
+    "in_step": "lockstep",
+    "load_checkpoint": "checkpoint.api",
     "plan": "planning.planner",
     "register": "registration",
+    "save_checkpoint": "checkpoint.api",
     "shard": "planning.shard",
     "sharders": "embedding.sharder",
     "unregister": "registration",

@@ -103,6 +103,8 @@ class ShardingConfig(Section):
     indices: Literal["auto", "int32", "int64"] = "auto"
     dedup: bool = False
     subwarp: Literal["auto", "always", "never"] = "auto"
+    bad_ids: Literal["error", "modulo", "drop"] = "error"
+    check_inputs: bool = True
     optimizer: Optimizer | None = None
     cluster: Cluster = Cluster()
     tables: dict[str, Table] = Field(default_factory=dict)
@@ -111,6 +113,12 @@ class ShardingConfig(Section):
     @classmethod
     def _empty_block(cls, tables: Any) -> Any:
         return {} if tables is None else tables
+
+    @model_validator(mode="after")
+    def _bad_ids_need_checks(self) -> Self:
+        if self.bad_ids != "error" and not self.check_inputs:
+            raise ValueError(f"bad_ids: {self.bad_ids} has to look at the ids; remove `check_inputs: false`")
+        return self
 
     def table(self, name: str) -> Table:
         """The first entry of `tables` that matches the name."""

@@ -26,7 +26,10 @@ def quiet_torchrec() -> Iterator[None]:
     for name in _LOGGERS:
         logging.getLogger(name).addFilter(_is_news)
     try:
-        yield
+        with warnings.catch_warnings():
+            # TorchRec's own use of torch's deprecated classes and arguments.
+            warnings.filterwarnings("ignore", "Please use DTensor instead|.*broadcast_buffers", FutureWarning)
+            yield
     finally:
         for name in _LOGGERS:
             logging.getLogger(name).removeFilter(_is_news)

@@ -111,3 +111,11 @@ class PlacedSharding(CwPooledEmbeddingSharding):
             for table in tables:
                 table.local_rows = table.local_metadata.shard_sizes[0]
         return tables_per_rank
+
+
+def wrapped_optimizer(wrapper: Any) -> torch.optim.Optimizer:
+    return wrapper._optimizer
+
+
+def is_fused(parameter: Any) -> bool:
+    return hasattr(parameter, "_in_backward_optimizers")

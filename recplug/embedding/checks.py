@@ -5,9 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 from torchrec import KeyedJaggedTensor
+from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 
 from recplug.arrays import Ints, bounds_of, ints, starts_of
-from recplug.embedding import segments
+from recplug.config import ShardingConfig
+from recplug.embedding import bad_ids, segments
 from recplug.embedding.bags import Bags, Batch
 from recplug.embedding.index_types import INT32_MAX
 from recplug.embedding.layout import Output
@@ -19,8 +21,12 @@ _INDEX_TYPES = (torch.int32, torch.int64)
 class BatchReader:
     """Turns a KeyedJaggedTensor into one run of bags for each output, or raises InputError."""
 
-    def __init__(self, outputs: Sequence[Output], weighted: bool, rank: int, device: torch.device) -> None:
+    def __init__(
+        self, outputs: Sequence[Output], config: ShardingConfig, weighted: bool, rank: int, device: torch.device
+    ) -> None:
         self._outputs = outputs
+        self.bad_id_counts = np.zeros(len(outputs), np.int64)
+        self._config = config
         self._weighted = weighted
         self._rank = rank
         self._device = device
@@ -29,6 +35,14 @@ class BatchReader:
         self._key_of_output = ints([])
 
     def read(self, batch: KeyedJaggedTensor) -> Batch:
+        try:
+            return self._read(maybe_td_to_kjt(batch, None))
+        except InputError:
+            raise
+        except Exception as error:  # whatever it is, the other ranks have to hear of it
+            raise self._error(f"it is no usable KeyedJaggedTensor: {error!r}") from error
+
+    def _read(self, batch: KeyedJaggedTensor) -> Batch:
         keys = batch.keys()
         chosen = self._find_keys(keys)
         lengths, ids = self._integers(batch.lengths(), "lengths"), self._integers(batch.values(), "ids")
@@ -44,7 +58,9 @@ class BatchReader:
             bag_counts=bag_counts[chosen],
             id_counts=id_counts,
         )
-        self._check_values(bags)
+        if self._config.check_inputs:
+            self._check_weights(bags)
+            bags = self._with_ids_in_range(bags)
         if (inverse := batch.inverse_indices_or_none()) is not None:
             return self._with_inverse(bags, *inverse)
         if self._outputs[0].table.pooled and (bags.bag_counts != bags.bag_counts[0]).any():
@@ -132,13 +148,19 @@ class BatchReader:
             raise self._error(f"its lengths sum to {counts.sum()}, but it has {id_count} ids")
         return counts
 
-    def _check_values(self, bags: Bags) -> None:
-        if not segments.all_below(bags.ids, bags.id_counts, self._table_rows):
-            limits = segments.spread(self._table_rows, bags.id_counts, bags.ids.device)
-            output, index = self._first(bags.id_counts, (bags.ids < 0) | (bags.ids >= limits))
-            table = output.table
-            problem = f"id {int(bags.ids[index])} is outside table {table.name!r} ({table.rows} rows)"
-            raise self._error(problem, output.feature)
+    def _with_ids_in_range(self, bags: Bags) -> Bags:
+        if segments.all_below(bags.ids, bags.id_counts, self._table_rows):
+            return bags
+        limits = segments.spread(self._table_rows, bags.id_counts, bags.ids.device)
+        bad = (bags.ids < 0) | (bags.ids >= limits)
+        if self._config.bad_ids == "error":
+            output, index = self._first(bags.id_counts, bad)
+            problem = f"id {int(bags.ids[index])} is outside table {output.table.name!r} ({output.table.rows} rows)"
+            raise self._error(f"{problem}; set bad_ids to modulo or drop to go on", output.feature)
+        self.bad_id_counts += segments.sums(bad.int(), bags.id_counts)
+        return bad_ids.wrap(bags, limits) if self._config.bad_ids == "modulo" else bad_ids.drop(bags, bad)
+
+    def _check_weights(self, bags: Bags) -> None:
         # The sum is the quick test, but it can also overflow.
         if bags.weights is not None and not bags.weights.sum().isfinite() and not bags.weights.isfinite().all():
             output, index = self._first(bags.id_counts, ~bags.weights.isfinite())

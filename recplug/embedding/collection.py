@@ -14,9 +14,8 @@ from torchrec.distributed.embedding_sharding import EmbeddingShardingInfo, KJTLi
 from torchrec.distributed.embedding_types import KJTList, ShardedEmbeddingModule
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionContext
 from torchrec.distributed.types import Awaitable, LazyAwaitable, ParameterSharding, ShardingEnv, ShardingEnv2D
-from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 
-from recplug import upstream
+from recplug import together, upstream
 from recplug.config import ShardingConfig
 from recplug.embedding import padding, storage
 from recplug.embedding.bags import Batch
@@ -64,7 +63,8 @@ class Collection(ShardedEmbeddingModule):
         group = env.process_group
         self._own_rank = rank = group.rank()
         self.sharding_config = config
-        self.resolved = resolve(module, plan, config, fused_params, device.type)
+        self.resolved = together.all_or_none(lambda: resolve(module, plan, config, fused_params, device.type), group)
+        together.agree(self.resolved.facts(), group)
         tables = self.resolved.tables
         self.layout = layout = Layout(list(tables.values()), group.size())
         if env.output_dtensor and (odd := [table.name for table in layout.tables if table.padded or table.two_level]):
@@ -82,7 +82,7 @@ class Collection(ShardedEmbeddingModule):
         incoming = layout.incoming(rank)
         index_types = {name: choice.dtype for name, choice in self.resolved.index_types.items()}
         self._weighted = layout.pooled and module.is_weighted()
-        self._reader = BatchReader(layout.outputs, self._weighted, rank, device)
+        self.reader = BatchReader(layout.outputs, config, self._weighted, rank, device)
         self._requester = Requester(layout, rank, self._weighted, device)
         self.tbes = [Tbe(kernel, layout, incoming, rank, index_types) for kernel in upstream.kernels(self)]
         self.ids = InputDist(layout, index_types, partial(arrange, self.tbes), group, device)
@@ -131,7 +131,7 @@ class Collection(ShardedEmbeddingModule):
         problem = None
         with phase("recplug.check"):
             try:
-                batch = self._reader.read(maybe_td_to_kjt(features, None))
+                batch = self.reader.read(features)
             except InputError as error:  # this rank still takes part, so that the others hear of it
                 batch, problem = Batch.empty(len(self.layout.outputs), self._weighted, self.ids.device), error
         with phase("recplug.send_ids"):

@@ -23,7 +23,6 @@ class ReplicatedLookup(nn.Module):
     def __init__(self, lookup: nn.Module) -> None:
         super().__init__()
         self.module = lookup
-        quiet_dense_tbe()
 
     def flush(self) -> None:
         """TorchRec calls this before it saves. A dense TBE has no cache to flush."""
@@ -64,6 +63,7 @@ class ReplicaOptimizer(FusedOptimizer):
     """Steps the tables of one dense TBE as soon as their gradient is complete."""
 
     def __init__(self, tbe: Tbe, parameters: Sequence[nn.Parameter], prefix: str, group: dist.ProcessGroup) -> None:
+        quiet_dense_tbe()
         self._group = group
         self._steppers: list[_Stepper] = []
         params, state = {}, {}

@@ -1,7 +1,7 @@
 """Settles how each table of a collection runs, from the module, the plan and the config."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any, TypeAlias
 
 from fbgemm_gpu.split_table_batched_embeddings_ops_common import BoundsCheckMode
@@ -23,13 +23,34 @@ Module: TypeAlias = EmbeddingBagCollection | EmbeddingCollection
 class Resolved:
     tables: dict[str, Table]  # in the module's order
     index_types: dict[str, IndexType]
+    checked: bool
+
+    def facts(self) -> dict[str, str]:
+        """What all ranks must have alike."""
+        facts = {"the tables": str(list(self.tables)), "check_inputs": str(self.checked)}
+        for name, table in self.tables.items():
+            found = {
+                "the shape": (table.rows, table.dim),
+                "the features": table.features,
+                "the pooling": ("weighted " * table.weighted)
+                + ("mean" if table.mean else table.tbe_pooling.value.lower()),
+                "the placement": (table.sharding, *(astuple(shard) for shard in table.shards)),
+                "the formats": [
+                    f"{each.name}/{each.group_size}" if each.grouped else each.name for each in table.formats
+                ],
+                "the index type": self.index_types[name].name,
+                "the optimizer": {key: table.fused_params.get(key) for key in ("optimizer", "learning_rate")},
+            }
+            facts |= {f"{what} of table {name!r}": str(value) for what, value in found.items()}
+        return facts
 
     def tbe_params(self, name: str, rank: int) -> dict[str, Any]:
         """The fused parameters from which TorchRec builds the table's TBE on a rank."""
         # FBGEMM's CPU backward takes a table without rows for a part of the next one.
         has_rows = self.tables[name].rows_on(rank) > 0
         return {
-            "bounds_check_mode": BoundsCheckMode.NONE,  # the ids were checked before they were sent
+            # Where the sender has not checked the ids, FBGEMM's own check keeps them inside the table's memory.
+            "bounds_check_mode": BoundsCheckMode.NONE if self.checked else BoundsCheckMode.WARNING,
             **self.tables[name].fused_params,
             upstream.TBE_GROUP_KEY: (self.tables[name].tbe_key, has_rows),
             "embedding_table_index_type": self.index_types[name].dtype,
@@ -57,4 +78,4 @@ def resolve(
             infos = ShardedEmbeddingCollection.create_grouped_sharding_infos(module, plan, fused_params)
     info_of = {info.embedding_config.name: info for group in infos.values() for info in group}
     tables = {each.name: describe_table(info_of[each.name], config, device_type) for each in table_configs(module)}
-    return Resolved(tables, choose_index_types(list(tables.values()), config.indices))
+    return Resolved(tables, choose_index_types(list(tables.values()), config.indices), config.check_inputs)

@@ -1,4 +1,4 @@
-"""What a sharded model has sent, and what that cost in precision."""
+"""What a sharded model has sent, what that cost in precision, and the bad ids that it met."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -62,6 +62,15 @@ def wire_errors(model: nn.Module) -> Iterator[dict[str, WireError]]:
     dist.all_reduce(meter.sums, group=exchanges[0].group)
     ratios = (meter.sums[..., 0] / meter.sums[..., 1]).sqrt().tolist()
     errors.update({name: WireError(*pair) for name, pair in zip(names, ratios, strict=True)})
+
+
+def bad_id_counts(model: nn.Module) -> dict[str, int]:
+    """For each output, the ids in this rank's batches that `bad_ids` has wrapped or dropped."""
+    counts: dict[str, int] = {}
+    for each in _collections(model):
+        for name, count in zip(each.layout.names, each.reader.bad_id_counts.tolist(), strict=True):
+            counts[name] = counts.get(name, 0) + count
+    return counts
 
 
 def _collections(model: nn.Module) -> list[Collection]:

@@ -38,6 +38,7 @@ class Table:
     dim: int
     features: tuple[str, ...]  # its keys in the batch
     outputs: tuple[str, ...]  # its keys in the output, one for each feature
+    weighted: bool
     mean: bool
     tbe_pooling: PoolingType
     sharding: str
@@ -53,6 +54,10 @@ class Table:
 
     def rows_on(self, rank: int) -> int:
         return sum(shard.rows for shard in self.shards if shard.rank in (rank, None))
+
+    @property
+    def formats(self) -> tuple[WireFormat, WireFormat]:
+        return self.forward, self.backward
 
     @property
     def replicated(self) -> bool:
@@ -138,6 +143,7 @@ def describe_table(info: EmbeddingShardingInfo, config: ShardingConfig, device_t
         dim=table.embedding_dim,
         features=tuple(table.feature_names),
         outputs=tuple(table.embedding_names),
+        weighted=table.is_weighted,
         mean=mean,
         tbe_pooling=tbe_pooling,
         sharding=placement.sharding_type,

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -13,6 +12,7 @@ from torchrec.distributed.planner.storage_reservations import FixedPercentageSto
 from torchrec.distributed.planner.types import PlannerError
 from torchrec.distributed.types import ShardingPlan
 
+from recplug import together
 from recplug.config import Cluster, ConfigSource, ShardingConfig, load_config
 from recplug.embedding.optimizers import optimizer_params
 from recplug.embedding.sharder import sharders
@@ -37,22 +37,15 @@ def plan(model: nn.Module, config: ConfigSource = None, *, world_size: int | Non
     In a process group every rank has to call this, and all get rank 0's plan. With `world_size` it plans for that
     many ranks, alone.
     """
-    config = load_config(config)
     device = world.device_for(model)
     if world_size is not None or not dist.is_initialized():
-        return plan_for(model, config, 1 if world_size is None else world_size, device)
-    outcome: list[Any] = [None]
-    if dist.get_rank() == 0:
-        try:
-            outcome = [plan_for(model, config, dist.get_world_size(), device)]
-        except Exception as error:  # whatever it is, the other ranks must not wait for a plan
-            message = str(error) if isinstance(error, ConfigError) else f"planning failed on rank 0: {error!r}"
-            dist.broadcast_object_list([message], src=0, device=device)
-            raise
-    dist.broadcast_object_list(outcome, src=0, device=device)
-    if isinstance(outcome[0], str):
-        raise ConfigError(outcome[0])
-    return outcome[0]
+        return plan_for(model, load_config(config), 1 if world_size is None else world_size, device)
+    loaded = together.all_or_none(lambda: load_config(config))
+    modules = shardable_modules(model, together.all_or_none(lambda: sharders(loaded)))
+    together.agree({f"the tables of {each.path or 'the model'}": list(each.weights) for each in modules})
+    on_rank_0 = dist.get_rank() == 0
+    found = together.all_or_none(lambda: plan_for(model, loaded, dist.get_world_size(), device) if on_rank_0 else None)
+    return together.from_rank_0(found)
 
 
 def plan_for(model: nn.Module, config: ShardingConfig, world_size: int, device: torch.device) -> ShardingPlan:

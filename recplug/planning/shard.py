@@ -5,8 +5,9 @@ import re
 from torch import Tensor, nn
 from torchrec.distributed import DistributedModelParallel
 
-from recplug.config import ConfigSource, load_config
+from recplug.config import ConfigSource
 from recplug.embedding.sharder import sharders
+from recplug.noise import quiet_torchrec
 from recplug.planning import world
 from recplug.planning.modules import shardable_modules
 from recplug.planning.planner import plan
@@ -17,9 +18,9 @@ def shard(model: nn.Module, config: ConfigSource = None) -> DistributedModelPara
 
     The model may be on the meta device, or hold weights, which are kept. Every rank has to call this.
     """
-    config = load_config(config)
     device = world.device_for(model)
     world.join(device)
+    placed = plan(model, config)  # first, since it raises a mistake in any rank's config on all of them
     all_sharders = sharders(config)
     # TorchRec's sharders discard the tables of a module on the CPU.
     tables = {
@@ -27,7 +28,11 @@ def shard(model: nn.Module, config: ConfigSource = None) -> DistributedModelPara
         for each in shardable_modules(model, all_sharders)
         if not each.ours
     }
-    sharded = DistributedModelParallel(model, device=device, plan=plan(model, config), sharders=all_sharders)
+    sharded = DistributedModelParallel(
+        model, device=device, plan=placed, sharders=all_sharders, init_data_parallel=False
+    )
+    with quiet_torchrec():
+        sharded.init_data_parallel()
     for path, weights in tables.items():
         if weights:
             sharded.module.get_submodule(path).load_state_dict(weights, strict=False)

@@ -1,0 +1,1 @@
+"""Checkpoints that load under any plan. docs/checkpoints.md describes the format."""

@@ -1,0 +1,157 @@
+"""save_checkpoint and load_checkpoint."""
+
+import io
+import os
+import pickle
+import shutil
+import warnings
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.optim import Optimizer
+from torchrec.distributed import DistributedModelParallel
+from torchrec.distributed.types import ShardedModule
+
+from recplug import together
+from recplug.checkpoint import folder as disk
+from recplug.checkpoint.contents import Contents
+from recplug.checkpoint.dense import to_own_device
+from recplug.checkpoint.fused import regroupings
+from recplug.checkpoint.pieces import Reader, Writer, in_small_pieces
+from recplug.errors import ConfigError
+
+_STATE_FILE = "state.pt"
+
+
+class _Ranks:
+    """All ranks if the model is spread over them, and else this process alone."""
+
+    def __init__(self, model: nn.Module) -> None:
+        kinds = DistributedModelParallel, ShardedModule, nn.parallel.DistributedDataParallel
+        self.alone = not any(isinstance(module, kinds) for module in model.modules())
+        self.rank, self.count = (0, 1) if self.alone else (together.own_rank(), together.world_size())
+
+    def each(self, work: Callable[[], Any]) -> Any:
+        return work() if self.alone else together.all_or_none(work)
+
+    def first(self, work: Callable[[], Any]) -> Any:
+        """Rank 0 does the work, and all get its result."""
+        result = self.each(work if self.rank == 0 else lambda: None)
+        return result if self.alone else together.from_rank_0(result)
+
+    def merge(self, own: dict[str, Any]) -> dict[str, Any]:
+        return own if self.alone else {key: value for part in together.gather(own) for key, value in part.items()}
+
+    def transfer(self, function: Callable[..., Any], **arguments: Any) -> None:
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "torch.distributed is disabled")
+                function({}, no_dist=self.alone, **arguments)
+        except dcp.CheckpointException as error:  # raised on every rank, and no Exception
+            rank, (cause, _) = min(error.failures.items())
+            raise OSError(f"rank {rank}: {cause.__context__ or cause}") from error
+
+
+def save_checkpoint(
+    folder: str | os.PathLike[str],
+    model: nn.Module,
+    optimizer: Optimizer | None = None,
+    *,
+    extra: Mapping[str, Any] | None = None,
+) -> None:
+    """Saves the weights, the tables' optimizer state, the dense `optimizer`, and rank 0's `extra`.
+
+    Every rank of a sharded model has to call it, with a folder that all can reach. A checkpoint that is there stays
+    whole until the new one is.
+    """
+    folder, ranks = Path(folder), _Ranks(model)
+    contents = ranks.each(lambda: Contents.of(model, optimizer))
+    state = ranks.each(lambda: _serialized(contents, extra) if ranks.rank == 0 else b"")
+    data = folder / ranks.first(lambda: disk.new_data_folder(folder))
+    try:
+        ranks.each(lambda: _check_shared(data))
+        tensors = {name: in_small_pieces(pieces) for name, pieces in contents.tensors().items()}
+        ranks.transfer(dcp.save, storage_writer=dcp.FileSystemWriter(data), planner=Writer(tensors))
+        names = ranks.first(lambda: _finish_files(data, state))[ranks.rank :: ranks.count]
+        files = ranks.merge(ranks.each(lambda: {name: disk.fingerprint(data / name) for name in names}))
+    except OSError as error:
+        if ranks.rank == 0:
+            shutil.rmtree(data, ignore_errors=True)
+        raise OSError(f"cannot save a checkpoint in {folder}, which stays as it was: {error}") from error
+    manifest = {
+        "data": data.name,
+        "files": files,
+        "weights": contents.describe_weights(),
+        "tables": ranks.merge(contents.describe_tables()),
+        "dense": contents.dense and contents.dense.outline(),
+    }
+    ranks.first(lambda: disk.commit(folder, manifest))
+
+
+def load_checkpoint(
+    folder: str | os.PathLike[str], model: nn.Module, optimizer: Optimizer | None = None, *, weights_only: bool = False
+) -> dict[str, Any]:
+    """Loads a checkpoint into a model under any plan, a stock TorchRec one, or an unsharded one. Returns its `extra`.
+
+    Every rank of a sharded model has to call it. A checkpoint that is damaged, or does not fit, raises InputError
+    before anything changes.
+    """
+    folder, ranks = Path(folder), _Ranks(model)
+    contents = ranks.each(lambda: Contents.of(model, None if weights_only else optimizer, with_fused=not weights_only))
+    manifest = ranks.first(lambda: disk.read_manifest(folder))
+    data, files = folder / manifest["data"], sorted(manifest["files"].items())
+
+    def check() -> None:
+        contents.check_fits(manifest, folder)
+        for name, expected in files[ranks.rank :: ranks.count]:
+            disk.verify(data / name, expected)
+
+    ranks.each(check)
+    state = ranks.each(lambda: torch.load(data / _STATE_FILE, to_own_device, weights_only=True))
+
+    saved_tables = {key: manifest["tables"][key] for key in contents.tables if key in manifest["tables"]}
+    regrouped = {
+        name: regrouping
+        for key, saved in saved_tables.items()
+        for name, regrouping in regroupings(contents.tables[key], saved["columns"]).items()
+    }
+    tensors = contents.tensors() | {name: regrouping.saved for name, regrouping in regrouped.items()}
+    ranks.transfer(dcp.load, storage_reader=dcp.FileSystemReader(data), planner=Reader(tensors))
+    for regrouping in regrouped.values():
+        regrouping.apply()
+    for key, saved in saved_tables.items():
+        contents.tables[key].param_group["lr"] = saved["lr"]
+    for module in model.modules():
+        if isinstance(module, ShardedModule) and hasattr(module, "fused_optimizer"):
+            module.fused_optimizer.step()  # only hands the learning rates to the TBEs
+    if contents.dense:
+        contents.dense.load(state["dense"])
+    return state["extra"]
+
+
+def _serialized(contents: Contents, extra: Mapping[str, Any] | None) -> bytes:
+    buffer = io.BytesIO()
+    try:
+        torch.save({"dense": contents.dense and contents.dense.save(), "extra": dict(extra or {})}, buffer)
+        torch.load(io.BytesIO(buffer.getvalue()), "meta", weights_only=True)  # now, and not when it is needed
+    except (pickle.PickleError, TypeError, AttributeError) as error:
+        raise ConfigError(
+            "`extra` and the optimizer may hold only tensors, numbers, strings, lists and dicts, not NumPy values or "
+            "other objects"
+        ) from error
+    return buffer.getvalue()
+
+
+def _check_shared(data: Path) -> None:
+    if not data.is_dir():
+        raise OSError(f"this rank does not see {data}, which rank 0 made; all ranks need the same file system")
+
+
+def _finish_files(data: Path, state: bytes) -> list[str]:
+    (data / _STATE_FILE).write_bytes(state)
+    disk.sync(data / _STATE_FILE)
+    return sorted(path.name for path in data.iterdir())

@@ -1,0 +1,68 @@
+"""What a checkpoint holds of a model, and whether a saved one fits it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+from torch.distributed._shard.sharded_tensor import ShardedTensor
+from torch.optim import Optimizer
+from torchrec.distributed.model_parallel import get_unwrapped_module
+
+from recplug.checkpoint.dense import DenseState
+from recplug.checkpoint.fused import FusedTable, fused_tables
+from recplug.checkpoint.pieces import Pieces
+from recplug.errors import InputError
+
+
+@dataclass(frozen=True)
+class Contents:
+    weights: dict[str, Pieces]  # by their key in the state dict
+    tables: dict[str, FusedTable]  # those of which this rank has a part
+    dense: DenseState | None
+
+    @classmethod
+    def of(cls, model: nn.Module, optimizer: Optimizer | None, with_fused: bool = True) -> "Contents":
+        module = get_unwrapped_module(model)
+        state = module.state_dict()
+        weights = {key: Pieces.of(key, tensor) for key, tensor in state.items()}
+        sharded = {key for key, tensor in state.items() if isinstance(tensor, ShardedTensor)}
+        tables = dict(fused_tables(module)) if with_fused else {}
+        return cls(weights, tables, None if optimizer is None else DenseState(module, optimizer, sharded))
+
+    def tensors(self) -> dict[str, Pieces]:
+        state = {name: pieces for table in self.tables.values() for name, pieces in table.state.items()}
+        return {f"model/{key}": pieces for key, pieces in self.weights.items()} | state
+
+    def describe_weights(self) -> dict[str, list[int]]:
+        return {key: list(pieces.shape) for key, pieces in self.weights.items()}
+
+    def describe_tables(self) -> dict[str, Any]:
+        return {
+            key: {"state": sorted(table.state), "columns": table.column_bounds, "lr": float(table.param_group["lr"])}
+            for key, table in self.tables.items()
+        }
+
+    def check_fits(self, manifest: dict[str, Any], folder: Path) -> None:
+        if problem := self._misfit(manifest):
+            raise InputError(f"checkpoint {folder} does not fit this model: {problem}")
+
+    def _misfit(self, manifest: dict[str, Any]) -> str | None:
+        saved, own = manifest["weights"], self.describe_weights()
+        for key in {**own, **saved}:
+            if key not in saved or key not in own:
+                return f"only the {'model' if key in own else 'checkpoint'} has {key}"
+            if saved[key] != own[key]:
+                return f"{key} has shape {saved[key]} in it, and {own[key]} in the model"
+        way_out = "pass weights_only=True to load the weights alone"
+        for key, table in self.describe_tables().items():
+            state = manifest["tables"].get(key, {}).get("state", [])
+            if state != table["state"]:
+                found, needed = ([name.rpartition("/")[2] for name in each] for each in (state, table["state"]))
+                return f"the optimizer state of {key} is {found} in it, and {needed} in the model; {way_out}"
+        if self.dense and manifest["dense"] is None:
+            return "it has no dense optimizer; load it without one"
+        if self.dense and manifest["dense"] != self.dense.outline():
+            kinds = [[kind for kind, _ in each] for each in (manifest["dense"], self.dense.outline())]
+            return f"its dense optimizer, {kinds[0]}, has another kind or other parameters than this one, {kinds[1]}"
+        return None

@@ -1,0 +1,91 @@
+"""The state of the tables' fused optimizers, in a form that does not depend on the plan.
+
+State for each weight has the table's shape. State for each row is [rows, column shards], since each column shard keeps
+its own.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+from torch.distributed._shard.sharded_tensor import ShardedTensor
+from torchrec.optim.fused import FusedOptimizerModule
+
+from recplug.checkpoint.pieces import Pieces, dtype_of, shape_of
+from recplug.errors import ConfigError
+
+_PER_ROW = ":per_row"
+
+
+class FusedTable(NamedTuple):
+    """What this rank has of a table's optimizer."""
+
+    state: dict[str, Pieces]  # by the name in the checkpoint
+    column_bounds: list[int]
+    param_group: dict[str, Any]
+
+
+def fused_tables(module: nn.Module, path: str = "") -> Iterator[tuple[str, FusedTable]]:
+    """By the key of the table's weight."""
+    if not isinstance(module, FusedOptimizerModule):
+        for name, child in module.named_children():
+            yield from fused_tables(child, f"{path}{name}.")
+        return
+    optimizer = module.fused_optimizer
+    states, groups = optimizer.state, {id(each): group for group in optimizer.param_groups for each in group["params"]}
+    for key, weight in optimizer.params.items():
+        bounds = _column_bounds(weight)
+        entries = (_entry(path + key, name, each, weight, bounds) for name, each in states.get(weight, {}).items())
+        yield path + key, FusedTable(dict(entries), bounds, groups[id(weight)])
+
+
+def _column_bounds(weight: Any) -> list[int]:
+    shards = weight.metadata().shards_metadata if isinstance(weight, ShardedTensor) else []
+    return sorted({0, shape_of(weight)[1], *(shard.shard_offsets[1] for shard in shards)})
+
+
+def _entry(key: str, name: str, state: Any, weight: Any, bounds: list[int]) -> tuple[str, Pieces]:
+    entry = f"fused/{key}/{name.rpartition('.')[2]}"
+    if shape_of(state) == shape_of(weight):
+        return entry, Pieces.of(entry, state)
+    if isinstance(weight, ShardedTensor):
+        pairs = zip(weight.local_shards(), state.local_shards(), strict=True)
+        found = [(shard.metadata.shard_offsets, len(shard.tensor), rows.tensor) for shard, rows in pairs]
+    else:
+        found = [([0, 0], len(weight), state)]
+    if any(rows.shape != (count,) for _, count, rows in found):
+        raise ConfigError(f"{entry} is neither for each weight nor for each row, and a checkpoint cannot hold it")
+    local = {(row, bounds.index(column)): rows.detach()[:, None] for (row, column), count, rows in found if count}
+    return entry + _PER_ROW, Pieces((shape_of(weight)[0], len(bounds) - 1), dtype_of(state), dict(local.items()))
+
+
+class Regrouping:
+    """Loads state for each row that was saved under other column shards.
+
+    A new shard gets the mean of the old shards' values over its columns. Row-wise Adagrad's state is a mean over
+    columns, so this is exact where each old shard lies inside one new shard.
+    """
+
+    def __init__(self, live: Pieces, bounds: Sequence[int], saved_bounds: Sequence[int]) -> None:
+        new, old = np.array(bounds), np.array(saved_bounds)
+        overlaps = np.minimum(new[1:, None], old[None, 1:]) - np.maximum(new[:-1, None], old[None, :-1])
+        self._shares = torch.from_numpy(overlaps.clip(min=0) / np.diff(new)[:, None])
+        self._live = live
+        local = {(row, 0): piece.new_empty(len(piece), len(old) - 1) for (row, _), piece in live.local.items()}
+        self.saved = Pieces((live.shape[0], len(old) - 1), live.dtype, dict(local.items()))
+
+    def apply(self) -> None:
+        for (row, block), piece in self._live.local.items():
+            piece[:, 0] = self.saved.local[row, 0] @ self._shares[block].to(piece)
+
+
+def regroupings(table: FusedTable, saved_bounds: Sequence[int]) -> Mapping[str, Regrouping]:
+    if table.column_bounds == list(saved_bounds):
+        return {}
+    return {
+        name: Regrouping(pieces, table.column_bounds, saved_bounds)
+        for name, pieces in table.state.items()
+        if name.endswith(_PER_ROW)
+    }

@@ -1,0 +1,41 @@
+"""Lets ranks with different numbers of batches finish together."""
+
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+
+from recplug.errors import ConfigError
+from recplug.together import world_size
+
+Batch = TypeVar("Batch")
+
+
+def in_step(
+    batches: Iterable[Batch], empty: Callable[[], Batch], *, look_ahead: int = 8, group: dist.ProcessGroup | None = None
+) -> Iterator[Batch]:
+    """Yields this rank's batches, then `empty()` ones until every rank has run out.
+
+    `empty` makes a batch of no samples. The ranks read `look_ahead` batches at a time, and compare their counts once
+    for each such stretch.
+    """
+    if look_ahead < 1:
+        raise ConfigError(f"look_ahead must be at least 1, not {look_ahead}")
+    source = iter(batches)
+    while True:
+        own = list(islice(source, look_ahead))
+        steps = _most(len(own), group)
+        yield from own
+        yield from (empty() for _ in range(steps - len(own)))
+        if steps < look_ahead:
+            return
+
+
+def _most(count: int, group: dist.ProcessGroup | None) -> int:
+    if world_size(group) == 1:
+        return count
+    counts = torch.tensor(count, device="cpu" if "cpu" in dist.get_backend_config(group) else "cuda")
+    dist.all_reduce(counts, dist.ReduceOp.MAX, group)
+    return int(counts)

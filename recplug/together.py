@@ -1,0 +1,63 @@
+"""Steps that all ranks take together, so that none fails or differs alone."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+from recplug.errors import ConfigError, InputError
+
+Result = TypeVar("Result")
+Group = dist.ProcessGroup | None
+
+
+def own_rank(group: Group = None) -> int:
+    return dist.get_rank(group) if dist.is_initialized() else 0
+
+
+def world_size(group: Group = None) -> int:
+    return dist.get_world_size(group) if dist.is_initialized() else 1
+
+
+def gather(value: Result, group: Group = None) -> list[Result]:
+    if world_size(group) == 1:
+        return [value]
+    values: list[Any] = [None] * world_size(group)
+    dist.all_gather_object(values, value, group)
+    return values
+
+
+def from_rank_0(value: Result, group: Group = None) -> Result:
+    values = [value]
+    if world_size(group) > 1:
+        dist.broadcast_object_list(values, group=group, group_src=0)
+    return values[0]
+
+
+def all_or_none(work: Callable[[], Result], group: Group = None) -> Result:
+    """Calls `work`, which takes no collective. If it raises on any rank, all ranks raise."""
+    try:
+        result = work()
+    except Exception as error:
+        known = next((kind for kind in (ConfigError, InputError, OSError) if isinstance(error, kind)), None)
+        gather((known, str(error)) if known else (RuntimeError, repr(error)), group)
+        raise
+    for rank, failure in enumerate(gather(None, group)):
+        if failure:
+            kind, message = failure
+            raise kind(f"{message} (on rank {rank})")
+    return result
+
+
+def agree(facts: Mapping[str, Any], group: Group = None) -> None:
+    """Raises a ConfigError on every rank unless all have the same facts."""
+    first = from_rank_0(facts, group)
+    differences = (
+        f"ranks disagree on {name}: rank 0 has {first.get(name, 'none')}, and rank {own_rank(group)} "
+        f"{facts.get(name, 'none')}; give every rank the same model, config and plan"
+        for name in {**first, **facts}
+        if first.get(name) != facts.get(name)
+    )
+    for difference in gather(next(differences, None), group):
+        if difference:
+            raise ConfigError(difference)

@@ -1,0 +1,257 @@
+import json
+import resource
+import signal
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from fbgemm_gpu.split_embedding_configs import EmbOptimType
+from torchrec import KeyedJaggedTensor
+from torchrec.distributed import DistributedModelParallel
+from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
+from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizerWrapper
+from torchrec.optim.optimizers import in_backward_optimizer_filter
+
+import recplug
+from recplug.checkpoint import pieces
+from tests.embedding.models import Batch, Model, dense_optimizer
+from tests.embedding.twins import T, collection, local_parts, make_batch
+from tests.ranks import on_ranks
+
+TABLES = T("a", dim=8), T("b", dim=10, rows=3)
+
+
+def build(sharding, name="adagrad", seed=0, tables=TABLES, lr=0.1):
+    entry = sharding if isinstance(sharding, dict) else {"sharding": sharding}
+    config = {"optimizer": {"name": name, "lr": lr, "eps": 0.01}, "tables": {"*": entry}}
+    model = recplug.shard(Model(tables, seed=seed), config)
+    return model, dense_optimizer(model, torch.optim.Adam)
+
+
+def step(model, optimizer, seed):
+    """Every rank has the same batch, so the step does not depend on the world size."""
+    optimizer.zero_grad()
+    model(Batch(make_batch(TABLES, 16, seed)))[0].backward()
+    optimizer.step()
+
+
+def whole(model):
+    state = {}
+    for key, tensor in model.state_dict().items():
+        state[key] = torch.zeros(tensor.size())
+        for part, place in local_parts(tensor):
+            state[key][place] = part
+        if hasattr(tensor, "local_shards"):
+            dist.all_reduce(state[key])
+    return state
+
+
+def _train_save_and_go_on(folder, sharding, name):
+    model, optimizer = build(sharding, name)
+    step(model, optimizer, 0)
+    with mock.patch.object(pieces, "PIECE_BYTES", 100):
+        recplug.save_checkpoint(folder, model, optimizer, extra={"step": 1})
+    step(model, optimizer, 1)
+    return whole(model)
+
+
+def _load_and_go_on(folder, sharding, name):
+    model, optimizer = build(sharding, name, seed=1, lr=9)
+    assert recplug.load_checkpoint(folder, model, optimizer) == {"step": 1}
+    step(model, optimizer, 1)
+    return whole(model)
+
+
+ON_RANK_1 = {"sharding": "table_wise", "rank": 1}
+
+
+@pytest.mark.parametrize(
+    ("name", "saved_as", "loaded_as"),
+    [
+        ("adagrad", (2, "column_wise"), (3, "row_wise")),
+        ("adagrad", (4, "row_wise"), (2, "data_parallel")),
+        ("adagrad", (1, "table_wise"), (4, "grid")),
+        ("rowwise_adagrad", (2, "data_parallel"), (4, "row_wise")),
+        ("rowwise_adagrad", (3, ON_RANK_1), (2, "data_parallel")),
+        ("rowwise_adagrad", (2, "table_row_wise"), (3, ON_RANK_1)),
+        ("rowwise_adagrad", (2, "column_wise"), (3, {"sharding": "grid", "ranks": [0, 1, 2] * 2})),
+    ],
+)
+def test_training_goes_on_alike_under_another_plan(tmp_path, name, saved_as, loaded_as):
+    expected = on_ranks(saved_as[0], _train_save_and_go_on, tmp_path, saved_as[1], name)[0]
+    for found in on_ranks(loaded_as[0], _load_and_go_on, tmp_path, loaded_as[1], name):
+        torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+
+def _row_state(folder, saved_ranks, loaded_ranks):
+    tables, states = [T("t", dim=12, rows=1)], []
+    for ranks in (saved_ranks, loaded_ranks):
+        config = {
+            "optimizer": {"name": "rowwise_adagrad"},
+            "tables": {"t": {"sharding": "column_wise", "ranks": ranks}},
+        }
+        model = recplug.shard(collection(tables), config)
+        if states:
+            recplug.load_checkpoint(folder, model)
+        else:
+            batch = KeyedJaggedTensor(["t"], torch.tensor([0]), lengths=torch.tensor([1]))
+            model(batch).values().backward(torch.tensor([[1.0] * 6 + [3.0] * 6]))
+            recplug.save_checkpoint(folder, model)
+        state, total = model.fused_optimizer.state_dict()["state"], torch.zeros(len(ranks))
+        for part, place in local_parts(state["embedding_bags.t.weight"]["t.momentum1"]) if state else ():
+            total[place] = part
+        dist.all_reduce(total)
+        states.append(total.tolist())
+    return states
+
+
+@pytest.mark.parametrize(
+    ("saved_ranks", "loaded_ranks", "expected"),
+    [([0, 1], [1], [[1, 9], [5]]), ([0], [1, 0], [[5], [5, 5]]), ([1, 0], [0, 1, 0], [[1, 9], [1, 5, 9]])],
+)
+def test_row_wise_adagrad_to_and_from_column_wise(tmp_path, saved_ranks, loaded_ranks, expected):
+    found = on_ranks(2, _row_state, tmp_path, saved_ranks, loaded_ranks)[0]
+    assert found == [pytest.approx(each, rel=1e-5) for each in expected]
+
+
+def _through_stock_and_unsharded(folder):
+    tables = [T("a", dim=8), T("b", dim=16)]
+    ours, _ = build("row_wise", tables=tables)
+    ours(Batch(make_batch(tables, 8, 0)))[0].backward()
+    recplug.save_checkpoint(folder / "ours", ours)
+
+    module = Model(tables, seed=1)
+    plan = recplug.plan(module, {"tables": {"a": {"sharding": "column_wise"}, "b": {"sharding": "data_parallel"}}})
+    sharder = EmbeddingBagCollectionSharder({"optimizer": EmbOptimType.EXACT_ADAGRAD})
+    stock = DistributedModelParallel(module, plan=plan, sharders=[sharder])
+    recplug.load_checkpoint(folder / "ours", stock)
+    recplug.save_checkpoint(folder / "stock", stock)
+
+    unsharded = Model(tables, seed=2)
+    if dist.get_rank() == 0:  # alone, as a server would
+        recplug.load_checkpoint(folder / "stock", unsharded)
+        recplug.save_checkpoint(folder / "unsharded", unsharded)
+    dist.barrier()
+    again = [build("table_wise", seed=3, tables=tables)[0] for _ in range(2)]
+    for model, source in zip(again, ("stock", "unsharded"), strict=True):
+        recplug.load_checkpoint(folder / source, model, weights_only=True)
+    for model in (stock, *again):
+        torch.testing.assert_close(whole(model), whole(ours), rtol=0, atol=0)
+
+
+def test_weights_move_between_recplug_stock_and_unsharded(tmp_path):
+    on_ranks(2, _through_stock_and_unsharded, tmp_path)
+
+
+def _stock_dense_kernel(folder):
+    module = collection(TABLES[:1])
+    plan = recplug.plan(module, {"tables": {"a": {"sharding": "row_wise"}}})
+    plan.plan[""]["a"].compute_kernel = "dense"
+    model = DistributedModelParallel(module, plan=plan, sharders=[EmbeddingBagCollectionSharder()])
+    with pytest.raises(recplug.ConfigError, match="the dense optimizer steps the sharded table"):
+        recplug.save_checkpoint(folder, model, torch.optim.Adagrad(model.parameters()))
+
+
+def test_a_dense_optimizer_over_shards_is_refused(tmp_path):
+    on_ranks(2, _stock_dense_kernel, tmp_path)
+
+
+def _torchrecs_wrappers(folder):
+    models = [build("row_wise", seed=seed)[0] for seed in range(2)]
+    dense = [dict(in_backward_optimizer_filter(model.named_parameters())) for model in models]
+    optimizers = [
+        CombinedOptimizer([model.fused_optimizer, KeyedOptimizerWrapper(own, torch.optim.Adam)])
+        for model, own in zip(models, dense, strict=True)
+    ]
+    step(models[0], optimizers[0], 0)
+    recplug.save_checkpoint(folder, models[0], optimizers[0])
+    recplug.load_checkpoint(folder, models[1], optimizers[1])
+    for model, optimizer in zip(models, optimizers, strict=True):
+        step(model, optimizer, 1)
+    torch.testing.assert_close(*map(whole, models), rtol=0, atol=0)
+
+
+def test_torchrecs_optimizer_wrappers(tmp_path):
+    on_ranks(2, _torchrecs_wrappers, tmp_path)
+
+
+def _refusal(folder, kind=torch.optim.Adam, **options):
+    model, _ = build("row_wise", seed=1, **options)
+    before = whole(model)
+    with pytest.raises(recplug.InputError) as raised:
+        recplug.load_checkpoint(folder, model, dense_optimizer(model, kind))
+    torch.testing.assert_close(whole(model), before, rtol=0, atol=0)
+    return str(raised.value)
+
+
+def flip(path):
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    path.write_bytes(content)
+
+
+def newer(path):
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 2}))
+
+
+@pytest.mark.parametrize(
+    ("name", "harm", "message"),
+    [
+        ("__1_0.distcp", flip, "is damaged"),
+        ("__0_0.distcp", lambda path: path.write_bytes(path.read_bytes()[:-1]), "is truncated"),
+        (".metadata", flip, "is damaged"),
+        ("state.pt", lambda path: path.unlink(), "cannot be read"),
+        ("checkpoint.json", flip, "is damaged"),
+        ("checkpoint.json", newer, "format version 2"),
+        ("checkpoint.json", lambda path: path.unlink(), "holds no checkpoint"),
+    ],
+)
+def test_a_damaged_checkpoint_is_refused_by_name(tmp_path, name, harm, message):
+    on_ranks(2, _train_save_and_go_on, tmp_path, "row_wise", "adagrad")
+    harm(next(tmp_path.rglob(name)))
+    assert all(name in each and message in each for each in on_ranks(2, _refusal, tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (
+            {"tables": (T("a", dim=8, rows=24), TABLES[1])},
+            "embedding_bags.a.weight has shape [23, 8] in it, and [24, 8]",
+        ),
+        ({"tables": (T("c", dim=8), TABLES[1])}, "only the model has sparse.embedding_bags.c.weight"),
+        ({"name": "rowwise_adagrad"}, "the optimizer state of sparse.embedding_bags.a.weight"),
+        ({"kind": torch.optim.SGD}, "its dense optimizer, ['Adam']"),
+    ],
+)
+def test_a_checkpoint_of_another_model_is_refused(tmp_path, options, message):
+    on_ranks(2, _train_save_and_go_on, tmp_path, "row_wise", "adagrad")
+    assert all(message in each for each in on_ranks(2, _refusal, tmp_path, **options))
+
+
+def _save_without_room(folder, rank, room):
+    model, optimizer = build("row_wise")
+    recplug.save_checkpoint(folder, model, optimizer)
+    old, files = whole(model), sorted(folder.rglob("*"))
+    step(model, optimizer, 0)
+    with pytest.raises(recplug.ConfigError, match="not NumPy values"):
+        recplug.save_checkpoint(folder, model, optimizer, extra={"step": np.int64(1)})
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    if dist.get_rank() == rank:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))  # writes now fail as on a full disk
+    try:
+        with pytest.raises(OSError, match=r"stays as it was.*too large"):
+            recplug.save_checkpoint(folder, model, optimizer)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    recplug.load_checkpoint(folder, model, optimizer)
+    torch.testing.assert_close(whole(model), old, rtol=0, atol=0)
+    assert sorted(folder.rglob("*")) == files
+
+
+@pytest.mark.parametrize(("rank", "room"), [(0, 0), (1, 3000)])
+def test_a_failed_save_keeps_the_old_checkpoint(tmp_path, rank, room):
+    on_ranks(2, _save_without_room, tmp_path, rank, room)

@@ -1,0 +1,57 @@
+"""Ranks killed at random moments of a save. scripts/soak runs the long form."""
+
+import os
+import random
+import signal
+import threading
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import recplug
+from tests.embedding.twins import T, collection, local_parts
+from tests.ranks import on_ranks
+
+KILLS = 24 if os.environ.get("RECPLUG_SOAK") else 3
+
+
+def _model():
+    tables = [T(name, dim=64, rows=20_000) for name in "abcd"]
+    config = {"optimizer": {"name": "rowwise_adagrad"}, "tables": {"*": {"sharding": "row_wise"}}}
+    model = recplug.shard(collection(tables, device=torch.device("meta")), config)
+    state = [each for table in model.fused_optimizer.state_dict()["state"].values() for each in table.values()]
+    return model, [part for each in (*model.state_dict().values(), *state) for part, _ in local_parts(each)]
+
+
+def _save_until_killed(folder, first, victim, share):
+    """Every value of checkpoint `n` is `n`, so a mix of two would show."""
+    model, parts = _model()
+    for number in range(first, first + 1000):
+        for part in parts:
+            part.fill_(number)
+        started = time.perf_counter()
+        recplug.save_checkpoint(folder, model, extra={"number": number})
+        if number == first + 1 and dist.get_rank() == victim:
+            delay = share * (time.perf_counter() - started)
+            threading.Timer(delay, os.kill, (os.getpid(), signal.SIGKILL)).start()
+
+
+def _load(folder):
+    model, parts = _model()
+    number = recplug.load_checkpoint(folder, model)["number"]
+    assert all((part == number).all() for part in parts)
+    return number
+
+
+def test_a_kill_leaves_the_old_checkpoint_or_the_new(tmp_path):
+    generator, outcomes = random.Random(0), []
+    for kill in range(KILLS):
+        with pytest.raises(AssertionError, match=r"died|by peer"):
+            on_ranks(2, _save_until_killed, tmp_path, 1000 * kill, kill % 2, 1.2 * generator.random())
+        first, second = on_ranks(2, _load, tmp_path)
+        assert first == second > 1000 * kill
+        outcomes.append("old" if first == 1000 * kill + 1 else "new")
+    print({outcome: outcomes.count(outcome) for outcome in ("old", "new")})
+    assert len(list(tmp_path.glob("recplug-*"))) <= 2  # each save clears away what the last kill left
