@@ -18,6 +18,7 @@ def dlrm(
     gpus: int = 0,
     cpus: int = 2,
     memory_mb: int = 4096,
+    retries: int = 0,
     image: str = IMAGE,
 ) -> specs.AppDef:
     """Trains and evaluates a DLRM with `recplug train`, on one node or several.
@@ -32,6 +33,7 @@ def dlrm(
         gpus: GPUs per node, at least one per rank; 0 trains on CPU
         cpus: CPU cores per node
         memory_mb: memory per node, in MB
+        retries: how often the scheduler restarts a failed job, which then resumes from its last checkpoint
         image: a container image with recplug installed, for schedulers that use one
     """
     if nodes < 1 or nproc < 1:
@@ -54,6 +56,7 @@ def dlrm(
         cpu=cpus,
         gpu=gpus,
         memMB=memory_mb,
+        max_retries=retries,
         # A local scheduler leaves the machine's GPUs visible, and the job would take them.
         env=None if gpus else {"CUDA_VISIBLE_DEVICES": ""},
     )

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from recplug.cli.console import console
-from recplug.cli.options import DataPath, JobFile, Nproc, OutFolder, Overrides, ShardingFile
+from recplug.cli.options import DataPath, JobFile, Nproc, OutFolder, Overrides, Overwrite, ShardingFile
 from recplug.cli.start import start_job
 from recplug.errors import ConfigError
 
@@ -29,12 +29,13 @@ def compare(
     sharding: ShardingFile = None,
     nproc: Nproc = None,
     out: OutFolder = None,
+    overwrite: Overwrite = False,
     overrides: Overrides = None,
 ) -> None:
     """Measure what a job's wire formats cost in NE. Exits with 0 within the budget, 3 over it, and 4 if undecided."""
     if not math.isfinite(budget):
         raise ConfigError(f"--budget must be a number, not {budget}")
-    job, dataset, out = start_job(job_file, data, sharding, overrides, out)
+    job, dataset, out = start_job("compare", job_file, data, sharding, overrides, out, overwrite)
 
     from recplug.jobs.compare.results import PLOT_FILE, summarize, write
     from recplug.jobs.outputs import SUMMARY_FILE
@@ -42,7 +43,7 @@ def compare(
 
     if is_main_process():  # an earlier verdict must not pass for this one
         (out / SUMMARY_FILE).unlink(missing_ok=True)
-    if pairs := run_on_ranks(_compare_on_rank, (job, dataset, seeds, out), nproc):
+    if pairs := run_on_ranks(_compare_on_rank, (job, dataset, seeds, out), nproc, job.train.timeout_seconds):
         comparison = summarize(pairs, budget)
         write(comparison, pairs, out)
         _print(comparison)

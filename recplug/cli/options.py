@@ -19,6 +19,7 @@ ShardingFile = Annotated[
 OutFolder = Annotated[
     Path | None, typer.Option(metavar="DIR", help="Where the outputs go. By default new, under runs/.")
 ]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Removes an earlier run from the --out folder first.")]
 Nproc = Annotated[
     int | None, typer.Option(metavar="N", min=1, help="Ranks to start. By default one per GPU, or 2 on CPU.")
 ]

@@ -30,8 +30,8 @@ def progress_bar() -> Iterator[Callable[["Report"], None]]:
     def show(report: "Report") -> None:
         values = "  ".join(f"{name} {value:.4f}" for name, value in report.values.items())
         line = f"Step {report.step}/{report.total_steps}  {report.phase}  {values}"
-        if report.phase == "eval":
-            console.print(line)
+        if report.phase != "train":
+            console.print(line.rstrip())
             return
         part_before = bar.tasks[0].completed * _LINES_IN_A_LOG // report.total_steps
         bar.update(task, completed=report.step, total=report.total_steps, description=values)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from rich.table import Table
 
 from recplug.cli.console import console
-from recplug.cli.options import DataPath, JobFile, Nproc, OutFolder, Overrides, ShardingFile
+from recplug.cli.options import DataPath, JobFile, Nproc, OutFolder, Overrides, Overwrite, ShardingFile
 from recplug.cli.progress import progress_bar
 from recplug.cli.start import start_job
 
@@ -22,14 +22,15 @@ def train(
     sharding: ShardingFile = None,
     nproc: Nproc = None,
     out: OutFolder = None,
+    overwrite: Overwrite = False,
     overrides: Overrides = None,
 ) -> None:
     """Train and evaluate a DLRM. Starts its own ranks, or is one rank under torchrun or torchx."""
-    job, dataset, out = start_job(job_file, data, sharding, overrides, out)
+    job, dataset, out = start_job("train", job_file, data, sharding, overrides, out, overwrite)
 
     from recplug.jobs.ranks import run_on_ranks
 
-    if summary := run_on_ranks(_train_on_rank, (job, dataset, out), nproc):
+    if summary := run_on_ranks(_train_on_rank, (job, dataset, out), nproc, job.train.timeout_seconds):
         _print_summary(summary, out)
 
 

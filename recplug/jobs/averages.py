@@ -44,3 +44,16 @@ class Averages:
         """A collective. `span` is "lifetime" or "window"."""
         values = {} if self._metric is None else self._metric.compute()
         return {f"twa/{name}": values[f"twa-{name}|{span}_twa"].item() for name in self._tasks}
+
+    def state(self) -> dict[str, torch.Tensor]:
+        """A collective. The state is over all ranks, so it loads at any world size."""
+        if self._metric is None:
+            return {}
+        self._metric.sync()
+        state = dict(self._metric.state_dict())
+        self._metric.unsync()
+        return state
+
+    def restore(self, state: dict[str, torch.Tensor]) -> None:
+        if self._metric is not None:
+            self._metric.load_state_dict(state)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import yaml
-from pydantic import Field, PositiveInt, field_validator, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from recplug.config import Optimizer, ShardingConfig, load_config
 from recplug.errors import ConfigError
@@ -72,6 +72,9 @@ class Train(Section):
     seed: int = Field(default=0, ge=0, lt=2**63)
     optimizer: DenseOptimizer = DenseOptimizer()
     lr_schedule: Literal["constant", "linear"] = "constant"
+    checkpoint_every: NonNegativeInt = 1000
+    keep_checkpoints: PositiveInt = 3
+    timeout_seconds: float = Field(default=600, ge=1, le=1e6)
 
 
 SampleTensor = Literal["label", "prediction", "loss"]

@@ -7,6 +7,18 @@ class JobError(RuntimeError):
     """A job that started well and cannot go on."""
 
 
+class Stopped(JobError):
+    """A job that was asked to stop."""
+
+
+class RankDied(JobError):
+    """Another rank has closed its connections."""
+
+
+class RankFroze(JobError):
+    """Another rank has not answered in time."""
+
+
 class RankCrash(JobError):
     """An unforeseen exception on a rank. The message holds its traceback."""
 

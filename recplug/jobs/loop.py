@@ -1,7 +1,7 @@
-"""A whole job on one rank: train and evaluate each epoch, log, and write the summary."""
+"""A whole job on one rank: resume, train and evaluate each epoch, save, log, and write the summary."""
 
 import math
-import time
+import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -11,10 +11,13 @@ import numpy as np
 import torch.distributed as dist
 from torch.utils.tensorboard import SummaryWriter
 
-import recplug
+from recplug import together
+from recplug.jobs import run_folder
 from recplug.jobs.config import Job
 from recplug.jobs.data.samples import Dataset
-from recplug.jobs.outputs import SUMMARY_FILE, Report, Summary, write_summary
+from recplug.jobs.errors import Stopped
+from recplug.jobs.outputs import SUMMARY_FILE, Report, Summary, write_json
+from recplug.jobs.stops import stop_requests
 from recplug.jobs.trainer import Trainer
 
 
@@ -22,19 +25,22 @@ def run_job(job: Job, dataset: Dataset, out: Path, show: Callable[[Report], None
     """Runs on every rank of the current process group. Only rank 0 writes to `out` and calls `show`."""
     trainer = Trainer(job, dataset)
     train_rows, eval_rows = dataset.split(job.data.eval_fraction)
-    train_seconds = 0.0
-    with _reporter(out, show) as report:
-        for epoch in range(job.train.epochs):
-            started = time.perf_counter()
-            for values in trainer.train(epoch_order(train_rows, job.train.seed, epoch)):
-                report(Report("train", trainer.step, trainer.total_steps, values))
-            train_seconds += time.perf_counter() - started
-            metrics, eval_samples = trainer.evaluate(eval_rows)
+    if saved := together.from_rank_0(run_folder.checkpoints(out)):
+        trainer.load(saved[-1])
+    with _reporter(out, show, trainer.step) as report, stop_requests() as signals:
+        if saved:
+            report(Report("resumed", trainer.step, trainer.total_steps, {}))
+        checkpoints = _Checkpoints(job, trainer, out, signals)
+        # A run that stopped at the end of an epoch has yet to evaluate it.
+        for epoch in range(max(trainer.step - 1, 0) // trainer.steps_per_epoch, job.train.epochs):
+            if trainer.step < (epoch + 1) * trainer.steps_per_epoch:
+                for values in trainer.train(epoch_order(train_rows, job.train.seed, epoch)):
+                    report(Report("train", trainer.step, trainer.total_steps, values))
+                    checkpoints.check()
+            metrics, eval_samples = trainer.evaluate(eval_rows, checkpoints.check)
             report(Report("eval", trainer.step, trainer.total_steps, metrics))
+            checkpoints.check()
 
-    stats = recplug.wire_stats(trainer.model)
-    sent = trainer.sum_over_ranks([stats.wire_bytes, stats.fp32_wire_bytes, stats.id_bytes, stats.int64_id_bytes])
-    wire_bytes, fp32_wire_bytes, id_bytes, int64_id_bytes = map(int, sent)
     summary = Summary(
         ne=metrics["ne"],
         auc=metrics["auc"],
@@ -42,19 +48,40 @@ def run_job(job: Job, dataset: Dataset, out: Path, show: Callable[[Report], None
         twa={name: None if math.isnan(mean := metrics[f"twa/{name}"]) else mean for name in job.metrics.twa},
         train_samples=trainer.trained_samples,
         eval_samples=eval_samples,
-        samples_per_second=trainer.trained_samples / train_seconds,
-        wire_bytes=wire_bytes,
-        fp32_wire_bytes=fp32_wire_bytes,
-        id_bytes=id_bytes,
-        int64_id_bytes=int64_id_bytes,
+        samples_per_second=trainer.trained_samples / trainer.train_seconds,
+        **asdict(trainer.sent()),
         world_size=dist.get_world_size(),
         device=trainer.device.type,
         data=dataset.description,
         job=job.model_dump(mode="json"),
     )
     if dist.get_rank() == 0:
-        write_summary(asdict(summary), out)
+        write_json(asdict(summary), out / SUMMARY_FILE)
     return summary
+
+
+class _Checkpoints:
+    def __init__(self, job: Job, trainer: Trainer, out: Path, signals: list[int]) -> None:
+        self._train, self._trainer, self._out, self._signals = job.train, trainer, out, signals
+        self._saved_step = trainer.step
+
+    def check(self) -> None:
+        """Saves if a checkpoint is due, and stops if any rank has had a signal."""
+        trainer, every = self._trainer, self._train.checkpoint_every
+        (stopping,) = trainer.sum_over_ranks([len(self._signals)])
+        path = run_folder.checkpoint_at(self._out, trainer.step)
+        due = every and (
+            stopping or trainer.step == trainer.total_steps or trainer.step // every > self._saved_step // every
+        )
+        if due and trainer.step != self._saved_step:
+            trainer.save(path)
+            self._saved_step = trainer.step
+            if dist.get_rank() == 0:
+                run_folder.drop_old_checkpoints(self._out, self._train.keep_checkpoints)
+        if stopping:
+            name = signal.Signals(max(each for own in together.gather(self._signals) for each in own)).name
+            saved = f", which is saved in {path}; run it again with --out {self._out} to resume" if every else ""
+            raise Stopped(f"stopped by {name} at step {trainer.step}{saved}")
 
 
 def epoch_order(rows: np.ndarray, seed: int, epoch: int) -> np.ndarray:
@@ -62,13 +89,13 @@ def epoch_order(rows: np.ndarray, seed: int, epoch: int) -> np.ndarray:
 
 
 @contextmanager
-def _reporter(out: Path, show: Callable[[Report], None] | None) -> Iterator[Callable[[Report], None]]:
+def _reporter(out: Path, show: Callable[[Report], None] | None, step: int) -> Iterator[Callable[[Report], None]]:
     if dist.get_rank() != 0:
         yield lambda report: None
         return
-    # An earlier run in this folder must not pass for this one: its summary goes, and `purge_step` hides its curves.
+    # An earlier attempt must not pass for this one: its summary goes, and `purge_step` hides its later curves.
     (out / SUMMARY_FILE).unlink(missing_ok=True)
-    with SummaryWriter(str(out.absolute() / "tensorboard"), purge_step=0) as writer:
+    with SummaryWriter(str(out.absolute() / "tensorboard"), purge_step=step + 1) as writer:
 
         def publish(report: Report) -> None:
             for name, value in report.values.items():

@@ -16,7 +16,7 @@ _FORMAT_VERSION = 1
 class Report:
     """Values over all ranks, after `step` training steps."""
 
-    phase: Literal["train", "eval"]
+    phase: Literal["train", "eval", "resumed"]
     step: int
     total_steps: int
     values: dict[str, float]
@@ -42,11 +42,11 @@ class Summary:
     job: dict[str, Any]
 
 
-def write_summary(content: dict[str, Any], folder: Path) -> None:
+def write_json(content: dict[str, Any], path: Path) -> None:
     # Renamed into place, so that whoever waits for the file never reads half of it.
-    draft = folder / f"{SUMMARY_FILE}.partial"
+    draft = path.with_suffix(".partial")
     draft.write_text(json.dumps({"format_version": _FORMAT_VERSION, **content}, indent=2) + "\n")
-    draft.replace(folder / SUMMARY_FILE)
+    draft.replace(path)
 
 
 def make_run_folder(folder: Path) -> None:

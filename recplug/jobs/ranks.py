@@ -1,11 +1,14 @@
 """Runs a function on every rank: on local ranks started here, or as one of those that torchrun started."""
 
 import logging
+import math
+import multiprocessing
 import os
 import pickle
 import signal
 import sys
 import tempfile
+import threading
 import traceback
 import uuid
 import warnings
@@ -21,28 +24,32 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
 from recplug.errors import ConfigError
-from recplug.jobs.errors import EXPLAINED_ERRORS, JobError, RankCrash
+from recplug.jobs.errors import EXPLAINED_ERRORS, JobError, RankCrash, RankDied, RankFroze
+from recplug.jobs.group import process_group
 
 Result = TypeVar("Result")
 
 _DEFAULT_CPU_RANKS = 2
 
 
-def run_on_ranks(function: Callable[..., Result], args: Sequence[Any] = (), nproc: int | None = None) -> Result | None:
+def run_on_ranks(
+    function: Callable[..., Result], args: Sequence[Any] = (), nproc: int | None = None, timeout_seconds: float = 1800
+) -> Result | None:
     """Calls `function(*args)` on each rank of a new process group, and returns rank 0's result.
 
     Starts `nproc` local ranks: by default one per GPU, or two on CPU. The call and its result must pickle. A rank's
     ConfigError, InputError or JobError is raised here as it is, and any other failure as a JobError.
     Under torchrun this process is one of the ranks, and all but rank 0 get None.
+    If a rank dies or freezes, the others give up within `timeout_seconds`.
     """
     if not _under_launcher():
-        return _start_ranks(function, args, nproc)
+        return _start_ranks(function, args, nproc, timeout_seconds)
     started = int(os.environ["LOCAL_WORLD_SIZE"])
     if nproc not in (None, started):
         raise ConfigError(f"--nproc is {nproc}, but the launcher started {started} on this node; leave --nproc out")
     _check_gpus(started)
     _quiet_torchrec()
-    with _process_group():
+    with process_group(timeout_seconds):
         result = function(*args)
     return result if is_main_process() else None
 
@@ -50,6 +57,11 @@ def run_on_ranks(function: Callable[..., Result], args: Sequence[Any] = (), npro
 def is_main_process() -> bool:
     """Whether this process speaks for the job: it is rank 0, or it will start the ranks."""
     return not _under_launcher() or os.environ["RANK"] == "0"
+
+
+def launch_id() -> str | None:
+    """Under a launcher, a name that all ranks have alike, and that its restarts keep."""
+    return os.environ.get("TORCHELASTIC_RUN_ID", "none") if _under_launcher() else None
 
 
 def rank_device() -> torch.device:
@@ -77,23 +89,9 @@ def _quiet_torchrec() -> None:
         warnings.filterwarnings("ignore", category=FutureWarning, module=r"torchrec\.")
 
 
-@contextmanager
-def _process_group() -> Iterator[None]:
-    if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(max(1, torch.get_num_threads() // int(os.environ["LOCAL_WORLD_SIZE"])))
-    if torch.cuda.is_available():
-        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
-        torch.cuda.set_device(device)
-        dist.init_process_group("nccl", device_id=device)
-    else:
-        dist.init_process_group("gloo")
-    yield
-    # Skipped after a failure, when the other ranks may never arrive. The launcher ends them.
-    dist.barrier()
-    dist.destroy_process_group()
-
-
-def _start_ranks(function: Callable[..., Result], args: Sequence[Any], nproc: int | None) -> Result:
+def _start_ranks(
+    function: Callable[..., Result], args: Sequence[Any], nproc: int | None, timeout_seconds: float
+) -> Result:
     if nproc is None:
         nproc = torch.cuda.device_count() if torch.cuda.is_available() else _DEFAULT_CPU_RANKS
     _check_gpus(nproc)
@@ -101,7 +99,7 @@ def _start_ranks(function: Callable[..., Result], args: Sequence[Any], nproc: in
         folder = Path(name)
         # Through a file, because the launcher expands `$` in its arguments, and feeds large ones to one rank at a time.
         with (folder / "call").open("wb") as file:
-            pickle.dump((function, args), file, pickle.HIGHEST_PROTOCOL)
+            pickle.dump((function, args, timeout_seconds), file, pickle.HIGHEST_PROTOCOL)
         config = LaunchConfig(
             min_nodes=1,
             max_nodes=1,
@@ -111,13 +109,17 @@ def _start_ranks(function: Callable[..., Result], args: Sequence[Any], nproc: in
             rdzv_endpoint="127.0.0.1:0",
             local_addr="127.0.0.1",
             max_restarts=0,
+            shutdown_timeout=math.ceil(timeout_seconds),  # time to save a checkpoint
             logs_specs=DefaultLogsSpecs(name),
         )
         try:
-            return pickle.loads(elastic_launch(config, _rank_main)(folder)[0])
+            with _ending_frozen_ranks(folder):
+                return pickle.loads(elastic_launch(config, _rank_main)(folder)[0])
         except ChildFailedError as error:
             raise _first_cause(folder, error) from None
         except SignalException as stop:
+            if isinstance(reported := _reported(folder), JobError) and not isinstance(reported, RankDied):
+                raise reported from None
             if stop.sigval == signal.SIGINT:
                 raise KeyboardInterrupt from None
             raise JobError(f"stopped by {stop.sigval.name}") from None
@@ -143,8 +145,8 @@ def _rank_main(folder: Path) -> bytes:
     _quiet_torchrec()
     try:
         with (folder / "call").open("rb") as file:
-            function, args = pickle.load(file)
-        with _process_group():
+            function, args, timeout_seconds = pickle.load(file)
+        with process_group(timeout_seconds):
             result = function(*args)
         # Pickled here, or torch would send a tensor as shared memory that ends with this process.
         return pickle.dumps(result if is_main_process() else None)
@@ -163,10 +165,34 @@ def _report(folder: Path, error: Exception) -> None:
         (folder / "error").hardlink_to(draft)
 
 
+def _reported(folder: Path) -> Exception | None:
+    return pickle.loads((folder / "error").read_bytes()) if (folder / "error").exists() else None
+
+
+@contextmanager
+def _ending_frozen_ranks(folder: Path) -> Iterator[None]:
+    """The launcher would wait half a minute for a frozen rank to answer its SIGTERM."""
+    done = threading.Event()
+
+    def watch() -> None:
+        while not done.wait(0.5):
+            if isinstance(_reported(folder), RankFroze):
+                for rank in multiprocessing.active_children():
+                    rank.kill()
+
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
+    try:
+        yield
+    finally:
+        done.set()
+        watcher.join()
+
+
 def _first_cause(folder: Path, error: ChildFailedError) -> Exception:
     rank, failure = error.get_first_failure()
-    reported = pickle.loads((folder / "error").read_bytes()) if (folder / "error").exists() else None
+    reported = _reported(folder)
     # A killed rank reports nothing, and its peers may report the lost connection before the launcher ends them.
-    if failure.exitcode < 0 and (reported is None or isinstance(reported, RankCrash)):
+    if failure.exitcode < 0 and (reported is None or isinstance(reported, RankCrash | RankDied)):
         return JobError(f"rank {rank} was killed by {failure.signal_name()}")
     return reported or JobError(f"rank {rank} exited with status {failure.exitcode}")

@@ -42,7 +42,10 @@ def train_pairs(job: Job, dataset: Dataset, seeds: int, out: Path, show: Callabl
     for seed in range(job.train.seed, job.train.seed + seeds):
         runs = {}
         for name in sorted(configs, reverse=seed % 2 == 1):  # in turns, so that neither always runs on warm caches
-            changes = {"sharding": configs[name], "train": job.train.model_copy(update={"seed": seed})}
+            changes = {
+                "sharding": configs[name],
+                "train": job.train.model_copy(update={"seed": seed, "checkpoint_every": 0}),
+            }
             runs[name] = _run(job.model_copy(update=changes), dataset, out / f"seed-{seed}" / name)
         pairs.append(Pair(seed, **runs))
         if dist.get_rank() == 0:

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 from recplug.jobs.compare.pairs import Pair
 from recplug.jobs.compare.verdict import estimate, judge
-from recplug.jobs.outputs import write_summary
+from recplug.jobs.outputs import SUMMARY_FILE, write_json
 
 PLOT_FILE = "curves.png"
 
@@ -57,7 +57,7 @@ def summarize(pairs: Sequence[Pair], budget_percent: float) -> Comparison:
 
 
 def write(comparison: Comparison, pairs: Sequence[Pair], out: Path) -> None:
-    write_summary(asdict(comparison), out)
+    write_json(asdict(comparison), out / SUMMARY_FILE)
     steps = list(pairs[0].job.losses)
     job, twin = (np.array([list(getattr(pair, name).losses.values()) for pair in pairs]) for name in ("job", "fp32"))
     figure = Figure(figsize=(7, 6), layout="constrained")

@@ -1,5 +1,6 @@
 """Samples in memory, as columns of NumPy arrays."""
 
+import zlib
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -47,6 +48,13 @@ class Dataset:
     table_rows: dict[str, int]
     description: str
     notes: tuple[str, ...] = ()  # whatever the reader skipped or filled in
+
+    def checksum(self) -> str:
+        """Tells these samples from others, wherever their file lies."""
+        samples, value = self.samples, 0
+        for array in (samples.labels, *(bags.ids for bags in samples.sparse.values())):
+            value = zlib.crc32(np.ascontiguousarray(array).data, value)
+        return f"{len(samples)}, with checksum {value:08x}"
 
     def split(self, eval_fraction: float) -> tuple[np.ndarray, np.ndarray]:
         """The rows to train on, and the newest rows, to evaluate on."""
