@@ -21,6 +21,10 @@ class Comm(Section):
     group_size: GroupSize = 32
 
     @property
+    def lossy(self) -> bool:
+        return {self.forward, self.backward} != {"fp32"}
+
+    @property
     def forward_format(self) -> WireFormat:
         return WireFormat(self.forward, self.group_size)
 
@@ -39,6 +43,9 @@ class TableComm(Section):
     @property
     def lossy(self) -> bool:
         return bool({self.forward, self.backward} - {None, "fp32"})
+
+    def over(self, defaults: Comm) -> Comm:
+        return defaults.model_copy(update=self.model_dump(exclude_none=True))
 
 
 class Optimizer(Section):
@@ -125,7 +132,7 @@ class ShardingConfig(Section):
         return next((table for pattern, table in self.tables.items() if _matches(name, pattern)), Table())
 
     def comm_of(self, name: str) -> Comm:
-        return self.comm.model_copy(update=self.table(name).comm.model_dump(exclude_none=True))
+        return self.table(name).comm.over(self.comm)
 
     def dedup_of(self, name: str) -> bool:
         own = self.table(name).dedup

@@ -67,7 +67,7 @@ def is_aggregated(computation: Any) -> bool:
 
 
 def copy_in_backward_marks(source: Any, parameter: Any) -> None:
-    if hasattr(source, "_in_backward_optimizers"):
+    if is_fused(source):
         parameter._in_backward_optimizers = source._in_backward_optimizers
 
 

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torchrec.distributed.types import Awaitable
 
+from recplug import together
 from recplug.arrays import Ints, ints, on_device, starts_of, sums_between
 from recplug.embedding import segments
 from recplug.embedding.bags import Bags
@@ -199,8 +200,7 @@ class _Refusal(Stage):
         self._group = group
 
     def _wait_impl(self) -> NoReturn:
-        gathered: list[Any] = [None] * self._group.size()
-        dist.all_gather_object(gathered, None if self._problem is None else str(self._problem), self._group)
+        gathered = together.gather(None if self._problem is None else str(self._problem), self._group)
         problems = [problem for problem in gathered if problem is not None]
         others = [f"and {len(problems) - 3} more ranks"] if len(problems) > 3 else []
         raise InputError("\n".join(problems[:3] + others))

@@ -27,8 +27,7 @@ def codec_registry(config: ConfigSource) -> Mapping[str, QuantizedCommCodecs]:
     """The config's `comm`, for a stock sharder's `qcomm_codecs_registry`. Pass it on as it is, not as a copy."""
     loaded = load_config(config)
     for pattern, table in loaded.tables.items():
-        own = loaded.comm.model_copy(update=table.comm.model_dump(exclude_none=True))
-        if own != loaded.comm and table.sharding != "data_parallel":
+        if table.comm.over(loaded.comm) != loaded.comm and table.sharding != "data_parallel":
             raise ConfigError(
                 f"tables: {pattern!r} has a `comm` of its own, but a stock sharder sends all its tables through one "
                 "codec; remove it, or use recplug.sharders"

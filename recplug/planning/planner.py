@@ -116,5 +116,5 @@ def _say_what_the_config_misses(modules: Sequence[Shardable], plan: ShardingPlan
             ", ".join(others),
         )
     shardings = {table.sharding_type for each in modules if each.ours for table in plan.plan[each.path].values()}
-    if shardings == {"data_parallel"} and {config.comm.forward, config.comm.backward} != {"fp32"}:
+    if shardings == {"data_parallel"} and config.comm.lossy:
         logger.warning("Every table is data_parallel in this plan, so `comm` has no effect. Place some under `tables`.")
