@@ -67,7 +67,7 @@ def bench(
 
     from recplug.jobs.bench.run import run_bench
     from recplug.jobs.bench.source import Reference
-    from recplug.jobs.config import load_job
+    from recplug.jobs.job_file import load_job
     from recplug.jobs.ranks import run_on_ranks
 
     source = load_job(job_file, overrides or (), data) if job_file else Reference(data=data, **given)  # type: ignore[arg-type]

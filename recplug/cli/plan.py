@@ -32,7 +32,7 @@ def plan(
     overrides: Overrides = None,
 ) -> None:
     """Show where a job's tables go, and each rank's memory and wire bytes. Allocates no table, and starts no rank."""
-    from recplug.jobs.config import DEFAULT_JOB, load_job
+    from recplug.jobs.job_file import DEFAULT_JOB, load_job
 
     job = load_job(job_file or DEFAULT_JOB, overrides or (), data, sharding)
     check_out_file(out)

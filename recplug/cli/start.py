@@ -22,8 +22,8 @@ def start_job(
     out: Path | None,
     overwrite: bool,
 ) -> tuple["Job", "Dataset", Path]:
-    from recplug.jobs.config import DEFAULT_JOB, load_job
     from recplug.jobs.data import load_dataset
+    from recplug.jobs.job_file import DEFAULT_JOB, load_job
 
     job_file = job_file or DEFAULT_JOB
     job = load_job(job_file, overrides or (), data, sharding)

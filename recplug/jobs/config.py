@@ -1,18 +1,13 @@
 """The job config. docs/jobs.md describes every key."""
 
-import os
-from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-import yaml
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
-from recplug.config import Optimizer, ShardingConfig, load_config
+from recplug.config import Optimizer, ShardingConfig
 from recplug.errors import ConfigError
-from recplug.schema import Section, read_yaml
-
-DEFAULT_JOB = Path(__file__).with_name("synthetic.yaml")
+from recplug.schema import Section
 
 _SOURCE_OF_KEY = {"samples": "synthetic", "positive_rating": "ratings", "hash_rows": "criteo"}
 
@@ -117,49 +112,3 @@ class Job(Section):
         if "batch_size_per_rank" not in cluster.model_fields_set:
             cluster = cluster.model_copy(update={"batch_size_per_rank": -(-self.train.batch_size // world_size)})
         return self.sharding.model_copy(update={"optimizer": optimizer, "cluster": cluster})
-
-
-def load_job(
-    path: str | os.PathLike[str] = DEFAULT_JOB,
-    overrides: Iterable[str] = (),
-    data: Path | None = None,
-    sharding: Path | None = None,
-) -> Job:
-    """The job in a file, changed by the keys of a `sharding` file, then by `key=value` overrides, then by `data`."""
-    block = read_yaml(path)
-    if not isinstance(block, Mapping):
-        raise ConfigError(f"{path} is not a job config: expected the blocks {', '.join(Job.model_fields)}")
-    for key in block:
-        if key in ShardingConfig.model_fields:
-            raise ConfigError(f"{path}: unknown key {key!r} in a job config; move it under `sharding:`")
-    origin = "the default job" if path == DEFAULT_JOB else str(path)
-    if sharding:
-        for key, value in load_config(sharding).model_dump(mode="json", exclude_unset=True).items():
-            block = _with_value(block, ["sharding", key], value)
-    changes = [*overrides, *([] if data is None else [f"data.path={data}"])]
-    for override in changes:
-        block = _with_value(block, *_parse_override(override))
-    return Job.parse(block, f"{origin} with its overrides" if changes or sharding else origin)
-
-
-def _parse_override(override: str) -> tuple[list[str], Any]:
-    key, equals, text = override.partition("=")
-    keys = key.strip().split(".")
-    if not equals or not all(keys):
-        raise ConfigError(f"override {override!r} is not key=value, as in train.epochs=2")
-    if keys == ["data", "path"]:  # YAML would read `2024` as a number, and cut `a #b` short
-        return keys, text or None
-    try:
-        return keys, yaml.safe_load(text)
-    except (yaml.YAMLError, ValueError):
-        raise ConfigError(f"override {override!r}: the value is not valid YAML") from None
-
-
-def _with_value(block: Any, keys: list[str], value: Any, depth: int = 0) -> Any:
-    """A changed copy, because a YAML alias may share the block with another key."""
-    if depth == len(keys):
-        return value
-    block = {} if block is None else block
-    if not isinstance(block, Mapping):
-        raise ConfigError(f"cannot set {'.'.join(keys)}: {'.'.join(keys[:depth])} is {block!r}, not a block of keys")
-    return {**block, keys[depth]: _with_value(block.get(keys[depth]), keys, value, depth + 1)}

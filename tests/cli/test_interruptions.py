@@ -14,9 +14,9 @@ import torch
 
 import recplug
 from recplug.jobs import run_folder
-from recplug.jobs.config import load_job
 from recplug.jobs.data import load_dataset
 from recplug.jobs.errors import JobError
+from recplug.jobs.job_file import load_job
 from recplug.jobs.loop import run_job
 from recplug.jobs.model import ClickModel
 from tests.jobs.test_loop import run

@@ -6,7 +6,7 @@ import torch
 
 from recplug.jobs.bench.run import run_bench
 from recplug.jobs.bench.workload import made_up
-from recplug.jobs.config import load_job
+from recplug.jobs.job_file import load_job
 from tests.ranks import on_ranks
 
 

@@ -4,7 +4,8 @@ import pytest
 
 from recplug import ConfigError
 from recplug.config import load_config
-from recplug.jobs.config import DEFAULT_JOB, Job, load_job
+from recplug.jobs.config import Job
+from recplug.jobs.job_file import DEFAULT_JOB, load_job
 from recplug.schema import read_yaml
 from tests.jobs.files import CONFIGS
 

@@ -10,9 +10,9 @@ import torch.distributed as dist
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from recplug.jobs.batches import batches, empty_batch
-from recplug.jobs.config import DEFAULT_JOB, load_job
 from recplug.jobs.data import load_dataset
 from recplug.jobs.errors import JobError
+from recplug.jobs.job_file import DEFAULT_JOB, load_job
 from recplug.jobs.loop import epoch_order, run_job
 from recplug.jobs.model import ClickModel, build_model
 from recplug.jobs.scores import Scores

@@ -5,7 +5,7 @@ import pytest
 import yaml
 
 from recplug import ConfigError
-from recplug.jobs.config import load_job
+from recplug.jobs.job_file import load_job
 from recplug.jobs.plan import plan_job
 from tests.jobs.files import CONFIGS
 from tests.jobs.test_loop import train
