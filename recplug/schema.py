@@ -2,13 +2,13 @@
 
 import os
 from collections.abc import Hashable, Mapping
-from pathlib import Path
 from typing import Any, Self
 
 import pydantic
 import yaml
 
 from recplug.errors import ConfigError, did_you_mean
+from recplug.shipped import advice_on_missing, find_config
 
 
 class Section(pydantic.BaseModel):
@@ -67,8 +67,11 @@ class _Loader(yaml.SafeLoader):
 
 def read_yaml(path: str | os.PathLike[str]) -> Any:
     """The file's content; an empty file is an empty block."""
+    path = find_config(path)
     try:
-        content = yaml.load(Path(path).read_bytes(), _Loader)
+        content = yaml.load(path.read_bytes(), _Loader)
+    except (FileNotFoundError, IsADirectoryError) as error:
+        raise ConfigError(f"cannot read config {path}: {error.strerror}; {advice_on_missing(path)}") from None
     except OSError as error:
         raise ConfigError(f"cannot read config {path}: {error.strerror}") from None
     except yaml.MarkedYAMLError as error:

@@ -12,6 +12,7 @@ import typer
 from recplug.cli.console import console, new_table, print_table
 from recplug.cli.options import Nproc, Overrides, check_out_file
 from recplug.errors import ConfigError
+from recplug.shipped import find_config
 
 if TYPE_CHECKING:
     from recplug.jobs.bench.run import Report
@@ -33,7 +34,10 @@ class Ids(StrEnum):
 
 def bench(
     job_file: Annotated[
-        Path | None, typer.Argument(metavar="JOB", help="A job config, whose model, data and sharding are timed.")
+        Path | None,
+        typer.Argument(
+            metavar="JOB", parser=find_config, help="A job config, whose model, data and sharding are timed."
+        ),
     ] = None,
     data: Annotated[
         Path | None, typer.Option(metavar="PATH", help="The job's data. Without a job, a Criteo log to take ids from.")

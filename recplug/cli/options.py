@@ -6,15 +6,24 @@ from typing import Annotated
 import typer
 
 from recplug.errors import ConfigError
+from recplug.shipped import find_config
 
 JobFile = Annotated[
-    Path | None, typer.Argument(metavar="JOB", help="A job config. Without one, the job on synthetic clicks is used.")
+    Path | None,
+    typer.Argument(
+        metavar="JOB", parser=find_config, help="A job config: a file, or a shipped one's name. By default synthetic."
+    ),
 ]
 DataPath = Annotated[
     Path | None, typer.Option(metavar="PATH", help="The file or folder to read, in place of data.path.")
 ]
 ShardingFile = Annotated[
-    Path | None, typer.Option(metavar="FILE", help="A sharding config, whose keys replace those of the job's own.")
+    Path | None,
+    typer.Option(
+        metavar="CONFIG",
+        parser=find_config,
+        help="A sharding config, as a file or a name like balanced. Its keys replace those of the job's own.",
+    ),
 ]
 OutFolder = Annotated[
     Path | None, typer.Option(metavar="DIR", help="Where the outputs go. By default new, under runs/.")

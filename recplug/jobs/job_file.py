@@ -7,19 +7,20 @@ from typing import Any
 
 import yaml
 
+from recplug import shipped
 from recplug.config import ShardingConfig, load_config
 from recplug.errors import ConfigError
 from recplug.jobs.config import Job
 from recplug.schema import read_yaml
 
-DEFAULT_JOB = Path(__file__).with_name("synthetic.yaml")
+DEFAULT_JOB = shipped.FOLDER / "synthetic.yaml"
 
 
 def load_job(
     path: str | os.PathLike[str] = DEFAULT_JOB,
     overrides: Iterable[str] = (),
     data: Path | None = None,
-    sharding: Path | None = None,
+    sharding: str | os.PathLike[str] | None = None,
 ) -> Job:
     """The job in a file, changed by the keys of a `sharding` file, then by `key=value` overrides, then by `data`."""
     block = read_yaml(path)

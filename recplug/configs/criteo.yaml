@@ -1,5 +1,5 @@
 # Will an ad be clicked? Reads a file in the format of Criteo's click logs:
-#   recplug train configs/criteo.yaml --data train.txt
+#   recplug train criteo --data train.txt
 data:
   source: criteo
   eval_fraction: 0.2

@@ -1,5 +1,5 @@
 # Will a user like a movie? Reads a MovieTweetings or MovieLens folder:
-#   recplug train configs/movies.yaml --data FOLDER
+#   recplug train movies --data FOLDER
 data:
   source: ratings
   eval_fraction: 0.2

@@ -1,5 +1,5 @@
 # A million synthetic samples to train on, enough to tell a gap of 0.02% in NE:
-#   recplug compare configs/synthetic_1m.yaml --sharding configs/balanced.yaml --seeds 24
+#   recplug compare synthetic_1m --sharding balanced --seeds 24
 data:
   source: synthetic
   samples: 1250000

@@ -1,5 +1,5 @@
 # Criteo's 1TB click log, with the table sizes of the MLPerf DLRM benchmark (at most 40 million rows a table):
-#   recplug plan configs/criteo_1tb.yaml --world-size 16 --device cuda
+#   recplug plan criteo_1tb --world-size 16 --device cuda
 data:
   source: criteo
   hash_rows: [39884406, 39043, 17289, 7420, 20263, 3, 7120, 1543, 63, 38532951, 2953546, 403346, 10, 2208, 11938, 155, 4,

@@ -1,0 +1,52 @@
+from pathlib import Path
+
+import pytest
+
+from recplug import ConfigError
+from recplug.config import load_config
+from recplug.jobs.job_file import load_job
+from recplug.shipped import FOLDER
+from tests.jobs.files import CHECKOUT
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_a_bare_name_finds_the_shipped_config_beside_a_data_folder():
+    Path("movies").mkdir()
+    job = load_job("movies", data=Path("movies"), sharding="balanced")
+    assert (job.data.source, job.data.path, job.sharding.comm.forward) == ("ratings", Path("movies"), "mx8")
+
+
+def test_the_users_own_file_wins():
+    Path("balanced").write_text("indices: int64")
+    assert load_config("balanced").indices == "int64"
+
+
+@pytest.mark.parametrize(
+    "source", ["balanced.yaml", "./balanced", "configs/balanced.yaml", "balance", Path("balanced")]
+)
+def test_a_missing_path_stays_missing(source):
+    with pytest.raises(ConfigError, match="give the bare name 'balanced'"):
+        load_config(source)
+
+
+def test_a_name_that_may_be_the_users_file_is_refused():
+    Path("balanced.yaml").write_text("indices: int64")
+    with pytest.raises(ConfigError, match=r"did you mean balanced\.yaml"):
+        load_config("balanced")
+    Path("smallest").symlink_to("gone")
+    with pytest.raises(ConfigError, match="cannot read config smallest"):
+        load_config("smallest")
+
+
+def test_a_missing_config_lists_the_shipped_ones():
+    with pytest.raises(ConfigError, match="shipped config: balanced, criteo, "):
+        load_config("other.yaml")
+
+
+@pytest.mark.parametrize("path", ["configs/movies.yaml", "recplug/jobs/synthetic.yaml"])
+def test_a_clone_keeps_its_paths(path):
+    assert load_job(CHECKOUT / path) == load_job(FOLDER / Path(path).name)
