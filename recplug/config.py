@@ -2,14 +2,15 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from fnmatch import fnmatchcase
 from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
-from recplug.errors import ConfigError, did_you_mean
+from recplug.errors import ConfigError, did_you_mean, quote
 from recplug.formats.spec import FormatName, GroupSize, WireFormat
+from recplug.patterns import Patterns, matches
 from recplug.schema import Section, read_yaml
+from recplug.schema.blocks import locate
 
 # The blocks that mark a job config, which keeps the sharding config under `sharding:`.
 _JOB_BLOCKS = ("sharding", "data", "model", "train", "metrics")
@@ -49,7 +50,9 @@ class TableComm(Section):
 
 
 class Optimizer(Section):
-    name: str = "sgd"
+    name: Literal[
+        "sgd", "adagrad", "rowwise_adagrad", "adam", "partial_rowwise_adam", "lamb", "partial_rowwise_lamb", "lars_sgd"
+    ] = "sgd"
     lr: float = Field(default=0.01, ge=0)
     eps: float | None = Field(default=None, gt=0)
     beta1: float | None = Field(default=None, ge=0, lt=1)
@@ -62,17 +65,17 @@ Sharding = Literal[
 
 
 class Table(Section):
-    sharding: Sharding | None = None
+    sharding: Literal[Sharding, "grid"] | None = None
     rank: NonNegativeInt | None = None
     ranks: tuple[NonNegativeInt, ...] | None = Field(default=None, min_length=1)
     compute_kernel: Literal["fused", "fused_uvm", "fused_uvm_caching"] | None = None
     comm: TableComm = TableComm()
     dedup: bool | None = None
-    pooling_factor: float | None = Field(default=None, gt=0)
+    pooling_factor: float | None = Field(default=None, gt=0, le=1e9)
 
-    @field_validator("sharding", mode="before")
+    @field_validator("sharding")
     @classmethod
-    def _short_name(cls, sharding: Any) -> Any:
+    def _short_name(cls, sharding: str | None) -> str | None:
         return "grid_shard" if sharding == "grid" else sharding
 
     @property
@@ -93,11 +96,14 @@ class Table(Section):
         return self
 
 
+_NO_ENTRY = Table()
+
+
 class Cluster(Section):
     """What the planner should know of the hardware and the load."""
 
     hosts: PositiveInt | None = None
-    memory_per_rank_gb: float | None = Field(default=None, gt=0)
+    memory_per_rank_gb: float | None = Field(default=None, gt=0, le=1e18)
     inter_host_gbps: float = Field(default=100, gt=0)
     intra_host_gbps: float = Field(default=4800, gt=0)
     batch_size_per_rank: PositiveInt = 512
@@ -116,11 +122,6 @@ class ShardingConfig(Section):
     cluster: Cluster = Cluster()
     tables: dict[str, Table] = Field(default_factory=dict)
 
-    @field_validator("tables", mode="before")
-    @classmethod
-    def _empty_block(cls, tables: Any) -> Any:
-        return {} if tables is None else tables
-
     @model_validator(mode="after")
     def _bad_ids_need_checks(self) -> Self:
         if self.bad_ids != "error" and not self.check_inputs:
@@ -129,7 +130,8 @@ class ShardingConfig(Section):
 
     def table(self, name: str) -> Table:
         """The first entry of `tables` that matches the name."""
-        return next((table for pattern, table in self.tables.items() if _matches(name, pattern)), Table())
+        pattern = Patterns.of(self.tables).first_match(name)
+        return _NO_ENTRY if pattern is None else self.tables[pattern]
 
     def comm_of(self, name: str) -> Comm:
         return self.table(name).comm.over(self.comm)
@@ -141,19 +143,14 @@ class ShardingConfig(Section):
     def check_patterns(self, table_names: Iterable[str]) -> None:
         """Refuses an entry of `tables` that has no effect on a model with these tables."""
         names = list(table_names)
-        unclaimed = set(names)
+        applied = set(map(Patterns.of(self.tables).first_match, names))
         for pattern in self.tables:
-            matched = {name for name in names if _matches(name, pattern)}
-            if not matched:
-                raise ConfigError(f"tables: {pattern!r} matches no table; {did_you_mean(pattern, names)}")
-            # A last "*" says "all the others", and there may be none.
-            if not matched & unclaimed and pattern != "*":
-                raise ConfigError(f"tables: {pattern!r} never applies, because an earlier entry wins; move it up")
-            unclaimed -= matched
-
-
-def _matches(name: str, pattern: str) -> bool:
-    return name == pattern or fnmatchcase(name, pattern)
+            if pattern in applied:
+                continue
+            if not any(matches(name, pattern) for name in names):
+                raise ConfigError(f"tables: {quote(pattern)} matches no table; {did_you_mean(pattern, names)}")
+            if pattern != "*":  # a last "*" says "all the others", and there may be none
+                raise ConfigError(f"tables: {quote(pattern)} never applies, because an earlier entry wins; move it up")
 
 
 ConfigSource = ShardingConfig | Mapping[str, Any] | str | os.PathLike[str] | None
@@ -168,11 +165,14 @@ def load_config(source: ConfigSource) -> ShardingConfig:
     if isinstance(source, str | os.PathLike):
         block, origin = read_yaml(source), str(source)
     if isinstance(block, Mapping) and any(key in _JOB_BLOCKS for key in block):
-        for key in block:
-            if key not in _JOB_BLOCKS:
-                fix = "move it under `sharding:`"
-                if key not in ShardingConfig.model_fields:
-                    fix = did_you_mean(str(key), _JOB_BLOCKS)
-                raise ConfigError(f"{origin}: unknown key {key!r} in a job config; {fix}")
-        block = block.get("sharding")
+        check_job_keys(block, origin)
+        block, origin = block.get("sharding"), locate(block, ["sharding"], origin)[0]
     return ShardingConfig.parse(block, origin)
+
+
+def check_job_keys(block: Mapping[str, Any], origin: str) -> None:
+    for key in block:
+        if key not in _JOB_BLOCKS:
+            misplaced = key in ShardingConfig.model_fields
+            fix = "move it under `sharding:`" if misplaced else did_you_mean(str(key), _JOB_BLOCKS)
+            raise ConfigError(f"{locate(block, [key], origin)[0]}: unknown key {quote(key)} in a job config; {fix}")

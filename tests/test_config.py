@@ -32,7 +32,7 @@ def test_the_first_match_wins_and_inherits_the_rest():
         ({"comm": "mx4"}, "comm: expected a block of keys"),
         ({"optimizer": {"lr": float("nan")}}, "optimizer.lr"),
         ({"tables": {"t": {"rank": 1}}}, "`rank` needs `sharding: table_wise`"),
-        ({"tables": {"t": {"sharding": "table_wise", "rank": True}}}, "rank cannot be true"),
+        ({"tables": {"t": {"sharding": "table_wise", "rank": True}}}, "rank: cannot be true"),
         ({"tables": {"t": {"sharding": "table_wise", "ranks": [1]}}}, "`ranks` needs"),
         ({"tables": {"t": {"sharding": "data_parallel", "comm": {"backward": "mx4"}}}}, "remove its `comm`"),
         ({"data": {}, "comm": {}}, "move it under `sharding:`"),

@@ -5,13 +5,15 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from recplug import shipped
-from recplug.config import ShardingConfig, load_config
-from recplug.errors import ConfigError
+from recplug.config import check_job_keys, load_config
+from recplug.errors import ConfigError, clip, quote
 from recplug.jobs.config import Job
 from recplug.schema import read_yaml
+from recplug.schema.blocks import Block
+from recplug.schema.limits import passed_limit
+from recplug.schema.slips import NO_SPACE
+from recplug.schema.syntax import parse_yaml, unquoted_value
 
 DEFAULT_JOB = shipped.FOLDER / "synthetic.yaml"
 
@@ -25,38 +27,41 @@ def load_job(
     """The job in a file, changed by the keys of a `sharding` file, then by `key=value` overrides, then by `data`."""
     block = read_yaml(path)
     if not isinstance(block, Mapping):
-        raise ConfigError(f"{path} is not a job config: expected the blocks {', '.join(Job.model_fields)}")
-    for key in block:
-        if key in ShardingConfig.model_fields:
-            raise ConfigError(f"{path}: unknown key {key!r} in a job config; move it under `sharding:`")
+        raise ConfigError(f"{path} is not a job config: expected the blocks {', '.join(Job.model_fields)}; {NO_SPACE}")
     origin = "the default job" if path == DEFAULT_JOB else str(path)
+    check_job_keys(block, origin)
+    changes = []
     if sharding:
-        for key, value in load_config(sharding).model_dump(mode="json", exclude_unset=True).items():
-            block = _with_value(block, ["sharding", key], value)
-    changes = [*overrides, *([] if data is None else [f"data.path={data}"])]
-    for override in changes:
-        block = _with_value(block, *_parse_override(override))
-    return Job.parse(block, f"{origin} with its overrides" if changes or sharding else origin)
+        keys = load_config(sharding).model_dump(mode="json", exclude_unset=True)
+        changes += [(["sharding", key], value) for key, value in keys.items()]
+    changes += map(_parse_override, [*overrides, *([] if data is None else [f"data.path={data}"])])
+    origin += " with its overrides" if changes else ""
+    for change in changes:
+        block = _with_value(block, *change, origin)
+    return Job.parse(block, origin)
 
 
 def _parse_override(override: str) -> tuple[list[str], Any]:
     key, equals, text = override.partition("=")
-    keys = key.strip().split(".")
+    keys, place = key.strip().split("."), f"override {quote(override)}"
     if not equals or not all(keys):
-        raise ConfigError(f"override {override!r} is not key=value, as in train.epochs=2")
-    if keys == ["data", "path"]:  # YAML would read `2024` as a number, and cut `a #b` short
+        raise ConfigError(f"{place} is not key=value, as in train.epochs=2")
+    if problem := passed_limit(depth=len(keys)):
+        raise ConfigError(f"{place}: {problem}")
+    if keys == ["data", "path"]:  # YAML would cut `a #b` short, and take `*.csv` for an alias
         return keys, text or None
-    try:
-        return keys, yaml.safe_load(text)
-    except (yaml.YAMLError, ValueError):
-        raise ConfigError(f"override {override!r}: the value is not valid YAML") from None
+    if len(text) == 1 or text.startswith("#"):  # a separator or a name, where YAML would see only its own syntax
+        return keys, unquoted_value(text)
+    return keys, parse_yaml(text, lambda _: place)
 
 
-def _with_value(block: Any, keys: list[str], value: Any, depth: int = 0) -> Any:
+def _with_value(block: Any, keys: list[str], value: Any, place: str, depth: int = 0) -> Any:
     """A changed copy, because a YAML alias may share the block with another key."""
     if depth == len(keys):
         return value
-    block = {} if block is None else block
-    if not isinstance(block, Mapping):
-        raise ConfigError(f"cannot set {'.'.join(keys)}: {'.'.join(keys[:depth])} is {block!r}, not a block of keys")
-    return {**block, keys[depth]: _with_value(block.get(keys[depth]), keys, value, depth + 1)}
+    if not isinstance(block, Mapping | None):
+        whole, part = clip(".".join(keys)), clip(".".join(keys[:depth]))
+        raise ConfigError(f"cannot set {whole}: {part} is {quote(block)}, not a block of keys")
+    changed = Block(block)
+    changed.put(keys[depth], _with_value(changed.get(keys[depth]), keys, value, place, depth + 1), place)
+    return changed

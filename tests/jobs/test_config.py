@@ -57,6 +57,10 @@ def test_tables_default_to_the_dense_optimizer():
     assert load_job().sharding_for(2).optimizer.name == "rowwise_adagrad"
 
 
+def test_shard_knows_every_block_of_a_job():
+    assert load_config(dict.fromkeys(Job.model_fields)) == load_config(None)
+
+
 def test_a_dumped_job_loads_again():
     job = load_job(CONFIGS / "movies.yaml", data=Path("folder"))
     assert Job.parse(job.model_dump(mode="json"), "summary") == job

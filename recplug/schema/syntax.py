@@ -1,0 +1,137 @@
+"""From YAML text to blocks, lists and values, within the limits on a config's size.
+
+It builds them from the parser's events. PyYAML's own loader keeps the last of two equal keys, forgets lines, recurses
+without bound, and turns `010`, `1:30`, `no` and `2024-01-01` into 8, 90, False and a date.
+"""
+
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import yaml
+
+from recplug.errors import ConfigError, clip, quote
+from recplug.schema.blocks import Block
+from recplug.schema.limits import MAX_DEPTH, passed_limit
+from recplug.schema.slips import NO_SPACE, slip_in_lines, slip_in_word
+
+_Parser = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_WORDS = {"true": True, "false": False} | dict.fromkeys(("", "~", "null", "Null", "NULL"))
+_TAGS = {None, "!", *(f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "null", "seq", "map"))}
+_LINE_END = re.compile("\r\n|[\n\r\x85\u2028\u2029]")
+
+
+def parse_yaml(text: str, place_of: Callable[[int], str]) -> Any:
+    """`place_of` names a line, counted from 1. A key is always a string, exactly as written."""
+    if control := yaml.reader.Reader.NON_PRINTABLE.search(text):
+        line = len(_LINE_END.findall(text, 0, control.start())) + 1
+        raise ConfigError(f"{place_of(line)}: not valid YAML: {control[0]!r} is no text; save the config as UTF-8")
+    try:
+        return _Builder(text, place_of).only_document()
+    except yaml.MarkedYAMLError as error:
+        marks = [mark.line for mark in (error.problem_mark, error.context_mark) if mark]
+        if "nesting depth" in str(error.problem):  # libyaml reads ahead, and may meet a limit of its own first
+            raise ConfigError(f"{place_of(marks[0] + 1)}: {passed_limit(depth=MAX_DEPTH + 1)}") from None
+        lines = _LINE_END.split(text)
+        # A slip often derails the parser on the next line only.
+        line, slip = slip_in_lines(lines, [marks[0], marks[0] - 1, *marks[1:]]) or (marks[0], None)
+        context = f", {error.context} from line {marks[-1] + 1}" if marks[-1] != marks[0] else ""
+        problem = slip or clip(f"{error.problem}{context}; check the indentation, brackets and quotes")
+        raise ConfigError(f"{place_of(line + 1)}: not valid YAML: {problem}") from None
+
+
+def unquoted_value(text: str) -> Any:
+    """A number only if that prints as the same text. So nothing is lost before the key's type is known."""
+    if text in _WORDS:
+        return _WORDS[text]
+    if text[-1].isdigit():
+        for kind in (int, float):
+            with suppress(ValueError):
+                if str(number := kind(text)) == text:
+                    return number
+    return text
+
+
+class _Builder:
+    def __init__(self, text: str, place_of: Callable[[int], str]) -> None:
+        self._parser = _Parser(text)
+        self._place_of = place_of
+        self._anchors: dict[str, tuple[Any, int]] = {}  # each with its count of values
+        self._values = 0
+
+    def only_document(self) -> Any:
+        content = None
+        while not isinstance(event := self._parser.get_event(), yaml.StreamEndEvent):
+            if isinstance(event, yaml.DocumentStartEvent):
+                found = self._value(self._parser.get_event(), 0)
+                if found is not None and content is not None:
+                    raise self._error(event, "a second document starts here; remove the `---`, or split the file")
+                content = content if found is None else found
+        return content
+
+    def _value(self, event: Any, depth: int) -> Any:
+        if isinstance(event, yaml.AliasEvent):
+            return self._alias(event)
+        before = self._values
+        self._count(event, 1, depth)
+        if event.tag not in _TAGS:
+            raise self._error(event, f"a config takes no tag such as {quote(event.tag)}; remove it, or quote the value")
+        value: Any
+        if isinstance(event, yaml.ScalarEvent):
+            value = self._scalar(event)
+        elif isinstance(event, yaml.MappingStartEvent):
+            value = self._block(depth + 1, bool(event.flow_style))
+        else:
+            value = []
+            while not isinstance(item := self._parser.get_event(), yaml.SequenceEndEvent):
+                value.append(self._value(item, depth + 1))
+        if event.anchor:
+            self._anchors[event.anchor] = value, self._values - before
+        return value
+
+    def _alias(self, event: Any) -> Any:
+        if event.anchor not in self._anchors:
+            problem = "is an alias, and no anchor of that name ends before it; if it is a glob, put it in quotes"
+            raise self._error(event, f"{quote('*' + event.anchor)} {problem}")
+        value, count = self._anchors[event.anchor]
+        self._count(event, count, 0)
+        return value
+
+    def _scalar(self, event: Any) -> Any:
+        if event.style or event.tag == "tag:yaml.org,2002:str":
+            return event.value
+        if slip := slip_in_word(event.value):
+            raise self._error(event, slip)
+        return unquoted_value(event.value)
+
+    def _block(self, depth: int, in_braces: bool) -> Block:
+        own, whole = Block(), Block()
+        while not isinstance(event := self._parser.get_event(), yaml.MappingEndEvent):
+            key = self._value(event, depth)
+            if isinstance(key, dict | list):
+                raise self._error(event, "a key cannot be a list or a block; if it is a name, put it in quotes")
+            is_scalar = isinstance(event, yaml.ScalarEvent)
+            key, unquoted = event.value if is_scalar else str(key), is_scalar and not event.style
+            if key in own:
+                raise self._error(event, f"key {quote(key)} is repeated; remove this one, or that of {own.places[key]}")
+            value = self._value(self._parser.get_event(), depth)
+            if unquoted and key == "<<":
+                for merged in reversed(value) if isinstance(value, list) else [value]:
+                    if not isinstance(merged, Block):
+                        raise self._error(event, "`<<` merges blocks of keys; give it an alias of one")
+                    whole.put_all(merged)
+            elif unquoted and in_braces and value is None and ":" in key:
+                raise self._error(event, f"{quote(key)} is one word; {NO_SPACE}")
+            else:
+                own.put(key, value, self._place_of(event.start_mark.line + 1))
+        whole.put_all(own)
+        return whole
+
+    def _count(self, event: Any, values: int, depth: int) -> None:
+        self._values += values
+        if problem := passed_limit(self._values, depth, getattr(event, "value", "")):
+            raise self._error(event, problem)
+
+    def _error(self, event: Any, problem: str) -> ConfigError:
+        return ConfigError(f"{self._place_of(event.start_mark.line + 1)}: {problem}")
