@@ -56,7 +56,12 @@ __all__ = list(_MODULE_OF)
 def __getattr__(name: str) -> Any:
     if name not in _MODULE_OF:
         raise AttributeError(f"module 'recplug' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"recplug.{_MODULE_OF[name]}"), name)
+    try:
+        module = importlib.import_module(f"recplug.{_MODULE_OF[name]}")
+    except (ImportError, OSError) as error:  # a library that will not load is an OSError
+        error.add_note("Run `recplug doctor` to check the install of torch, FBGEMM and TorchRec.")
+        raise
+    return getattr(module, name)
 
 
 def __dir__() -> list[str]:

@@ -6,15 +6,18 @@ import typer
 
 from recplug.cli.bench import bench
 from recplug.cli.compare import compare
+from recplug.cli.doctor import doctor
 from recplug.cli.plan import plan
 from recplug.cli.train import train
+from recplug.doctor.guard import InstallError, guarded
 from recplug.jobs.errors import EXPLAINED_ERRORS
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-app.command()(train)
-app.command()(plan)
-app.command()(compare)
-app.command()(bench)
+app.command()(guarded(train))
+app.command()(guarded(plan))
+app.command()(guarded(compare))
+app.command()(guarded(bench))
+app.command()(doctor)
 
 
 @app.callback()
@@ -25,7 +28,7 @@ def _group() -> None:
 def main() -> None:
     try:
         app(prog_name="recplug")
-    except EXPLAINED_ERRORS as error:
+    except (*EXPLAINED_ERRORS, InstallError) as error:
         # One write, so that the messages of ranks under torchrun do not interleave.
         sys.stderr.write(f"error: {error}\n")
         sys.exit(1)

@@ -1,0 +1,70 @@
+"""`recplug doctor`."""
+
+import shlex
+import subprocess
+import sys
+import textwrap
+from typing import Annotated
+
+import typer
+
+from recplug.cli.console import console
+from recplug.doctor.diagnosis import diagnose, needs_mending, release_of
+from recplug.doctor.facts import Facts, check_device, gather
+from recplug.doctor.guard import InstallError
+from recplug.doctor.packages import TITLES
+from recplug.doctor.remedy import Command, remedy
+
+
+def doctor(
+    fix: Annotated[bool, typer.Option("--fix", help="Runs the commands that it shows, in this environment.")] = False,
+    timeout: Annotated[
+        int, typer.Option(metavar="SECONDS", min=1, help="How long the imports, and then the check, may take.")
+    ] = 300,
+) -> None:
+    """Check the install of torch, FBGEMM and TorchRec, and show the commands that mend it."""
+    tried: list[list[Command]] = []
+    while True:
+        console.print(f"Checking {sys.executable}")
+        commands = _examine(gather(timeout))
+        if commands is None:
+            return
+        if not commands:
+            raise InstallError("recplug cannot run here, and no install command would mend that")
+        if not fix:
+            raise InstallError("the install needs mending; `recplug doctor --fix` runs the commands above")
+        # One fault can hide the next, so it goes on for as long as there is something new to try.
+        if commands in tried:
+            raise InstallError("these commands have run, and the fault is still there; try a new virtual environment")
+        tried.append(commands)
+        for command in commands:
+            _run(command)
+        console.print()
+
+
+def _examine(facts: Facts) -> list[Command] | None:
+    """Prints the report. Returns the commands to run, or None if the install is fit for use."""
+    for module, package in facts.packages.items():
+        owners = ", ".join(f"{name} {version}" for name, version in package.owners.items())
+        console.print(f"  {TITLES[module]:<10}{owners or 'none on record'}")
+    console.print(f"  {'GPUs':<10}{facts.imports.gpus}{'' if facts.imports.driver else ', and no NVIDIA driver'}\n")
+
+    findings = diagnose(facts)
+    broken, commands = needs_mending(facts, findings), remedy(facts, findings)
+    for finding in findings:
+        console.print(f"{'Problem' if broken else 'Note'}: {textwrap.indent(finding.text, '    ').lstrip()}")
+    if facts.works:
+        console.print(f"The two-rank check passed on {check_device(facts.imports)}: sharded equals unsharded.")
+    if commands:
+        console.print("To mend it:" if broken else "It works, so --fix leaves it alone. To move to tested versions:")
+        for command in commands:
+            console.print(f"  {shlex.join(command)}")
+        if (torch := facts.packages["torch"].version) and not release_of(facts.packages, "torch"):
+            console.print(f"That replaces torch {torch}. If other work needs it, give recplug its own environment.")
+    return commands if broken else None
+
+
+def _run(command: Command) -> None:
+    console.print(f"\n$ {shlex.join(command)}")
+    if status := subprocess.run(command, check=False).returncode:
+        raise InstallError(f"`{shlex.join(command)}` failed with status {status}; its output above says why")

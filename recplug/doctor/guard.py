@@ -1,0 +1,52 @@
+"""Makes a command on a broken install point to the doctor. A healthy start pays only for reading three versions."""
+
+import functools
+import re
+import sys
+from collections.abc import Callable
+from typing import ParamSpec
+
+from recplug.doctor.diagnosis import read_from_disk
+from recplug.doctor.packages import TITLES, find_packages
+from recplug.doctor.probe import try_imports
+from recplug.jobs.errors import EXPLAINED_ERRORS, RankCrash
+
+Arguments = ParamSpec("Arguments")
+
+_RANK_CRASHED = re.compile(r"rank \d+ (was killed by SIG(SEGV|ABRT|ILL|BUS)|exited with status)")
+
+
+class InstallError(RuntimeError):
+    """An install that cannot run, or that the doctor's commands have not mended."""
+
+
+def guarded(command: Callable[Arguments, None]) -> Callable[Arguments, None]:
+    @functools.wraps(command)
+    def run(*args: Arguments.args, **kwargs: Arguments.kwargs) -> None:
+        # Mismatched libraries can crash the process that loads them, so they are tried in another one first.
+        if any(read_from_disk(find_packages())):
+            _require_imports()
+        try:
+            command(*args, **kwargs)
+        except Exception as error:
+            if _may_come_from_an_import(error):
+                _require_imports()
+            raise
+
+    return run
+
+
+def _may_come_from_an_import(error: Exception) -> bool:
+    if isinstance(error, EXPLAINED_ERRORS):
+        return isinstance(error, RankCrash) or bool(_RANK_CRASHED.match(str(error)))
+    return isinstance(error, ImportError) or not sys.modules.get("torchrec")
+
+
+def _require_imports() -> None:
+    imports = try_imports()
+    if imports.failed:
+        title = TITLES.get(imports.failed, imports.failed)
+        raise InstallError(
+            f"{title} will not import: {imports.error.splitlines()[0]}\n"
+            "Run `recplug doctor` for the cause, or `recplug doctor --fix` to mend it."
+        ) from None
