@@ -1,8 +1,11 @@
 """The torchx component, `recplug.dlrm`.
 
-torchx reads this file's source to check the component. It understands neither `X | None` nor postponed annotations,
-and takes every function in the module for a component.
+torchx reads this file's source to check the component. It understands neither `X | None`, `list[X]` nor postponed
+annotations, and takes every function in the module for a component.
 """
+
+import shlex
+from typing import Dict, List, Optional  # noqa: UP035
 
 from torchx import IMAGE, specs
 from torchx.components import dist
@@ -12,6 +15,7 @@ def dlrm(
     *overrides: str,
     config: str = "",
     data: str = "",
+    sharding: str = "",
     out: str = "",
     nodes: int = 1,
     nproc: int = 2,
@@ -20,14 +24,18 @@ def dlrm(
     memory_mb: int = 4096,
     retries: int = 0,
     image: str = IMAGE,
+    mounts: Optional[List[str]] = None,  # noqa: UP006, UP045
+    env: Optional[Dict[str, str]] = None,  # noqa: UP006, UP045
+    port: int = 29500,
 ) -> specs.AppDef:
     """Trains and evaluates a DLRM with `recplug train`, on one node or several.
 
     Args:
         overrides: changes to the job, each as key=value, after all the flags
-        config: the job config; without one, a job on synthetic clicks runs
+        config: a job config, or the name of a shipped one; without one, a job on synthetic clicks runs
         data: the file or folder to read, on every node
-        out: where rank 0 writes summary.json and TensorBoard logs
+        sharding: a sharding config, or the name of a shipped one
+        out: a folder that all nodes share, for checkpoints, summary.json and TensorBoard logs
         nodes: the number of nodes
         nproc: ranks per node
         gpus: GPUs per node, at least one per rank; 0 trains on CPU
@@ -35,20 +43,22 @@ def dlrm(
         memory_mb: memory per node, in MB
         retries: how often the scheduler restarts a failed job, which then resumes from its last checkpoint
         image: a container image with recplug installed, for schedulers that use one
+        mounts: a container's volumes for the data and the outputs, as type=volume,src=CLAIM,dst=PATH
+        env: the job's environment variables, as NAME=VALUE,NAME=VALUE
+        port: where the nodes meet on the first one; jobs that may share a host need one each
     """
     if nodes < 1 or nproc < 1:
         raise ValueError(f"--nodes and --nproc must be at least 1, not {nodes} and {nproc}")
     if gpus != 0 and gpus < nproc:
         raise ValueError(f"{nproc} ranks per node need a GPU each, and --gpus is {gpus}")
     # The `--flag=value` form, and the `--` before the config, protect values that start with a dash.
-    arguments = [f"--{flag}={value}" for flag, value in (("data", data), ("out", out)) if value]
+    paths = {"data": data, "sharding": sharding, "out": out}
+    arguments = [f"--{flag}={value}" for flag, value in paths.items() if value]
     arguments += [f"--set={override}" for override in overrides]
     if config:
         arguments += ["--", config]
-    return dist.ddp(
+    app = dist.ddp(
         "train",
-        # torchx and then torchrun each expand `$name`, and halve `$$`.
-        *(argument.replace("$", "$$$$") for argument in arguments),
         m="recplug",
         name="recplug/dlrm",
         image=image,
@@ -57,6 +67,13 @@ def dlrm(
         gpu=gpus,
         memMB=memory_mb,
         max_retries=retries,
+        mounts=mounts,
+        rdzv_port=port,
         # A local scheduler leaves the machine's GPUs visible, and the job would take them.
-        env=None if gpus else {"CUDA_VISIBLE_DEVICES": ""},
+        env={**(env or {}), **({} if gpus else {"CUDA_VISIBLE_DEVICES": ""})},
     )
+    # torchx, its Slurm script and Kubernetes each rewrite `$` in their own way, so the command spells it as a code
+    # that only bash reads. It is doubled for torchrun, which halves `$$`.
+    for argument in arguments:
+        app.roles[0].args[-1] += " " + shlex.quote(argument).replace("$", r"'$'\x24\x24''")
+    return app
