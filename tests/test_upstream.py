@@ -10,6 +10,7 @@ from torch.distributed.optim import _apply_optimizer_in_backward
 from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.comm import get_node_group_size
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
+from torchrec.distributed.sharding_plan import get_default_sharders
 from torchrec.optim.optimizers import in_backward_optimizer_filter
 
 import recplug
@@ -30,6 +31,20 @@ def test_every_binding_of_the_default_sharders_is_listed():
     }
     assert users == set(upstream.DEFAULT_SHARDER_MODULES)
     assert all(callable(importlib.import_module(name).get_default_sharders) for name in users)
+
+
+def test_every_default_sharder_is_accounted_for():
+    """A new one that trains tables needs the config's optimizer from `recplug.sharders`."""
+    kinds = (sharder.module_type for sharder in get_default_sharders())
+    assert {kind.__name__ for kind in kinds if not kind.__module__.startswith("torchrec.quant.")} <= {
+        "EmbeddingBagCollection",
+        "EmbeddingCollection",
+        "FeatureProcessedEmbeddingBagCollection",
+        "FusedEmbeddingBagCollection",  # it brings its own optimizer
+        "ManagedCollisionEmbeddingBagCollection",
+        "ManagedCollisionEmbeddingCollection",
+        "PECEmbeddingCollection",
+    }
 
 
 def _stock_internals():

@@ -1,7 +1,7 @@
 """Trains data-parallel tables in backward, with the same FBGEMM optimizer as every other table."""
 
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -20,9 +20,13 @@ from recplug.noise import quiet_dense_tbe
 class ReplicatedLookup(nn.Module):
     """Stands where TorchRec puts a DistributedDataParallel, whose all-reduce would end too late for the step."""
 
-    def __init__(self, lookup: nn.Module) -> None:
+    def __init__(self, lookup: Any) -> None:
         super().__init__()
         self.module = lookup
+
+    def named_parameters_by_table(self) -> Iterator[tuple[str, nn.Parameter]]:
+        """TorchRec 1.8 looks inside any wrapper for these, and 1.9 only inside its own."""
+        return self.module.named_parameters_by_table()
 
     def flush(self) -> None:
         """TorchRec calls this before it saves. A dense TBE has no cache to flush."""

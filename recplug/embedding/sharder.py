@@ -9,6 +9,7 @@ from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.fp_embeddingbag import FeatureProcessedEmbeddingBagCollectionSharder
 from torchrec.distributed.mc_embedding import ManagedCollisionEmbeddingCollectionSharder
 from torchrec.distributed.mc_embeddingbag import ManagedCollisionEmbeddingBagCollectionSharder
+from torchrec.distributed.pec_embedding import PECEmbeddingCollectionSharder
 from torchrec.distributed.sharding_plan import get_default_sharders
 from torchrec.distributed.types import ModuleSharder, ParameterSharding, ShardingEnv
 
@@ -94,6 +95,7 @@ def sharders(config: ConfigSource = None) -> list[ModuleSharder]:
         FeatureProcessedEmbeddingBagCollectionSharder(EmbeddingBagCollectionSharder(params)),
         ManagedCollisionEmbeddingBagCollectionSharder(_RowWiseOnCpu(params)),
         ManagedCollisionEmbeddingCollectionSharder(EmbeddingCollectionSharder(params)),
+        PECEmbeddingCollectionSharder(EmbeddingCollectionSharder(params)),  # a default from TorchRec 1.9 on
     ]
     by_type = {sharder.module_type: sharder for sharder in chosen}
     return [by_type.get(sharder.module_type, sharder) for sharder in get_default_sharders()]

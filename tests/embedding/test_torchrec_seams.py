@@ -9,9 +9,10 @@ import torch
 import torch.distributed as dist
 from fbgemm_gpu.split_embedding_configs import EmbOptimType, SparseType
 from torch.distributed.optim import _apply_optimizer_in_backward
-from torchrec import DataType
+from torchrec import DataType, EmbeddingCollection, EmbeddingConfig, KeyedJaggedTensor
 from torchrec.distributed import DistributedModelParallel, TrainPipelineSparseDist
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder, ShardedEmbeddingBagCollection
+from torchrec.modules.pec_embedding_modules import PECEmbeddingCollection
 from torchrec.optim import RowWiseAdagrad
 
 import recplug
@@ -128,6 +129,21 @@ def _optimizer_from(source):
 @pytest.mark.parametrize("source", ["fused_params", "in_backward", "config_over_in_backward", "scheduler"])
 def test_every_table_steps_once(source):
     assert on_ranks(2, _optimizer_from, source) == [["copied.momentum1"]] * 2
+
+
+def _step_prioritized_collection():
+    tables = EmbeddingCollection([EmbeddingConfig(name="t", num_embeddings=4, embedding_dim=4, feature_names=["t"])])
+    torch.nn.init.ones_(tables.embeddings["t"].weight)
+    config = {"optimizer": {"lr": 0.5}, "tables": {"t": {"sharding": "row_wise"}}}
+    model = recplug.shard(PECEmbeddingCollection(tables), config)
+    model(KeyedJaggedTensor(["t"], torch.tensor([0, 3]), lengths=torch.tensor([2])))["t"].values().sum().backward()
+    (weight,) = model.state_dict().values()
+    return weight.local_tensor()[:, 0].tolist()
+
+
+def test_a_prioritized_collection_gets_the_optimizer():
+    """TorchRec 1.9 has a default sharder for this wrapper. Under 1.8, recplug shards the collection inside it."""
+    assert on_ranks(2, _step_prioritized_collection) == [[0.5, 1], [1, 0.5]]
 
 
 def _replicas(device):
