@@ -8,13 +8,13 @@ import torch
 import torch.distributed as dist
 
 from recplug.errors import ConfigError
-from recplug.together import world_size
+from recplug.together import Group, world_size
 
 Batch = TypeVar("Batch")
 
 
 def in_step(
-    batches: Iterable[Batch], empty: Callable[[], Batch], *, look_ahead: int = 8, group: dist.ProcessGroup | None = None
+    batches: Iterable[Batch], empty: Callable[[], Batch], *, look_ahead: int = 8, group: Group = None
 ) -> Iterator[Batch]:
     """Yields this rank's batches, then `empty()` ones until every rank has run out.
 
@@ -33,7 +33,7 @@ def in_step(
             return
 
 
-def _most(count: int, group: dist.ProcessGroup | None) -> int:
+def _most(count: int, group: Group) -> int:
     if world_size(group) == 1:
         return count
     counts = torch.tensor(count, device="cpu" if "cpu" in dist.get_backend_config(group) else "cuda")

@@ -83,6 +83,15 @@ def sharded_tensor(shards: list[Shard], metadata: ShardedTensorMetadata, group: 
     return ShardedTensor._init_from_local_shards_and_global_metadata(shards, metadata, group)
 
 
+# A ShardedTensor's own `size` and `dtype` warn that the class is deprecated, though it is what TorchRec uses.
+def shape_of(tensor: Any) -> tuple[int, ...]:
+    return tuple(tensor.metadata().size if isinstance(tensor, ShardedTensor) else tensor.shape)
+
+
+def dtype_of(tensor: Any) -> torch.dtype:
+    return tensor.metadata().tensor_properties.dtype if isinstance(tensor, ShardedTensor) else tensor.dtype
+
+
 def group_of(tensor: ShardedTensor) -> Any:
     return tensor._process_group
 

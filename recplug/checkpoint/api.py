@@ -4,8 +4,7 @@ import io
 import os
 import pickle
 import shutil
-import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,47 +12,18 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.optim import Optimizer
-from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.types import ShardedModule
 
-from recplug import together
 from recplug.checkpoint import folder as disk
 from recplug.checkpoint.contents import Contents
 from recplug.checkpoint.dense import to_own_device
 from recplug.checkpoint.fused import regroupings
-from recplug.checkpoint.pieces import Reader, Writer, in_small_pieces
+from recplug.checkpoint.pieces import in_small_pieces
+from recplug.checkpoint.planners import Reader, Writer
+from recplug.checkpoint.ranks import Ranks
 from recplug.errors import ConfigError
 
 _STATE_FILE = "state.pt"
-
-
-class _Ranks:
-    """All ranks if the model is spread over them, and else this process alone."""
-
-    def __init__(self, model: nn.Module) -> None:
-        kinds = DistributedModelParallel, ShardedModule, nn.parallel.DistributedDataParallel
-        self.alone = not any(isinstance(module, kinds) for module in model.modules())
-        self.rank, self.count = (0, 1) if self.alone else (together.own_rank(), together.world_size())
-
-    def each(self, work: Callable[[], Any]) -> Any:
-        return work() if self.alone else together.all_or_none(work)
-
-    def first(self, work: Callable[[], Any]) -> Any:
-        """Rank 0 does the work, and all get its result."""
-        result = self.each(work if self.rank == 0 else lambda: None)
-        return result if self.alone else together.from_rank_0(result)
-
-    def merge(self, own: dict[str, Any]) -> dict[str, Any]:
-        return own if self.alone else {key: value for part in together.gather(own) for key, value in part.items()}
-
-    def transfer(self, function: Callable[..., Any], **arguments: Any) -> None:
-        try:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "torch.distributed is disabled")
-                function({}, no_dist=self.alone, **arguments)
-        except dcp.CheckpointException as error:  # raised on every rank, and no Exception
-            rank, (cause, _) = min(error.failures.items())
-            raise OSError(f"rank {rank}: {cause.__context__ or cause}") from error
 
 
 def save_checkpoint(
@@ -68,7 +38,7 @@ def save_checkpoint(
     Every rank of a sharded model has to call it, with a folder that all can reach. A checkpoint that is there stays
     whole until the new one is.
     """
-    folder, ranks = Path(folder), _Ranks(model)
+    folder, ranks = Path(folder), Ranks(model)
     contents = ranks.each(lambda: Contents.of(model, optimizer))
     state = ranks.each(lambda: _serialized(contents, extra) if ranks.rank == 0 else b"")
     data = folder / ranks.first(lambda: disk.new_data_folder(folder))
@@ -100,7 +70,7 @@ def load_checkpoint(
     Every rank of a sharded model has to call it. A checkpoint that is damaged, or does not fit, raises InputError
     before anything changes.
     """
-    folder, ranks = Path(folder), _Ranks(model)
+    folder, ranks = Path(folder), Ranks(model)
     contents = ranks.each(lambda: Contents.of(model, None if weights_only else optimizer, with_fused=not weights_only))
     manifest = ranks.first(lambda: disk.read_manifest(folder))
     data, files = folder / manifest["data"], sorted(manifest["files"].items())

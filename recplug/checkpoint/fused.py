@@ -13,8 +13,9 @@ from torch import nn
 from torch.distributed._shard.sharded_tensor import ShardedTensor
 from torchrec.optim.fused import FusedOptimizerModule
 
-from recplug.checkpoint.pieces import Pieces, dtype_of, shape_of
+from recplug.checkpoint.pieces import Pieces
 from recplug.errors import ConfigError
+from recplug.upstream import dtype_of, shape_of
 
 _PER_ROW = ":per_row"
 

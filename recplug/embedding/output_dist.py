@@ -69,7 +69,7 @@ class OutputDist:
                 np.concatenate([rows.plain_counts, sums.plain_counts]),
             )
         layout, heights = self._layout, request.result_rows.tolist()
-        widths = [layout.width] if layout.pooled else [output.table.dim for output in layout.outputs]
+        widths = [layout.width] if layout.pooled else layout.dims
         flight = self.exchanges[0].start(
             sources,
             rows.take(main.sources),

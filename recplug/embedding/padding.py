@@ -71,7 +71,7 @@ def _resized(shard: ShardMetadata, width: int, new_width: int) -> ShardMetadata:
 
 
 def _narrowed(padded: Any, table: Table, group: dist.ProcessGroup) -> Any:
-    if len(padded.metadata().size if isinstance(padded, ShardedTensor) else padded.shape) != 2:  # state for each row
+    if len(upstream.shape_of(padded)) != 2:  # state for each row
         return padded
     if not isinstance(padded, ShardedTensor):
         return padded[:, : table.width]

@@ -24,9 +24,7 @@ class Requester:
         slots = [layout.slots[link.slot] for link in layout.outgoing(rank)]
         self._run_of_link = ints(self._splitter.run_of(slot) for slot in slots)
         self._output_of_link = ints(slot.output for slot in slots)
-        self._no_map = RowMap(
-            *(torch.empty(0, dtype=each, device=device) for each in (torch.long, torch.long, torch.float))
-        )
+        self._no_map = RowMap.empty(device)
         self._dedup = ints(output.table.dedup for output in layout.outputs)
         self._weighted_means = ints(output.table.mean and weighted for output in layout.outputs)
         # A shard sees only its part of a bag, so it sums, and the asker divides.

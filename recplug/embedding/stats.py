@@ -9,7 +9,7 @@ from torch import nn
 
 from recplug.embedding.collection import Collection
 from recplug.errors import ConfigError
-from recplug.exchange.errors import ErrorMeter
+from recplug.exchange.meter import ErrorMeter
 
 
 @dataclass(frozen=True)

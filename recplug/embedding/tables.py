@@ -18,6 +18,7 @@ from recplug.formats.spec import WireFormat
 
 SEQUENCE_SHARDINGS = ("table_wise", "column_wise", "row_wise", "data_parallel")
 TWO_LEVEL = ("table_row_wise", "grid_shard")  # the shardings that split rows inside a host
+_ROW_SPLIT = ("row_wise", *TWO_LEVEL)
 POOLED_SHARDINGS = (*SEQUENCE_SHARDINGS, "table_column_wise", *TWO_LEVEL)
 FUSED_KERNELS = ("fused", "fused_uvm", "fused_uvm_caching")
 
@@ -52,8 +53,11 @@ class Table:
     gradient_scale: float  # see optimizers.padding_correction
     tbe_key: str  # on a rank, the shards with equal keys share a TBE
 
+    def shards_on(self, rank: int) -> list[Shard]:
+        return [shard for shard in self.shards if shard.rank in (rank, None)]
+
     def rows_on(self, rank: int) -> int:
-        return sum(shard.rows for shard in self.shards if shard.rank in (rank, None))
+        return sum(shard.rows for shard in self.shards_on(rank))
 
     @property
     def formats(self) -> tuple[WireFormat, WireFormat]:
@@ -69,7 +73,7 @@ class Table:
 
     @property
     def row_split(self) -> bool:
-        return self.sharding == "row_wise" or self.two_level
+        return self.sharding in _ROW_SPLIT
 
     @property
     def pooled(self) -> bool:
@@ -100,7 +104,8 @@ def tbe_width(width: int) -> int:
 
 def describe_table(info: EmbeddingShardingInfo, config: ShardingConfig, device_type: str) -> Table:
     table, placement = info.embedding_config, info.param_sharding
-    _check_placement(table.name, placement, config, table.pooling != PoolingType.NONE)
+    pooled = table.pooling != PoolingType.NONE
+    _check_placement(table.name, placement, config, pooled)
     if table.use_virtual_table or table.num_embeddings_post_pruning is not None:
         raise ConfigError(f"table {table.name!r} is virtual or pruned; only TorchRec's own sharder handles that")
     if placement.sharding_type == "data_parallel":
@@ -113,11 +118,11 @@ def describe_table(info: EmbeddingShardingInfo, config: ShardingConfig, device_t
         ]
         comm = config.comm_of(table.name)
         forward, backward = comm.forward_format, comm.backward_format
-    pooled, width = table.pooling != PoolingType.NONE, shards[0].width
+    width = shards[0].width
     _check_shards(table.name, placement.sharding_type, shards, pooled)
     mean = table.pooling == PoolingType.MEAN
     # The TBE sums where the mean is taken elsewhere: see means.py and requests.py.
-    summed = mean and (table.is_weighted or placement.sharding_type in ("row_wise", *TWO_LEVEL))
+    summed = mean and (table.is_weighted or placement.sharding_type in _ROW_SPLIT)
     tbe_pooling = PoolingType.SUM if summed else table.pooling
     may_use_v2 = pooled and placement.compute_kernel in FUSED_KERNELS
     kernel = choose_kernel(

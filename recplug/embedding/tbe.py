@@ -75,7 +75,7 @@ class Tbe:
         seen: Counter[str] = Counter()
         column = 0
         for each in self.tables:
-            shard = [shard for shard in each.shards if shard.rank in (rank, None)][seen[each.name]]
+            shard = each.shards_on(rank)[seen[each.name]]
             seen[each.name] += 1
             for slot in layout.slots_of(each, shard):
                 self.columns[slot] = column

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch.autograd.function import once_differentiable
 
 from recplug.exchange.buffers import BufferPool
-from recplug.exchange.errors import ErrorMeter
+from recplug.exchange.meter import ErrorMeter
 from recplug.exchange.route import Route, Rows, Transfer
 from recplug.formats.kernels import pack, unpack
 from recplug.phases import phase

@@ -8,7 +8,6 @@ keeps that layout for backward.
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-import numpy as np
 import torch
 from torch import Tensor
 from torchrec.distributed.comm_ops import get_use_sync_collectives
@@ -17,7 +16,7 @@ from torchrec.distributed.types import CommOp, QuantizedCommCodecs
 from recplug.config import Comm, ConfigSource, load_config
 from recplug.errors import ConfigError
 from recplug.formats import kernels
-from recplug.formats.blocks import NONE, Blocks
+from recplug.formats.blocks import Blocks, block, work_list
 from recplug.formats.reference import FLOAT_DTYPES
 
 _WAY_OUT = "use fp32, fp16 or bf16 in both directions"
@@ -163,13 +162,11 @@ class Codec:
 
     def _blocks(self, values: Tensor, rows: int, widths: tuple[int, ...]) -> tuple[list[Tensor], Blocks]:
         matrices, blocks, offset = [], [], 0
-        kind, group = self._format.kind, self._format.group_size
         for index, part in enumerate(values.view(-1).split([rows * width for width in widths])):
-            width, row_bytes = widths[index], self._format.row_bytes(widths[index])
-            matrices.append(part.view(rows, width))
-            blocks.append([index, 0, 0, rows, width, kind, group, offset, row_bytes, 0, NONE, NONE])
-            offset += rows * row_bytes
-        return matrices, np.array(blocks, np.int64)
+            matrices.append(part.view(rows, widths[index]))
+            blocks.append(block(self._format, rows, widths[index], matrix=index, offset=offset))
+            offset += rows * self._format.row_bytes(widths[index])
+        return matrices, work_list(blocks)
 
     def _check_layout(self, ctx: Context | None) -> None:
         name, op = self._exchange.mx_name, self._exchange.op

@@ -110,18 +110,12 @@ def _place(
 
 
 def _table(blocks: Sequence[Block], backward: bool) -> b.Blocks:
-    table = np.zeros((len(blocks), b.FIELDS), np.int64)
-    table[:, [b.MAP, b.DIVISOR]] = b.NONE
-    fields = [b.MATRIX, b.COLUMN, b.WIDTH, b.KIND, b.GROUP, b.ROW_BYTES]
-    values = []
-    for block in blocks:
-        wire = block.backward if backward else block.forward
-        values.append(
-            (block.matrix, block.column, block.width, wire.kind, wire.group_size, wire.row_bytes(block.width))
-        )
-    table[:, fields] = np.array(values, np.int64).reshape(len(blocks), len(fields))
-    table[:, b.ADD] = [block.add for block in blocks]
-    return table
+    """Each step fills in the rows and offsets."""
+    formats = (each.backward if backward else each.forward for each in blocks)
+    return b.work_list(
+        b.block(wire_format, 0, each.width, matrix=each.matrix, column=each.column, add=each.add)
+        for each, wire_format in zip(blocks, formats, strict=True)
+    )
 
 
 class Transfer(NamedTuple):

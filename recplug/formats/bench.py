@@ -12,22 +12,9 @@ import numpy as np
 import torch
 
 from recplug.formats import kernels
-from recplug.formats.blocks import (
-    COLUMN,
-    DIVISOR,
-    FIELDS,
-    GROUP,
-    KIND,
-    MAP,
-    NONE,
-    OFFSET,
-    ROW_BYTES,
-    ROWS,
-    WIDTH,
-    Blocks,
-)
+from recplug.formats.blocks import ROW_BYTES, Blocks, block, work_list
 from recplug.formats.reference import FLOAT_DTYPES
-from recplug.formats.spec import FORMAT_NAMES, WireFormat
+from recplug.formats.spec import FORMAT_NAMES, GROUP_SIZES, WireFormat
 
 TARGET = 0.8
 # About 2 ms of GPU clock, in which the host queues the whole call.
@@ -36,13 +23,11 @@ _HEAD_START_CYCLES = 4_000_000
 
 def permuted_blocks(wire_format: WireFormat, rows: int, features: int, width: int) -> Blocks:
     """A block for each feature of a [rows, features * width] matrix, sent in a shuffled order."""
-    blocks = np.zeros((features, FIELDS), np.int64)
-    row_bytes = wire_format.row_bytes(width)
-    fields = [ROWS, WIDTH, KIND, GROUP, ROW_BYTES, MAP, DIVISOR]
-    blocks[:, fields] = rows, width, wire_format.kind, wire_format.group_size, row_bytes, NONE, NONE
-    blocks[:, COLUMN] = np.random.default_rng(0).permutation(features) * width
-    blocks[:, OFFSET] = np.arange(features) * rows * row_bytes
-    return blocks
+    order, size = np.random.default_rng(0).permutation(features).tolist(), rows * wire_format.row_bytes(width)
+    return work_list(
+        block(wire_format, rows, width, column=feature * width, offset=place * size)
+        for place, feature in enumerate(order)
+    )
 
 
 def _time(call: Callable[[], object], device: torch.device) -> tuple[float, float]:
@@ -101,7 +86,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--features", type=_positive, default=26)
     parser.add_argument("--width", type=_positive, default=128, help="of each feature")
     parser.add_argument("--dtype", choices=list(FLOAT_DTYPES), default="fp32", help="of the matrix")
-    parser.add_argument("--group-size", type=int, choices=[8, 16, 32], default=32)
+    parser.add_argument("--group-size", type=int, choices=GROUP_SIZES, default=32)
     parser.add_argument("--repeats", type=_positive, default=20)
     options = parser.parse_args(arguments)
     on_cuda = options.device == "cuda"

@@ -4,11 +4,14 @@ A block is a rectangle of a matrix, and the consecutive rows that hold it in a b
 rows of an int64 NumPy array, whose columns are named here.
 """
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+
+from recplug.formats.spec import WireFormat
 
 Blocks = NDArray[np.int64]
 
@@ -29,6 +32,27 @@ FIELDS = 12
 NONE = -1
 
 
+def block(
+    wire_format: WireFormat,
+    rows: int,
+    width: int,
+    *,
+    matrix: int = 0,
+    column: int = 0,
+    offset: int = 0,
+    padded: bool = False,
+    add: bool = False,
+) -> list[int]:
+    """The fields of a block that starts at its matrix's first row, and has no map and no divisor."""
+    kind, group = wire_format.kind, wire_format.group_size
+    row_bytes = wire_format.padded_row_bytes(width) if padded else wire_format.row_bytes(width)
+    return [matrix, 0, column, rows, width, kind, group, offset, row_bytes, add, NONE, NONE]
+
+
+def work_list(blocks: Iterable[list[int]]) -> Blocks:
+    return np.array(list(blocks), np.int64).reshape(-1, FIELDS)
+
+
 class RowMap(NamedTuple):
     """What a block's wire rows stand for, where that is not one matrix row each, in order.
 
@@ -40,3 +64,7 @@ class RowMap(NamedTuple):
     starts: torch.Tensor  # int64
     members: torch.Tensor  # int64
     divisors: torch.Tensor  # float32
+
+    @classmethod
+    def empty(cls, device: torch.device) -> "RowMap":
+        return cls(*(torch.empty(0, dtype=dtype, device=device) for dtype in (torch.int64, torch.int64, torch.float32)))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from importlib.util import find_spec
-from typing import Any, NamedTuple, get_args
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -28,16 +28,15 @@ from recplug.formats.blocks import (
     RowMap,
 )
 from recplug.formats.reference import FLOAT_DTYPES
-from recplug.formats.spec import FORMAT_NAMES, GroupSize, WireFormat
+from recplug.formats.spec import FORMAT_NAMES, GROUP_SIZES, WireFormat
 
 # The columns of Work.matrices. ELEMENT is the kind of the float format that has the matrix's dtype.
 ADDRESS, STRIDE_BYTES, ELEMENT, ELEMENT_BYTES, HEIGHT, LENGTH, MATRIX_FIELDS = range(7)
 
 _ELEMENTS = {dtype: WireFormat(name).kind for name, dtype in FLOAT_DTYPES.items()}
-_GROUP_SIZES = get_args(GroupSize)
 # For each kind: the bits of a value, and the scale bytes of a group.
 _SIZES = np.array([(each.row_bytes(8) - each.grouped, each.grouped) for each in map(WireFormat, FORMAT_NAMES)])
-_NO_MAP = RowMap(*(torch.empty(0, dtype=dtype, device="cpu") for dtype in (torch.int64, torch.int64, torch.float32)))
+_NO_MAP = RowMap.empty(torch.device("cpu"))
 _NO_MAP_ARRAYS = tuple(tensor.numpy() for tensor in _NO_MAP)
 
 _PROBLEMS = (
@@ -142,7 +141,7 @@ def _first_problem(
             continue
         if not 0 <= block[MATRIX] < len(matrices):
             return index, 1
-        if not 0 <= kind < len(_SIZES) or group not in _GROUP_SIZES:
+        if not 0 <= kind < len(_SIZES) or group not in GROUP_SIZES:
             return index, 2
 
         matrix, mapped, divided = matrices[block[MATRIX]], block[MAP], block[DIVISOR]

@@ -6,6 +6,7 @@ Kernels are imported on first use, so that the CPU needs no Triton and CUDA no N
 from collections.abc import Sequence
 from types import ModuleType
 
+import torch
 from torch import Tensor
 
 from recplug.formats import reference
@@ -53,7 +54,7 @@ def _triton_kernels() -> ModuleType:
             raise
         raise ModuleNotFoundError(
             "recplug packs CUDA tensors with Triton, which is not installed. It comes with torch's CUDA build for "
-            "Linux; to add it to torch 2.13, run `pip install 'triton==3.7.*'`",
+            f"Linux, so `pip install torch=={torch.__version__.partition('+')[0]} triton` adds the version that fits",
             name="triton",
         ) from error
     return launch

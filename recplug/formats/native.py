@@ -8,7 +8,7 @@ from typing import Any
 from numba import njit
 
 _FOLDER = Path(__file__).parent
-_SOURCES = [_FOLDER / "blocks.py", _FOLDER / "spec.py", *sorted(_FOLDER.glob("cpu/*.py"))]
+_SOURCES = [_FOLDER / "blocks.py", _FOLDER / "checks.py", _FOLDER / "spec.py", *sorted(_FOLDER.glob("cpu/*.py"))]
 _DIGEST = hashlib.sha256(b"".join(path.read_bytes() for path in _SOURCES)).hexdigest()[:12]
 
 

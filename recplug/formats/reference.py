@@ -86,7 +86,7 @@ def _decode(encoded: Tensor, wire_format: WireFormat, width: int) -> Tensor:
         # A view as floats has to be aligned in its storage, and the wire may start anywhere in that.
         return encoded.clone().view(FLOAT_DTYPES[wire_format.name]).float()
     rows, row_bytes = encoded.shape
-    unsent = wire_format.row_bytes(wire_format.padded_width(width)) - row_bytes
+    unsent = wire_format.padded_row_bytes(width) - row_bytes
     padded = torch.cat([pad(encoded[:, :-1], (0, unsent)), encoded[:, -1:]], dim=1)
     groups = padded.view(rows, -1, wire_format.row_bytes(wire_format.group_size))
     code_bytes, scales = groups[..., :-1], groups[..., -1:]

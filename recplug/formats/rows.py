@@ -8,7 +8,7 @@ from torch import Tensor
 
 from recplug.errors import InputError
 from recplug.formats import kernels
-from recplug.formats.blocks import DIVISOR, FIELDS, GROUP, KIND, MAP, NONE, ROW_BYTES, ROWS, WIDTH, Blocks
+from recplug.formats.blocks import block, work_list
 from recplug.formats.reference import FLOAT_DTYPES
 from recplug.formats.spec import WireFormat
 
@@ -18,12 +18,12 @@ def encode(x: Tensor, format: str, group_size: int = 32) -> Tensor:
     wire_format = WireFormat(format, group_size)
     _check_tensor("encode", x, tuple(FLOAT_DTYPES.values()))
     *leading, width = x.shape
-    rows, row_bytes = math.prod(leading), _padded_row_bytes(wire_format, width)
+    rows, row_bytes = math.prod(leading), wire_format.padded_row_bytes(width)
     matrix = x.detach().reshape(rows, width)
     if matrix.stride(1) != 1:
         matrix = matrix.contiguous()
     wire = torch.empty(rows * row_bytes, dtype=torch.uint8, device=x.device)
-    kernels.pack([matrix], _one_block(wire_format, rows, width), wire)
+    kernels.pack([matrix], work_list([block(wire_format, rows, width, padded=True)]), wire)
     return wire.view(*leading, row_bytes)
 
 
@@ -33,8 +33,8 @@ def decode(q: Tensor, format: str, width: int, group_size: int = 32) -> Tensor:
     _check_tensor("decode", q, (torch.uint8,))
     if isinstance(width, bool) or not isinstance(width, int | np.integer) or width < 0:
         raise InputError(f"decode: width must be the number of values in a row, not {width!r}")
-    *leading, row_bytes = q.shape
-    if row_bytes != (expected := _padded_row_bytes(wire_format, width)):
+    width, (*leading, row_bytes) = int(width), q.shape
+    if row_bytes != (expected := wire_format.padded_row_bytes(width)):
         groups = f" in groups of {group_size}" if wire_format.grouped else ""
         raise InputError(
             f"decode: a row of {width} {format} values{groups} takes {expected} bytes, but the rows have {row_bytes}; "
@@ -42,7 +42,7 @@ def decode(q: Tensor, format: str, width: int, group_size: int = 32) -> Tensor:
         )
     rows = math.prod(leading)
     matrix = torch.empty(rows, width, dtype=torch.float32, device=q.device)
-    kernels.unpack(q.contiguous().view(-1), _one_block(wire_format, rows, width), [matrix])
+    kernels.unpack(q.contiguous().view(-1), work_list([block(wire_format, rows, width, padded=True)]), [matrix])
     return matrix.view(*leading, width)
 
 
@@ -55,16 +55,3 @@ def _check_tensor(caller: str, tensor: object, dtypes: tuple[torch.dtype, ...]) 
         raise InputError(f"{caller} takes a dense tensor, not {tensor.layout}")
     if tensor.dim() == 0:
         raise InputError(f"{caller} works on the last dimension, and this tensor has none")
-
-
-def _padded_row_bytes(wire_format: WireFormat, width: int) -> int:
-    return wire_format.row_bytes(wire_format.padded_width(int(width)))
-
-
-def _one_block(wire_format: WireFormat, rows: int, width: int) -> Blocks:
-    blocks = np.zeros((1, FIELDS), np.int64)
-    block = blocks[0]
-    block[ROWS], block[WIDTH], block[ROW_BYTES] = rows, width, _padded_row_bytes(wire_format, width)
-    block[KIND], block[GROUP] = wire_format.kind, wire_format.group_size
-    block[MAP] = block[DIVISOR] = NONE
-    return blocks

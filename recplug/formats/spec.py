@@ -9,6 +9,7 @@ FormatName = Literal["fp32", "fp16", "bf16", "mx4", "mx8"]
 GroupSize = Literal[8, 16, 32]
 
 FORMAT_NAMES: tuple[str, ...] = get_args(FormatName)
+GROUP_SIZES: tuple[int, ...] = get_args(GroupSize)
 _VALUE_BITS = {"fp32": 32, "fp16": 16, "bf16": 16, "mx4": 4, "mx8": 8}
 
 
@@ -20,7 +21,7 @@ class WireFormat:
     def __post_init__(self) -> None:
         if self.name not in FORMAT_NAMES:
             raise ConfigError(f"unknown format {self.name!r}; {did_you_mean(str(self.name), FORMAT_NAMES)}")
-        if self.group_size not in get_args(GroupSize):
+        if self.group_size not in GROUP_SIZES:
             raise ConfigError(f"group_size must be 8, 16 or 32, not {self.group_size!r}")
 
     @property
@@ -41,6 +42,10 @@ class WireFormat:
     def padded_width(self, width: int) -> int:
         """`width` rounded up to whole groups."""
         return -(-width // self.group_size) * self.group_size if self.grouped else width
+
+    def padded_row_bytes(self, width: int) -> int:
+        """The bytes of a row of whole groups, as `encode` gives it."""
+        return self.row_bytes(self.padded_width(width))
 
     def row_bytes(self, width: int) -> int:
         """The bytes of a row in the exchange, where a short last group goes without the codes of its padding."""

@@ -6,7 +6,7 @@ Strides are in bytes. The choice of format is made outside the loop over rows, w
 import inspect
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, get_args
+from typing import Any
 
 from llvmlite import ir
 from numba import types
@@ -24,7 +24,7 @@ from recplug.formats.cpu.steps import (
     largest_bits,
     scale_byte,
 )
-from recplug.formats.spec import FORMAT_NAMES, GroupSize, WireFormat
+from recplug.formats.spec import FORMAT_NAMES, GROUP_SIZES, WireFormat
 
 LINE_BYTES = 64
 # The way from a group's values to its scale is one long chain of instructions, which several groups can share.
@@ -58,7 +58,7 @@ def _dispatch(
         if name in FLOATS:
             call(builder, f"recplug{floats.__name__}_{name}", partial(floats, FLOATS[name]), rest)
         else:
-            for size in group.cases({size: size for size in get_args(GroupSize)}):
+            for size in group.cases({size: size for size in GROUP_SIZES}):
                 call(builder, f"recplug{groups.__name__}_{name}_{size}", partial(groups, MX[name], size), rest)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
-I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
+I8, I16, I32 = (ir.IntType(bits) for bits in (8, 16, 32))
 F32 = ir.FloatType()
 
 

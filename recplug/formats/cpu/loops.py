@@ -38,6 +38,19 @@ _inlined = register_jitable(forceinline=True)
 
 
 @_inlined
+def _first_line(memory: Any) -> Any:
+    """The address of the first whole cache line in an array."""
+    return (np.int64(memory.ctypes.data) + LINE_BYTES - 1) & -LINE_BYTES
+
+
+@_inlined
+def _share(block: Any, part: int, parts: int) -> tuple[int, int]:
+    """Where a share of a block's wire rows begins and ends. A block of no width was not checked, and has none."""
+    rows = block[ROWS] if block[WIDTH] else 0
+    return rows * part // parts, rows * (part + 1) // parts
+
+
+@_inlined
 def _is_plain(matrices: Any, block: Any) -> bool:
     """Whether a block goes straight between matrix and wire. The others pass row by row through the scratch row."""
     return bool(matrices[block[MATRIX], ELEMENT] == _FP32 and block[MAP] == NONE and block[DIVISOR] == NONE)
@@ -77,11 +90,11 @@ def measure(matrices: Any, blocks: Any) -> tuple[int, int]:
 def pack(
     matrices: Any, blocks: Any, wire: int, starts: Any, members: Any, divisors: Any, memory: Any, part: int, parts: int
 ) -> None:
-    scratch = (np.int64(memory.ctypes.data) + LINE_BYTES - 1) & -LINE_BYTES
+    scratch = _first_line(memory)
     for block in blocks:
         width, kind, group, row_bytes = block[WIDTH], block[KIND], block[GROUP], block[ROW_BYTES]
-        begin, end = block[ROWS] * part // parts, block[ROWS] * (part + 1) // parts
-        if begin == end or width == 0:
+        begin, end = _share(block, part, parts)
+        if begin == end:
             continue
         corner, stride, element, span = _locate(matrices, block)
         mapped, divided, first_byte = block[MAP], block[DIVISOR], wire + block[OFFSET]
@@ -119,11 +132,11 @@ def unpack(
     parts: int,
     divisor: float,
 ) -> None:
-    scratch = (np.int64(memory.ctypes.data) + LINE_BYTES - 1) & -LINE_BYTES
+    scratch = _first_line(memory)
     for block in blocks:
         width, kind, group, row_bytes = block[WIDTH], block[KIND], block[GROUP], block[ROW_BYTES]
-        begin, end = block[ROWS] * part // parts, block[ROWS] * (part + 1) // parts
-        if begin == end or width == 0:
+        begin, end = _share(block, part, parts)
+        if begin == end:
             continue
         corner, stride, element, span = _locate(matrices, block)
         mapped, divided, first_byte, add = block[MAP], block[DIVISOR], wire + block[OFFSET], block[ADD] != 0
