@@ -1,0 +1,89 @@
+"""Imports run one way. This reads the source, so imports inside functions and for type checkers count too."""
+
+import ast
+from graphlib import TopologicalSorter
+from importlib.util import resolve_name
+from pathlib import Path
+
+import pytest
+
+import recplug
+
+ROOT = Path(recplug.__file__).parent
+# Each may import those after it. "recplug" is the package's own list of public names.
+LAYERS = ["__main__", "cli", "doctor", "jobs", "recplug", "registration", "planning", "embedding", "exchange"]
+# The layers may import these, which import no layer and not each other.
+ALONE = ["checkpoint", "metrics"]
+# Every other part, `formats` among them, is shared: it imports only shared parts.
+
+
+def _name(path):
+    return ".".join(path.relative_to(ROOT.parent).with_suffix("").parts).removesuffix(".__init__")
+
+
+SOURCES = {_name(path): path for path in sorted(ROOT.rglob("*.py"))}
+
+
+def _imports(path):
+    package = _name(path.with_name("__init__.py"))
+    for node in ast.walk(ast.parse(path.read_bytes())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            base = resolve_name("." * node.level + (node.module or ""), package)
+            yield from (name if (name := f"{base}.{alias.name}") in SOURCES else base for alias in node.names)
+
+
+IMPORTS = {name: set(_imports(path)) for name, path in SOURCES.items()}
+OWN_IMPORTS = {name: imported & SOURCES.keys() for name, imported in IMPORTS.items()}
+
+
+def part_of(module):
+    return module.removeprefix("recplug.").partition(".")[0]
+
+
+def may_import(part, other):
+    if other in LAYERS:
+        return part in LAYERS[: LAYERS.index(other)]
+    return part in LAYERS or other not in ALONE
+
+
+def reached_from(part):
+    """The modules that a part imports, and those that they do, as far as the first one outside recplug."""
+    reached, waiting = set(), [name for name in SOURCES if part_of(name) == part]
+    while waiting:
+        reached.add(name := waiting.pop())
+        waiting += IMPORTS.get(name, set()) - reached
+    return reached
+
+
+def test_the_named_parts_exist():
+    assert {*LAYERS, *ALONE} <= set(map(part_of, SOURCES))
+
+
+def test_imports_between_parts_run_one_way():
+    against = [
+        f"{name} imports {other}"
+        for name, imported in OWN_IMPORTS.items()
+        for other in sorted(imported)
+        if part_of(name) != part_of(other) and not may_import(part_of(name), part_of(other))
+    ]
+    assert against == []
+
+
+@pytest.mark.parametrize("unit_of", [str, part_of], ids=["modules", "parts"])
+def test_there_is_no_cycle(unit_of):
+    graph = TopologicalSorter()
+    for name, imported in OWN_IMPORTS.items():
+        graph.add(unit_of(name), *set(map(unit_of, imported)) - {unit_of(name)})
+    graph.prepare()  # raises a CycleError that lists the cycle
+
+
+def test_formats_needs_neither_torchrec_nor_fbgemm():
+    packages = {name.partition(".")[0] for name in reached_from("formats")}
+    assert "torch" in packages
+    assert not packages & {"torchrec", "fbgemm_gpu"}
+
+
+def test_metrics_needs_nothing_of_sharding():
+    assert not {part_of(name) for name in reached_from("metrics") & SOURCES.keys()} & {"config", "formats"}
