@@ -34,11 +34,14 @@ class Load:
     pooling_factor: float
     value_bytes: int
     optimizer: str
+    frozen: bool
     forward: WireFormat
     backward: WireFormat
 
     def stored_bytes(self, rows: int, width: int, replicated: bool) -> int:
         """Weights and optimizer state, and the dense gradient of a replicated table."""
+        if self.frozen:
+            return rows * tbe_width(width) * self.value_bytes
         per_weight, per_row = _STATE.get(self.optimizer, _MOST_STATE)
         return rows * (tbe_width(width) * (self.value_bytes + 4 * per_weight + 4 * replicated) + 4 * per_row)
 
@@ -70,7 +73,8 @@ class Costs:
                 self._exchange_ms(returned, cut.width, wire, sharding) for wire in (load.forward, load.backward)
             )
             forward_ms += self._all_to_all_ms(_ID_BYTES * (ids + bags * load.pooled))
-        return self._storage(kernel, stored, in_flight), Perf(lookup_ms, forward_ms, 2 * lookup_ms, backward_ms)
+        storage = storage_for(topology.compute_device, kernel, stored, in_flight)
+        return storage, Perf(lookup_ms, forward_ms, 2 * lookup_ms, backward_ms)
 
     def _exchange_ms(self, rows: float, width: int, wire: WireFormat, sharding: str) -> float:
         if sharding not in TWO_LEVEL:
@@ -90,14 +94,21 @@ class Costs:
             self.cluster.inter_host_gbps if between_hosts else self.cluster.intra_host_gbps
         )
 
-    def _storage(self, kernel: str, stored: int, in_flight: int) -> Storage:
-        if self.topology.compute_device == "cpu":
-            return Storage(hbm=0, ddr=stored + in_flight)
-        if kernel in ("fused", "dense"):
-            return Storage(hbm=stored + in_flight, ddr=0)
-        return Storage(hbm=in_flight + int(UVM_CACHING_RATIO * stored) * (kernel != "fused_uvm"), ddr=stored)
+
+def storage_for(device_type: str, kernel: str, stored: int, in_flight: int = 0) -> Storage:
+    """Which bytes lie on the GPU, and which in the host's memory."""
+    if device_type == "cpu":
+        return Storage(hbm=0, ddr=stored + in_flight)
+    if kernel in ("fused", "dense"):
+        return Storage(hbm=stored + in_flight, ddr=0)
+    return Storage(hbm=in_flight + int(UVM_CACHING_RATIO * stored) * (kernel != "fused_uvm"), ddr=stored)
 
 
 def device_bytes(storage: Storage, topology: Topology) -> int:
     """The part that lies in the memory of the rank's own device."""
     return storage.ddr if topology.compute_device == "cpu" else storage.hbm
+
+
+def gigabytes(size_bytes: float) -> str:
+    size = size_bytes / 1e9
+    return f"{size:,.0f} GB" if size >= 100 else f"{size:.3g} GB"

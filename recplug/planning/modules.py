@@ -29,6 +29,7 @@ class Shardable(NamedTuple):
             pooling_factor=config.table(table).pooling_factor or 1.0,
             value_bytes=weight.element_size(),
             optimizer=config.optimizer.name if config.optimizer else in_backward_name(weight),
+            frozen=not weight.requires_grad,
             forward=comm.forward_format,
             backward=comm.backward_format,
         )

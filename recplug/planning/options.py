@@ -11,7 +11,7 @@ from torchrec.distributed.types import ModuleSharder
 from recplug.config import ShardingConfig
 from recplug.embedding.tables import POOLED_SHARDINGS, SEQUENCE_SHARDINGS
 from recplug.errors import ConfigError
-from recplug.planning.costs import Costs, device_bytes
+from recplug.planning.costs import Costs, device_bytes, gigabytes
 from recplug.planning.cuts import Cut, check_ranks, cut
 from recplug.planning.modules import Shardable
 
@@ -131,7 +131,7 @@ class Enumerator(EmbeddingEnumerator):
         if needed <= limit:  # it is the host's memory that lacks
             needed, limit = storage.ddr, memory.ddr
         raise ConfigError(
-            f"table {smallest.name!r} needs {needed / 1e9:,.3g} GB on a rank as {smallest.sharding_type}, the least "
-            f"that the config allows, and a rank has {limit / 1e9:,.3g} GB for tables; split it further, add ranks, or "
+            f"table {smallest.name!r} needs {gigabytes(needed)} on a rank as {smallest.sharding_type}, the least "
+            f"that the config allows, and a rank has {gigabytes(limit)} for tables; split it further, add ranks, or "
             "raise cluster.memory_per_rank_gb"
         )

@@ -7,7 +7,7 @@ from torchrec.distributed.planner.partitioners import GreedyPerfPartitioner
 from torchrec.distributed.planner.types import PlannerError, PlannerErrorType, ShardingOption
 
 from recplug.config import ShardingConfig
-from recplug.planning.costs import device_bytes
+from recplug.planning.costs import device_bytes, gigabytes
 
 
 class Partitioner(GreedyPerfPartitioner):
@@ -38,7 +38,7 @@ class Partitioner(GreedyPerfPartitioner):
             sizes = {option.name: device_bytes(option.total_storage, topology) for option in proposal}
             left = [option.name for option in free if any(shard.rank is None for shard in option.shards)] or sizes
             self.last_problem = (
-                f"the tables need {sum(sizes.values()) / 1e9:,.3g} GB in all, "
+                f"the tables need {gigabytes(sum(sizes.values()))} in all, "
                 f"and table {max(left, key=sizes.__getitem__)!r} finds no memory"
             )
             raise

@@ -14,9 +14,11 @@ from recplug.embedding.index_types import IndexType
 from recplug.embedding.resolve import resolve
 from recplug.embedding.sharder import sharders
 from recplug.embedding.tables import Table
+from recplug.planning.memory import stored_by_rank
 from recplug.planning.modules import shardable_modules
-from recplug.planning.planner import plan_for, ranks_for
+from recplug.planning.planner import plan_for
 from recplug.planning.traffic import wire_bytes
+from recplug.planning.world import ranks_for
 
 
 @dataclass(frozen=True)
@@ -76,10 +78,7 @@ def report_plan(model: nn.Module, config: ShardingConfig, samples: Ints, device_
         resolved = resolve(module.module, placements, config, None, device_type)
         sent = wire_bytes(list(resolved.tables.values()), config, samples)
         for name, table in resolved.tables.items():
-            load, memory = module.load(name, config), np.zeros_like(samples)
-            for shard in table.shards:
-                holders = slice(None) if shard.rank is None else shard.rank
-                memory[holders] += load.stored_bytes(shard.rows, shard.width, table.replicated)
+            memory = stored_by_rank(module.load(name, config), (table.rows, table.dim), placements[name], len(samples))
             entry = config.table(name)
             whole = entry.placed_ranks or entry.sharding in ("row_wise", "data_parallel")
             placed_by = "config" if whole else "both" if entry.sharding else "planner"

@@ -32,6 +32,10 @@ _RECPLUG: dict[str, dict[str, Any]] = {
 _JOB = "recplug job"
 
 
+def built_in_contenders(without: Sequence[str]) -> int:
+    return len({*_STOCK, *_RECPLUG} - {*without})
+
+
 def contender_names(workload: Workload, without: Sequence[str]) -> list[str]:
     names = [*_STOCK, *_RECPLUG, *([_JOB] if workload.sharding else [])]
     if unknown := [name for name in without if name not in names]:

@@ -13,7 +13,8 @@ import torch
 import torch.distributed as dist
 
 from recplug.jobs.bench.codec import bench_codec
-from recplug.jobs.bench.contenders import contender_names
+from recplug.jobs.bench.contenders import built_in_contenders, contender_names
+from recplug.jobs.bench.memory import check_memory
 from recplug.jobs.bench.source import Reference, workload_of
 from recplug.jobs.bench.steps import bench_dlrm, bench_embedding, bench_weighted
 from recplug.jobs.bench.tbe import bench_tbe
@@ -39,8 +40,14 @@ class Report:
 
 def run_bench(sections: Sequence[str], source: Reference | Job, without: Sequence[str], rounds: int) -> Report:
     device = rank_device()
+    if isinstance(source, Reference):  # first, since making up its ids takes memory for every row
+        rows, drawn_rows = source.tables * source.rows, 0 if source.data else source.rows
+        check_memory(sections, built_in_contenders(without), rows, source.dim, device, drawn_rows)
     workload = workload_of(source, dist.get_world_size())
     names = contender_names(workload, without)
+    if isinstance(source, Job):
+        rows = sum(workload.dataset.table_rows.values())
+        check_memory(sections, len(names), rows, source.model.embedding_dim, device)
     results = []
     for section in sections:
         if section in _ON_ALL_RANKS:

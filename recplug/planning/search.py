@@ -1,0 +1,64 @@
+"""TorchRec's planner, fitted with the enumerator, costs, proposer and partitioner that follow the config."""
+
+from torch import nn
+from torchrec.distributed.planner import EmbeddingShardingPlanner, Topology
+from torchrec.distributed.planner.storage_reservations import FixedPercentageStorageReservation
+from torchrec.distributed.planner.types import PlannerError
+from torchrec.distributed.types import ShardingPlan
+
+from recplug.config import ShardingConfig
+from recplug.embedding.optimizers import optimizer_params
+from recplug.embedding.sharder import sharders
+from recplug.errors import ConfigError
+from recplug.noise import quiet_torchrec
+from recplug.planning.costs import Costs, gigabytes
+from recplug.planning.modules import shardable_modules
+from recplug.planning.options import Enumerator
+from recplug.planning.partition import Partitioner
+from recplug.planning.proposals import CappedProposer
+from recplug.planning.world import ranks_for
+
+
+class Search:
+    def __init__(self, model: nn.Module, config: ShardingConfig, world_size: int, device_type: str) -> None:
+        self.config, self.device_type = config, device_type
+        self.ranks = ranks_for(config.cluster, world_size)
+        self._model, self._sharders = model, sharders(config)
+        self.modules = list(shardable_modules(model, self._sharders))
+        if not self.modules:
+            raise ConfigError(
+                "the model has no EmbeddingBagCollection or other TorchRec module that is yet to be sharded"
+            )
+        if config.optimizer:
+            optimizer_params(config.optimizer, device_type)  # refuses one that the device lacks
+        config.check_patterns(dict.fromkeys(name for module in self.modules for name in module.weights))
+
+    def within(self, cap_bytes: float) -> ShardingPlan:
+        """The fastest plan in which no rank's tables and lookups take more than this of its device's memory."""
+        config, ranks = self.config, self.ranks
+        topology = Topology(
+            world_size=ranks.total,
+            local_world_size=ranks.per_host,
+            compute_device=self.device_type,
+            **{"hbm_cap" if self.device_type == "cuda" else "ddr_cap": max(int(cap_bytes), 1)},  # 0 means its default
+            created_by_factory=True,  # or it logs that the job will fail
+        )
+        partitioner = Partitioner(config)
+        planner = EmbeddingShardingPlanner(
+            topology=topology,
+            batch_size=config.cluster.batch_size_per_rank,
+            enumerator=Enumerator(self.modules, config, Costs(topology, config.cluster, ranks)),
+            storage_reservation=FixedPercentageStorageReservation(0),
+            proposer=CappedProposer(topology),
+            partitioner=partitioner,
+            stats=[],
+        )
+        try:
+            with quiet_torchrec():
+                return planner.plan(self._model, self._sharders)
+        except PlannerError:
+            raise ConfigError(
+                f"no plan fits {ranks.total} ranks with {gigabytes(cap_bytes)} each for tables: "
+                f"{partitioner.last_problem}; add ranks, "
+                "place fewer tables by hand, or raise cluster.memory_per_rank_gb"
+            ) from None
