@@ -21,7 +21,7 @@ _IN_LINE = {
     r"(^\s*|[{,]\s*|:\s+)\*(\W|\w*[*?.\[])": "`*` starts an alias; put a glob in quotes",
     r'"[^"\\]*\\[^tn"\\]': "a backslash starts an escape in double quotes; use single ones",
     r":\s+[,%@`?:-]\s*($|[,}])": "put a value that is a punctuation mark in quotes",
-    r"^\s*;|(^|\s)/[/*]": "a comment starts with `#`",
+    r"^\s*(;|/[/*])|^[^#]*\s//": "a comment starts with `#`",
     "^```": "remove the lines of backticks around the config",
 }
 

@@ -35,7 +35,7 @@ def parse_yaml(text: str, place_of: Callable[[int], str]) -> Any:
             raise ConfigError(f"{place_of(marks[0] + 1)}: {passed_limit(depth=MAX_DEPTH + 1)}") from None
         lines = _LINE_END.split(text)
         # A slip often derails the parser on the next line only.
-        line, slip = slip_in_lines(lines, [marks[0], marks[0] - 1, *marks[1:]]) or (marks[0], None)
+        line, slip = slip_in_lines(lines, [marks[0], marks[0] - 1, *marks[1:], 0]) or (marks[0], None)
         context = f", {error.context} from line {marks[-1] + 1}" if marks[-1] != marks[0] else ""
         problem = slip or clip(f"{error.problem}{context}; check the indentation, brackets and quotes")
         raise ConfigError(f"{place_of(line + 1)}: not valid YAML: {problem}") from None
