@@ -20,7 +20,7 @@ def doctor(
     fix: Annotated[bool, typer.Option("--fix", help="Runs the commands that it shows, in this environment.")] = False,
     timeout: Annotated[
         int, typer.Option(metavar="SECONDS", min=1, help="How long the imports, and then the check, may take.")
-    ] = 300,
+    ] = 600,
 ) -> None:
     """Check the install of torch, FBGEMM and TorchRec, and show the commands that mend it."""
     tried: list[list[Command]] = []

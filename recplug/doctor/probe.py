@@ -30,7 +30,7 @@ class Imports:
     gpus: int = 0
 
 
-def try_imports(timeout_seconds: float = 180) -> Imports:
+def try_imports(timeout_seconds: float = 600) -> Imports:
     outcome = run_module(__name__, timeout_seconds)
     found: dict[str, Any] = {"failed": "recplug", "error": outcome.failure or "it ended Python"}
     for line in outcome.output.splitlines():
