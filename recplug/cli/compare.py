@@ -8,14 +8,13 @@ import typer
 
 from recplug.cli.console import console
 from recplug.cli.options import DataPath, JobFile, Nproc, OutFolder, Overrides, Overwrite, ShardingFile
-from recplug.cli.start import start_job
+from recplug.cli.start import Start, prepare
 from recplug.errors import ConfigError
+from recplug.jobs.outputs import SUMMARY_FILE
 
 if TYPE_CHECKING:
     from recplug.jobs.compare.pairs import Pair
     from recplug.jobs.compare.results import Comparison
-    from recplug.jobs.config import Job
-    from recplug.jobs.data.samples import Dataset
 
 # 1 is an error, and 2 a mistake on the command line.
 _STATUS = {"within": 0, "over": 3, "undecided": 4}
@@ -35,15 +34,13 @@ def compare(
     """Measure what a job's wire formats cost in NE. Exits with 0 within the budget, 3 over it, and 4 if undecided."""
     if not math.isfinite(budget):
         raise ConfigError(f"--budget must be a number, not {budget}")
-    job, dataset, out = start_job("compare", job_file, data, sharding, overrides, out, overwrite)
+    start = prepare("compare", job_file, data, sharding, overrides, out, overwrite)
 
     from recplug.jobs.compare.results import PLOT_FILE, summarize, write
-    from recplug.jobs.outputs import SUMMARY_FILE
-    from recplug.jobs.ranks import is_main_process, run_on_ranks
+    from recplug.jobs.ranks import run_on_ranks
 
-    if is_main_process():  # an earlier verdict must not pass for this one
-        (out / SUMMARY_FILE).unlink(missing_ok=True)
-    if pairs := run_on_ranks(_compare_on_rank, (job, dataset, seeds, out), nproc, job.train.timeout_seconds):
+    if result := run_on_ranks(_compare_on_rank, (start, seeds), nproc, start.job.train.timeout_seconds):
+        pairs, out = result
         comparison = summarize(pairs, budget)
         write(comparison, pairs, out)
         _print(comparison)
@@ -51,14 +48,18 @@ def compare(
         raise typer.Exit(_STATUS[comparison.verdict])
 
 
-def _compare_on_rank(job: "Job", dataset: "Dataset", seeds: int, out: Path) -> list["Pair"]:
+def _compare_on_rank(start: Start, seeds: int) -> tuple[list["Pair"], Path]:
     from recplug.jobs.compare.pairs import train_pairs
+    from recplug.jobs.ranks import is_main_process
 
     def show(pair: "Pair") -> None:
         scores = f"NE {pair.job.summary.ne:.5f}, in fp32 {pair.fp32.summary.ne:.5f}"
         console.print(f"Seed {pair.seed}: {scores}, gap {pair.ne_gap_percent:+.4f}%")
 
-    return train_pairs(job, dataset, seeds, out, show)
+    dataset, out = start.on_rank()
+    if is_main_process():  # an earlier verdict must not pass for this one
+        (out / SUMMARY_FILE).unlink(missing_ok=True)
+    return train_pairs(start.job, dataset, seeds, out, show), out
 
 
 def _print(result: "Comparison") -> None:

@@ -1,19 +1,66 @@
-"""What the commands that train do before their ranks start."""
+"""What the commands that train do before their first step: some of it alone, and the rest on all ranks."""
 
 import time
 import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from recplug.cli.console import console
 from recplug.errors import ConfigError
+from recplug.jobs.outputs import make_run_folder
 
 if TYPE_CHECKING:
     from recplug.jobs.config import Job
-    from recplug.jobs.data.samples import Dataset
+    from recplug.jobs.data.dataset import Dataset
+    from recplug.jobs.data.sources import Source
+
+_SECONDS_BETWEEN_LINES = 10
 
 
-def start_job(
+@dataclass(frozen=True)
+class Start:
+    command: str
+    job: "Job"
+    source: "Source"
+    name: str
+    launch_id: str | None
+    out: Path | None
+    overwrite: bool
+
+    def on_rank(self) -> tuple["Dataset", Path]:
+        """A collective, which checks the data and claims the run's folder."""
+        from recplug import together
+        from recplug.jobs import run_folder
+        from recplug.jobs.data.scan import Team
+        from recplug.jobs.data.sources import load_dataset
+        from recplug.jobs.tables import check_table_names
+
+        check_table_names(self.source.table_rows)
+        team = Team(together.own_rank(), together.world_size(), together.gather)
+        dataset = load_dataset(self.source, team, _progress_lines(silent=team.rank > 0))
+        run = run_folder.identity(self.job, dataset, self.command)
+        out = together.from_rank_0(self.out or Path("runs", f"{self.name}-{self._tag(run)}"))
+
+        def claim() -> None:
+            if team.rank == 0:
+                make_run_folder(out)
+                run_folder.claim(out, run, self.overwrite)
+                console.print(f"Data: {dataset.description}")
+                for note in dataset.notes:
+                    console.print(f"Note: {note}")
+
+        together.all_or_none(claim)
+        return dataset, out
+
+    def _tag(self, run: dict[str, Any]) -> str:
+        if self.launch_id:  # a launcher's restart has to find the folder again
+            return f"{zlib.crc32(repr((self.launch_id, run)).encode()):08x}"
+        return time.strftime("%Y%m%d-%H%M%S")
+
+
+def prepare(
     command: str,
     job_file: Path | None,
     data: Path | None,
@@ -21,31 +68,33 @@ def start_job(
     overrides: list[str] | None,
     out: Path | None,
     overwrite: bool,
-) -> tuple["Job", "Dataset", Path]:
-    from recplug.jobs.data import load_dataset
+) -> Start:
+    from recplug.jobs.data.sources import open_source
     from recplug.jobs.job_file import DEFAULT_JOB, load_job
 
     job_file = job_file or DEFAULT_JOB
     job = load_job(job_file, overrides or (), data, sharding)
     job.check_trainable()
-    dataset = load_dataset(job.data)
-    job.sharding.check_patterns(dataset.table_rows)
+    source = open_source(job.data)
+    job.sharding.check_patterns(source.table_rows)
 
     # After the checks, so that a mistake is reported without the wait for torch.
-    from recplug.jobs import run_folder
-    from recplug.jobs.outputs import make_run_folder
     from recplug.jobs.ranks import is_main_process, launch_id
 
     if overwrite and launch_id():
         raise ConfigError("--overwrite would also wipe the run at each of the launcher's restarts; use another --out")
-    run = run_folder.identity(job, dataset, command)
-    # A launcher's restart has to find the folder again, on every node.
-    tag = f"{zlib.crc32(repr((launch_id(), run)).encode()):08x}" if launch_id() else time.strftime("%Y%m%d-%H%M%S")
-    out = out or Path("runs", f"{job_file.stem}-{tag}")
-    if is_main_process():
+    if out and is_main_process():  # before the data is checked, which may take long
         make_run_folder(out)
-        run_folder.claim(out, run, overwrite)
-        console.print(f"Data: {dataset.description}")
-        for note in dataset.notes:
-            console.print(f"Note: {note}")
-    return job, dataset, out
+    return Start(command, job, source, job_file.stem, launch_id(), out, overwrite)
+
+
+def _progress_lines(silent: bool) -> Callable[[float], None]:
+    last = time.monotonic()
+
+    def show(share: float) -> None:
+        nonlocal last
+        if not silent and time.monotonic() - last > _SECONDS_BETWEEN_LINES:
+            console.print(f"Checking the data: {share:.0%}")
+            last = time.monotonic()
+
+    return show

@@ -8,11 +8,9 @@ from rich.table import Table
 from recplug.cli.console import console
 from recplug.cli.options import DataPath, JobFile, Nproc, OutFolder, Overrides, Overwrite, ShardingFile
 from recplug.cli.progress import progress_bar
-from recplug.cli.start import start_job
+from recplug.cli.start import Start, prepare
 
 if TYPE_CHECKING:
-    from recplug.jobs.config import Job
-    from recplug.jobs.data.samples import Dataset
     from recplug.jobs.outputs import Summary
 
 
@@ -26,22 +24,23 @@ def train(
     overrides: Overrides = None,
 ) -> None:
     """Train and evaluate a DLRM. Starts its own ranks, or is one rank under torchrun or torchx."""
-    job, dataset, out = start_job("train", job_file, data, sharding, overrides, out, overwrite)
+    start = prepare("train", job_file, data, sharding, overrides, out, overwrite)
 
     from recplug.jobs.ranks import run_on_ranks
 
-    if summary := run_on_ranks(_train_on_rank, (job, dataset, out), nproc, job.train.timeout_seconds):
-        _print_summary(summary, out)
+    if result := run_on_ranks(_train_on_rank, (start,), nproc, start.job.train.timeout_seconds):
+        _print_summary(*result)
 
 
-def _train_on_rank(job: "Job", dataset: "Dataset", out: Path) -> "Summary":
+def _train_on_rank(start: Start) -> tuple["Summary", Path]:
     from recplug.jobs.loop import run_job
     from recplug.jobs.ranks import is_main_process
 
+    dataset, out = start.on_rank()
     if not is_main_process():
-        return run_job(job, dataset, out)
+        return run_job(start.job, dataset, out), out
     with progress_bar() as show:
-        return run_job(job, dataset, out, show)
+        return run_job(start.job, dataset, out, show), out
 
 
 def _print_summary(summary: "Summary", out: Path) -> None:

@@ -1,43 +1,53 @@
-"""The TWA tasks of a job's `metrics:` block."""
+"""The TWA tasks of a job."""
 
 import torch
 import torch.distributed as dist
 from torchrec.metrics.rec_metric import RecComputeMode, RecTaskInfo
 
-from recplug.jobs.config import Metrics
+from recplug.jobs.batches import Batch
+from recplug.jobs.config import Job
 from recplug.metrics.twa import TWAMetric
 
 _MODES = {"fused": RecComputeMode.FUSED_TASKS_COMPUTATION, "per_task": RecComputeMode.UNFUSED_TASKS_COMPUTATION}
 
 
 class Averages:
-    def __init__(self, config: Metrics, device: torch.device) -> None:
-        self._tasks = config.twa
+    def __init__(self, job: Job, device: torch.device) -> None:
+        self._tasks = job.twa_tasks
+        # A sample that lacks a column's value is left out, by a weight of 0.
+        self._weighted = {name for name, task in self._tasks.items() if task.weight or task.tensor in job.data.twa}
         self._metric = None
-        if config.twa:
+        if self._tasks:
             tasks = [
-                RecTaskInfo(name=name, tensor_name=task.tensor, weighted=task.weight is not None)
-                for name, task in config.twa.items()
+                RecTaskInfo(name=name, tensor_name=task.tensor, weighted=name in self._weighted)
+                for name, task in self._tasks.items()
             ]
             self._metric = TWAMetric(
                 dist.get_world_size(),
                 dist.get_rank(),
                 1,
                 tasks,
-                _MODES[config.mode],
-                config.window,
+                _MODES[job.metrics.mode],
+                job.metrics.window,
                 compute_on_all_ranks=True,
             ).to(device)
 
-    def update(self, logits: torch.Tensor, labels: torch.Tensor) -> None:
+    def update(self, logits: torch.Tensor, batch: Batch) -> None:
         if self._metric is None:
             return
         tensors = {
-            "label": labels,
+            **batch.twa,
+            "label": batch.labels,
+            "weight": batch.weights,
             "prediction": logits.sigmoid(),
-            "loss": torch.nn.functional.binary_cross_entropy_with_logits(logits, labels, reduction="none"),
+            "loss": torch.nn.functional.binary_cross_entropy_with_logits(logits, batch.labels, reduction="none"),
         }
-        weights = {name: tensors[task.weight] for name, task in self._tasks.items() if task.weight}
+        weights = {}
+        for name in self._weighted:
+            task = self._tasks[name]
+            weights[name] = tensors[task.weight] if task.weight else torch.ones_like(logits)
+            for column in batch.twa.keys() & {task.tensor, task.weight}:
+                weights[name] = weights[name].masked_fill(batch.twa[column].isnan(), 0)
         self._metric.update(predictions=None, labels=None, weights=weights, required_inputs=tensors)
 
     def compute(self, span: str) -> dict[str, float]:

@@ -1,40 +1,13 @@
 """The job config. docs/jobs.md describes every key."""
 
-from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from recplug.config import Optimizer, ShardingConfig
-from recplug.errors import ConfigError
+from recplug.errors import ConfigError, did_you_mean
+from recplug.jobs.data.config import SAMPLE_TENSORS, Data
 from recplug.schema import Section
-
-_SOURCE_OF_KEY = {"samples": "synthetic", "positive_rating": "ratings", "hash_rows": "criteo"}
-
-
-class Data(Section):
-    source: Literal["synthetic", "ratings", "criteo"] = "synthetic"
-    path: Path | None = None
-    eval_fraction: float = Field(default=0.2, gt=0, lt=1)
-    samples: PositiveInt = 200_000
-    positive_rating: float | None = None
-    hash_rows: tuple[Annotated[int, Field(gt=0, lt=2**31)], ...] = (100_000,)
-
-    @field_validator("hash_rows", mode="before")
-    @classmethod
-    def _one_size_or_all(cls, sizes: Any) -> Any:
-        if isinstance(sizes, list | tuple) and len(sizes) not in (1, 26):
-            raise ValueError(f"give one size for all tables, or 26 sizes, not {len(sizes)}")
-        return sizes if isinstance(sizes, list | tuple) else (sizes,)
-
-    @model_validator(mode="after")
-    def _keys_fit_source(self) -> Self:
-        if self.source == "synthetic" and self.path is not None:
-            raise ValueError("synthetic data reads no file; set data.source to ratings or criteo to read this path")
-        for key, source in _SOURCE_OF_KEY.items():
-            if source != self.source and getattr(self, key) != Data.model_fields[key].default:
-                raise ValueError(f"`{key}` needs `source: {source}`")
-        return self
 
 
 class TableShape(Section):
@@ -47,13 +20,6 @@ class Model(Section):
     dense_layers: tuple[PositiveInt, ...] = (64,)
     over_layers: tuple[PositiveInt, ...] = Field(default=(64,), min_length=1)
     tables: dict[str, TableShape] = Field(default_factory=dict)
-
-    @field_validator("tables")
-    @classmethod
-    def _module_names(cls, tables: dict[str, TableShape]) -> dict[str, TableShape]:
-        if bad := [name for name in tables if not name or "." in name]:
-            raise ValueError(f"torch takes no table name that is empty or has a dot, as {bad[0]!r}")
-        return tables
 
 
 class DenseOptimizer(Section):
@@ -72,12 +38,9 @@ class Train(Section):
     timeout_seconds: float = Field(default=600, ge=1, le=1e6)
 
 
-SampleTensor = Literal["label", "prediction", "loss"]
-
-
 class TwaTask(Section):
-    tensor: SampleTensor
-    weight: SampleTensor | None = None
+    tensor: str
+    weight: str | None = None
 
 
 class Metrics(Section):
@@ -94,10 +57,24 @@ class Job(Section):
     sharding: ShardingConfig = ShardingConfig()
 
     @model_validator(mode="after")
-    def _window_holds_a_batch(self) -> Self:
-        if self.metrics.twa and self.metrics.window < self.train.batch_size:
+    def _tasks_can_run(self) -> Self:
+        tensors = [*SAMPLE_TENSORS, *self.data.twa]
+        for name, task in self.metrics.twa.items():
+            for tensor in (task.tensor, task.weight):
+                if tensor is not None and tensor not in tensors:
+                    raise ValueError(
+                        f"metrics.twa.{name}: {tensor!r} is neither a sample's own tensor nor a column under "
+                        f"data.twa; {did_you_mean(tensor, tensors)}"
+                    )
+        if self.twa_tasks and self.metrics.window < self.train.batch_size:
             raise ValueError(f"metrics.window must be at least train.batch_size, which is {self.train.batch_size}")
         return self
+
+    @property
+    def twa_tasks(self) -> dict[str, TwaTask]:
+        """Those of `metrics.twa`, and one for each column of `data.twa` whose name they leave free."""
+        weight = "weight" if self.data.weight else None
+        return {name: TwaTask(tensor=name, weight=weight) for name in self.data.twa} | self.metrics.twa
 
     def check_trainable(self) -> None:
         if self.model.tables:

@@ -7,14 +7,13 @@ from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 
-import numpy as np
 import torch.distributed as dist
 from torch.utils.tensorboard import SummaryWriter
 
 from recplug import together
 from recplug.jobs import run_folder
 from recplug.jobs.config import Job
-from recplug.jobs.data.samples import Dataset
+from recplug.jobs.data.dataset import Dataset
 from recplug.jobs.errors import Stopped
 from recplug.jobs.outputs import SUMMARY_FILE, Report, Summary, write_json
 from recplug.jobs.stops import stop_requests
@@ -24,7 +23,6 @@ from recplug.jobs.trainer import Trainer
 def run_job(job: Job, dataset: Dataset, out: Path, show: Callable[[Report], None] | None = None) -> Summary:
     """Runs on every rank of the current process group. Only rank 0 writes to `out` and calls `show`."""
     trainer = Trainer(job, dataset)
-    train_rows, eval_rows = dataset.split(job.data.eval_fraction)
     if saved := together.from_rank_0(run_folder.checkpoints(out)):
         trainer.load(saved[-1])
     with _reporter(out, show, trainer.step) as report, stop_requests() as signals:
@@ -34,10 +32,10 @@ def run_job(job: Job, dataset: Dataset, out: Path, show: Callable[[Report], None
         # A run that stopped at the end of an epoch has yet to evaluate it.
         for epoch in range(max(trainer.step - 1, 0) // trainer.steps_per_epoch, job.train.epochs):
             if trainer.step < (epoch + 1) * trainer.steps_per_epoch:
-                for values in trainer.train(epoch_order(train_rows, job.train.seed, epoch)):
+                for values in trainer.train():
                     report(Report("train", trainer.step, trainer.total_steps, values))
                     checkpoints.check()
-            metrics, eval_samples = trainer.evaluate(eval_rows, checkpoints.check)
+            metrics, eval_samples = trainer.evaluate(checkpoints.check)
             report(Report("eval", trainer.step, trainer.total_steps, metrics))
             checkpoints.check()
 
@@ -45,7 +43,7 @@ def run_job(job: Job, dataset: Dataset, out: Path, show: Callable[[Report], None
         ne=metrics["ne"],
         auc=metrics["auc"],
         # JSON has no NaN, which is the mean of a task whose weights are all 0.
-        twa={name: None if math.isnan(mean := metrics[f"twa/{name}"]) else mean for name in job.metrics.twa},
+        twa={name: None if math.isnan(mean := metrics[f"twa/{name}"]) else mean for name in job.twa_tasks},
         train_samples=trainer.trained_samples,
         eval_samples=eval_samples,
         samples_per_second=trainer.trained_samples / trainer.train_seconds,
@@ -82,10 +80,6 @@ class _Checkpoints:
             name = signal.Signals(max(each for own in together.gather(self._signals) for each in own)).name
             saved = f", which is saved in {path}; run it again with --out {self._out} to resume" if every else ""
             raise Stopped(f"stopped by {name} at step {trainer.step}{saved}")
-
-
-def epoch_order(rows: np.ndarray, seed: int, epoch: int) -> np.ndarray:
-    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(epoch,))).permutation(rows)
 
 
 @contextmanager

@@ -5,20 +5,22 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed._shard.sharded_tensor import ShardedTensor
-from torchrec import EmbeddingBagCollection, EmbeddingBagConfig
 from torchrec.distributed import DistributedModelParallel
 from torchrec.models.dlrm import DLRM
 
 import recplug
 from recplug.jobs.batches import Batch
 from recplug.jobs.config import Job, Model
-from recplug.jobs.data.samples import Dataset
+from recplug.jobs.data.dataset import Dataset
 from recplug.jobs.interaction import interact
+from recplug.jobs.tables import collection
 
 torch.fx.wrap("interact")  # TorchRec's pipelines trace the model
 
 _ROWS_PER_DRAW = 1 << 14
 _INITIAL_BOUND = 0.01
+
+Output = tuple[torch.Tensor, torch.Tensor, Batch]  # the weighted sum of the losses, the logits, and their batch
 
 
 class ClickModel(nn.Module):
@@ -26,20 +28,17 @@ class ClickModel(nn.Module):
 
     def __init__(self, config: Model, dataset: Dataset, table_device: str = "meta") -> None:
         super().__init__()
-        tables = [
-            EmbeddingBagConfig(name=name, num_embeddings=rows, embedding_dim=config.embedding_dim, feature_names=[name])
-            for name, rows in dataset.table_rows.items()
-        ]
+        tables = {name: (rows, config.embedding_dim) for name, rows in dataset.table_rows.items()}
         self.dlrm = DLRM(
-            EmbeddingBagCollection(tables, device=torch.device(table_device)),
-            dense_in_features=dataset.samples.dense.shape[1],
+            collection(tables, table_device),
+            dense_in_features=dataset.no_samples.dense.shape[1],
             dense_arch_layer_sizes=[*config.dense_layers, config.embedding_dim],
             over_arch_layer_sizes=[*config.over_layers, 1],
         )
         self._sparse_shape = len(tables), config.embedding_dim
         self._on_one_cpu_thread = not torch.cuda.is_available() and torch.get_num_threads() == 1
 
-    def forward(self, batch: Batch) -> tuple[torch.Tensor, tuple[torch.Tensor, torch.Tensor, torch.Tensor]]:
+    def forward(self, batch: Batch) -> tuple[torch.Tensor, Output]:
         dlrm = self.dlrm
         # DLRM's own forward, with the lookup first, so that the dense layers run while the embeddings travel.
         pooled = dlrm.sparse_arch.embedding_bag_collection(batch.sparse)
@@ -49,8 +48,8 @@ class ClickModel(nn.Module):
         else:
             features = dlrm.inter_arch(dense, pooled.values().unflatten(1, self._sparse_shape))
         logits = dlrm.over_arch(features).squeeze(1)
-        loss_sum = nn.functional.binary_cross_entropy_with_logits(logits, batch.labels, reduction="sum")
-        return loss_sum * batch.loss_scale, (loss_sum.detach(), logits.detach(), batch.labels)
+        loss_sum = nn.functional.binary_cross_entropy_with_logits(logits, batch.labels, batch.weights, reduction="sum")
+        return loss_sum * batch.loss_scale, (loss_sum.detach(), logits.detach(), batch)
 
 
 def build_model(job: Job, dataset: Dataset) -> DistributedModelParallel:

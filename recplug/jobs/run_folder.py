@@ -9,7 +9,7 @@ from typing import Any
 from recplug.checkpoint.folder import MANIFEST
 from recplug.errors import ConfigError
 from recplug.jobs.config import Job
-from recplug.jobs.data.samples import Dataset
+from recplug.jobs.data.dataset import Dataset
 from recplug.jobs.outputs import SUMMARY_FILE, write_json
 
 _JOB_FILE = "job.json"
@@ -20,12 +20,15 @@ _OUTPUTS = (_CHECKPOINTS, "tensorboard", SUMMARY_FILE, _JOB_FILE)
 
 def identity(job: Job, dataset: Dataset, command: str) -> dict[str, Any]:
     """What makes a run the same run, by dotted key. Its placement, its ranks and its precautions may change."""
-    free = {"data": {"path"}, "train": {"checkpoint_every", "keep_checkpoints", "timeout_seconds"}}
+    free = {
+        "data": {"path", "columns", "separator", "decimal"},
+        "train": {"checkpoint_every", "keep_checkpoints", "timeout_seconds"},
+    }
     block = job.model_dump(mode="json", exclude={**free, "sharding": True}, exclude_defaults=True)
     comms = {name: job.sharding.comm_of(name).model_dump(exclude_defaults=True) for name in dataset.table_rows}
     optimizer = job.sharding.optimizer and job.sharding.optimizer.model_dump(exclude_defaults=True)
     block["sharding"] = {"optimizer": optimizer, "comm": comms}
-    return {"command": command, "samples": dataset.checksum(), **_flat(block)}
+    return {"command": command, "samples": dataset.tally.checksum, **_flat(block)}
 
 
 def _flat(block: dict[str, Any], prefix: str = "") -> dict[str, Any]:

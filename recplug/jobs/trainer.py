@@ -16,11 +16,11 @@ from torchrec.optim.optimizers import in_backward_optimizer_filter
 import recplug
 from recplug.embedding.stats import WireStats
 from recplug.jobs.averages import Averages
-from recplug.jobs.batches import batches, empty_batch
+from recplug.jobs.batches import as_batch, batches
 from recplug.jobs.config import Job
-from recplug.jobs.data.samples import Dataset
+from recplug.jobs.data.dataset import Dataset, Deal
 from recplug.jobs.errors import JobError
-from recplug.jobs.model import build_model
+from recplug.jobs.model import Output, build_model
 from recplug.jobs.ranks import rank_device
 from recplug.jobs.scores import Scores
 
@@ -28,7 +28,7 @@ from recplug.jobs.scores import Scores
 _STEPS_PER_CHECK = 10
 _DENSE_OPTIMIZERS = {"sgd": torch.optim.SGD, "adagrad": torch.optim.Adagrad, "adam": torch.optim.Adam}
 _LOWER_THE_RATE = "try a lower train.optimizer.lr or sharding.optimizer.lr"
-_STATE_VERSION = 1
+_STATE_VERSION = 2
 
 
 class Trainer:
@@ -36,55 +36,61 @@ class Trainer:
         self.device = rank_device()
         self.model = build_model(job, dataset)
         self.step = 0
-        train_rows, _ = dataset.split(job.data.eval_fraction)
-        self.steps_per_epoch = math.ceil(len(train_rows) / job.train.batch_size)
+        self._train_rows, self._eval_rows = dataset.split(job.data.eval_fraction)
+        self.steps_per_epoch = math.ceil(len(self._train_rows) / job.train.batch_size)
         self.total_steps = job.train.epochs * self.steps_per_epoch
         self.trained_samples = 0
         self.train_seconds = 0.0
         self._sent_before = [0] * len(fields(WireStats))  # by the starts before this one
         self._job = job
-        self._samples = dataset.samples
-        self._averages = Averages(job.metrics, self.device)
+        self._dataset = dataset
+        self._in_memory_until = 0  # a step; see `load`
+        self._averages = Averages(job, self.device)
         dense = [parameter for _, parameter in in_backward_optimizer_filter(self.model.named_parameters())]
         self._optimizer = _DENSE_OPTIMIZERS[job.train.optimizer.name](dense, lr=job.train.optimizer.lr)
         self._pipeline = TrainPipelineSparseDist(self.model, self._optimizer, self.device)
 
-    def train(self, rows: np.ndarray) -> Iterator[dict[str, float]]:
-        """Trains on what is left of the epoch with these rows, and every few steps yields their mean loss and TWA."""
+    def train(self) -> Iterator[dict[str, float]]:
+        """Trains on what is left of the epoch, and every few steps yields their mean loss and TWA."""
         self.model.train()
-        outputs = self._outputs(rows, first_step=self.step % self.steps_per_epoch)
+        epoch, first_step = divmod(self.step, self.steps_per_epoch)
+        dataset = self._dataset.in_memory() if self.step < self._in_memory_until else self._dataset
+        outputs = self._outputs(dataset, self._train_rows, (self._job.train.seed, epoch), first_step)
         started = time.perf_counter()
         while steps := list(itertools.islice(outputs, _STEPS_PER_CHECK)):
             losses = torch.stack([loss_sum for loss_sum, _, _ in steps]).tolist()
-            *losses, count = self.sum_over_ranks([*losses, sum(len(labels) for _, _, labels in steps)])
+            weights = torch.cat([batch.weights for _, _, batch in steps]).double()
+            *losses, count, weight = self.sum_over_ranks([*losses, len(weights), weights.sum().item()])
             if not (finite := np.isfinite(losses)).all():
                 bad = int(np.argmin(finite))
                 step = self.step - len(steps) + bad + 1
                 raise JobError(f"the loss is {losses[bad]} at step {step}; {_LOWER_THE_RATE}")
             self.trained_samples += int(count)
-            for _, logits, labels in steps:
-                self._averages.update(logits, labels)
+            for _, logits, batch in steps:
+                self._averages.update(logits, batch)
             self.train_seconds += time.perf_counter() - started
-            yield {"loss": sum(losses) / count, **self._averages.compute("window")}
+            yield {"loss": sum(losses) / weight if weight else math.nan, **self._averages.compute("window")}
             started = time.perf_counter()
 
     @torch.no_grad()
-    def evaluate(self, rows: np.ndarray, check: Callable[[], object]) -> tuple[dict[str, float], int]:
-        """The metrics on the rows, and the number of samples that the ranks scored. Calls `check` every few steps."""
+    def evaluate(self, check: Callable[[], object]) -> tuple[dict[str, float], int]:
+        """The held-out metrics, and the number of samples that the ranks scored. Calls `check` every few steps."""
         self.model.eval()
-        scores, averages = Scores(len(rows), self.device), Averages(self._job.metrics, self.device)
-        loss, count = torch.zeros((), dtype=torch.float64, device=self.device), 0
-        for step, (loss_sum, logits, labels) in enumerate(self._outputs(rows), 1):
+        scores, averages = Scores(self._job.train.batch_size, self.device), Averages(self._job, self.device)
+        (loss, weight), count = torch.zeros(2, dtype=torch.float64, device=self.device), 0
+        for step, (loss_sum, logits, batch) in enumerate(self._outputs(self._dataset, self._eval_rows), 1):
             if step % _STEPS_PER_CHECK == 0:
                 check()
-            scores.update(logits, labels)
-            averages.update(logits, labels)
+            scores.update(logits, batch.labels, batch.weights)
+            averages.update(logits, batch)
             loss += loss_sum
-            count += len(labels)
-        total_loss, total_count = self.sum_over_ranks([loss.item(), count])
+            weight += batch.weights.sum(dtype=torch.float64)
+            count += len(logits)
+        total_loss, total_weight, total_count = self.sum_over_ranks([loss.item(), weight.item(), count])
         if not np.isfinite(total_loss):
             raise JobError(f"the evaluation loss is {total_loss} after step {self.step}; {_LOWER_THE_RATE}")
-        return {"loss": total_loss / total_count, **scores.compute(), **averages.compute("lifetime")}, int(total_count)
+        metrics = {"loss": total_loss / total_weight, **scores.compute(), **averages.compute("lifetime")}
+        return metrics, int(total_count)
 
     def save(self, folder: Path) -> None:
         # The losses so far were finite, but the last update may not have been.
@@ -94,7 +100,7 @@ class Trainer:
         ):
             raise JobError(f"the weights are not finite after step {self.step}; {_LOWER_THE_RATE}")
         extra: dict[str, object] = {"version": _STATE_VERSION, "step": self.step, "samples": self.trained_samples}
-        extra |= {"seconds": self.train_seconds, "sent": astuple(self.sent())}
+        extra |= {"seconds": self.train_seconds, "sent": astuple(self.sent()), "in_memory_until": self._in_memory_until}
         try:
             recplug.save_checkpoint(folder, self.model, self._optimizer, extra=extra | {"twa": self._averages.state()})
         except OSError as error:
@@ -102,8 +108,12 @@ class Trainer:
 
     def load(self, folder: Path) -> None:
         extra = recplug.load_checkpoint(folder, self.model, self._optimizer)
-        if extra.get("version") != _STATE_VERSION:
-            raise JobError(f"{folder} has job state of version {extra.get('version')}, not {_STATE_VERSION}")
+        if extra.get("version") == 1:
+            # Version 1 shuffled all rows at once. Only that order knows which rows the epoch has yet to train on.
+            extra["in_memory_until"] = math.ceil(extra["step"] / self.steps_per_epoch) * self.steps_per_epoch
+        elif extra.get("version") != _STATE_VERSION:
+            raise JobError(f"{folder} has job state of version {extra.get('version')}, not 1 or {_STATE_VERSION}")
+        self._in_memory_until = extra["in_memory_until"]
         self.step, self.trained_samples = extra["step"], extra["samples"]
         self.train_seconds, self._sent_before = extra["seconds"], extra["sent"]
         self._averages.restore(extra["twa"])
@@ -119,11 +129,13 @@ class Trainer:
         return totals.tolist()
 
     def _outputs(
-        self, rows: np.ndarray, first_step: int = 0
-    ) -> Iterator[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]:
+        self, dataset: Dataset, rows: range, shuffle: tuple[int, int] | None = None, first_step: int = 0
+    ) -> Iterator[Output]:
         train = self._job.train
-        own = batches(self._samples, rows, train.batch_size, dist.get_rank(), dist.get_world_size(), first_step)
-        source = recplug.in_step(own, lambda: empty_batch(self._samples), look_ahead=_STEPS_PER_CHECK)
+        own = batches(
+            dataset, Deal(rows, train.batch_size, dist.get_rank(), dist.get_world_size(), shuffle, first_step)
+        )
+        source = recplug.in_step(own, lambda: as_batch(dataset.no_samples, 0.0), look_ahead=_STEPS_PER_CHECK)
         while True:
             if train.lr_schedule == "linear":
                 self._optimizer.param_groups[0]["lr"] = train.optimizer.lr * (1 - self.step / self.total_steps)

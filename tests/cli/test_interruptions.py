@@ -14,7 +14,7 @@ import torch
 
 import recplug
 from recplug.jobs import run_folder
-from recplug.jobs.data import load_dataset
+from recplug.jobs.data.sources import load_dataset
 from recplug.jobs.errors import JobError
 from recplug.jobs.job_file import load_job
 from recplug.jobs.loop import run_job

@@ -1,10 +1,16 @@
 """Data for tests: small made-up files in the published formats, and the real files where they are at hand."""
 
 import os
+from contextlib import contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pytest
+
+from recplug.jobs.data.config import Data
+from recplug.jobs.data.sources import load_dataset
+from recplug.jobs.files import parquet, text
 
 CHECKOUT = Path(__file__).parents[2]
 CONFIGS = CHECKOUT / "configs"
@@ -44,3 +50,36 @@ def write_ratings_folder(folder, count=200):
     write_rows(folder / "ratings.dat", ratings, "::")
     write_rows(folder / "movies.dat", movies, "::")
     return folder
+
+
+def load(source, path=None, **keys):
+    return load_dataset(Data(source=source, path=path, **keys))
+
+
+def as_lists(bags):
+    lengths = np.ones(len(bags.ids), int) if bags.lengths is None else bags.lengths
+    return [bag.tolist() for bag in np.split(bags.ids, np.cumsum(lengths))[:-1]]
+
+
+def features(dataset):
+    samples = dataset.in_memory().samples
+    return samples.dense.tolist(), {name: as_lists(bags) for name, bags in samples.sparse.items()}
+
+
+def content(dataset):
+    return dataset.in_memory().samples.labels.tolist(), features(dataset)
+
+
+def row_of(text, rows=100_000):
+    """The table row of an id, from FNV-1a's definition."""
+    state = 0xCBF29CE484222325
+    for byte in str(text).encode():
+        state = (state ^ byte) * 0x100000001B3 % 2**64
+    return (state ^ state >> 32) % rows
+
+
+@contextmanager
+def small_blocks():
+    """So that a file of a few kilobytes has many parts of several blocks."""
+    with patch.multiple(text, _BLOCK_BYTES=256, _PART_BYTES=700), patch.multiple(parquet, _BLOCK_ROWS=7, _PART_ROWS=20):
+        yield

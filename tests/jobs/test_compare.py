@@ -8,7 +8,7 @@ from scipy import stats
 from recplug import ConfigError
 from recplug.jobs.compare.pairs import train_pairs
 from recplug.jobs.compare.verdict import estimate, judge
-from recplug.jobs.data import load_dataset
+from recplug.jobs.data.sources import load_dataset
 from recplug.jobs.job_file import load_job
 from tests.jobs.files import CONFIGS
 from tests.ranks import on_ranks

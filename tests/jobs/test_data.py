@@ -6,28 +6,21 @@ import pyarrow as pa
 import pytest
 
 from recplug import ConfigError, InputError
-from recplug.jobs.config import Data
-from recplug.jobs.data import delimited, load_dataset
 from recplug.jobs.data.hashing import hash_ids
 from recplug.jobs.data.samples import Bags
-from tests.jobs.files import CRITEO_HEADER, criteo_rows, real_data, write_ratings_folder, write_rows
-
-
-def load(source, path=None, **keys):
-    return load_dataset(Data(source=source, path=path, **keys))
-
-
-def as_lists(bags):
-    lengths = np.ones(len(bags.ids), int) if bags.lengths is None else bags.lengths
-    return [bag.tolist() for bag in np.split(bags.ids, np.cumsum(lengths))[:-1]]
-
-
-def features(dataset):
-    return dataset.samples.dense.tolist(), {name: as_lists(bags) for name, bags in dataset.samples.sparse.items()}
-
-
-def content(dataset):
-    return dataset.samples.labels.tolist(), features(dataset)
+from tests.jobs.files import (
+    CRITEO_HEADER,
+    as_lists,
+    content,
+    criteo_rows,
+    features,
+    load,
+    real_data,
+    row_of,
+    small_blocks,
+    write_ratings_folder,
+    write_rows,
+)
 
 
 def test_taking_bags():
@@ -55,7 +48,7 @@ def test_criteo_values(tmp_path):
     rows = criteo_rows(20)
     rows[0][1:4] = ["", "-1", "260.0"]
     rows[0][14:16] = ["foobar", ""]
-    samples = load("criteo", write_rows(tmp_path / "log", rows), hash_rows=1000).samples
+    samples = load("criteo", write_rows(tmp_path / "log", rows), hash_rows=1000).in_memory().samples
     assert samples.labels.tolist() == [0, 1] * 10
     assert samples.dense[0, :3] == pytest.approx([0, -math.log(2), math.log(261)])
     assert [samples.sparse[name].ids[0] for name in ("C1", "C2")] == hash_ids(pa.array([b"foobar", b""]), 1000).tolist()
@@ -82,10 +75,25 @@ def test_criteo_spellings_read_alike(tmp_path, spelling):
     assert dataset.notes == ()
 
 
+@pytest.mark.parametrize("ids", [range(1, 21), range(900, 700, -10)])
+def test_a_leading_id_needs_no_header(tmp_path, ids):
+    rows = criteo_rows(20)
+    dataset = load("criteo", write_rows(tmp_path / "other", [[n, *row] for n, row in zip(ids, rows, strict=True)]))
+    assert content(dataset) == content(load("criteo", write_rows(tmp_path / "plain", rows)))
+    assert "taken for row ids" in dataset.notes[0]
+
+
+def test_an_extra_column_that_may_be_anywhere_is_refused(tmp_path):
+    path = write_rows(tmp_path / "log", [[*row, "x"] for row in criteo_rows(20)])
+    with pytest.raises(InputError, match=r"line 1: 41 fields, expected 40; check data\.columns"):
+        load("criteo", path)
+    assert load("criteo", path, columns=[*CRITEO_HEADER, "more"]).tally.count == 20
+
+
 def test_empty_lines_are_announced(tmp_path):
     rows = criteo_rows(20)
     dataset = load("criteo", write_rows(tmp_path / "log", [[], *rows[:5], [], *rows[5:], []]))
-    assert len(dataset.samples) == 20
+    assert dataset.tally.count == 20
     assert dataset.notes == (f"{tmp_path / 'log'}: empty lines skipped: 3",)
 
 
@@ -97,33 +105,39 @@ def test_empty_lines_are_announced(tmp_path):
         (lambda row: ["2", *row[1:]], "label is '2'; expected 0 or 1"),
         (lambda row: ["", *row[1:]], "label is empty; expected a number"),
         (lambda row: [*row[:3], "many", *row[4:]], "I3 is 'many'; expected a number"),
-        (lambda row: [*row[:3], "nan", *row[4:]], "I3 is 'nan'; expected a number"),
+        (lambda row: [*row[:3], "inf", *row[4:]], "I3 is 'inf'; expected a number"),
     ],
 )
 @pytest.mark.parametrize("line", [5, 90])
-def test_a_bad_criteo_row_is_located(tmp_path, monkeypatch, damage, message, line):
-    monkeypatch.setattr(delimited, "_BLOCK_BYTES", 4096)
+def test_a_bad_criteo_row_is_located(tmp_path, damage, message, line):
     lines = [CRITEO_HEADER, [], *criteo_rows(100)]
     lines[line - 1] = damage(lines[line - 1])
     path = write_rows(tmp_path / "log", lines, encoding="latin-1")
-    with pytest.raises(InputError, match=re.escape(f"{path}, line {line}: {message}")):
+    with small_blocks(), pytest.raises(InputError, match=re.escape(f"{path}, line {line}: {message}")):
         load("criteo", path)
 
 
 def test_an_open_quote_does_not_swallow_rows(tmp_path):
     rows = criteo_rows(20)
     rows[3][-1] = '"open'
+    with pytest.raises(InputError, match="line 4: field 40 has no closing quote"):
+        load("criteo", write_rows(tmp_path / "log", rows, ","))
+    rows[8][-1] = 'shut"'
     with pytest.raises(InputError, match=r"line 4: C26 .* closing quote"):
         load("criteo", write_rows(tmp_path / "log", rows, ","))
+    # Tab-separated logs are often raw, with quotes that mean nothing.
+    ids = features(load("criteo", write_rows(tmp_path / "log", rows)))[1]["C26"]
+    assert ids == [[row_of(row[-1])] for row in rows]
 
 
 @pytest.mark.parametrize(
     ("rows", "message"),
     [
-        ([], "is empty"),
+        ([], "has no rows"),
         ([CRITEO_HEADER], "has no rows"),
-        ([["just some text"]], "line 1: expected fields separated by"),
-        ([CRITEO_HEADER[:-1]], "line 1: the header has no columns named 'C26'"),
+        ([["text"]], "line 1: found no separator"),
+        ([["just some text"]], "line 1: 3 fields, expected 40"),
+        ([CRITEO_HEADER[:-1]], "line 1: the header has no column named 'C26'"),
         (criteo_rows(2), "the evaluation part has no samples"),
         (criteo_rows(20)[::2], "the training part has only the label 0"),
     ],
@@ -139,7 +153,7 @@ def test_a_wrong_path_is_refused(tmp_path, source):
         load(source)
     with pytest.raises(InputError, match="No such file"):
         load(source, tmp_path / "absent")
-    with pytest.raises(InputError, match=r"Is a directory|has no ratings\.dat or ratings\.csv"):
+    with pytest.raises(InputError, match=r"found no data file|has no ratings\.dat or ratings\.csv"):
         load(source, tmp_path)
 
 
@@ -148,14 +162,19 @@ def test_a_wrong_path_is_refused(tmp_path, source):
     [("train_10k.tsv", 10_000, 2182), ("header_floats_200.csv", 200, 49), ("id_header_crlf_2k.csv", 1999, 418)],
 )
 def test_real_criteo_files(name, rows, clicks):
-    samples = load("criteo", real_data(f"criteo/{name}")).samples
+    samples = load("criteo", real_data(f"criteo/{name}")).in_memory().samples
     assert (len(samples), samples.labels.sum()) == (rows, clicks)
 
 
 @pytest.mark.parametrize(
     ("suffix", "encoding", "stars"),
-    [(".dat", "utf-8", [8, 7, 0, 10]), (".dat", "latin-1", [4, 3, 1, 5]), (".csv", "utf-8", [4.0, 3.5, 0.5, 5.0])],
-    ids=["MovieTweetings", "MovieLens dat", "MovieLens csv"],
+    [
+        (".dat", "utf-8", [8, 7, 0, 10]),
+        (".dat", "latin-1", [4, 3, 1, 5]),
+        (".csv", "utf-8", [4.0, 3.5, 0.5, 5.0]),
+        (".TSV", "utf-16", [8, 7, 0, 10]),
+    ],
+    ids=["MovieTweetings", "MovieLens dat", "MovieLens csv", "saved again"],
 )
 def test_ratings_formats(tmp_path, suffix, encoding, stars):
     ratings = list(zip([7, 7, 9, 9], [1, 2, 3, 1], stars, [40, 10, 30, 20], strict=True))
@@ -164,7 +183,9 @@ def test_ratings_formats(tmp_path, suffix, encoding, stars):
         ratings.insert(0, ("userId", "movieId", "rating", "timestamp"))
         movies = [("movieId", "title", "genres"), *((m, f'"{t}"', g or "(no genres listed)") for m, t, g in movies)]
     for stem, rows in (("ratings", ratings), ("movies", movies)):
-        write_rows(tmp_path / (stem + suffix), rows, "," if suffix == ".csv" else "::", encoding=encoding)
+        write_rows(
+            tmp_path / (stem + suffix), rows, {".csv": ",", ".dat": "::", ".TSV": "\t"}[suffix], "\r\n", encoding
+        )
     dataset = load("ratings", tmp_path, eval_fraction=0.5)
     assert content(dataset) == (
         [0, 1, 0, 1],
@@ -174,7 +195,7 @@ def test_ratings_formats(tmp_path, suffix, encoding, stars):
         ),
     )
     assert dataset.table_rows == {"user": 2, "movie": 3, "genres": 2}
-    assert [rows.tolist() for rows in dataset.split(0.5)] == [[0, 1], [2, 3]]
+    assert [list(rows) for rows in dataset.split(0.5)] == [[0, 1], [2, 3]]
 
 
 def test_no_feature_depends_on_a_rating(tmp_path):

@@ -1,5 +1,6 @@
 import json
 import math
+import shutil
 from itertools import zip_longest
 from pathlib import Path
 
@@ -9,28 +10,40 @@ import torch
 import torch.distributed as dist
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from recplug.jobs.batches import batches, empty_batch
-from recplug.jobs.data import load_dataset
+from recplug import ConfigError
+from recplug.jobs import run_folder
+from recplug.jobs.batches import as_batch, batches
+from recplug.jobs.data.dataset import Deal
+from recplug.jobs.data.sources import load_dataset
 from recplug.jobs.errors import JobError
 from recplug.jobs.job_file import DEFAULT_JOB, load_job
-from recplug.jobs.loop import epoch_order, run_job
+from recplug.jobs.loop import run_job
 from recplug.jobs.model import ClickModel, build_model
 from recplug.jobs.scores import Scores
+from recplug.jobs.tables import collection
 from tests.jobs.files import CONFIGS, criteo_rows, real_data, write_ratings_folder, write_rows
 from tests.ranks import on_ranks
 
 MOVIES = CONFIGS / "movies.yaml"
 
 
-def numpy_scores(logits, labels):
+def numpy_scores(logits, labels, weights=None):
     """NE from its definition, and AUC as the share of (positive, negative) pairs that are in order."""
     logits, labels = np.asarray(logits, np.float64), np.asarray(labels, bool)
-    rate = labels.mean()
+    weights = np.ones(len(labels)) if weights is None else np.asarray(weights, np.float64)
+    rate = np.average(labels, weights=weights)
     entropy = -rate * math.log(rate) - (1 - rate) * math.log(1 - rate)
     return {
-        "ne": np.logaddexp(0, np.where(labels, -logits, logits)).mean() / entropy,
-        "auc": (logits[labels, None] > logits[None, ~labels]).mean(),
+        "ne": np.average(np.logaddexp(0, np.where(labels, -logits, logits)), weights=weights) / entropy,
+        "auc": np.average(
+            np.sign(logits[labels, None] - logits[~labels]) / 2 + 0.5,
+            weights=np.outer(weights[labels], weights[~labels]),
+        ),
     }
+
+
+def epoch_order(rows, seed, epoch):
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(epoch,))).permutation(rows)
 
 
 def run(job, out):
@@ -48,7 +61,7 @@ def logged(out, tag):
 def score(logits, labels, rows_by_rank):
     scores = Scores(len(labels), torch.device("cpu"))
     for rows in rows_by_rank[dist.get_rank()]:
-        scores.update(torch.from_numpy(logits[rows]), torch.from_numpy(labels[rows]))
+        scores.update(torch.from_numpy(logits[rows]), torch.from_numpy(labels[rows]), torch.ones(len(rows)))
     return scores.compute()
 
 
@@ -72,10 +85,13 @@ def test_auc_tells_saturated_predictions_apart():
 
 
 def test_ranks_share_each_step():
-    samples = load_dataset(load_job(overrides=["data.samples=100"]).data).samples
-    rows = np.array([9, 2, 77, 30, 4, 5, 61, 8])
+    dataset = load_dataset(load_job(overrides=["data.samples=100"]).data)
+    samples, rows = dataset.samples, epoch_order(range(30, 38), 5, 1)
     steps = list(
-        zip_longest(*(batches(samples, rows, 7, rank, 3) for rank in range(3)), fillvalue=empty_batch(samples))
+        zip_longest(
+            *(batches(dataset, Deal(range(30, 38), 7, rank, 3, (5, 1))) for rank in range(3)),
+            fillvalue=as_batch(dataset.no_samples, 0),
+        )
     )
     assert [[len(batch.labels) for batch in step] for step in steps] == [[3, 2, 2], [1, 0, 0]]
     in_order = [batch for step in steps for batch in step]
@@ -97,21 +113,34 @@ def train_unsharded(job):
     tables = model.dlrm.sparse_arch.parameters()
     optimizer = torch.optim.SGD([{"params": dense}, {"params": tables}], job.train.optimizer.lr)
     for epoch in range(job.train.epochs):
-        for batch in batches(dataset.samples, epoch_order(train_rows, job.train.seed, epoch), 53, 0, 1):
+        for batch in batches(dataset, Deal(train_rows, 53, shuffle=(job.train.seed, epoch))):
             optimizer.param_groups[0]["lr"] = next(rates)
             optimizer.zero_grad()
             logits = model.dlrm(batch.dense, batch.sparse).squeeze(1)
-            (torch.nn.BCEWithLogitsLoss(reduction="sum")(logits, batch.labels) / 53).backward()
+            (torch.nn.BCEWithLogitsLoss(reduction="none")(logits, batch.labels) @ batch.weights / 53).backward()
             optimizer.step()
-    (batch,) = batches(dataset.samples, eval_rows, len(eval_rows), 0, 1)
-    return numpy_scores(model.dlrm(batch.dense, batch.sparse).squeeze(1).detach(), batch.labels)
+    (batch,) = batches(dataset, Deal(eval_rows, len(eval_rows)))
+    return numpy_scores(model.dlrm(batch.dense, batch.sparse).squeeze(1).detach(), batch.labels, batch.weights)
+
+
+def own_log(path):
+    """The `data:` block of a log with weights, and a column to average that some rows lack."""
+    rng = np.random.default_rng(0)
+    table = {"user": rng.integers(0, 9, 267), "w": rng.integers(0, 9, 267) / 4, "seconds": rng.integers(0, 99, 267)}
+    table |= {"click": (table["user"] + rng.normal(0, 3, 267) > 4).astype(int), "price": rng.normal(size=267)}
+    table["seconds"] = np.where(table["seconds"] % 5, table["seconds"], np.nan)
+    table["region"] = ["|".join("abc"[:count]) for count in rng.integers(0, 4, 267)]
+    write_rows(path, [table, *zip(*table.values(), strict=True)], ",")
+    columns = "label: click, weight: w, dense: price, ids: user, multi_hot: {region: {separator: '|'}}, twa: seconds"
+    return [f"data={{source: files, {columns}, hash_rows: 50, shuffle_rows: 110}}", f"data.path={path}"], table
 
 
 @pytest.mark.parametrize("world_size", [1, 2, 3])
-def test_a_lossless_job_equals_unsharded_training(tmp_path, world_size):
+@pytest.mark.parametrize("source", ["synthetic", "files"])
+def test_a_lossless_job_equals_unsharded_training(tmp_path, world_size, source):
     # 213 samples to train and 54 to evaluate: both end in a step of one sample, which leaves ranks without any.
     overrides = [
-        "data.samples=267",
+        *(own_log(tmp_path / "log")[0] if source == "files" else ["data.samples=267"]),
         "data.eval_fraction=0.202",
         "train={epochs: 2, batch_size: 53, seed: 3, optimizer: {name: sgd, lr: 0.5}, lr_schedule: linear}",
         "sharding=",
@@ -166,6 +195,32 @@ def test_twa_tasks_are_logged(tmp_path, mode):
     assert logged(tmp_path, "train/twa/rate") == pytest.approx({9: labels[window].mean()})
 
 
+@pytest.mark.parametrize("mode", ["fused", "per_task"])
+def test_twa_columns_are_averaged_over_the_rows_that_have_them(tmp_path, mode):
+    data, table = own_log(tmp_path / "log")
+    tasks = "{plain: {tensor: seconds}, by_time: {tensor: label, weight: seconds}}"
+    summary = train(tmp_path, 2, *data, f"metrics={{mode: {mode}, twa: {tasks}}}", "train.batch_size=16")
+    rows = 214 + np.flatnonzero(~np.isnan(table["seconds"][214:]))
+    seconds, weights, clicks = (table[name][rows] for name in ("seconds", "w", "click"))
+    means = np.average(seconds, weights=weights), seconds.mean(), np.average(clicks, weights=seconds)
+    assert summary.twa == pytest.approx(dict(zip(("seconds", "plain", "by_time"), means, strict=True)))
+
+
+@pytest.mark.parametrize("name", ["type", "user.id"])
+def test_a_name_that_torch_refuses_is_explained(name):
+    with pytest.raises(ConfigError, match=f"OTHER: {{column: '{name}'}}"):
+        collection({name: (10, 4)})
+
+
+def test_a_run_of_version_1_resumes_in_its_own_order(tmp_path):
+    out = shutil.copytree(Path(__file__).with_name("version_1"), tmp_path / "run")
+    job = load_job(out / "job.yaml", data=write_rows(tmp_path / "log", criteo_rows(100)))
+    run_folder.claim(out, run_folder.identity(job, load_dataset(job.data), "train"))
+    summary = on_ranks(2, run, job, out)[0]
+    # What the code that wrote the folder reached when it was left to run on.
+    assert (summary.train_samples, summary.ne) == (80, pytest.approx(1.01363228, abs=1e-6))
+
+
 def failure(job, out):
     with pytest.raises(JobError) as error:
         run(job, out)
@@ -206,7 +261,7 @@ def _loss_on_threads(threads):
         model = ClickModel(job.model, dataset, table_device="cpu")
     finally:
         torch.set_num_threads(1)
-    (batch,) = batches(dataset.samples, np.arange(50), 50, 0, 1)
+    (batch,) = batches(dataset, Deal(range(50), 50))
     torch.testing.assert_close(model(batch)[1][1], model.dlrm(batch.dense, batch.sparse).squeeze(1))
 
 

@@ -5,8 +5,10 @@ from pathlib import Path
 
 from recplug.errors import ConfigError
 from recplug.jobs.bench.workload import BATCHES, Workload, made_up
-from recplug.jobs.config import Data, Job, Model
-from recplug.jobs.data import load_dataset
+from recplug.jobs.config import Job, Model
+from recplug.jobs.data.config import Data
+from recplug.jobs.data.dataset import InMemory
+from recplug.jobs.data.sources import open_source
 
 
 @dataclass(frozen=True)
@@ -23,10 +25,13 @@ def workload_of(source: Reference | Job, world_size: int) -> Workload:
     if isinstance(source, Job):
         source.check_trainable()
         batch_size = -(-source.train.batch_size // world_size)
-        workload = Workload(load_dataset(source.data), source.model, batch_size, source.sharding_for(world_size))
+        dataset = _enough(source.data, world_size * batch_size)
+        workload = Workload(dataset, source.model, batch_size, source.sharding_for(world_size))
     else:
         if source.data:
-            dataset = load_dataset(Data(source="criteo", path=source.data, hash_rows=(source.rows,)))
+            dataset = _enough(
+                Data(source="criteo", path=source.data, hash_rows=(source.rows,)), world_size * source.batch_size
+            )
         else:
             tables = {f"t{index}": source.rows for index in range(source.tables)}
             dataset = made_up(tables, BATCHES * world_size * source.batch_size, source.ids)
@@ -35,3 +40,8 @@ def workload_of(source: Reference | Job, world_size: int) -> Workload:
     if workload.model.embedding_dim % 4:
         raise ConfigError(f"stock TorchRec needs a dim that is a multiple of 4, not {workload.model.embedding_dim}")
     return workload
+
+
+def _enough(config: Data, batch_size: int) -> InMemory:
+    source = open_source(config)
+    return source if isinstance(source, InMemory) else source.head(BATCHES * batch_size)

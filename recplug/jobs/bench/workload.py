@@ -1,18 +1,19 @@
 """The tables and batches that every contender gets."""
 
 from dataclasses import dataclass, replace
-from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
-from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor
+from torchrec import EmbeddingBagCollection, KeyedJaggedTensor
 
 from recplug.config import ShardingConfig
-from recplug.jobs.batches import Batch, batches
+from recplug.jobs.batches import Batch, as_batch
 from recplug.jobs.config import Model
-from recplug.jobs.data.samples import Bags, Dataset, Samples
+from recplug.jobs.data.dataset import InMemory
+from recplug.jobs.data.samples import Bags, Samples
+from recplug.jobs.tables import collection
 
 _ZIPF_EXPONENT = 1.1
 _DENSE_FEATURES = 13
@@ -21,7 +22,7 @@ BATCHES = 4
 
 @dataclass(frozen=True)
 class Workload:
-    dataset: Dataset
+    dataset: InMemory
     model: Model
     batch_size: int  # on a rank
     sharding: ShardingConfig | None = None  # a job's own, which then is a contender too
@@ -37,16 +38,15 @@ class Workload:
         return len(self.dataset.table_rows) * self.model.embedding_dim
 
     def collection(self) -> EmbeddingBagCollection:
-        tables = [
-            EmbeddingBagConfig(rows, self.model.embedding_dim, name) for name, rows in self.dataset.table_rows.items()
-        ]
-        return EmbeddingBagCollection(tables, self.weighted, torch.device("meta"))
+        shapes = {name: (rows, self.model.embedding_dim) for name, rows in self.dataset.table_rows.items()}
+        return collection(shapes, weighted=self.weighted)
 
     def batches(self, device: torch.device, rank: int | None = None) -> list[Batch]:
         """This rank's few batches, which the steps take in turn. Short data is read again from its start."""
         rank, ranks = (dist.get_rank(), dist.get_world_size()) if rank is None else (rank, rank + 1)
         rows = np.arange(BATCHES * ranks * self.batch_size) % len(self.dataset.samples)
-        found = list(islice(batches(self.dataset.samples, rows, ranks * self.batch_size, rank, ranks), BATCHES))
+        shares = rows.reshape(BATCHES, ranks, self.batch_size)[:, rank]
+        found = [as_batch(self.dataset.samples.take(share), 1 / self.batch_size) for share in shares]
         if self.weighted:
             generator = torch.Generator().manual_seed(rank)
             for batch in found:
@@ -60,7 +60,7 @@ class Workload:
         return replace(self, dataset=made_up(self.dataset.table_rows, samples, "zipf", length), weighted=True)
 
 
-def made_up(table_rows: dict[str, int], samples: int, ids: str, bag_length: int = 1) -> Dataset:
+def made_up(table_rows: dict[str, int], samples: int, ids: str, bag_length: int = 1) -> InMemory:
     """`ids` is "zipf", or "distinct" for ids that repeat only when a table's rows run out."""
     generator, sparse = np.random.default_rng(0), {}
     for name, rows in table_rows.items():
@@ -74,7 +74,7 @@ def made_up(table_rows: dict[str, int], samples: int, ids: str, bag_length: int 
     labels = generator.integers(0, 2, samples).astype(np.float32)
     dense = generator.standard_normal((samples, _DENSE_FEATURES), np.float32)
     description = f"ids from Zipf({_ZIPF_EXPONENT})" if ids == "zipf" else "ids without repeats"
-    return Dataset(Samples(labels, dense, sparse), table_rows, description)
+    return InMemory(Samples(labels, dense, sparse), table_rows, description)
 
 
 def fresh(batch: Batch) -> Batch:

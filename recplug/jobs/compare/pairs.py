@@ -9,7 +9,7 @@ import torch.distributed as dist
 from recplug.config import ShardingConfig
 from recplug.errors import ConfigError
 from recplug.jobs.config import Job
-from recplug.jobs.data.samples import Dataset
+from recplug.jobs.data.dataset import Dataset
 from recplug.jobs.loop import run_job
 from recplug.jobs.outputs import Report, Summary
 from recplug.jobs.plan import plan_job

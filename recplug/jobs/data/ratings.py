@@ -1,6 +1,7 @@
 """A folder of ratings and movies, as MovieTweetings and MovieLens publish them."""
 
 import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -8,26 +9,33 @@ import numpy as np
 import pyarrow as pa
 
 from recplug.errors import InputError
-from recplug.jobs.data.delimited import DelimitedFile
-from recplug.jobs.data.samples import Bags, Dataset, Samples
+from recplug.jobs.data.config import Data
+from recplug.jobs.data.dataset import InMemory
+from recplug.jobs.data.ids import single_ids
+from recplug.jobs.data.samples import Bags, Samples
+from recplug.jobs.files.notes import Notes
+from recplug.jobs.files.reader import Reader
+from recplug.jobs.files.table import Rows, Wanted
 
-_SEPARATORS = {".dat": ("::",), ".csv": (",",)}
-_YEAR_IN_TITLE = re.compile(rb"\((\d{4})\)")
-_NO_GENRE = (b"", b"(no genres listed)")
+_RATINGS = ("userId", "movieId", "rating", "timestamp")
+_MOVIES = ("movieId", "title", "genres")
+_YEAR_IN_TITLE = re.compile(r"\(([0-9]{4})\)")
+_NO_GENRE = ("", "(no genres listed)")
 
 
 class _Movie(NamedTuple):
     year: int | None = None
-    genres: tuple[bytes, ...] = ()
+    genres: tuple[str, ...] = ()
 
 
-def read_ratings(folder: Path, positive_rating: float | None) -> Dataset:
+def read_ratings(folder: Path, config: Data) -> InMemory:
     """Whether a user likes a movie. No feature is derived from a rating, so none can leak a held-out label."""
     ratings_file, movies_file = _find(folder, "ratings"), _find(folder, "movies")
+    positive_rating, notes = config.positive_rating, Notes()
     users, movies, stars, seconds = [], [], [], []
-    for rows in ratings_file.read(["userId", "movieId", "rating", "timestamp"]):
-        users.append(rows.ids("userId"))
-        movies.append(rows.ids("movieId"))
+    for rows in _read(ratings_file, Wanted(_RATINGS, _RATINGS[2:], _RATINGS, config.separator, config.decimal), notes):
+        users.append(_ids(rows, "userId"))
+        movies.append(_ids(rows, "movieId"))
         stars.append(rows.numbers("rating"))
         seconds.append(rows.numbers("timestamp"))
         if positive_rating is None:
@@ -39,10 +47,9 @@ def read_ratings(folder: Path, positive_rating: float | None) -> Dataset:
     if positive_rating is None:
         positive_rating = 8 if ratings.max() > 5 else 4
 
-    catalogue = _read_movies(movies_file)
-    notes = [*ratings_file.notes, *movies_file.notes]
-    if unlisted := sum(movie not in catalogue for movie in movie_ids):
-        notes.append(f"{movies_file.path}: rated movies not listed, and kept with no genre or year: {unlisted:,}")
+    catalogue = _catalogue(_read(movies_file, Wanted(_MOVIES, (), _MOVIES, config.separator), notes))
+    unlisted = sum(movie not in catalogue for movie in movie_ids)
+    notes.add(movies_file, {"rated movies not listed, and kept with no genre or year": unlisted})
     rated = [catalogue.get(movie, _Movie()) for movie in movie_ids]
     genres, genre_count = _genre_bags(rated)
     # Scaled by constants, so that no statistic of the held-out ratings reaches training.
@@ -50,42 +57,63 @@ def read_ratings(folder: Path, positive_rating: float | None) -> Dataset:
 
     sparse = {"user": Bags(user_rows), "movie": Bags(movie_rows), "genres": genres.take(movie_rows)}
     samples = Samples((ratings >= positive_rating).astype(np.float32), years[movie_rows], sparse)
-    return Dataset(
+    return InMemory(
         samples.take(np.argsort(np.concatenate(seconds), kind="stable")),
         {"user": len(user_ids), "movie": len(movie_ids), "genres": max(genre_count, 1)},
         f"{len(samples):,} ratings from {folder}, labelled 1 at {positive_rating:g} or more",
-        tuple(notes),
+        notes.lines(),
     )
 
 
-def _find(folder: Path, stem: str) -> DelimitedFile:
+def _find(folder: Path, stem: str) -> Path:
     try:
-        names = {path.name for path in folder.iterdir()}
+        paths = sorted(folder.iterdir())
     except OSError as error:
         raise InputError(f"cannot read the folder of ratings and movies {folder}: {error.strerror}") from None
-    found = [suffix for suffix in _SEPARATORS if stem + suffix in names]
+    # As they are published, or else as someone has saved them again.
+    found = [path for path in paths if path.name in (f"{stem}.dat", f"{stem}.csv")]
+    pattern = rf"{stem}\.(dat|csv|tsv|txt|parquet)(\.(gz|bz2|xz))?"
+    found = found or [path for path in paths if re.fullmatch(pattern, path.name.lower())]
     if not found:
         raise InputError(f"{folder} has no {stem}.dat or {stem}.csv")
     if len(found) > 1:
-        raise InputError(f"{folder} has both {stem}.dat and {stem}.csv; keep one")
-    return DelimitedFile(folder / (stem + found[0]), _SEPARATORS[found[0]])
+        raise InputError(f"{folder} has both {found[0].name} and {found[1].name}; keep one")
+    return found[0]
 
 
-def _number(blocks: list[pa.Array]) -> tuple[np.ndarray, list[bytes]]:
+def _read(path: Path, wanted: Wanted, notes: Notes) -> Iterator[Rows]:
+    with Reader([path], wanted) as reader:
+        notes.add(path, reader.file(0).outline.notes)
+        count = 0
+        for rows in reader.blocks(0):
+            notes.add(path, rows.notes)
+            count += len(rows)
+            yield rows
+    if not count:
+        raise InputError(f"{path} has no rows")
+
+
+def _ids(rows: Rows, column: str) -> pa.Array:
+    ids = single_ids(rows, column)
+    rows.require(ids.is_valid().to_numpy(zero_copy_only=False), column, "an id")
+    return ids
+
+
+def _number(blocks: list[pa.Array]) -> tuple[np.ndarray, list[str]]:
     """A table row for each id, in order of first appearance, and the id of each table row."""
     encoded = pa.concat_arrays(blocks).dictionary_encode()
     return encoded.indices.to_numpy(), encoded.dictionary.to_pylist()
 
 
-def _read_movies(file: DelimitedFile) -> dict[bytes, _Movie]:
-    catalogue: dict[bytes, _Movie] = {}
-    for rows in file.read(["movieId", "title", "genres"]):
-        columns = rows.ids("movieId"), rows.cells["title"], rows.cells["genres"]
+def _catalogue(blocks: Iterable[Rows]) -> dict[str, _Movie]:
+    catalogue: dict[str, _Movie] = {}
+    for rows in blocks:
+        columns = _ids(rows, "movieId"), *(single_ids(rows, name, verbatim=True).fill_null("") for name in _MOVIES[1:])
         for movie_id, title, genres in zip(*(column.to_pylist() for column in columns), strict=True):
             years = _YEAR_IN_TITLE.findall(title)
             # A movie that is listed twice gets the genres of both rows.
             earlier = catalogue.get(movie_id, _Movie())
-            names = (*earlier.genres, *(name for name in map(bytes.strip, genres.split(b"|")) if name not in _NO_GENRE))
+            names = (*earlier.genres, *(name for name in map(str.strip, genres.split("|")) if name not in _NO_GENRE))
             catalogue[movie_id] = _Movie(int(years[-1]) if years else earlier.year, tuple(dict.fromkeys(names)))
     return catalogue
 

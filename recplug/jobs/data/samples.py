@@ -1,7 +1,7 @@
 """Samples in memory, as columns of NumPy arrays."""
 
-import zlib
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -19,7 +19,7 @@ class Bags:
         assert self.lengths is not None
         return np.cumsum(self.lengths) - self.lengths
 
-    def take(self, rows: np.ndarray) -> "Bags":
+    def take(self, rows: np.ndarray | slice) -> "Bags":
         if self.lengths is None:
             return Bags(self.ids[rows])
         lengths = self.lengths[rows]
@@ -32,32 +32,37 @@ class Samples:
     labels: np.ndarray  # [samples] float32, 0 or 1
     dense: np.ndarray  # [samples, dense features] float32
     sparse: dict[str, Bags]
+    weights: np.ndarray | None = None  # [samples] float32; None: every sample weighs 1
+    twa: dict[str, np.ndarray] = field(default_factory=dict)  # [samples] float64, NaN where a value is missing
 
     def __len__(self) -> int:
         return len(self.labels)
 
-    def take(self, rows: np.ndarray) -> "Samples":
-        return Samples(self.labels[rows], self.dense[rows], {name: b.take(rows) for name, b in self.sparse.items()})
+    def targets_and_ids(self) -> list[np.ndarray]:
+        arrays = [self.labels, *(bags.ids for bags in self.sparse.values()), *self.twa.values()]
+        return arrays if self.weights is None else [*arrays, self.weights]
+
+    def take(self, rows: np.ndarray | slice) -> "Samples":
+        return Samples(
+            self.labels[rows],
+            self.dense[rows],
+            {name: bags.take(rows) for name, bags in self.sparse.items()},
+            None if self.weights is None else self.weights[rows],
+            {name: values[rows] for name, values in self.twa.items()},
+        )
 
 
-@dataclass(frozen=True)
-class Dataset:
-    """Samples from oldest to newest. Each sparse feature has a table of its name."""
+def concatenate(parts: Sequence[Samples]) -> Samples:
+    def joined(arrays: list[np.ndarray | None]) -> np.ndarray | None:
+        return None if arrays[0] is None else np.concatenate([each for each in arrays if each is not None])
 
-    samples: Samples
-    table_rows: dict[str, int]
-    description: str
-    notes: tuple[str, ...] = ()  # whatever the reader skipped or filled in
+    def bags(each: list[Bags]) -> Bags:
+        return Bags(np.concatenate([part.ids for part in each]), joined([part.lengths for part in each]))
 
-    def checksum(self) -> str:
-        """Tells these samples from others, wherever their file lies."""
-        samples, value = self.samples, 0
-        for array in (samples.labels, *(bags.ids for bags in samples.sparse.values())):
-            value = zlib.crc32(np.ascontiguousarray(array).data, value)
-        return f"{len(samples)}, with checksum {value:08x}"
-
-    def split(self, eval_fraction: float) -> tuple[np.ndarray, np.ndarray]:
-        """The rows to train on, and the newest rows, to evaluate on."""
-        count = len(self.samples)
-        boundary = count - round(count * eval_fraction)
-        return np.arange(boundary), np.arange(boundary, count)
+    return Samples(
+        np.concatenate([part.labels for part in parts]),
+        np.concatenate([part.dense for part in parts]),
+        {name: bags([part.sparse[name] for part in parts]) for name in parts[0].sparse},
+        joined([part.weights for part in parts]),
+        {name: np.concatenate([part.twa[name] for part in parts]) for name in parts[0].twa},
+    )

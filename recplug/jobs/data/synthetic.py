@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from recplug.jobs.data.samples import Bags, Dataset, Samples
+from recplug.jobs.data.dataset import InMemory
+from recplug.jobs.data.samples import Bags, Samples
 
 # name: (rows of the table, longest bag or None for one id a sample)
 _FEATURES = {
@@ -19,7 +20,7 @@ _ZIPF_EXPONENT = 1.1
 _TASTE_DIM = 4
 
 
-def make_clicks(count: int) -> Dataset:
+def make_clicks(count: int) -> InMemory:
     """The same log on every rank and run: `train.seed` varies the training, not the data."""
     rng = np.random.default_rng(0)
     # Drawn before the samples, so that logs of any length follow one hidden model.
@@ -44,4 +45,4 @@ def make_clicks(count: int) -> Dataset:
 
     table_rows = {name: rows for name, (rows, _) in _FEATURES.items()}
     description = f"{count:,} synthetic samples, made up by recplug; scores on them say nothing about real data"
-    return Dataset(Samples(labels, dense, sparse), table_rows, description)
+    return InMemory(Samples(labels, dense, sparse), table_rows, description)

@@ -1,0 +1,120 @@
+"""The `data:` block of a job. docs/data.md describes every key."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, PositiveInt, field_validator, model_validator
+
+from recplug.schema import Section
+
+SAMPLE_TENSORS = ("label", "prediction", "loss", "weight")
+
+_STREAMED = ("criteo", "files")
+_SOURCES_OF_KEY = {
+    "samples": ("synthetic",),
+    "positive_rating": ("ratings",),
+    **dict.fromkeys(("separator", "decimal"), ("ratings", *_STREAMED)),
+    **dict.fromkeys(("hash_rows", "shuffle_rows", "columns"), _STREAMED),
+    **dict.fromkeys(("label", "label_threshold", "weight", "dense", "ids", "multi_hot", "twa"), ("files",)),
+}
+
+TableRows = Annotated[int, Field(gt=0, lt=2**31)]
+Name = Annotated[str, Field(min_length=1)]
+
+
+class DenseColumn(Section):
+    transform: Literal["log1p", "raw"] = "log1p"
+
+
+class TwaColumn(Section):
+    column: Name | None = None
+
+
+class IdColumn(Section):
+    column: Name | None = None
+    rows: TableRows | None = None
+    verbatim: bool = False
+
+
+class BagColumn(IdColumn):
+    separator: Name | None = None
+
+
+class Data(Section):
+    source: Literal["synthetic", "ratings", "criteo", "files"] = "synthetic"
+    path: Path | None = None
+    eval_fraction: float = Field(default=0.2, gt=0, lt=1)
+    samples: PositiveInt = 200_000
+    positive_rating: float | None = None
+    hash_rows: tuple[TableRows, ...] = (100_000,)
+    shuffle_rows: PositiveInt = 250_000
+    columns: tuple[str, ...] | None = Field(default=None, min_length=2)
+    separator: Name | None = None
+    decimal: Literal[".", ","] | None = None
+    label: Name | None = None
+    label_threshold: float | None = None
+    weight: Name | None = None
+    dense: dict[Name, DenseColumn] = Field(default_factory=dict)
+    ids: dict[Name, IdColumn] = Field(default_factory=dict)
+    multi_hot: dict[Name, BagColumn] = Field(default_factory=dict)
+    twa: dict[Name, TwaColumn] = Field(default_factory=dict)
+
+    @field_validator("hash_rows", mode="before")
+    @classmethod
+    def _one_size_or_all(cls, sizes: Any) -> Any:
+        if isinstance(sizes, list | tuple) and len(sizes) not in (1, 26):
+            raise ValueError(f"give one size for all tables, or 26 sizes, not {len(sizes)}")
+        return sizes if isinstance(sizes, list | tuple) else (sizes,)
+
+    @field_validator("dense", "ids", "multi_hot", "twa", mode="before")
+    @classmethod
+    def _names_alone(cls, columns: Any) -> Any:
+        """A name, or a list of them, stands for entries with every key at its default."""
+        columns = [columns] if isinstance(columns, str) else columns
+        if not isinstance(columns, list | tuple):
+            return columns
+        entries: dict[str, Any] = {}
+        for name in columns:
+            if type(name) not in (str, int):
+                raise ValueError("a list takes names alone, as text; to give settings, write {NAME: {KEY: VALUE}}")
+            if str(name) in entries:
+                raise ValueError(f"{name!r} is listed twice")
+            entries[str(name)] = {}
+        return entries
+
+    @field_validator("separator")
+    @classmethod
+    def _usable_separator(cls, separator: str | None) -> str | None:
+        if separator and set(separator) & set('"\r\n'):
+            raise ValueError("a separator cannot hold a quote or a line break")
+        return "\t" if separator in ("\\t", "tab") else separator
+
+    @model_validator(mode="after")
+    def _keys_fit_source(self) -> Self:
+        for key, sources in _SOURCES_OF_KEY.items():
+            default = Data.model_fields[key].get_default(call_default_factory=True)
+            if self.source not in sources and getattr(self, key) != default:
+                raise ValueError(f"`{key}` needs {' or '.join(f'`source: {source}`' for source in sources)}")
+        if self.source == "synthetic" and self.path is not None:
+            raise ValueError("synthetic data reads no file; set data.source to files, criteo or ratings to read it")
+        return self
+
+    @model_validator(mode="after")
+    def _columns_make_samples(self) -> Self:
+        if self.source != "files":
+            return self
+        if self.label is None or not (self.ids or self.multi_hot):
+            raise ValueError("`source: files` needs a `label` column, and at least one under `ids` or `multi_hot`")
+        if len(self.hash_rows) > 1:
+            raise ValueError("`hash_rows` takes one size here; give a table its own as `rows`")
+        if both := self.ids.keys() & self.multi_hot.keys():
+            raise ValueError(f"{min(both)!r} is under both `ids` and `multi_hot`")
+        if self.label in (*self.dense, *(entry.column or name for name, entry in self.tables.items())):
+            raise ValueError(f"the label {self.label!r} is also a feature, so the model would see the answer")
+        if taken := self.twa.keys() & SAMPLE_TENSORS:
+            raise ValueError(f"twa: every sample has a {min(taken)!r}; write NAME: {{column: {min(taken)}}}")
+        return self
+
+    @property
+    def tables(self) -> dict[str, IdColumn]:
+        return {**self.ids, **self.multi_hot}

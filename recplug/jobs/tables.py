@@ -1,0 +1,27 @@
+"""A job's embedding tables, each with a feature of its name."""
+
+from collections.abc import Iterable, Mapping
+
+import torch
+from torchrec import EmbeddingBagCollection, EmbeddingBagConfig
+
+from recplug.errors import ConfigError
+
+
+def check_table_names(names: Iterable[str]) -> None:
+    modules = torch.nn.ModuleDict()
+    for name in names:
+        if not name or "." in name or hasattr(modules, name):
+            raise ConfigError(
+                f"torch cannot name a table {name!r}, which is empty, has a dot, or is a method of its modules; "
+                f"name it otherwise, and for a column of that name write OTHER: {{column: {name!r}}}"
+            )
+
+
+def collection(
+    shapes: Mapping[str, tuple[int, int]], device: str = "meta", weighted: bool = False
+) -> EmbeddingBagCollection:
+    """`shapes` has each table's rows and dim."""
+    check_table_names(shapes)
+    tables = [EmbeddingBagConfig(rows, dim, name, feature_names=[name]) for name, (rows, dim) in shapes.items()]
+    return EmbeddingBagCollection(tables, weighted, torch.device(device))
