@@ -81,7 +81,8 @@ class Enumerator(EmbeddingEnumerator):
         for option in offered:
             if self._give_shards(option):
                 by_table.setdefault(option.fqn, []).append(option)
-        return [option for options in by_table.values() for option in self._fitting(options)]
+        # TorchRec offers them in the order of a set, which would break ties differently in each run.
+        return [option for options in by_table.values() for option in self._fitting(sorted(options, key=_simplest))]
 
     def _give_shards(self, option: ShardingOption) -> bool:
         """False if the option is only another one under a different name."""
@@ -135,3 +136,7 @@ class Enumerator(EmbeddingEnumerator):
             f"that the config allows, and a rank has {gigabytes(limit)} for tables; split it further, add ranks, or "
             "raise cluster.memory_per_rank_gb"
         )
+
+
+def _simplest(option: ShardingOption) -> tuple[int, str]:
+    return POOLED_SHARDINGS.index(option.sharding_type), option.compute_kernel

@@ -1,8 +1,13 @@
+from typing import get_args
+
 import pytest
 import torch
 from torchrec.distributed import DistributedModelParallel
+from torchrec.distributed.planner.enumerators import EmbeddingEnumerator
 
 import recplug
+from recplug.config import Optimizer
+from recplug.embedding.optimizers import optimizer_params
 from tests.embedding.twins import T, collection
 from tests.ranks import on_ranks
 
@@ -113,3 +118,23 @@ def test_the_planner_knows_what_mx4_saves():
         config = {"cluster": cluster, "comm": {"forward": name, "backward": name}}
         plan = planned([T(each, dim=128, rows=200) for each in "ab"], config)
         assert {each.sharding_type for each in plan.values()} == {sharding}
+
+
+def test_ties_do_not_depend_on_the_order_of_torchrecs_sets(monkeypatch):
+    """It offers shardings in the order of a set of strings, which changes from process to process."""
+    tables, offer = [T(name, dim=512, rows=10**6) for name in "abc"], EmbeddingEnumerator.enumerate
+
+    def plans(reverse):
+        def in_order(*arguments):
+            options = sorted(offer(*arguments), key=lambda option: option.sharding_type, reverse=reverse)
+            return sorted(options, key=lambda option: option.name)
+
+        monkeypatch.setattr(EmbeddingEnumerator, "enumerate", in_order)
+        return str(planned(tables, {"cluster": {"hosts": 2}}, 8))
+
+    assert plans(reverse=False) == plans(reverse=True)
+
+
+def test_every_optimizer_of_the_config_has_a_kernel():
+    names = get_args(Optimizer.model_fields["name"].annotation)
+    assert len({optimizer_params(Optimizer(name=name), "cuda")["optimizer"] for name in names}) == len(names) > 0
