@@ -175,7 +175,7 @@ def _doubled(times):
 
 TOO_MUCH = {
     "nesting": ("[" * 100_000, "may nest 32 deep"),
-    "aliases": (_doubled(60), "1,000,000 keys and values"),
+    "aliases": (_doubled(60), "500,000 keys and values"),
     "recursion": ("tables: &a {t: *a}", "no anchor of that name ends before it"),
     "text": ("indices: " + "9" * 20_000, "10,000 characters"),
 }
@@ -193,7 +193,7 @@ def test_limits_on_size_and_dicts(saved):
     endless = {}
     endless["tables"] = endless
     assert "contains itself" in refusal(endless)
-    assert "1,000,000 keys and values" in refusal({"tables": [[0] * 2000] * 10**6})
+    assert "500,000 keys and values" in refusal({"tables": [[0] * 2000] * 10**6})
 
 
 @pytest.mark.parametrize(

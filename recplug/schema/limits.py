@@ -7,7 +7,7 @@ from typing import Any
 from recplug.errors import ConfigError
 
 MAX_BYTES = 16_000_000
-MAX_VALUES = 1_000_000
+MAX_VALUES = 500_000
 MAX_DEPTH = 32
 MAX_TEXT = 10_000
 

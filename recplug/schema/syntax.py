@@ -6,7 +6,6 @@ without bound, and turns `010`, `1:30`, `no` and `2024-01-01` into 8, 90, False 
 
 import re
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 import yaml
@@ -19,6 +18,7 @@ from recplug.schema.slips import NO_SPACE, slip_in_lines, slip_in_word
 _Parser = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _WORDS = {"true": True, "false": False} | dict.fromkeys(("", "~", "null", "Null", "NULL"))
 _TAGS = {None, "!", *(f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "null", "seq", "map"))}
+_NUMBER = re.compile(r"-?[0-9]{1,30}(\.[0-9]+)?")
 _LINE_END = re.compile("\r\n|[\n\r\x85\u2028\u2029]")
 
 
@@ -45,11 +45,9 @@ def unquoted_value(text: str) -> Any:
     """A number only if that prints as the same text. So nothing is lost before the key's type is known."""
     if text in _WORDS:
         return _WORDS[text]
-    if text[-1].isdigit():
-        for kind in (int, float):
-            with suppress(ValueError):
-                if str(number := kind(text)) == text:
-                    return number
+    if found := _NUMBER.fullmatch(text):
+        number = float(text) if found[1] else int(text)
+        return number if str(number) == text else text
     return text
 
 

@@ -83,9 +83,9 @@ def _number(value: str | int | float, whole: bool) -> Any:
         return value
     if not whole:
         return float(number) if isinstance(number, Decimal) else number
-    if number == number and not -_INT64 <= number < _INT64:
-        raise ValueError(f"should fit 64 bits, and {quote(value)} does not")
-    return int(number) if number == number and number == int(number) else value
+    if not -_INT64 <= number < _INT64:
+        raise ValueError(f"should be a whole number that fits 64 bits, not {quote(value)}")
+    return int(number) if number == int(number) else value
 
 
 def _spelled_number(text: str, whole: bool) -> Decimal | int | str:
