@@ -234,6 +234,9 @@ BROKEN = {
     "log, line 2: price is '1.234'; expected a number with one reading; set data.decimal": as_text(
         changed("price", lambda _: "1.234", [[row[0], 1, *row[2:]] for row in ROWS]), ";"
     ),
+    "log, line 2: price is '7.382'; expected a number with one reading": as_text(
+        changed("price", lambda _: "7.382", [[row[0], 1, *row[2:]] for row in ROWS]), "\t"
+    ),
     "log, line 42: the row is longer than 8,388,608 bytes": CLEAN + "x" * (records.MAX_LINE_BYTES + 1) + "\n" + CLEAN,
     "log, line 1: the row is longer than 8,388,608 bytes": "x," * records.MAX_LINE_BYTES,
     "the file is damaged or cut short": gzip.compress(CLEAN.encode())[:-20],

@@ -57,8 +57,8 @@ def decimal_mark(cells: Iterable[str], separator: str) -> Decimal:
     lead = sum((_read(text, ".") != NOT_A_NUMBER) - (_read(text, ",") != NOT_A_NUMBER) for text in texts)
     if lead:
         return "." if lead > 0 else ","
-    # Spreadsheets use semicolons where the comma is the decimal mark.
-    return "open" if separator == ";" else "plain"
+    # Spreadsheets use semicolons where the comma is the decimal mark. And real fractions seldom all look like 1.234.
+    return "open" if separator == ";" or (texts and separator != ",") else "plain"
 
 
 def _plain(cell: str) -> str:
