@@ -47,7 +47,7 @@ def save_checkpoint(
         tensors = {name: in_small_pieces(pieces) for name, pieces in contents.tensors().items()}
         ranks.transfer(dcp.save, storage_writer=dcp.FileSystemWriter(data), planner=Writer(tensors))
         names = ranks.first(lambda: _finish_files(data, state))[ranks.rank :: ranks.count]
-        files = ranks.merge(ranks.each(lambda: {name: disk.fingerprint(data / name) for name in names}))
+        files = ranks.merge(ranks.each(lambda: {name: disk.seal(data / name) for name in names}))
     except OSError as error:
         if ranks.rank == 0:
             shutil.rmtree(data, ignore_errors=True)
@@ -123,5 +123,4 @@ def _check_shared(data: Path) -> None:
 
 def _finish_files(data: Path, state: bytes) -> list[str]:
     (data / _STATE_FILE).write_bytes(state)
-    disk.sync(data / _STATE_FILE)
     return sorted(path.name for path in data.iterdir())

@@ -42,6 +42,12 @@ def fingerprint(path: Path) -> list[int]:
     return [size, checksum]
 
 
+def seal(path: Path) -> list[int]:
+    """Puts a written file on disk, and returns its fingerprint. torch 2.13 syncs its files before it flushes them."""
+    _sync(path)
+    return fingerprint(path)
+
+
 def verify(path: Path, expected: list[int]) -> None:
     try:
         found = fingerprint(path)
@@ -53,7 +59,7 @@ def verify(path: Path, expected: list[int]) -> None:
         raise InputError(f"checkpoint file {path} is damaged: its checksum differs")
 
 
-def sync(path: Path) -> None:
+def _sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -66,9 +72,9 @@ def commit(folder: Path, content: dict[str, Any]) -> None:
     draft = folder / content["data"] / MANIFEST
     draft.write_text(json.dumps(manifest | {"checksum": _checksum(manifest)}, indent=1))
     for path in (draft, draft.parent, folder):
-        sync(path)
+        _sync(path)
     draft.replace(folder / MANIFEST)
-    sync(folder)
+    _sync(folder)
     prune(folder, content["data"])
 
 

@@ -57,7 +57,7 @@ def _what_fbgemm_lacks(params: dict[str, Any], device_type: str, dtype: torch.dt
     """FBGEMM takes arguments that its optimizer does not use, and says nothing."""
     kind = params.get("optimizer", EmbOptimType.EXACT_SGD)
     if device_type == "cpu" and kind not in (*_ON_CPU.values(), EmbOptimType.EMAINPLACE_ROWWISE_ADAGRAD):
-        return f"FBGEMM has {kind.value} only on a GPU; on CPU choose from {', '.join(_ON_CPU)}"
+        return f"recplug runs {kind.value} only on a GPU; on CPU choose from {', '.join(_ON_CPU)}"
     if params.get("momentum") and kind != EmbOptimType.LARS_SGD:
         return f"FBGEMM's {kind.value} has no momentum; remove it"
     if params.get("weight_decay") and kind in (EmbOptimType.EXACT_SGD, EmbOptimType.EXACT_ADAGRAD):

@@ -1,4 +1,5 @@
 import json
+import os
 import resource
 import signal
 from unittest import mock
@@ -255,3 +256,21 @@ def _save_without_room(folder, rank, room):
 @pytest.mark.parametrize(("rank", "room"), [(0, 0), (1, 3000)])
 def test_a_failed_save_keeps_the_old_checkpoint(tmp_path, rank, room):
     on_ranks(2, _save_without_room, tmp_path, rank, room)
+
+
+def test_every_byte_is_on_disk_before_the_manifest_names_it(tmp_path):
+    """Or a power cut could lose the old checkpoint and the end of the new one."""
+    fsync, synced_bytes = os.fsync, {}
+
+    def recording_fsync(descriptor):
+        if not (tmp_path / "checkpoint.json").exists():
+            synced_bytes[os.fstat(descriptor).st_ino] = os.fstat(descriptor).st_size
+        fsync(descriptor)
+
+    with mock.patch("os.fsync", recording_fsync):
+        recplug.save_checkpoint(tmp_path, Model(TABLES))
+    files = {path.name: path.stat() for path in tmp_path.rglob("*") if path.is_file()}
+    assert len(files) == 4
+    assert {name: synced_bytes.get(each.st_ino) for name, each in files.items()} == {
+        name: each.st_size for name, each in files.items()
+    }
