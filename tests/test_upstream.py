@@ -1,5 +1,6 @@
 """The private names of TorchRec that recplug relies on still mean what it takes them to mean."""
 
+import ast
 import importlib
 import re
 from pathlib import Path
@@ -22,12 +23,18 @@ from tests.ranks import on_ranks
 PRIVATE = r"\b(?!self\b|cls\b|distributed\b|fx\b|cuda\b|autograd\b)\w+\._(?!_|replace|asdict|fields)\w+"
 
 
+def _calls(source, function):
+    """A comment that names it does not count."""
+    nodes = ast.walk(ast.parse(source)) if function in source else ()
+    return any(isinstance(node, ast.Call) and ast.unparse(node.func).endswith(function) for node in nodes)
+
+
 def test_every_binding_of_the_default_sharders_is_listed():
     root = Path(torchrec.__file__).parent
     users = {
         ".".join(("torchrec", *path.relative_to(root).with_suffix("").parts))
         for path in root.rglob("*.py")
-        if "test" not in str(path.relative_to(root)) and "get_default_sharders()" in path.read_text()
+        if "test" not in str(path.relative_to(root)) and _calls(path.read_text(), "get_default_sharders")
     }
     assert users == set(upstream.DEFAULT_SHARDER_MODULES)
     assert all(callable(importlib.import_module(name).get_default_sharders) for name in users)
