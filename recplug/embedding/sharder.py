@@ -20,6 +20,7 @@ from recplug.embedding.pooled import RecplugEmbeddingBagCollection
 from recplug.embedding.resolve import Module
 from recplug.embedding.sequence import RecplugEmbeddingCollection
 from recplug.embedding.tables import FUSED_KERNELS, POOLED_SHARDINGS, SEQUENCE_SHARDINGS
+from recplug.embedding.too_large import refuse_if_marked
 
 
 class _Sharder(BaseEmbeddingSharder):
@@ -39,6 +40,7 @@ class _Sharder(BaseEmbeddingSharder):
         module_fqn: str | None = None,
     ) -> Collection:
         device = torch.device(device or "cpu")
+        refuse_if_marked(params, device)
         return self.sharded_module_type(
             self._config, module, params, env, device, self.fused_params, module_fqn=module_fqn, **self._options
         )

@@ -15,6 +15,10 @@ from recplug.planning.search import Search
 _FIX = "add hosts, or give the tables fewer rows, fewer columns or an optimizer with less state"
 
 
+class TooLarge(ConfigError):
+    """Tables that the ranks' real memory cannot hold."""
+
+
 def stored_by_rank(load: Load, shape: Sequence[int], placement: ParameterSharding, world_size: int) -> Ints:
     if placement.sharding_type == "data_parallel":
         return np.full(world_size, load.stored_bytes(shape[0], shape[1], replicated=True))
@@ -48,7 +52,7 @@ def overflow(by_rank: Sequence[Storage], pools: RanksByPool, share: float = 1) -
 
 def check_plan(by_rank: Sequence[Storage], pools: RanksByPool) -> None:
     if problem := overflow(by_rank, pools):
-        raise ConfigError(f"the plan {problem}; place or replicate fewer tables by hand, {_FIX}")
+        raise TooLarge(f"the plan {problem}; place or replicate fewer tables by hand, {_FIX}")
 
 
 def check_total(search: Search, pools: RanksByPool) -> None:
@@ -61,7 +65,7 @@ def check_total(search: Search, pools: RanksByPool) -> None:
     needed, held = sum(size for size, _ in sizes), _most_bytes(pools, on_gpu=False) + _most_bytes(pools, on_gpu=True)
     if needed > held:
         size, name = max(sizes)
-        raise ConfigError(
+        raise TooLarge(
             f"the tables and their optimizer state need {gigabytes(needed)}, of which {quote(name)} takes "
             f"{gigabytes(size)}, and the ranks have {gigabytes(held)} of memory in all; {_FIX}"
         )

@@ -11,6 +11,7 @@ from torchrec.distributed.types import ShardingPlan
 
 from recplug import together
 from recplug.config import ConfigSource, ShardingConfig, load_config
+from recplug.embedding import too_large
 from recplug.embedding.sharder import sharders
 from recplug.errors import ConfigError
 from recplug.planning import memory, world
@@ -26,20 +27,33 @@ _FOR_TABLES = 0.85  # of a rank's memory; the rest is for the dense model, its a
 def plan(model: nn.Module, config: ConfigSource = None, *, world_size: int | None = None) -> ShardingPlan:
     """Places the tables that the config places, and has TorchRec's planner place the rest. It allocates no table.
 
-    In a process group every rank has to call this, and all get rank 0's plan, or a ConfigError if their memory cannot
-    hold the tables. With `world_size` it plans alone, for that many ranks of the cluster that the config describes.
+    In a process group every rank has to call this, and all get rank 0's plan. If their memory cannot hold it,
+    recplug's sharders refuse it. With `world_size` it plans alone, for that many ranks of the config's cluster.
     """
-    device = world.device_for(model)
     if world_size is not None:
-        return plan_for(model, load_config(config), world_size, device)
+        return plan_for(model, load_config(config), world_size, world.device_for(model))
+    return plan_together(model, config, must_fit=False)
+
+
+def plan_together(model: nn.Module, config: ConfigSource, must_fit: bool) -> ShardingPlan:
+    device = world.device_for(model)
     loaded = together.all_or_none(lambda: load_config(config))
     modules = shardable_modules(model, together.all_or_none(lambda: sharders(loaded)))
     together.agree({f"the tables of {each.path or 'the model'}": list(each.weights) for each in modules})
-    pools, on_rank_0 = gather_pools(device), together.own_rank() == 0
-    found = together.all_or_none(
-        lambda: plan_for(model, loaded, together.world_size(), device, pools) if on_rank_0 else None
-    )
-    return together.from_rank_0(found)
+    pools = gather_pools(device)
+
+    def on_rank_0() -> ShardingPlan:
+        try:
+            return plan_for(model, loaded, together.world_size(), device, pools)
+        except memory.TooLarge as refusal:
+            if must_fit:
+                raise
+            found = plan_for(model, loaded, together.world_size(), device)
+            logger.warning("This plan serves only the meta device: %s", refusal)
+            too_large.mark(found, str(refusal))
+            return found
+
+    return together.from_rank_0(together.all_or_none(lambda: None if together.own_rank() else on_rank_0()))
 
 
 def plan_for(

@@ -10,7 +10,7 @@ from recplug.embedding.sharder import sharders
 from recplug.noise import quiet_torchrec
 from recplug.planning import world
 from recplug.planning.modules import shardable_modules
-from recplug.planning.planner import plan
+from recplug.planning.planner import plan_together
 
 
 def shard(model: nn.Module, config: ConfigSource = None) -> DistributedModelParallel:
@@ -20,7 +20,8 @@ def shard(model: nn.Module, config: ConfigSource = None) -> DistributedModelPara
     """
     device = world.device_for(model)
     world.join(device)
-    placed = plan(model, config)  # first, since it raises a mistake in any rank's config on all of them
+    # First, since it raises a mistake in any rank's config on all of them.
+    placed = plan_together(model, config, must_fit=True)
     all_sharders = sharders(config)
     # TorchRec's sharders discard the tables of a module on the CPU.
     tables = {

@@ -53,7 +53,7 @@ def test_unsafe_int32_names_the_tables():
 
 def _large_meta_tables():
     module = collection([T("huge", dim=4, rows=2**31), T("small")], device=torch.device("meta"))
-    plan = recplug.plan(module, {"tables": {"*": {"sharding": "table_wise", "rank": 0}}}, world_size=2)
+    plan = recplug.plan(module, {"tables": {"*": {"sharding": "table_wise", "rank": 0}}})
     model = DistributedModelParallel(module, device=torch.device("meta"), plan=plan, sharders=recplug.sharders())
     return {tbe.tables[0].name: tbe.module.embedding_table_index_type for tbe in model.module.tbes}, repr(model)
 

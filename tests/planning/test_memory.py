@@ -1,5 +1,6 @@
 import pytest
 import torch
+from torchrec.distributed import DistributedModelParallel
 
 import recplug
 from recplug.config import load_config
@@ -79,6 +80,10 @@ def _shard_too_much():
     for rows in (size // 30, 10**15):
         with pytest.raises(recplug.ConfigError, match=r"of which 't' takes .* GB, and the ranks have"):
             recplug.shard(collection([T("t", dim=8, rows=rows)], device=META))
+    model = collection([T("t", dim=8, rows=size // 30)], device=META)
+    plan = recplug.plan(model, {"cluster": {"memory_per_rank_gb": 9 * size / GB}})
+    with pytest.raises(recplug.ConfigError, match="of which 't' takes"):
+        DistributedModelParallel(model, device=CPU, plan=plan, sharders=recplug.sharders())
     for sections in (["embedding"], ["tbe"], ["twa"]):
         with pytest.raises(recplug.ConfigError, match="use fewer rows"):
             run_bench(sections, Reference(rows=10**15), (), 1)
