@@ -9,7 +9,7 @@ from torchrec.distributed.utils import optimizer_type_to_emb_opt_type
 
 from recplug import upstream
 from recplug.config import Optimizer
-from recplug.errors import ConfigError, did_you_mean
+from recplug.errors import ConfigError
 
 _ON_CPU = {
     "sgd": EmbOptimType.EXACT_SGD,
@@ -28,8 +28,6 @@ _ON_CUDA = _ON_CPU | {
 def optimizer_params(optimizer: Optimizer, device_type: str) -> dict[str, Any]:
     """The config's optimizer as arguments of a TBE."""
     name = optimizer.name
-    if name not in _ON_CUDA:
-        raise ConfigError(f"optimizer.name: unknown optimizer {name!r}; {did_you_mean(name, _ON_CUDA)}")
     if device_type == "cpu" and name not in _ON_CPU:
         raise ConfigError(f"optimizer.name: FBGEMM has {name} only on a GPU; on CPU choose from {', '.join(_ON_CPU)}")
     extras = optimizer.model_dump(exclude={"name", "lr"}, exclude_none=True)

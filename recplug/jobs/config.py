@@ -1,6 +1,6 @@
 """The job config. docs/jobs.md describes every key."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
@@ -9,6 +9,8 @@ from recplug.errors import ConfigError, did_you_mean
 from recplug.jobs.data.config import SAMPLE_TENSORS, Data
 from recplug.schema import Section
 
+Width = Annotated[int, Field(gt=0, le=2**16)]
+
 
 class TableShape(Section):
     rows: PositiveInt
@@ -16,9 +18,9 @@ class TableShape(Section):
 
 
 class Model(Section):
-    embedding_dim: PositiveInt = 32
-    dense_layers: tuple[PositiveInt, ...] = (64,)
-    over_layers: tuple[PositiveInt, ...] = Field(default=(64,), min_length=1)
+    embedding_dim: Width = 32
+    dense_layers: tuple[Width, ...] = (64,)
+    over_layers: tuple[Width, ...] = Field(default=(64,), min_length=1)
     tables: dict[str, TableShape] = Field(default_factory=dict)
 
 

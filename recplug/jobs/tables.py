@@ -7,6 +7,8 @@ from torchrec import EmbeddingBagCollection, EmbeddingBagConfig
 
 from recplug.errors import ConfigError
 
+_MAX_WEIGHTS = 2**60  # torch counts a tensor's bytes in 64 bits
+
 
 def check_table_names(names: Iterable[str]) -> None:
     modules = torch.nn.ModuleDict()
@@ -23,5 +25,8 @@ def collection(
 ) -> EmbeddingBagCollection:
     """`shapes` has each table's rows and dim."""
     check_table_names(shapes)
+    for name, (rows, dim) in shapes.items():
+        if rows * dim >= _MAX_WEIGHTS:
+            raise ConfigError(f"table {name!r} has {rows:,} rows of {dim:,}, more than any memory holds")
     tables = [EmbeddingBagConfig(rows, dim, name, feature_names=[name]) for name, (rows, dim) in shapes.items()]
     return EmbeddingBagCollection(tables, weighted, torch.device(device))

@@ -296,3 +296,8 @@ def test_a_number_is_read_by_its_files_decimal_mark(cell, by_mark):
 def test_a_mapping_that_makes_no_samples_is_refused(override, message):
     with pytest.raises(ConfigError, match=re.escape(message)):
         load_job(overrides=["data={source: files, label: click, ids: [user]}", override])
+
+
+def test_names_stay_as_written():
+    data = load_job(overrides=["data={source: files, label: no, ids: 5, dense: [1.50, 007, on, Ad-Id]}"]).data
+    assert (data.label, list(data.ids), list(data.dense)) == ("no", ["5"], ["1.50", "007", "on", "Ad-Id"])

@@ -212,6 +212,11 @@ def test_a_name_that_torch_refuses_is_explained(name):
         collection({name: (10, 4)})
 
 
+def test_a_table_past_torchs_sizes_is_refused():
+    with pytest.raises(ConfigError, match="more than any memory holds"):
+        collection({"t": (10**18, 32)})
+
+
 def test_a_run_of_version_1_resumes_in_its_own_order(tmp_path):
     out = shutil.copytree(Path(__file__).with_name("version_1"), tmp_path / "run")
     job = load_job(out / "job.yaml", data=write_rows(tmp_path / "log", criteo_rows(100)))

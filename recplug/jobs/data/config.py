@@ -1,5 +1,6 @@
 """The `data:` block of a job. docs/data.md describes every key."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -70,16 +71,15 @@ class Data(Section):
     @classmethod
     def _names_alone(cls, columns: Any) -> Any:
         """A name, or a list of them, stands for entries with every key at its default."""
-        columns = [columns] if isinstance(columns, str) else columns
-        if not isinstance(columns, list | tuple):
+        if columns is None or isinstance(columns, Mapping):
             return columns
-        entries: dict[str, Any] = {}
-        for name in columns:
-            if type(name) not in (str, int):
-                raise ValueError("a list takes names alone, as text; to give settings, write {NAME: {KEY: VALUE}}")
-            if str(name) in entries:
+        entries: dict[Any, Any] = {}
+        for name in columns if isinstance(columns, list | tuple) else [columns]:
+            if not isinstance(name, str | int | float):
+                raise ValueError("a list takes names alone; to give settings, write {NAME: {KEY: VALUE}}")
+            if name in entries:
                 raise ValueError(f"{name!r} is listed twice")
-            entries[str(name)] = {}
+            entries[name] = {}
         return entries
 
     @field_validator("separator")
