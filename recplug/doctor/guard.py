@@ -29,6 +29,8 @@ def guarded(command: Callable[Arguments, None]) -> Callable[Arguments, None]:
         try:
             command(*args, **kwargs)
         except Exception as error:
+            if isinstance(error, ImportError) and (module := (error.name or "").partition(".")[0]) in TITLES:
+                raise _broken(module, str(error)) from None
             if _may_come_from_an_import(error):
                 _require_imports()
             raise
@@ -45,8 +47,12 @@ def _may_come_from_an_import(error: Exception) -> bool:
 def _require_imports() -> None:
     imports = try_imports()
     if imports.failed:
-        title = TITLES.get(imports.failed, imports.failed)
-        raise InstallError(
-            f"{title} will not import: {imports.error.splitlines()[0]}\n"
-            "Run `recplug doctor` for the cause, or `recplug doctor --fix` to mend it."
-        ) from None
+        raise _broken(imports.failed, imports.error) from None
+
+
+def _broken(module: str, error: str) -> InstallError:
+    first_line = error.partition("\n")[0]
+    return InstallError(
+        f"{TITLES.get(module, module)} will not import: {first_line}\n"
+        "Run `recplug doctor` for the cause, or `recplug doctor --fix` to mend it."
+    )

@@ -1,5 +1,6 @@
 """The doctor and its guard as programs. A module on PYTHONPATH, or a bare environment, stands for a broken install."""
 
+import importlib
 import os
 import site
 import subprocess
@@ -11,6 +12,7 @@ from pathlib import Path
 import pytest
 
 import recplug
+from recplug.doctor.guard import InstallError, guarded
 from tests.cli.commands import run_command
 
 RAISES = "raise OSError('libgone.so: cannot open shared object file')"
@@ -107,6 +109,11 @@ def test_an_import_that_fails_on_a_rank_points_to_the_doctor(source, command, tm
     assert result.returncode == 1
     assert result.stderr.splitlines()[-2].startswith("error: FBGEMM will not import")
     assert "Traceback" not in result.stderr
+
+
+def test_a_name_that_this_torchrec_lacks_points_to_the_doctor():
+    with pytest.raises(InstallError, match=r"TorchRec will not import: .*torchrec\.gone.*\n.*recplug doctor"):
+        guarded(importlib.import_module)("torchrec.gone")
 
 
 def test_a_healthy_start_tries_no_import(tmp_path):
