@@ -79,9 +79,9 @@ def _read_together(config):
 @pytest.mark.parametrize("form", ["text", "gzip", "parquet"])
 def test_ranks_share_the_check_and_the_reading(tmp_path, form):
     results = on_ranks(3, _read_together, numbered(tmp_path / "log", form=form))
-    labels, ids = np.float32(np.arange(600) % 2), np.int32([row_of(f"u{n}") for n in range(600)])
+    columns = np.float32(np.arange(600) % 2), np.int32([row_of(f"u{n}") for n in range(600)]), np.float32(range(600))
     for rank, (checksum, own, checked, read) in enumerate(results):
-        assert checksum == f"600, with checksum {zlib.crc32(labels.tobytes() + ids.tobytes()):08x}"
+        assert checksum == f"600, with checksum {zlib.crc32(b''.join(columns)):08x}"
         assert sorted(row for step in own for row in step) == list(range(200 * rank, 200 * rank + 200))
         assert checked < 260 and read < 260
 

@@ -19,7 +19,7 @@ class Log:
 
     def __init__(self, path: Path, config: Data) -> None:
         self.path, self.config, self.mapping = path, config, Mapping(config)
-        self.paths, self.hidden = find_files(path)
+        self.paths, self.skipped = find_files(path)
         self.table_rows = self.mapping.table_rows
         # Most mistakes show in the first rows, long before the whole log is checked.
         self.no_samples = self.head(1).samples.take(np.arange(0))

@@ -38,9 +38,12 @@ class Samples:
     def __len__(self) -> int:
         return len(self.labels)
 
-    def targets_and_ids(self) -> list[np.ndarray]:
-        arrays = [self.labels, *(bags.ids for bags in self.sparse.values()), *self.twa.values()]
-        return arrays if self.weights is None else [*arrays, self.weights]
+    def labels_and_ids(self) -> list[np.ndarray]:
+        return [self.labels, *(bags.ids for bags in self.sparse.values())]
+
+    def arrays(self) -> list[np.ndarray]:
+        others = self.dense, self.weights, *(bags.lengths for bags in self.sparse.values()), *self.twa.values()
+        return [*self.labels_and_ids(), *(array for array in others if array is not None)]
 
     def take(self, rows: np.ndarray | slice) -> "Samples":
         return Samples(

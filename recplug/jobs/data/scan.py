@@ -52,8 +52,8 @@ def scan(log: Log, team: Team, progress: Callable[[float], None] = lambda share:
     """Every rank of the team has to call this, and all get the same dataset or the same error."""
     _check_same_files(log, team)
     notes, blocks, tally = Notes(), [], Tally()
-    for path in log.hidden:
-        notes.add(path, {"hidden files or folders skipped": 1})
+    for path, note in log.skipped.items():
+        notes.add(path, {note: 1})
     with log.reader() as reader:
         parts = []
         for file, outline in enumerate(_shared(lambda file: reader.file(file).outline, range(len(log.paths)), team)):
@@ -92,7 +92,7 @@ def _read(log: Log, reader: Reader, part: _Part) -> _Found:
         if len(rows):
             samples = log.mapping.samples(rows)
             blocks.append((part.file, start, rows.end, len(rows), fingerprint(samples)))
-            tally = tally.with_samples(samples)
+            tally = tally.with_samples(samples, every_column=log.config.source == "files")
         notes += rows.notes
         start, line = rows.end, rows.next_line
     return _Found(first, start, line - first_line, np.array(blocks, BLOCK), tally, notes)

@@ -8,6 +8,7 @@ rows and sends none, and yet a step's samples do not depend on the number of ran
 import zlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
 from itertools import pairwise
 
 import numpy as np
@@ -23,7 +24,7 @@ BLOCK = np.dtype([(name, np.int64) for name in ("file", "start", "end", "rows", 
 
 def fingerprint(samples: Samples) -> int:
     crc = 0
-    for array in (samples.dense, *samples.targets_and_ids()):
+    for array in samples.arrays():
         crc = zlib.crc32(array.data, crc)
     return crc
 
@@ -35,6 +36,7 @@ class Streamed(Dataset):
         self._ends = np.cumsum(blocks["rows"])
         # One reader, on one thread, serves every pass: evaluation goes on in a packed file where training left off.
         self._reader, self._thread = log.reader(), ThreadPoolExecutor(1, "recplug-reader")
+        self._block = lru_cache(1)(self._read_block)  # a window mostly starts in the last block of the one before
 
     @property
     def tally(self) -> Tally:
@@ -92,7 +94,7 @@ class Streamed(Dataset):
             parts.append(samples)
         return concatenate(parts)
 
-    def _block(self, file: int, start: int, end: int, rows: int, expected: int) -> Samples:
+    def _read_block(self, file: int, start: int, end: int, rows: int, expected: int) -> Samples:
         table = self._reader.file(file)
         try:
             samples = self._log.mapping.samples(table.read(start, end, 0))

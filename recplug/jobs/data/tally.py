@@ -18,8 +18,9 @@ class Tally:
     columns: tuple[tuple[int, int], ...] = ()  # the CRC-32 and the bytes of each
     labels: tuple[tuple[int, ...], ...] = ((), ())  # the first and last sample with weight of label 0, and of label 1
 
-    def with_samples(self, samples: Samples) -> "Tally":
-        arrays = samples.targets_and_ids()
+    def with_samples(self, samples: Samples, every_column: bool = False) -> "Tally":
+        """The presets' checksums, which runs' folders hold, cover only the labels and ids."""
+        arrays = samples.arrays() if every_column else samples.labels_and_ids()
         before = self.columns or [(0, 0)] * len(arrays)
         columns = tuple(
             (zlib.crc32(np.ascontiguousarray(array).data, crc), size + array.nbytes)

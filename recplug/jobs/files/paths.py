@@ -3,40 +3,72 @@
 import glob
 import os
 import re
+from collections import defaultdict
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from recplug.errors import InputError
 
+_HIDDEN = "hidden files or folders skipped"
+_LINKED = "links to what is read under another name skipped"
+_HIDING = (".", "_")  # as Spark and Hadoop have it, which leave _SUCCESS and .crc files beside their output
+_PACKED = (".gz", ".bz2", ".xz")
 
-def find_files(path: Path) -> tuple[list[Path], list[Path]]:
-    """The files in natural order, so that day_2 comes before day_10, and the hidden entries that were passed over."""
-    if not os.path.lexists(path) and re.search(r"[*?[]", str(path)):
-        matches = [Path(match) for match in glob.glob(str(path), recursive=True)]
-        hidden = [match for match in matches if _is_hidden(match) and not _is_hidden(path)]
-        roots = [match for match in matches if match not in hidden]
-    else:
-        roots, hidden = [path], []
-    files: set[Path] = set()  # `**` matches a folder as well as what it holds
-    while roots:
-        root = roots.pop()
-        if not root.is_dir():
-            files.add(root)
-            continue
-        try:
-            for entry in root.iterdir():
-                (hidden if _is_hidden(entry) else roots).append(entry)
-        except OSError as error:
-            raise InputError(f"cannot read {root}: {error.strerror}") from None
-    hidden = sorted(set(hidden))
-    files = {file for file in files if not any(file.is_relative_to(entry) for entry in hidden if entry.is_dir())}
+
+def find_files(path: Path) -> tuple[list[Path], dict[Path, str]]:
+    """The files in natural order, so that day_2 comes before day_10, and a note for each entry that was passed over."""
+    skipped: dict[Path, str] = {}
+    is_glob = not os.path.lexists(path) and re.search(r"[*?[]", str(path))
+    names: defaultdict[str, set[Path]] = defaultdict(set)  # of each real file
+    for root in _matches(path, skipped) if is_glob else [path]:
+        for file in _files_in(root, skipped):
+            names[os.path.realpath(file)].add(file)
+    files = set()
+    for same in names.values():
+        kept, *links = sorted(same, key=_fewest_links) if len(same) > 1 else same
+        files.add(kept)
+        skipped |= dict.fromkeys(links, _LINKED)
     if not files:
         raise InputError(f"found no data file at {path}")
-    return sorted(files, key=_natural), hidden
+    ordered = sorted(files, key=_natural)
+    for file in ordered:
+        if file.suffix in _PACKED and file.with_suffix("") in files:
+            raise InputError(f"{file} is beside {file.stem}, so its rows would be read twice; move one, or use a glob")
+    return ordered, dict(sorted(skipped.items()))
 
 
-def _is_hidden(path: Path) -> bool:
-    """As Spark and Hadoop have it, which leave _SUCCESS and .crc files beside their output."""
-    return path.name.startswith((".", "_"))
+def _matches(pattern: Path, skipped: dict[Path, str]) -> Iterator[Path]:
+    """A hidden name matches only a part of the pattern that starts as it does."""
+    asked = [part for part in pattern.parts if part.startswith(_HIDING)]
+    for match in map(Path, glob.iglob(str(pattern), recursive=True)):
+        for count, name in enumerate(match.parts, 1):
+            if name.startswith(_HIDING) and not any(fnmatchcase(name, part) for part in asked):
+                skipped[Path(*match.parts[:count])] = _HIDDEN
+                break
+        else:
+            yield match
+
+
+def _files_in(root: Path, skipped: dict[Path, str], above: tuple[str, ...] = ()) -> Iterator[Path]:
+    if not os.path.isdir(root):
+        yield root
+    elif (real := os.path.realpath(root)) in above:
+        skipped[root] = _LINKED
+    else:
+        try:
+            entries = list(root.iterdir())
+        except OSError as error:
+            raise InputError(f"cannot read {root}: {error.strerror}") from None
+        for entry in entries:
+            if entry.name.startswith(_HIDING):
+                skipped[entry] = _HIDDEN
+            else:
+                yield from _files_in(entry, skipped, (*above, real))
+
+
+def _fewest_links(path: Path) -> tuple[int, Path]:
+    return sum(map(os.path.islink, (path, *path.parents))), path
 
 
 def _natural(path: Path) -> tuple[list[int | str], str]:
