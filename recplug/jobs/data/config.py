@@ -14,7 +14,7 @@ _STREAMED = ("criteo", "files")
 _SOURCES_OF_KEY = {
     "samples": ("synthetic",),
     "positive_rating": ("ratings",),
-    **dict.fromkeys(("separator", "decimal"), ("ratings", *_STREAMED)),
+    **dict.fromkeys(("separator", "decimal", "verbatim"), ("ratings", *_STREAMED)),
     **dict.fromkeys(("hash_rows", "shuffle_rows", "columns"), _STREAMED),
     **dict.fromkeys(("label", "label_threshold", "weight", "dense", "ids", "multi_hot", "twa"), ("files",)),
 }
@@ -34,7 +34,6 @@ class TwaColumn(Section):
 class IdColumn(Section):
     column: Name | None = None
     rows: TableRows | None = None
-    verbatim: bool = False
 
 
 class BagColumn(IdColumn):
@@ -52,6 +51,7 @@ class Data(Section):
     columns: tuple[str, ...] | None = Field(default=None, min_length=2)
     separator: Name | None = None
     decimal: Literal[".", ","] | None = None
+    verbatim: bool = False
     label: Name | None = None
     label_threshold: float | None = None
     weight: Name | None = None

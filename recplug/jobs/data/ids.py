@@ -1,5 +1,6 @@
-"""A column of ids, or of bags of them, as text that is alike however the file stores it."""
+"""A column of ids, as text that is alike however the file stores it."""
 
+import decimal
 from collections.abc import Callable
 
 import numpy as np
@@ -7,58 +8,23 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from recplug.errors import InputError
-from recplug.jobs.files.cells import all_bytes
+from recplug.jobs.files.cells import all_bytes, to_mask
 from recplug.jobs.files.table import Rows, shown
 
-MAX_BAG_IDS = 100_000
-
 _ROUNDED = "has lost digits as a floating-point number; save the column as text or integers"
+_DEFAULT_DIGITS = 6  # to which printf, awk and spreadsheets round a number with an exponent
 
 
-def single_ids(rows: Rows, column: str, verbatim: bool = False) -> pa.Array:
+def single_ids(rows: Rows, column: str, verbatim: bool) -> pa.Array:
     """An empty cell is null."""
     if pa.types.is_list(rows.cells[column].type):
         raise InputError(f"{rows.path}: column {column!r} holds lists; move it to data.multi_hot")
-    return _as_text(rows, column, rows.cells[column], verbatim, lambda index: index)
+    return as_ids(rows, column, rows.cells[column], verbatim, lambda index: index)
 
 
-def bags_of_ids(rows: Rows, column: str, separator: str | None, verbatim: bool) -> tuple[pa.Array, np.ndarray]:
-    """The ids end to end, and how many each row has. An empty item is no id."""
-    cells = rows.cells[column]
-    if pa.types.is_list(cells.type):
-        items, owners = cells.flatten(), pc.list_parent_indices(cells).to_numpy()
-    elif pa.types.is_string(cells.type):
-        items, owners = _split(rows, column, separator)
-    else:
-        items, owners = cells, np.arange(len(cells))
-    items = _as_text(rows, column, items, verbatim, lambda index: owners[index])
-    filled = _mask(pc.not_equal(items, ""))
-    lengths = np.bincount(owners[filled], minlength=len(rows)).astype(np.int32)
-    if (lengths > MAX_BAG_IDS).any():
-        row = int(np.argmax(lengths > MAX_BAG_IDS))
-        raise rows.error(row, f"{column} has {lengths[row]:,} ids, and a bag may have {MAX_BAG_IDS:,}")
-    return items.filter(filled), lengths
-
-
-def _split(rows: Rows, column: str, separator: str | None) -> tuple[pa.Array, np.ndarray]:
-    """Takes `a|b` and the like, and the `['a', 'b']` that pandas writes for a list."""
-    cells = rows.cells[column]
-    if separator is None:
-        expected = "a list; to read text, give the column's `separator` under data.multi_hot"
-        rows.require(~_mask(cells.is_valid()), column, expected)
-    listed = b"[" in all_bytes(cells)
-    if listed:
-        cells = pc.replace_substring_regex(cells, r"(?s)^\[(.*)\]$", r"\1")
-    bags = pc.split_pattern(cells, separator or " ")
-    items = pc.ascii_trim_whitespace(bags.flatten())
-    if b"'" in (text := all_bytes(items)) or b'"' in text:
-        items = pc.replace_substring_regex(items, r"""^(?:'(.*)'|"(.*)")$""", r"\1\2")
-    return items, pc.list_parent_indices(bags).to_numpy()
-
-
-def _as_text(rows: Rows, column: str, ids: pa.Array, verbatim: bool, row_of: Callable[[int], int]) -> pa.Array:
+def as_ids(rows: Rows, column: str, ids: pa.Array, verbatim: bool, row_of: Callable[[int], int]) -> pa.Array:
     def refuse(bad: pa.Array, cause: str) -> None:
-        if (found := _mask(bad)).any():
+        if (found := to_mask(bad)).any():
             index = int(np.argmax(found))
             raise rows.error(row_of(index), f"{column} is {shown(ids[index].as_py())}, which {cause}")
 
@@ -68,20 +34,34 @@ def _as_text(rows: Rows, column: str, ids: pa.Array, verbatim: bool, row_of: Cal
         refuse(pc.greater_equal(pc.abs(values), 2.0**digits), _ROUNDED)
         whole = pc.if_else(pc.equal(pc.floor(values), values), values, None).cast(pa.int64())
         return pc.coalesce(whole.cast(pa.string()), pc.if_else(pc.is_nan(values), None, ids.cast(pa.string())))
+    if pa.types.is_decimal(ids.type):
+        return pc.replace_substring_regex(ids.cast(pa.string()), r"^(-?\d+)(\.0+|E-\d+)$", r"\1")  # 0E-9 is a zero
     if not pa.types.is_string(ids.type):
         try:
-            ids = ids.cast(pa.string())
+            return ids.cast(pa.string())
         except pa.ArrowNotImplementedError:
             raise InputError(f"{rows.path}: column {column!r} holds {ids.type}; expected ids") from None
     text = all_bytes(ids)
     if rows.unit == "line" and (b"\n" in text or b"\r" in text):
         refuse(pc.match_substring_regex(ids, r"[\r\n]"), "runs over a line's end; is a closing quote missing?")
-    if not verbatim and (b"." in text or (rows.decimal == "," and b"," in text)):
-        mark = "[.,]" if rows.decimal == "," else "[.]"
-        refuse(pc.match_substring_regex(ids, rf"^-?\d{mark}\d+[eE]\+\d+$"), f"{_ROUNDED}, or set its `verbatim`")
-        ids = pc.replace_substring_regex(ids, rf"^(-?\d+){mark}0+$", r"\1")
-    return ids
+    either_mark = rows.decimal in (",", "open")
+    if verbatim or not (b"." in text or b"+" in text or (either_mark and b"," in text)):
+        return ids
+    # Hexadecimal ids such as 12e34 have neither a mark nor a sign.
+    exponents = to_mask(pc.match_substring_regex(ids, r"^-?\d([.,]\d+[eE]\+?|[eE]\+)\d{1,3}$"))
+    if exponents.any():
+        exact = pa.array(map(_written_out, ids.filter(exponents).to_pylist()), pa.string())
+        written = pc.replace_with_mask(ids, exponents, exact)
+        refuse(pc.and_(exponents, written.is_null()), f"{_ROUNDED}, or set data.verbatim")
+        ids = written
+    zeros = "[.,](?:0|00|0000+)" if either_mark else r"\.0+"  # three may be thousands
+    return pc.replace_substring_regex(ids, rf"^(-?\d+){zeros}$", r"\1")
 
 
-def _mask(flags: pa.Array) -> np.ndarray:
-    return flags.fill_null(False).to_numpy(zero_copy_only=False)
+def _written_out(text: str) -> str | None:
+    """A number with an exponent in plain digits, unless it may have been rounded."""
+    number = decimal.Decimal(text.replace(",", "."))
+    digits = len(number.as_tuple().digits)
+    # Java's 1.2345678E7 and R's 1e+05 are as short as they can be and stay exact. A spreadsheet's 1E+11 may be rounded.
+    exact = digits > number.adjusted() or "+" not in text or ("e" in text and digits < _DEFAULT_DIGITS)
+    return f"{number:f}" if exact and abs(number) < 2**53 else None

@@ -4,9 +4,10 @@ from itertools import cycle
 
 import numpy as np
 
+from recplug.jobs.data.bags import bags_of_ids
 from recplug.jobs.data.config import BagColumn, Data, DenseColumn, IdColumn
 from recplug.jobs.data.hashing import hash_ids
-from recplug.jobs.data.ids import bags_of_ids, single_ids
+from recplug.jobs.data.ids import single_ids
 from recplug.jobs.data.samples import Bags, Samples
 from recplug.jobs.files.table import Rows, Wanted
 
@@ -66,8 +67,8 @@ class Mapping:
         column = entry.column or name
         if not isinstance(entry, BagColumn):
             # An empty cell hashes to a row like any other id: that a value is missing is itself a signal.
-            return Bags(hash_ids(single_ids(rows, column, entry.verbatim), self.table_rows[name]))
-        ids, lengths = bags_of_ids(rows, column, entry.separator, entry.verbatim)
+            return Bags(hash_ids(single_ids(rows, column, self._config.verbatim), self.table_rows[name]))
+        ids, lengths = bags_of_ids(rows, column, entry.separator, self._config.verbatim)
         return Bags(hash_ids(ids, self.table_rows[name]), lengths)
 
 

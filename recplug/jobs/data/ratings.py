@@ -34,8 +34,8 @@ def read_ratings(folder: Path, config: Data) -> InMemory:
     positive_rating, notes = config.positive_rating, Notes()
     users, movies, stars, seconds = [], [], [], []
     for rows in _read(ratings_file, Wanted(_RATINGS, _RATINGS[2:], _RATINGS, config.separator, config.decimal), notes):
-        users.append(_ids(rows, "userId"))
-        movies.append(_ids(rows, "movieId"))
+        users.append(_ids(rows, "userId", config.verbatim))
+        movies.append(_ids(rows, "movieId", config.verbatim))
         stars.append(rows.numbers("rating"))
         seconds.append(rows.numbers("timestamp"))
         if positive_rating is None:
@@ -47,7 +47,7 @@ def read_ratings(folder: Path, config: Data) -> InMemory:
     if positive_rating is None:
         positive_rating = 8 if ratings.max() > 5 else 4
 
-    catalogue = _catalogue(_read(movies_file, Wanted(_MOVIES, (), _MOVIES, config.separator), notes))
+    catalogue = _catalogue(_read(movies_file, Wanted(_MOVIES, (), _MOVIES, config.separator), notes), config.verbatim)
     unlisted = sum(movie not in catalogue for movie in movie_ids)
     notes.add(movies_file, {"rated movies not listed, and kept with no genre or year": unlisted})
     rated = [catalogue.get(movie, _Movie()) for movie in movie_ids]
@@ -93,8 +93,8 @@ def _read(path: Path, wanted: Wanted, notes: Notes) -> Iterator[Rows]:
         raise InputError(f"{path} has no rows")
 
 
-def _ids(rows: Rows, column: str) -> pa.Array:
-    ids = single_ids(rows, column)
+def _ids(rows: Rows, column: str, verbatim: bool) -> pa.Array:
+    ids = single_ids(rows, column, verbatim)
     rows.require(ids.is_valid().to_numpy(zero_copy_only=False), column, "an id")
     return ids
 
@@ -105,10 +105,11 @@ def _number(blocks: list[pa.Array]) -> tuple[np.ndarray, list[str]]:
     return encoded.indices.to_numpy(), encoded.dictionary.to_pylist()
 
 
-def _catalogue(blocks: Iterable[Rows]) -> dict[str, _Movie]:
+def _catalogue(blocks: Iterable[Rows], verbatim: bool) -> dict[str, _Movie]:
     catalogue: dict[str, _Movie] = {}
     for rows in blocks:
-        columns = _ids(rows, "movieId"), *(single_ids(rows, name, verbatim=True).fill_null("") for name in _MOVIES[1:])
+        texts = (single_ids(rows, name, verbatim=True).fill_null("") for name in _MOVIES[1:])
+        columns = _ids(rows, "movieId", verbatim), *texts
         for movie_id, title, genres in zip(*(column.to_pylist() for column in columns), strict=True):
             years = _YEAR_IN_TITLE.findall(title)
             # A movie that is listed twice gets the genres of both rows.

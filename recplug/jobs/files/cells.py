@@ -3,6 +3,7 @@
 import unicodedata
 from contextlib import suppress
 
+import numpy as np
 import pyarrow as pa
 
 # Windows' Latin-1 has quotes, dashes and the euro sign where the standard's has unused control codes.
@@ -35,3 +36,8 @@ def all_bytes(cells: pa.Array) -> bytes:
         return b""
     bounds = memoryview(offsets).cast("i")
     return data[bounds[cells.offset] : bounds[cells.offset + len(cells)]].to_pybytes()
+
+
+def to_mask(flags: pa.Array) -> np.ndarray:
+    """False for an empty cell."""
+    return flags.fill_null(False).to_numpy(zero_copy_only=False)
