@@ -21,14 +21,16 @@ _OUTPUTS = (_CHECKPOINTS, "tensorboard", SUMMARY_FILE, _JOB_FILE)
 def identity(job: Job, dataset: Dataset, command: str) -> dict[str, Any]:
     """What makes a run the same run, by dotted key. Its placement, its ranks and its precautions may change."""
     free = {
-        "data": {"path", "columns", "separator", "decimal"},
+        "data": {"path", "columns", "separator", "decimal", "verbatim"},
         "train": {"checkpoint_every", "keep_checkpoints", "timeout_seconds"},
     }
     block = job.model_dump(mode="json", exclude={**free, "sharding": True}, exclude_defaults=True)
+    # The order of the columns is that of the model's inputs.
+    columns = {f"data.{key}": list(names) for key in ("dense", "ids", "multi_hot") if (names := getattr(job.data, key))}
     comms = {name: job.sharding.comm_of(name).model_dump(exclude_defaults=True) for name in dataset.table_rows}
     optimizer = job.sharding.optimizer and job.sharding.optimizer.model_dump(exclude_defaults=True)
     block["sharding"] = {"optimizer": optimizer, "comm": comms}
-    return {"command": command, "samples": dataset.tally.checksum, **_flat(block)}
+    return {"command": command, **columns, "samples": dataset.tally.checksum, **_flat(block)}
 
 
 def _flat(block: dict[str, Any], prefix: str = "") -> dict[str, Any]:

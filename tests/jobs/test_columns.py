@@ -17,6 +17,10 @@ import pyarrow.parquet
 import pytest
 
 from recplug import ConfigError, InputError
+from recplug.jobs import run_folder
+from recplug.jobs.config import Job
+from recplug.jobs.data.config import Data
+from recplug.jobs.data.sources import load_dataset, open_source
 from recplug.jobs.files import numbers, records
 from recplug.jobs.job_file import load_job
 from tests.jobs.files import as_lists, load, row_of, small_blocks
@@ -108,7 +112,6 @@ SAME = {
     "reordered": as_text(row[::-1] for row in (HEADER, *ROWS)),
     "leading id": as_text([["", *HEADER], *([n, *row] for n, row in enumerate(ROWS))]),
     "trailing separators": as_text([*row, ""] for row in (HEADER, *ROWS)),
-    "trailing separators below the header": as_text([HEADER, *([*row, ""] for row in ROWS)]),
     "260.0 as an id": as_text(changed("city", lambda city: city.replace("260", "260.0"))),
     "1.0 as a label": as_text(changed("clicked", float)),
     "True as a label": as_text(changed("clicked", bool)),
@@ -141,6 +144,7 @@ ANNOUNCED = {
     "repeated headers skipped: 1": "".join([*LINES[:20], "\ufeff", LINES[0], *LINES[20:]]),
     "rows with a line break inside quotes: 40": as_text(changed("remark", lambda _: "\n1,1,1,1,1,1,1,1" * 3)),
     "dense cells such as NA or NaN, read as empty: 6": as_text(changed("price", lambda price: price or "NA")),
+    "separators that end each row ignored: 1": as_text([HEADER, *([*row, ""] for row in ROWS)]),
     "unnamed first columns, taken for row ids and ignored: 1": as_text(
         [HEADER, *([n, *row] for n, row in enumerate(ROWS))]
     ),
@@ -177,7 +181,7 @@ def test_an_integer_id_hashes_as_its_digits(tmp_path, kind):
 def test_a_threshold_and_verbatim_ids(tmp_path):
     data = as_text(changed("city", lambda _: "1.0"))
     samples = read(
-        tmp_path, data, label="w", label_threshold=1, dense=[], ids={"city": {"verbatim": True}}, weight=None
+        tmp_path, data, label="w", label_threshold=1, dense=[], ids="city", verbatim=True, weight=None
     ).samples
     assert samples.labels.tolist() == [row[1] >= 1 for row in ROWS]
     assert set(samples.sparse["city"].ids) == {row_of("1.0")}
@@ -189,7 +193,7 @@ def test_files_are_read_in_natural_order_whatever_their_formats(tmp_path, patter
     (tmp_path / "day_10").mkdir()
     (tmp_path / "day_1.csv").write_text(as_text([HEADER, *ROWS[:10]]))
     (tmp_path / "day_2.gz").write_bytes(gzip.compress(as_text([HEADER, *ROWS[10:20]], "\t").encode()))
-    (tmp_path / "day_3").write_text("")
+    (tmp_path / "day_3").write_bytes(bz2.compress(b""))
     (tmp_path / "day_10" / "part-0").write_bytes(as_parquet(ROWS[20:]))
     (tmp_path / "day_10" / "_SUCCESS").write_text("done")
     assert_is_the_log(dataset := load("files", tmp_path / pattern, **MAPPING))
@@ -231,16 +235,22 @@ BROKEN = {
     "if it has no header, list all its columns as data.columns": as_text(ROWS),
     "log, line 1: this row is above the header, at line 2": LINES[1] + CLEAN,
     "log, line 42: 2 fields, expected 8": CLEAN + "Total,20\n",
-    "log, line 2: price is '1.234'; expected a number with one reading; set data.decimal": as_text(
+    "log, line 2: price is '1.234'; expected a clear decimal mark; set data.decimal": as_text(
         changed("price", lambda _: "1.234", [[row[0], 1, *row[2:]] for row in ROWS]), ";"
     ),
-    "log, line 2: price is '7.382'; expected a number with one reading": as_text(
+    "log, line 2: price is '7.382'; expected a clear decimal mark": as_text(
         changed("price", lambda _: "7.382", [[row[0], 1, *row[2:]] for row in ROWS]), "\t"
     ),
     "log, line 42: the row is longer than 8,388,608 bytes": CLEAN + "x" * (records.MAX_LINE_BYTES + 1) + "\n" + CLEAN,
     "log, line 1: the row is longer than 8,388,608 bytes": "x," * records.MAX_LINE_BYTES,
     "the file is damaged or cut short": gzip.compress(CLEAN.encode())[:-20],
     "the file is damaged or cut short: Parquet magic bytes": as_parquet()[:-20],
+    'line 3: 9 fields, expected 8; a quote inside quotes has to be doubled, and not written as \\"': CLEAN.replace(
+        "a, b; c", 'a \\"b\\" c, d'
+    ),
+    "line 2: 9 fields, expected 8; if each row has one more than the header, give that column a name": as_text(
+        [HEADER[::-1], *([7 * n, *row[::-1]] for n, row in enumerate(ROWS))]
+    ),
     "is not text or Parquet": b"PK\x03\x04" + CLEAN.encode(),
     "log, row 1: user_id is '1.1805916207174113e+21', which has lost digits": as_parquet(user_id=pa.float64()),
     "log: column 'seconds' holds timestamp": as_parquet(seconds=pa.timestamp("ms")),
@@ -260,6 +270,55 @@ def test_bags_and_single_ids_are_not_mixed_up(tmp_path):
         read(tmp_path, as_parquet(), ids=["tags"], multi_hot={})
 
 
+def test_one_column_is_not_taken_for_two(tmp_path):
+    with pytest.raises(InputError, match="one column for both 'clicked' and 'Clicked'"):
+        read(tmp_path, CLEAN, dense=["Clicked"])
+
+
+@pytest.mark.parametrize("count", [1, 2, 5])
+def test_a_last_separator_is_told_from_a_row_id_by_the_label(tmp_path, count):
+    def head(text):
+        (tmp_path / "log").write_text(text)
+        return open_source(Data(source="files", path=tmp_path / "log", label="y", ids="user")).head(9).samples
+
+    samples = head("n,y,user\n" + "".join(f"{n},1,u{n},\n" for n in range(count)))
+    assert as_lists(samples.sparse["user"]) == [[row_of(f"u{n}")] for n in range(count)]
+    with pytest.raises(InputError, match="line 2: 4 fields, expected 3"):  # either reading has labels
+        head("n,y,user\n" + "".join(f"{n},1,0,\n" for n in range(count + 2)))
+
+
+def test_a_sparse_first_row_without_a_header_is_no_title(tmp_path):
+    samples = read(tmp_path, "true,,,,a,,,\n" + as_text(ROWS), columns=HEADER, weight=None).samples
+    assert len(samples) == 41
+
+
+def test_unused_parquet_columns_may_be_of_any_type(tmp_path):
+    table = pyarrow.parquet.read_table(io.BytesIO(as_parquet()))
+    pyarrow.parquet.write_table(table.append_column("key", pa.array([bytes(16)] * 40, pa.uuid())), out := io.BytesIO())
+    assert_is_the_log(read(tmp_path, out.getvalue()))
+
+
+@pytest.mark.parametrize(
+    ("data", "keys", "differs"),
+    [
+        (CLEAN, {"dense": ["w", "price"]}, "data.dense"),
+        (as_text(changed("price", lambda price: 1)), {}, "samples"),
+        (CLEAN.replace(",x,", ",x/x,", 1).replace(",x/7,", ",7,", 1), {}, "samples"),
+    ],
+    ids=["other columns", "other numbers", "the same ids in other bags"],
+)
+def test_a_run_resumes_only_on_the_same_samples(tmp_path, data, keys, differs):
+    def claim(data, **keys):
+        (tmp_path / "log").write_text(data)
+        job = Job(data=Data(source="files", path=tmp_path / "log", **MAPPING | keys))
+        run_folder.claim(tmp_path, run_folder.identity(job, load_dataset(job.data), "train"))
+
+    claim(CLEAN)
+    claim(as_text(separator="\t"))
+    with pytest.raises(ConfigError, match=f"another job, whose {differs} is"):
+        claim(data, **keys)
+
+
 def test_a_pipe_is_refused(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     with pytest.raises(InputError, match="is a pipe"):
@@ -271,7 +330,7 @@ def test_a_pipe_is_refused(tmp_path):
     [
         ("1.234", [1.234, 1234, 1.234, numbers.AMBIGUOUS]),
         ("1,234", [1234, 1.234, numbers.AMBIGUOUS, numbers.AMBIGUOUS]),
-        ("0,125", [numbers.NOT_A_NUMBER, 0.125, 0.125, 0.125]),
+        ("0,125", [numbers.NOT_A_NUMBER, 0.125, numbers.AMBIGUOUS, 0.125]),
         ("\N{MINUS SIGN}1\N{NO-BREAK SPACE}234", [-1234] * 4),
         ("1_0", [numbers.NOT_A_NUMBER] * 4),
     ],

@@ -39,3 +39,12 @@ def test_what_csv_writes_comes_back_with_its_lines_wherever_a_block_ends(rows, s
         start, line = start + result.end, line + result.line_count
     assert found == [[cell.strip() for cell in row] for row in rows]
     assert found_lines == lines
+
+
+def test_one_record_is_cut_alike_when_it_is_counted_and_when_it_is_read():
+    assert records.cut_one(b'"a\tb"\t"c\nd\t"\te\n', 0, b"\t") == ([b"a\tb", b"c\nd", b"e"], 14)
+
+
+def test_stray_quotes_in_raw_rows_do_not_join_them_over_an_empty_line():
+    data = b'1\t"a\n\n0\tb"\n'
+    assert records.cut_records(data, b"\t", 2, b"", len(data), True).lines.tolist() == [0, 2]

@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 _BLOCK_BYTES = 1 << 20
 _UNPACKERS: dict[bytes, Callable[[BinaryIO], Any]] = {
     rb"\x1f\x8b": gzip.open,
-    rb"BZh[1-9]1AY&SY": bz2.open,
+    rb"BZh[1-9](1AY&SY|\x17rE8P\x90)": bz2.open,
     rb"\xfd7zXZ": lzma.open,
 }
 # By a byte-order mark, or else by the zeros in the first two characters.

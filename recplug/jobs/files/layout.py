@@ -10,7 +10,7 @@ from pathlib import Path
 from recplug.errors import InputError
 from recplug.jobs.files.cells import decode
 from recplug.jobs.files.names import find_columns, loosely
-from recplug.jobs.files.numbers import Decimal, decimal_mark, is_number
+from recplug.jobs.files.numbers import Decimal, decimal_mark, is_flag, is_number
 from recplug.jobs.files.records import MAX_COLUMNS, MAX_LINE_BYTES, cut_one
 from recplug.jobs.files.table import Wanted
 
@@ -87,7 +87,7 @@ def find_layout(path: Path, text: bytes, wanted: Wanted) -> Layout | None:
         places = find_columns(wanted.names, names, f"{path}, line {header.number}: the header")
         above = [line for line in head.lines(separator) if line.number < header.number]
         for line in above:
-            if len(line.cells) == len(names) and wanted.numeric and is_number(line.cells[places[wanted.numeric[0]]]):
+            if len(line.cells) == len(names) and wanted.numeric and _is_value(line.cells[places[wanted.numeric[0]]]):
                 raise InputError(f"{path}, line {line.number}: this row is above the header, at line {header.number}")
         written = text[header.start : header.end]
         start = header.end + len(end[0] if (end := LINE_END.match(text, header.end)) else b"")
@@ -138,25 +138,31 @@ def _fit(lines: list[_Line], width: int) -> tuple[int, int]:
 
 
 def _is_title(line: _Line, width: int) -> bool:
-    return bool(line.cells) and line.filled <= max(1, width // 2) and not any(map(is_number, line.cells))
+    return bool(line.cells) and line.filled <= max(1, width // 2) and not any(map(_is_value, line.cells))
+
+
+def _is_value(cell: str) -> bool:
+    return is_number(cell) or is_flag(cell)
 
 
 def _with_unnamed_column(layout: Layout, rows: list[list[str]]) -> Layout:
     """Rows may have one field more than there are names: a row's id before it, or nothing after a last separator."""
-    if len(rows) < 3 or 2 * sum(len(row) == layout.width + 1 for row in rows) <= len(rows):
+    if 2 * sum(len(row) == layout.width + 1 for row in rows) <= len(rows):
         return layout
     rows = [row for row in rows if len(row) == layout.width + 1]
-    ids = [row[0] for row in rows]
+    ids, label = [row[0] for row in rows], next(iter(layout.places.values()))
+    label_stays, label_moves = (all(is_flag(row[place]) for row in rows) for place in (label, label + 1))
+    distinct = len(set(ids)) == len(ids)
     # Distinct values alone prove little: they may be the first named column's, with the extra column somewhere else.
     counted = all(each.isdecimal() and len(each) < 40 for each in ids) and all(
         int(later) == int(earlier) + 1 for earlier, later in pairwise(ids)
     )
-    label_follows = next(iter(layout.places.values())) == 0 and {row[1] for row in rows} <= {"0", "1", "0.0", "1.0"}
-    leading = counted or (label_follows and len(set(ids)) == len(ids))
-    if leading and (label_follows or any(row[-1] for row in rows)):
-        places = {name: place + 1 for name, place in layout.places.items()}
-        notes = layout.notes + Counter({"unnamed first columns, taken for row ids and ignored": 1})
-        return replace(layout, width=layout.width + 1, places=places, notes=notes)
-    if not leading and not any(row[-1] for row in rows):
-        return replace(layout, width=layout.width + 1)
-    return layout
+    leading = len(rows) >= 3 and (counted or (distinct and label == 0 and label_moves))
+    trailing = not any(row[-1] for row in rows) and not (distinct and label_moves and not label_stays)
+    if leading and trailing and label_stays and not label_moves:
+        leading = False
+    if leading == trailing:
+        return layout  # which fails at the first row
+    note = "unnamed first columns, taken for row ids and ignored" if leading else "separators that end each row ignored"
+    places = {name: place + leading for name, place in layout.places.items()}
+    return replace(layout, width=layout.width + 1, places=places, notes=layout.notes + Counter({note: 1}))

@@ -14,7 +14,7 @@ def loosely(name: str) -> str:
 def find_columns(wanted: Sequence[str], names: Sequence[str], where: str) -> dict[str, int]:
     """The place of each wanted column. `where` says whose the names are, as the subject of an error."""
     loose = [loosely(name) for name in names]
-    places = {}
+    columns: dict[int, str] = {}
     for column in wanted:
         key = loosely(column)
         found = [place for place, name in enumerate(loose) if name == key]
@@ -25,5 +25,6 @@ def find_columns(wanted: Sequence[str], names: Sequence[str], where: str) -> dic
             raise InputError(f"{where} has no column named {column!r}{hint}")
         if len(found) > 1:
             raise InputError(f"{where} has {len(found)} columns named {column!r}; rename all but one")
-        places[column] = found[0]
-    return places
+        if (other := columns.setdefault(found[0], column)) != column:
+            raise InputError(f"{where} has one column for both {other!r} and {column!r}; spell them alike")
+    return {column: place for place, column in columns.items()}

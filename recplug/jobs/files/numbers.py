@@ -17,7 +17,7 @@ Decimal = Literal[".", ",", "plain", "open"]
 
 NOT_A_NUMBER, AMBIGUOUS = math.inf, -math.inf
 _WORDS = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
-_WORDS |= dict.fromkeys(("", "na", "n/a", "nan", "null", "none", "\\n", "<na>"), math.nan)
+_WORDS |= dict.fromkeys(("", "na", "n/a", "nan", "-nan", "+nan", "null", "none", "\\n", "<na>"), math.nan)
 _PLAIN = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.ASCII)
 _THOUSANDS = {
     mark: re.compile(rf"[+-]?[1-9]\d{{0,2}}([{other} ']\d{{3}})+([{mark}]\d*)?", re.ASCII)
@@ -44,11 +44,18 @@ def parse(cell: str, decimal: Decimal) -> float:
         return _WORDS[text]
     marks = decimal if decimal in _THOUSANDS else "." if decimal == "plain" and "," not in text else ".,"
     values = {_read(text, mark) for mark in marks} - {NOT_A_NUMBER}
+    if decimal == "plain" and values and _read(text, ".") == NOT_A_NUMBER:
+        return AMBIGUOUS  # a decimal comma, which puts in doubt each 1.234 that was read as a fraction
     return AMBIGUOUS if len(values) > 1 else values.pop() if values else NOT_A_NUMBER
 
 
 def is_number(cell: str) -> bool:
     return any(_read(_plain(cell), mark) != NOT_A_NUMBER for mark in ".,")
+
+
+def is_flag(cell: str) -> bool:
+    """0 or 1, in any spelling."""
+    return parse(cell, "open") in (0, 1)
 
 
 def decimal_mark(cells: Iterable[str], separator: str) -> Decimal:

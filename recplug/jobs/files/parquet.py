@@ -25,11 +25,12 @@ class ParquetFile:
     def __init__(self, path: Path, file: BinaryIO, wanted: Wanted) -> None:
         self._path, self._decimal = path, wanted.decimal
         self._file = pyarrow.parquet.ParquetFile(file, buffer_size=_BUFFER_BYTES, pre_buffer=False)
-        names, footer = self._file.schema_arrow.names, self._file.metadata
+        schema, footer = self._file.schema_arrow, self._file.metadata
+        names = schema.names
         self._names = {name: names[place] for name, place in find_columns(wanted.names, names, str(path)).items()}
         self._groups = np.cumsum([0, *(footer.row_group(group).num_rows for group in range(footer.num_row_groups))])
         self.outline = Outline(list(range(0, max(footer.num_rows, 1), _PART_ROWS)), 1, Counter())
-        self._no_rows = pa.RecordBatch.from_pylist([], self._file.schema_arrow)
+        self._no_rows = pa.record_batch({name: pa.nulls(0, schema.field(name).type) for name in self._names.values()})
         self._held, self._held_from, self._group = self._no_rows, 0, -1
         self._batches: Iterator[pa.RecordBatch] = iter(())
 
@@ -48,7 +49,7 @@ class ParquetFile:
     def _from(self, start: int) -> pa.RecordBatch:
         group = int(np.searchsorted(self._groups, start, "right")) - 1
         if group != self._group or start < self._held_from:
-            columns = list(dict.fromkeys(self._names.values()))
+            columns = list(self._names.values())
             self._batches = self._file.iter_batches(_BLOCK_ROWS, [group], columns, use_threads=False)
             self._held, self._held_from, self._group = self._no_rows, int(self._groups[group]), group
         while start >= self._held_from + len(self._held):

@@ -49,7 +49,7 @@ def cut_records(data: bytes, separator: bytes, width: int, header: bytes, stop: 
 
 def cut_one(data: bytes, start: int, separator: bytes) -> tuple[list[bytes], int]:
     """The cells of the record at `start`, and where it ends. One that is broken or too wide has no cells."""
-    arguments = _view(data), start, _view(separator), _quoting(separator), True
+    arguments = _view(data), start, _view(separator), _quoting(separator), True, 0
     status, width, _, _, _ = _record(*arguments, np.empty((0, 2), np.int32))
     if status != DONE or width > MAX_COLUMNS:
         return [], start
@@ -93,7 +93,7 @@ def _line_end(data: np.ndarray, position: int) -> int:
 
 @_kernel
 def _are_whole_rows(data: np.ndarray, position: int, width: int) -> bool:
-    """Whether the two lines from here each have the tabs of a whole row."""
+    """Whether the next two lines that are not empty each have the tabs of a whole row."""
     for _ in range(2):
         tabs = 0
         while position < len(data) and not _line_end(data, position):
@@ -101,7 +101,8 @@ def _are_whole_rows(data: np.ndarray, position: int, width: int) -> bool:
             position += 1
         if tabs != width - 1:
             return False
-        position += _line_end(data, position) if position < len(data) else 0
+        while position < len(data) and _line_end(data, position):
+            position += 1
     return True
 
 
@@ -130,9 +131,12 @@ def _closing_quote(data: np.ndarray, opening: int, separator: np.ndarray, final:
 
 @_kernel
 def _record(
-    data: np.ndarray, start: int, separator: np.ndarray, quoting: int, final: bool, bounds: np.ndarray
+    data: np.ndarray, start: int, separator: np.ndarray, quoting: int, final: bool, width: int, bounds: np.ndarray
 ) -> tuple[int, int, int, int, int]:
-    """Fills `bounds`. Gives the status, the cells, the record's end without and with its line end, and its lines."""
+    """Fills `bounds`. Gives the status, the cells, the record's end without and with its line end, and its lines.
+
+    `width` is that of the table, or 0 if it is not known.
+    """
     size, mark = np.uint64(len(data)), separator[0]
     one = np.uint64(1)  # unsigned positions spare each read the check for a negative index
     position, fields, lines = np.uint64(start), 0, 1
@@ -143,9 +147,7 @@ def _record(
         closing, end, breaks = _NOT_QUOTED, 0, 0
         if quoting != NEVER_QUOTES and position < size and data[position] == _QUOTE:
             closing, end, breaks = _closing_quote(data, np.int64(position), separator, final)
-            if quoting == MAY_QUOTE and (
-                closing == _NOT_CLOSED or (breaks and _are_whole_rows(data, start, len(bounds)))
-            ):
+            if quoting == MAY_QUOTE and (closing == _NOT_CLOSED or (breaks and _are_whole_rows(data, start, width))):
                 closing = _NOT_QUOTED
             if closing in (_UNKNOWN, _NOT_CLOSED):
                 return NEEDS_MORE if closing == _UNKNOWN else OPEN_QUOTE, fields, 0, 0, 0
@@ -198,12 +200,12 @@ def _cut(
     lines: np.ndarray,
 ) -> tuple[int, int, int, int, int, int, int, int]:
     count = position = line = fields = empty = headers = multiline = 0
-    status = DONE
+    status, width = DONE, bounds.shape[1]
     while position < min(stop, len(data)):
         # Files that were joined end to end each bring their byte-order mark.
         marked = position + 2 < len(data) and data[position] == 0xEF and data[position + 1] == 0xBB
         first = position + 3 if marked and data[position + 2] == 0xBF else position
-        status, fields, end, after, spanned = _record(data, first, separator, quoting, final, bounds[count])
+        status, fields, end, after, spanned = _record(data, first, separator, quoting, final, width, bounds[count])
         if status in (DONE, NEEDS_MORE) and (end if status == DONE else len(data) - 2) - position > max_bytes:
             status = TOO_LONG
         if status != DONE:
@@ -212,7 +214,7 @@ def _cut(
             empty += 1
         elif end - first == len(header) and _matches(data, first, header):
             headers += 1
-        elif fields != bounds.shape[1]:
+        elif fields != width:
             status = WRONG_WIDTH
             break
         else:

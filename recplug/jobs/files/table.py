@@ -56,7 +56,7 @@ class Rows:
         cells = self.cells[column]
         if pa.types.is_string(cells.type):
             values = parse_column(cells, self.decimal)
-            self.require(values != AMBIGUOUS, column, "a number with one reading; set data.decimal to '.' or ','")
+            self.require(values != AMBIGUOUS, column, "a clear decimal mark; set data.decimal to '.' or ','")
         else:
             try:
                 values = to_floats(cells)

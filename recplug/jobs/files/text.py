@@ -16,6 +16,7 @@ from recplug.jobs.files.layout import EMPTY_LINES, LINE_END, TOO_LONG, Layout, f
 from recplug.jobs.files.table import Outline, Rows, Wanted
 
 _BLOCK_BYTES = 1 << 21
+_BLOCK_ROWS = 1 << 13
 _PART_BYTES = 1 << 25
 _HEAD_BYTES = 1 << 16
 _GUESSES = 100
@@ -26,7 +27,11 @@ class TextFile:
         self._path = path
         self._contents = Contents(file)
         nothing = Layout(b",", 1, dict.fromkeys(wanted.names, 0), b"", 0, 1, "plain", Counter())
-        self._layout = layout = find_layout(path, self._lines(0, 1), wanted) or nothing
+        head = self._lines(0, 1)
+        self._layout = layout = find_layout(path, head, wanted) or nothing
+        # A rank parses whole blocks, so one of short rows should not hold many times its share of a window.
+        line_bytes = len(head) // (len(LINE_END.findall(head)) + 1) + 1
+        self._block_bytes = min(_BLOCK_BYTES, _BLOCK_ROWS * line_bytes)
         cuts = range(layout.start, max(self._contents.estimated_size(), layout.start + 1), _PART_BYTES)
         self.outline = Outline(list(cuts), layout.first_line, layout.notes)
 
@@ -39,7 +44,7 @@ class TextFile:
         return position
 
     def read(self, start: int, stop: int, line: int) -> Rows:
-        size = _BLOCK_BYTES
+        size = self._block_bytes
         while True:
             data = self._bytes(start, size, line)
             found = self._cut(data, stop - start, final=len(data) < size)
@@ -47,7 +52,7 @@ class TextFile:
                 break
             size *= 2
         if found.status not in (records.DONE, records.NEEDS_MORE):
-            raise InputError(f"{self._path}, line {line + found.line_count}: {self._cause(found)}")
+            raise InputError(f"{self._path}, line {line + found.line_count}: {self._cause(found, data)}")
         notes = Counter({EMPTY_LINES: found.empty, "repeated headers skipped": found.headers})
         notes["rows with a line break inside quotes"] = found.multiline
         cells = self._columns(data, found.bounds)
@@ -57,16 +62,25 @@ class TextFile:
     def _cut(self, data: bytes, stop: int, final: bool) -> records.Records:
         return records.cut_records(data, self._layout.separator, self._layout.width, self._layout.header, stop, final)
 
-    def _cause(self, found: records.Records) -> str:
+    def _cause(self, found: records.Records, data: bytes) -> str:
+        layout = self._layout
         if found.status == records.WRONG_WIDTH:
-            fix = "" if self._layout.header or found.fields < self._layout.width else "; check data.columns"
-            return f"{found.fields} fields, expected {self._layout.width}{fix}"
-        if found.status == records.OPEN_QUOTE:
-            return f"field {found.fields + 1} has no closing quote"
-        return f"{TOO_LONG}, or it has no closing quote"
+            cause = f"{found.fields} fields, expected {layout.width}"
+        elif found.status == records.OPEN_QUOTE:
+            cause = f"field {found.fields + 1} has no closing quote"
+        else:
+            cause = f"{TOO_LONG}, or it has no closing quote"
+        if b'\\"' in LINE_END.split(data[found.end :], 1)[0]:
+            return f'{cause}; a quote inside quotes has to be doubled, and not written as \\"'
+        if found.status == records.WRONG_WIDTH and found.fields > layout.width:
+            if not layout.header:
+                return f"{cause}; check data.columns"
+            if not len(found.bounds) and found.fields == layout.width + 1:
+                return f"{cause}; if each row has one more than the header, give that column a name"
+        return cause
 
     def _columns(self, data: bytes, bounds: np.ndarray) -> dict[str, pa.Array]:
-        places = np.unique(list(self._layout.places.values()))
+        places = np.array(sorted(self._layout.places.values()))
         text, offsets = records.gather_columns(data, bounds, places)
         filled = np.packbits(offsets[:, 1:] > offsets[:, :-1], axis=1, bitorder="little")
         plain = data.isascii()
