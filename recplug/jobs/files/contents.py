@@ -2,16 +2,18 @@
 
 import bz2
 import codecs
-import gzip
 import lzma
 import re
-import zlib
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any, BinaryIO
 
+from isal import igzip, isal_zlib
+
 _BLOCK_BYTES = 1 << 20
+_SAMPLE_BYTES = 1 << 22
 _UNPACKERS: dict[bytes, Callable[[BinaryIO], Any]] = {
-    rb"\x1f\x8b": gzip.open,
+    rb"\x1f\x8b": igzip.open,  # over twice as fast as the gzip module
     rb"BZh[1-9](1AY&SY|\x17rE8P\x90)": bz2.open,
     rb"\xfd7zXZ": lzma.open,
 }
@@ -22,7 +24,7 @@ _ENCODINGS = {
     rb"[\t-~]\0[\t-~]\0": "utf-16-le",
     rb"\0[\t-~]\0[\t-~]": "utf-16-be",
 }
-READ_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError, UnicodeError)
+READ_ERRORS: tuple[type[Exception], ...] = (OSError, EOFError, isal_zlib.error, lzma.LZMAError, UnicodeError)
 
 
 class Contents:
@@ -54,9 +56,17 @@ class Contents:
             self._held += block
 
     def estimated_size(self) -> int:
-        """From how much the bytes that were read so far have grown."""
-        grown = self._held_from + len(self._held)
-        return self._file_bytes * grown // self._file.tell() if grown else self._file_bytes
+        """From how much the first bytes grow. It errs high: one rank alone would check all that lies past it."""
+        if not self._unpack and not self._encoding:
+            return self._file_bytes
+        self._rewind()
+        grown = 0
+        with suppress(StopIteration, *READ_ERRORS):  # whoever reads up to a fault reports it, with its line
+            while self._file.tell() <= _SAMPLE_BYTES and grown < 16 * _SAMPLE_BYTES:
+                grown += len(next(self._blocks))
+        size = int(1.25 * self._file_bytes * grown / max(self._file.tell(), 1))
+        self._rewind()
+        return size
 
     def _from_the_start(self) -> BinaryIO:
         self._file.seek(0)

@@ -79,7 +79,8 @@ class Outline:
 class TableFile(Protocol):
     """A position is whatever the format seeks by. Reading forward is cheap, and reading backward may not be."""
 
-    outline: Outline
+    @property
+    def outline(self) -> Outline: ...
 
     def row_near(self, position: int) -> int:
         """A good guess at the position of the first row from here on."""
