@@ -15,7 +15,7 @@ JobFile = Annotated[
     ),
 ]
 DataPath = Annotated[
-    Path | None, typer.Option(metavar="PATH", help="The file or folder to read, in place of data.path.")
+    Path | None, typer.Option(metavar="PATH", help="The file, glob or folder to read, in place of data.path.")
 ]
 ShardingFile = Annotated[
     Path | None,

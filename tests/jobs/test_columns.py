@@ -244,6 +244,7 @@ BROKEN = {
     "log, line 42: the row is longer than 8,388,608 bytes": CLEAN + "x" * (records.MAX_LINE_BYTES + 1) + "\n" + CLEAN,
     "log, line 1: the row is longer than 8,388,608 bytes": "x," * records.MAX_LINE_BYTES,
     "the file is damaged or cut short": gzip.compress(CLEAN.encode())[:-20],
+    "log: the file is damaged or cut short": gzip.compress(b"")[:10] + b"\xff" * 50,
     "the file is damaged or cut short: Parquet magic bytes": as_parquet()[:-20],
     'line 3: 9 fields, expected 8; a quote inside quotes has to be doubled, and not written as \\"': CLEAN.replace(
         "a, b; c", 'a \\"b\\" c, d'

@@ -6,7 +6,7 @@ import lzma
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
 
 from isal import igzip, isal_zlib
 
@@ -24,7 +24,8 @@ _ENCODINGS = {
     rb"[\t-~]\0[\t-~]\0": "utf-16-le",
     rb"\0[\t-~]\0[\t-~]": "utf-16-be",
 }
-READ_ERRORS: tuple[type[Exception], ...] = (OSError, EOFError, isal_zlib.error, lzma.LZMAError, UnicodeError)
+_GzipError = cast(type[Exception], isal_zlib.error)  # its stub has it for an instance
+READ_ERRORS = (OSError, EOFError, _GzipError, lzma.LZMAError, UnicodeError)
 
 
 class Contents:
