@@ -18,6 +18,7 @@ from recplug.checkpoint import folder as disk
 from recplug.checkpoint.contents import Contents
 from recplug.checkpoint.dense import to_own_device
 from recplug.checkpoint.fused import regroupings
+from recplug.checkpoint.hooks import run_load_hooks
 from recplug.checkpoint.pieces import in_small_pieces
 from recplug.checkpoint.planners import Reader, Writer
 from recplug.checkpoint.ranks import Ranks
@@ -68,7 +69,7 @@ def load_checkpoint(
     """Loads a checkpoint into a model under any plan, a stock TorchRec one, or an unsharded one. Returns its `extra`.
 
     Every rank of a sharded model has to call it. A checkpoint that is damaged, or does not fit, raises InputError
-    before anything changes.
+    before anything changes. Only a module's own load hook can refuse it later.
     """
     folder, ranks = Path(folder), Ranks(model)
     contents = ranks.each(lambda: Contents.of(model, None if weights_only else optimizer, with_fused=not weights_only))
@@ -91,6 +92,7 @@ def load_checkpoint(
     }
     tensors = contents.tensors() | {name: regrouping.saved for name, regrouping in regrouped.items()}
     ranks.transfer(dcp.load, storage_reader=dcp.FileSystemReader(data), planner=Reader(tensors))
+    ranks.each(lambda: run_load_hooks(contents.module, contents.state_dict, folder))
     for regrouping in regrouped.values():
         regrouping.apply()
     for key, saved in saved_tables.items():

@@ -17,7 +17,9 @@ from recplug.errors import InputError
 
 @dataclass(frozen=True)
 class Contents:
-    weights: dict[str, Pieces]  # by their key in the state dict
+    module: nn.Module
+    state_dict: dict[str, Any]
+    weights: dict[str, Pieces]  # they alias the state dict, and have its keys
     tables: dict[str, FusedTable]  # those of which this rank has a part
     dense: DenseState | None
 
@@ -28,7 +30,8 @@ class Contents:
         weights = {key: Pieces.of(key, tensor) for key, tensor in state.items()}
         sharded = {key for key, tensor in state.items() if isinstance(tensor, ShardedTensor)}
         tables = dict(fused_tables(module)) if with_fused else {}
-        return cls(weights, tables, None if optimizer is None else DenseState(module, optimizer, sharded))
+        dense = None if optimizer is None else DenseState(module, optimizer, sharded)
+        return cls(module, state, weights, tables, dense)
 
     def tensors(self) -> dict[str, Pieces]:
         state = {name: pieces for table in self.tables.values() for name, pieces in table.state.items()}
