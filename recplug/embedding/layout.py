@@ -80,8 +80,7 @@ class Layout:
 
     def outgoing(self, rank: int) -> list[Link]:
         """The links that serve this rank's batch, by peer."""
-        owners = (rank if slot.shard.rank is None else slot.shard.rank for slot in self.slots)
-        return sorted(Link(owner, index) for index, owner in enumerate(owners))
+        return sorted(Link(slot.shard.owner(rank), index) for index, slot in enumerate(self.slots))
 
     def incoming(self, rank: int) -> list[Link]:
         """The links to the slots that this rank owns, by peer."""

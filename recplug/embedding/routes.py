@@ -45,7 +45,7 @@ def build_routes(layout: Layout, rank: int, places: Mapping[int, Place], relay_m
         return teams[slots[link.slot].output, slots[link.slot].shard.column]
 
     def owner(slot: int) -> int:
-        return rank if (holder := slots[slot].shard.rank) is None else holder
+        return slots[slot].shard.owner(rank)
 
     def relay(link: Link, asker: int) -> int:
         return team(link)[asker % len(team(link))]

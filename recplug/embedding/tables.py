@@ -31,6 +31,10 @@ class Shard:
     column: int
     width: int
 
+    def owner(self, asker: int) -> int:
+        """The rank that looks it up for the asker's batch."""
+        return asker if self.rank is None else self.rank
+
 
 @dataclass(frozen=True)
 class Table:
@@ -54,7 +58,7 @@ class Table:
     tbe_key: str  # on a rank, the shards with equal keys share a TBE
 
     def shards_on(self, rank: int) -> list[Shard]:
-        return [shard for shard in self.shards if shard.rank in (rank, None)]
+        return [shard for shard in self.shards if shard.owner(rank) == rank]
 
     def rows_on(self, rank: int) -> int:
         return sum(shard.rows for shard in self.shards_on(rank))
