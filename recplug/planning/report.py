@@ -20,6 +20,8 @@ from recplug.planning.planner import plan_for
 from recplug.planning.traffic import wire_bytes
 from recplug.planning.world import ranks_for
 
+_ON_EVERY_RANK = ("row_wise", "data_parallel")  # the shardings that leave no choice of ranks
+
 
 @dataclass(frozen=True)
 class PlannedTable:
@@ -59,7 +61,7 @@ class PlanReport:
             entry = {"sharding": sharding} | self.config.table(name).model_dump(mode="json", exclude_defaults=True)
             if sharding == "table_wise":
                 entry["rank"] = each.ranks[0]
-            elif sharding not in ("row_wise", "data_parallel"):
+            elif sharding not in _ON_EVERY_RANK:
                 entry["ranks"] = each.ranks
             if sharding != "data_parallel" and each.compute_kernel != "fused":
                 entry["compute_kernel"] = each.compute_kernel
@@ -80,7 +82,7 @@ def report_plan(model: nn.Module, config: ShardingConfig, samples: Ints, device_
         for name, table in resolved.tables.items():
             memory = stored_by_rank(module.load(name, config), (table.rows, table.dim), placements[name], len(samples))
             entry = config.table(name)
-            whole = entry.placed_ranks or entry.sharding in ("row_wise", "data_parallel")
+            whole = entry.placed_ranks or entry.sharding in _ON_EVERY_RANK
             placed_by = "config" if whole else "both" if entry.sharding else "planner"
             kernel, index_type = placements[name].compute_kernel, resolved.index_types[name]
             planned.append(PlannedTable(table, kernel, index_type, placed_by, memory, sent[name]))
