@@ -13,7 +13,7 @@ from torch import nn
 from torch.distributed._shard.sharded_tensor import ShardedTensor
 from torchrec.optim.fused import FusedOptimizerModule
 
-from recplug.checkpoint.pieces import Pieces
+from recplug.checkpoint.pieces import Local, Pieces
 from recplug.errors import ConfigError
 from recplug.upstream import dtype_of, shape_of
 
@@ -58,8 +58,10 @@ def _entry(key: str, name: str, state: Any, weight: Any, bounds: list[int]) -> t
         found = [([0, 0], len(weight), state)]
     if any(rows.shape != (count,) for _, count, rows in found):
         raise ConfigError(f"{entry} is neither for each weight nor for each row, and a checkpoint cannot hold it")
-    local = {(row, bounds.index(column)): rows.detach()[:, None] for (row, column), count, rows in found if count}
-    return entry + _PER_ROW, Pieces((shape_of(weight)[0], len(bounds) - 1), dtype_of(state), dict(local.items()))
+    local: Local = {
+        (row, bounds.index(column)): rows.detach()[:, None] for (row, column), count, rows in found if count
+    }
+    return entry + _PER_ROW, Pieces((shape_of(weight)[0], len(bounds) - 1), dtype_of(state), local)
 
 
 class Regrouping:
@@ -74,8 +76,8 @@ class Regrouping:
         overlaps = np.minimum(new[1:, None], old[None, 1:]) - np.maximum(new[:-1, None], old[None, :-1])
         self._shares = torch.from_numpy(overlaps.clip(min=0) / np.diff(new)[:, None])
         self._live = live
-        local = {(row, 0): piece.new_empty(len(piece), len(old) - 1) for (row, _), piece in live.local.items()}
-        self.saved = Pieces((live.shape[0], len(old) - 1), live.dtype, dict(local.items()))
+        local: Local = {(row, 0): piece.new_empty(len(piece), len(old) - 1) for (row, _), piece in live.local.items()}
+        self.saved = Pieces((live.shape[0], len(old) - 1), live.dtype, local)
 
     def apply(self) -> None:
         for (row, block), piece in self._live.local.items():

@@ -16,12 +16,14 @@ from recplug.upstream import dtype_of, shape_of
 # A load reads each saved piece that it touches as a whole, so no piece is larger than this.
 PIECE_BYTES = 1 << 26
 
+Local = dict[tuple[int, ...], torch.Tensor]  # a rank's pieces, by offsets
+
 
 @dataclass(frozen=True)
 class Pieces:
     shape: tuple[int, ...]
     dtype: torch.dtype
-    local: dict[tuple[int, ...], torch.Tensor]  # by offsets
+    local: Local
 
     @classmethod
     def of(cls, name: str, tensor: Any) -> "Pieces":
