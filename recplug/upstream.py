@@ -1,4 +1,7 @@
-"""Every private attribute of TorchRec and FBGEMM that recplug touches. tests/test_upstream.py checks them."""
+"""The private attributes of TorchRec and FBGEMM that recplug touches, apart from what a subclass inherits.
+
+tests/test_upstream.py checks them.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -56,6 +59,15 @@ def mark_stepped_in_backward(parameter: Any, optimizer: torch.optim.Optimizer) -
     parameter._in_backward_optimizers = [optimizer]
 
 
+def is_fused(parameter: Any) -> bool:
+    return hasattr(parameter, "_in_backward_optimizers")
+
+
+def copy_in_backward_marks(source: Any, parameter: Any) -> None:
+    if is_fused(source):
+        parameter._in_backward_optimizers = source._in_backward_optimizers
+
+
 def tbe_storage(tbe: Any, device: torch.device) -> nn.Parameter:
     """The flat tensor in which a fused TBE keeps its tables."""
     return tbe.weights_host if device.type == "cpu" else tbe.weights_dev
@@ -64,11 +76,6 @@ def tbe_storage(tbe: Any, device: torch.device) -> nn.Parameter:
 def is_aggregated(computation: Any) -> bool:
     """Whether a metric's state is over all ranks already, by `sync` or in TorchRec's CPU-offloaded metric module."""
     return bool(computation._is_synced or not computation._to_sync)
-
-
-def copy_in_backward_marks(source: Any, parameter: Any) -> None:
-    if is_fused(source):
-        parameter._in_backward_optimizers = source._in_backward_optimizers
 
 
 def map_state_entry(sharded: Any, table: str, change: Callable[[ShardedTensor], ShardedTensor]) -> None:
@@ -124,7 +131,3 @@ class PlacedSharding(CwPooledEmbeddingSharding):
 
 def wrapped_optimizer(wrapper: Any) -> torch.optim.Optimizer:
     return wrapper._optimizer
-
-
-def is_fused(parameter: Any) -> bool:
-    return hasattr(parameter, "_in_backward_optimizers")
