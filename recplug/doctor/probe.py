@@ -17,6 +17,8 @@ _IMPORTS = (
     "torchrec.metrics.metric_module",
     "recplug.planning.shard",
     "recplug.jobs.loop",
+    "recplug.jobs.data.sources",
+    "recplug.jobs.compare.results",
 )
 
 
