@@ -92,6 +92,10 @@ def _what_is_wrong(problem: Mapping[str, Any]) -> str:
         return f"expected a block of keys, not {quote(value)}{fix}"
     if kind in ("tuple_type", "list_type"):
         return f"expected a list in square brackets, not {quote(value)}"
+    if kind == "path_type" and value is not None:
+        return f"expected one path, not {quote(value)}; a folder or a glob names several files"
+    if kind == "string_too_short":
+        return "is empty; put a value such as | or > in quotes"
     if value is None:
         return "has no value; give one, or remove the key"
     should = problem["msg"].replace("Input should", "should").partition(", unable to")[0]

@@ -117,9 +117,7 @@ SAME = {
     "True as a label": as_text(changed("clicked", bool)),
     "exponents": as_text(changed("price", lambda price: price and f"{price:.6E}")),
     "thousands": as_text(changed("price", lambda price: price and f"{price:,}")),
-    "decimal commas": as_text(changed("price", lambda price: price and f"{price:_}"), ";")
-    .replace(".", ",")
-    .replace("_", "."),
+    "t as a label": as_text(changed("clicked", lambda clicked: "ft"[clicked])),
     "Parquet": as_parquet(),
     "Parquet of other types": as_parquet(
         clicked=pa.bool_(),
@@ -143,7 +141,12 @@ ANNOUNCED = {
     "empty lines skipped: 5": "".join(["\n", *LINES[:9], " \n", ",,,\n", *LINES[9:], "\n,,,,,,,\n"]),
     "repeated headers skipped: 1": "".join([*LINES[:20], "\ufeff", LINES[0], *LINES[20:]]),
     "rows with a line break inside quotes: 40": as_text(changed("remark", lambda _: "\n1,1,1,1,1,1,1,1" * 3)),
-    "dense cells such as NA or NaN, read as empty: 6": as_text(changed("price", lambda price: price or "NA")),
+    "cells such as NA or NaN, read as empty: 6": as_text(changed("price", lambda price: price or "NA")),
+    "files taken to have a decimal comma: 1": as_text(changed("price", lambda price: price and f"{price:_}"), ";")
+    .replace(".", ",")
+    .replace("_", "."),
+    "lines above the table skipped: 1": f"-- SELECT day, {', '.join(HEADER)}, hour FROM clicks\n{CLEAN}",
+    "lines above the table skipped: 3": f"Übersicht\nof\nclicks\n{CLEAN}".encode("utf-16-le"),
     "separators that end each row ignored: 1": as_text([HEADER, *([*row, ""] for row in ROWS)]),
     "unnamed first columns, taken for row ids and ignored: 1": as_text(
         [HEADER, *([n, *row] for n, row in enumerate(ROWS))]
@@ -252,6 +255,10 @@ BROKEN = {
     "line 2: 9 fields, expected 8; if each row has one more than the header, give that column a name": as_text(
         [HEADER[::-1], *([7 * n, *row[::-1]] for n, row in enumerate(ROWS))]
     ),
+    "line 2: 9 fields, expected 8; if each": as_text(
+        [["id", *HEADER[:-1]], *([n, row[0], *row[:-1]] for n, row in enumerate(ROWS))]
+    ),
+    "line 1: spaces align the columns": "  ".join(HEADER) + "\n" + "  ".join("1" * 8),
     "is not text or Parquet": b"PK\x03\x04" + CLEAN.encode(),
     "log, row 1: user_id is '1.1805916207174113e+21', which has lost digits": as_parquet(user_id=pa.float64()),
     "log: column 'seconds' holds timestamp": as_parquet(seconds=pa.timestamp("ms")),
@@ -269,6 +276,37 @@ def test_bags_and_single_ids_are_not_mixed_up(tmp_path):
         read(tmp_path, CLEAN, multi_hot=["tags"])
     with pytest.raises(InputError, match=r"'tags' holds lists; move it to data\.multi_hot"):
         read(tmp_path, as_parquet(), ids=["tags"], multi_hot={})
+
+
+def test_a_copy_of_a_file_is_announced(tmp_path):
+    (tmp_path / "a.csv").write_text(CLEAN)
+    (tmp_path / "a.parquet").write_bytes(as_parquet())
+    note = f"{tmp_path}/a.parquet: files that repeat an earlier file's samples, read again: 1"
+    assert load("files", tmp_path, **MAPPING).notes == (note,)
+
+
+def test_a_wrong_separator_is_named(tmp_path):
+    note = "bags of tags that have '|' but not their separator '\\t', read as one id: 20"
+    data = as_text(changed("tags", lambda tags: tags.replace("/", "|")))
+    assert read(tmp_path, data, multi_hot={"tags": {"separator": "TAB"}}).notes == (f"{tmp_path / 'log'}: {note}",)
+    with pytest.raises(InputError, match=r"parted by data\.separator ';'"):
+        read(tmp_path, CLEAN, separator="semicolon")
+
+
+def test_a_bags_separator_is_not_taken_for_the_files(tmp_path):
+    (tmp_path / "log").write_text("0,a|b|c\n1,a|b|c\n" * 5)
+    keys = {"label": "y", "multi_hot": {"tags": {"separator": "|"}}, "columns": ["y", "tags"]}
+    assert load("files", tmp_path / "log", **keys).in_memory().samples.sparse["tags"].lengths.tolist() == [3] * 10
+
+
+def test_a_path_that_names_no_user_is_only_missing():
+    with pytest.raises(InputError, match="cannot read ~no-such-user/logs: No such file"):
+        load("files", "~no-such-user/logs", **MAPPING)
+
+
+def test_too_many_synthetic_samples_are_refused():
+    with pytest.raises(ConfigError, match="memory cannot hold so many"):
+        load("synthetic", samples=10**15)
 
 
 def test_one_column_is_not_taken_for_two(tmp_path):
@@ -343,6 +381,8 @@ def test_a_number_is_read_by_its_files_decimal_mark(cell, by_mark):
 @pytest.mark.parametrize(
     ("override", "message"),
     [
+        ("data.separator=''", "is empty; put a value such as | or > in quotes"),
+        ("data={source: criteo, path: [a, b]}", "a folder or a glob names several files"),
         ("data.label=", "needs a `label` column"),
         ("data.ids=[]", "at least one under `ids` or `multi_hot`"),
         ("data.ids=[a, a]", "'a' is listed twice"),

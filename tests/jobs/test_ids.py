@@ -1,5 +1,6 @@
 """Ids and bags, as other programs write them."""
 
+import json
 from decimal import Decimal
 from pathlib import Path
 
@@ -35,7 +36,9 @@ def test_an_id_that_was_written_as_a_float(cell, decimal, expected):
     assert single_ids(rows([cell, None, "a.b"], decimal), "c", False).to_pylist() == [expected, None, "a.b"]
 
 
-@pytest.mark.parametrize("cell", ["1E+11", "1,23457E+11", "1.23457e+06", "1e+16", "1.2345678901234567E18"])
+@pytest.mark.parametrize(
+    "cell", ["1E+11", "1,23457E+11", "1.23457e+06", "1e+16", "1.23e+07", "9007199254740992.0", "1.2345678901234567E18"]
+)
 def test_an_id_that_may_be_rounded_is_refused_unless_verbatim(cell):
     with pytest.raises(InputError, match=r"line 2: .* has lost digits .* set data\.verbatim"):
         single_ids(rows(["1", cell], "open"), "c", False)
@@ -60,6 +63,10 @@ def test_whole_decimals_are_integers(scale):
         ('{a,"b c"}', ["a", "b c"]),
         (str(("a",)), ["a"]),
         ("[ ]", []),
+        ("[1. 2.]", ["1", "2"]),
+        ("[np.int64(1), np.str_('a')]", ["1", "a"]),
+        ("[1, null, nullable, None]", ["1", "nullable"]),
+        (json.dumps(["café", "\N{GRINNING FACE}"]), ["café", "\N{GRINNING FACE}"]),
         ("{}", []),
         ("\\N", []),
     ],
@@ -70,13 +77,19 @@ def test_a_printed_list_is_a_bag(cell, ids, separator):
 
 
 def test_brackets_and_spaces_may_belong_to_an_id():
-    assert bags_of_ids(rows(["[New York, Rome]"]), "c", ",", False)[0].to_pylist() == ["New York", "Rome"]
+    assert bags_of_ids(rows(["[New York, Up (2009)]"]), "c", ",", False)[0].to_pylist() == ["New York", "Up (2009)"]
+    assert bags_of_ids(rows(["[a],[b]"]), "c", ",", True)[0].to_pylist() == ["[a]", "[b]"]
     assert bags_of_ids(rows(["(none)", "[a]|[b]"]), "c", "|", False)[0].to_pylist() == ["(none)", "[a]", "[b]"]
 
 
 @pytest.mark.parametrize(
     ("cell", "separator", "message"),
-    [(str(np.arange(2000)), ",", "NumPy has shortened"), ("['a', 'b']", "|", "for lists, set its `separator` to ','")],
+    [
+        (str(np.arange(2000)), ",", "shortened with"),
+        ("tensor([1, 2])", ",", "a flat list"),
+        ("[[1], [2]]", ",", "a flat list"),
+        ("['a', 'b']", "|", "for lists, set its `separator` to ','"),
+    ],
 )
 def test_a_list_that_cannot_be_read_is_refused(cell, separator, message):
     with pytest.raises(InputError, match=message):

@@ -41,7 +41,8 @@ def test_a_loop_of_links_ends(tmp_path):
     assert found(tmp_path) == [["day/a.csv"], ["day/up"]]
 
 
-def test_a_file_beside_its_packed_copy_is_refused(tmp_path):
-    make(tmp_path, "a.csv", "a.csv.gz")
-    with pytest.raises(InputError, match=r"a\.csv\.gz is beside a\.csv, so its rows would be read twice"):
-        found(tmp_path)
+@pytest.mark.parametrize(("pattern", "why"), [("v [2]", "names that start with"), ("v [2]/*", "in a glob are written")])
+def test_finding_nothing_has_a_reason(tmp_path, pattern, why):
+    make(tmp_path, "v [2]/_a.csv")
+    with pytest.raises(InputError, match=f"found no data file .*{why}"):
+        found(tmp_path, pattern)

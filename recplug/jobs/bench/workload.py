@@ -13,9 +13,9 @@ from recplug.jobs.batches import Batch, as_batch
 from recplug.jobs.config import Model
 from recplug.jobs.data.dataset import InMemory
 from recplug.jobs.data.samples import Bags, Samples
+from recplug.jobs.data.synthetic import ZIPF_EXPONENT, draw_zipf
 from recplug.jobs.tables import collection
 
-_ZIPF_EXPONENT = 1.1
 _DENSE_FEATURES = 13
 BATCHES = 4
 
@@ -66,14 +66,13 @@ def made_up(table_rows: dict[str, int], samples: int, ids: str, bag_length: int 
     for name, rows in table_rows.items():
         in_order = generator.permutation(rows)  # popular rows are not neighbours
         if ids == "zipf":
-            odds = np.arange(1, rows + 1) ** -_ZIPF_EXPONENT
-            drawn = generator.choice(in_order, samples * bag_length, p=odds / odds.sum())
+            drawn = draw_zipf(generator, in_order, samples * bag_length)
         else:
             drawn = np.resize(in_order, samples * bag_length)
         sparse[name] = Bags(drawn, None if bag_length == 1 else np.full(samples, bag_length, np.int32))
     labels = generator.integers(0, 2, samples).astype(np.float32)
     dense = generator.standard_normal((samples, _DENSE_FEATURES), np.float32)
-    description = f"ids from Zipf({_ZIPF_EXPONENT})" if ids == "zipf" else "ids without repeats"
+    description = f"ids from Zipf({ZIPF_EXPONENT})" if ids == "zipf" else "ids without repeats"
     return InMemory(Samples(labels, dense, sparse), table_rows, description)
 
 

@@ -5,15 +5,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from recplug.jobs.data.ids import as_ids
+from recplug.jobs.data.printed_lists import BETWEEN_ITEMS, find_lists, list_items
 from recplug.jobs.files.cells import all_bytes, to_mask
 from recplug.jobs.files.table import Rows
 
 MAX_BAG_IDS = 100_000
 
-# As Python, NumPy, JSON, Spark and PostgreSQL print a list.
-_LIST = r"""(?s)^[\[({]\s*(['"].*|[^\])}]*)[\])}]$"""
-_ITEM = r"""[\s,]*(?:'((?:[^'\\]|\\.)*)'|"((?:[^"\\]|\\.)*)"|([^{}]+))[\s,]*"""
-_BETWEEN_ITEMS = "\0"
+_USUAL_SEPARATORS = "|,;\t"
 
 
 def bags_of_ids(rows: Rows, column: str, separator: str | None, verbatim: bool) -> tuple[pa.Array, np.ndarray]:
@@ -22,7 +20,7 @@ def bags_of_ids(rows: Rows, column: str, separator: str | None, verbatim: bool) 
     if pa.types.is_list(cells.type):
         items, owners = cells.flatten(), pc.list_parent_indices(cells).to_numpy()
     elif pa.types.is_string(cells.type):
-        bags = _split(rows, column, separator)
+        bags = _split(rows, column, separator, verbatim)
         items, owners = pc.ascii_trim_whitespace(bags.flatten()), pc.list_parent_indices(bags).to_numpy()
     else:
         items, owners = cells, np.arange(len(cells))
@@ -35,7 +33,7 @@ def bags_of_ids(rows: Rows, column: str, separator: str | None, verbatim: bool) 
     return items.filter(filled), lengths
 
 
-def _split(rows: Rows, column: str, separator: str | None) -> pa.Array:
+def _split(rows: Rows, column: str, separator: str | None, verbatim: bool) -> pa.Array:
     cells = rows.cells[column]
     if separator is None:
         expected = "a list; to read text, give the column's `separator` under data.multi_hot"
@@ -43,28 +41,13 @@ def _split(rows: Rows, column: str, separator: str | None) -> pa.Array:
     text, separator = all_bytes(cells), separator or " "
     if b"\\N" in text:  # Hive's and PostgreSQL's null
         cells = pc.if_else(pc.equal(cells, "\\N"), None, cells)
-    if not any(bracket in text for bracket in b"[({"):
-        return pc.split_pattern(cells, separator)
-    listed = to_mask(pc.match_substring_regex(cells, _LIST))
-    if separator not in (",", " "):
-        # Here [none] may be an id, but [] and a list of several are not.
-        is_list = to_mask(pc.match_substring_regex(cells, r"""^\[(\]$|['"]|[-\d.]+[,\s])"""))
-        rows.require(~(listed & is_list), column, f"ids parted by {separator!r}; for lists, set its `separator` to ','")
-        return pc.split_pattern(cells, separator)
-    shortened = listed & to_mask(pc.match_substring_regex(cells, r"\s\.\.\.[,\s]"))
-    rows.require(~shortened, column, "a whole list, and not one that NumPy has shortened with '...'")
-    plain = pc.replace_substring(cells, separator, _BETWEEN_ITEMS)
-    return pc.split_pattern(pc.if_else(listed, _list_items(cells, separator), plain), _BETWEEN_ITEMS)
-
-
-def _list_items(cells: pa.Array, separator: str) -> pa.Array:
-    inside = pc.replace_substring_regex(cells, _LIST, r"\1")
-
-    def parted_at(ends: str) -> pa.Array:
-        return pc.replace_substring_regex(inside, _ITEM.format(ends), rf"\1\2\3{_BETWEEN_ITEMS}")
-
-    # [New York] is one id where commas part them, but [1 2] is two.
-    by_space = to_mask(pc.match_substring_regex(inside, r"^[-+.\de]+\s[-+.\de\s]*$"))
-    if separator == " ":
-        return parted_at(r",\s")
-    return pc.if_else(by_space, parted_at(r",\s"), parted_at(",")) if by_space.any() else parted_at(",")
+    if not verbatim and any(bracket in text for bracket in b"[({"):
+        listed = find_lists(rows, column, separator)
+        if listed.any():
+            plain = pc.replace_substring(cells, separator, BETWEEN_ITEMS)
+            return pc.split_pattern(pc.if_else(listed, list_items(cells, separator), plain), BETWEEN_ITEMS)
+    if separator.encode() not in text:
+        for other in filter(lambda other: other.encode() in text, _USUAL_SEPARATORS):
+            note = f"bags of {column} that have {other!r} but not their separator {separator!r}, read as one id"
+            rows.notes[note] += int(to_mask(pc.match_substring(cells, other)).sum())
+    return pc.split_pattern(cells, separator)

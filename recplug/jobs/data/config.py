@@ -4,23 +4,25 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, PositiveInt, field_validator, model_validator
+from pydantic import AfterValidator, Field, PositiveInt, field_validator, model_validator
 
 from recplug.schema import Section
 
 SAMPLE_TENSORS = ("label", "prediction", "loss", "weight")
 
-_STREAMED = ("criteo", "files")
+STREAMED = ("criteo", "files")
 _SOURCES_OF_KEY = {
     "samples": ("synthetic",),
     "positive_rating": ("ratings",),
-    **dict.fromkeys(("separator", "decimal", "verbatim"), ("ratings", *_STREAMED)),
-    **dict.fromkeys(("hash_rows", "shuffle_rows", "columns"), _STREAMED),
+    **dict.fromkeys(("separator", "decimal", "verbatim"), ("ratings", *STREAMED)),
+    **dict.fromkeys(("hash_rows", "shuffle_rows", "columns"), STREAMED),
     **dict.fromkeys(("label", "label_threshold", "weight", "dense", "ids", "multi_hot", "twa"), ("files",)),
 }
 
 TableRows = Annotated[int, Field(gt=0, lt=2**31)]
 Name = Annotated[str, Field(min_length=1)]
+_NAMED_SEPARATORS = {"\\t": "\t", "tab": "\t", "space": " ", "comma": ",", "semicolon": ";", "pipe": "|"}
+Separator = Annotated[Name, AfterValidator(lambda text: _NAMED_SEPARATORS.get(text.lower(), text))]
 
 
 class DenseColumn(Section):
@@ -37,7 +39,7 @@ class IdColumn(Section):
 
 
 class BagColumn(IdColumn):
-    separator: Name | None = None
+    separator: Separator | None = None
 
 
 class Data(Section):
@@ -49,7 +51,7 @@ class Data(Section):
     hash_rows: tuple[TableRows, ...] = (100_000,)
     shuffle_rows: PositiveInt = 250_000
     columns: tuple[str, ...] | None = Field(default=None, min_length=2)
-    separator: Name | None = None
+    separator: Separator | None = None
     decimal: Literal[".", ","] | None = None
     verbatim: bool = False
     label: Name | None = None
@@ -87,7 +89,7 @@ class Data(Section):
     def _usable_separator(cls, separator: str | None) -> str | None:
         if separator and set(separator) & set('"\r\n'):
             raise ValueError("a separator cannot hold a quote or a line break")
-        return "\t" if separator in ("\\t", "tab") else separator
+        return separator
 
     @model_validator(mode="after")
     def _keys_fit_source(self) -> Self:

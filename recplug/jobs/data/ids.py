@@ -12,6 +12,7 @@ from recplug.jobs.files.cells import all_bytes, to_mask
 from recplug.jobs.files.table import Rows, shown
 
 _ROUNDED = "has lost digits as a floating-point number; save the column as text or integers"
+_MAY_BE_ROUNDED = f"{_ROUNDED}, or set data.verbatim"
 _DEFAULT_DIGITS = 6  # to which printf, awk and spreadsheets round a number with an exponent
 
 
@@ -52,16 +53,21 @@ def as_ids(rows: Rows, column: str, ids: pa.Array, verbatim: bool, row_of: Calla
     if exponents.any():
         exact = pa.array(map(_written_out, ids.filter(exponents).to_pylist()), pa.string())
         written = pc.replace_with_mask(ids, exponents, exact)
-        refuse(pc.and_(exponents, written.is_null()), f"{_ROUNDED}, or set data.verbatim")
+        refuse(pc.and_(exponents, written.is_null()), _MAY_BE_ROUNDED)
         ids = written
-    zeros = "[.,](?:0|00|0000+)" if either_mark else r"\.0+"  # three may be thousands
+    zeros = "[.,](?:0|00|0000+)" if either_mark else r"\.0*"  # three may be thousands
+    long = pc.match_substring_regex(ids, rf"^-?\d{{16,}}{zeros}$")
+    if to_mask(long).any():
+        sizes = pc.abs(pc.replace_substring(pc.if_else(long, ids, None), ",", ".").cast(pa.float64()))
+        refuse(pc.greater_equal(sizes, 2.0**53), _MAY_BE_ROUNDED)
     return pc.replace_substring_regex(ids, rf"^(-?\d+){zeros}$", r"\1")
 
 
 def _written_out(text: str) -> str | None:
     """A number with an exponent in plain digits, unless it may have been rounded."""
     number = decimal.Decimal(text.replace(",", "."))
-    digits = len(number.as_tuple().digits)
+    digits, plain = len(number.as_tuple().digits), f"{number:f}"
     # Java's 1.2345678E7 and R's 1e+05 are as short as they can be and stay exact. A spreadsheet's 1E+11 may be rounded.
-    exact = digits > number.adjusted() or "+" not in text or ("e" in text and digits < _DEFAULT_DIGITS)
-    return f"{number:f}" if exact and abs(number) < 2**53 else None
+    shortened = "e" in text and digits < _DEFAULT_DIGITS and len(text) < len(plain)
+    exact = digits > number.adjusted() or "+" not in text or shortened
+    return plain if exact and abs(number) < 2**53 else None

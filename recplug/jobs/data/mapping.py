@@ -52,10 +52,7 @@ class Mapping:
         dense = np.zeros((max(len(self._config.dense), 1), len(rows)), np.float32)
         for index, (column, entry) in enumerate(self._config.dense.items()):
             values = rows.numbers(column, missing=True)
-            missing = np.isnan(values)
-            if words := int(np.count_nonzero(missing)) - rows.cells[column].null_count:
-                rows.notes["dense cells such as NA or NaN, read as empty"] += words
-            np.copyto(values, 0, where=missing)
+            np.copyto(values, 0, where=np.isnan(values))
             if entry.transform == "log1p":
                 values = np.copysign(np.log1p(np.abs(values)), values)
             else:

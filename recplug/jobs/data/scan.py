@@ -21,6 +21,8 @@ from recplug.jobs.files.notes import Notes
 from recplug.jobs.files.reader import Reader
 from recplug.jobs.files.table import END
 
+_COPIES = "files that repeat an earlier file's samples, read again"
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -51,7 +53,7 @@ class _Found:
 def scan(log: Log, team: Team, progress: Callable[[float], None] = lambda share: None) -> Streamed:
     """Every rank of the team has to call this, and all get the same dataset or the same error."""
     _check_same_files(log, team)
-    notes, blocks, tally = Notes(), [], Tally()
+    notes, blocks, tallies = Notes(), [], [Tally()] * len(log.paths)
     for path, note in log.skipped.items():
         notes.add(path, {note: 1})
     with log.reader() as reader:
@@ -66,22 +68,27 @@ def scan(log: Log, team: Team, progress: Callable[[float], None] = lambda share:
         def read(part: _Part) -> _Found:
             return _read(log, reader, part)
 
-        position = line = before = 0
+        position = line = 0
         for index, (part, found) in enumerate(zip(parts, _shared(read, parts, team), strict=True)):
             if part.line is not None:
-                position, line, before = part.start, part.line, tally.count
+                position, line = part.start, part.line
             if isinstance(found, InputError) or found.start != position:  # now that the line is known
                 owner = index % team.world_size
                 again = part._replace(start=position, line=line)
                 found = team.gather(_attempt(read, again) if team.rank == owner else None)[owner]
                 if isinstance(found, InputError):
                     raise found
-            position, line, tally = found.end, line + found.line_count, tally + found.tally
+            position, line = found.end, line + found.line_count
+            tallies[part.file] += found.tally
             blocks.append(found.blocks)
             notes.add(log.paths[part.file], found.notes)
-            notes.add(log.paths[part.file], {"files with no rows": part.stop == END and tally.count == before})
             progress((index + 1) / len(parts))
-    return Streamed(log, np.concatenate(blocks), tally, notes.lines())
+    seen = set()
+    for path, tally in zip(log.paths, tallies, strict=True):
+        if not tally.count or tally in seen:
+            notes.add(path, {_COPIES if tally.count else "files with no rows": 1})
+        seen.add(tally)
+    return Streamed(log, np.concatenate(blocks), sum(tallies, Tally()), notes.lines())
 
 
 def _read(log: Log, reader: Reader, part: _Part) -> _Found:

@@ -1,10 +1,12 @@
 """From a job's `data:` block to its samples."""
 
+import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import TypeVar
 
 from recplug.errors import ConfigError, InputError
-from recplug.jobs.data.config import Data
+from recplug.jobs.data.config import STREAMED, Data
 from recplug.jobs.data.dataset import Dataset, InMemory
 from recplug.jobs.data.log import Log
 from recplug.jobs.data.mapping import Mapping
@@ -20,7 +22,7 @@ _ALONE = Team()
 
 def table_rows(config: Data) -> dict[str, int]:
     """A log's sizes are in the config, so its files, which may hold a terabyte, are not read."""
-    return (Mapping(config) if config.source in ("criteo", "files") else open_source(config)).table_rows
+    return (Mapping(config) if config.source in STREAMED else open_source(config)).table_rows
 
 
 def open_source(config: Data) -> Source:
@@ -29,7 +31,7 @@ def open_source(config: Data) -> Source:
         return _checked(make_clicks(config.samples), config)
     if config.path is None:
         raise ConfigError(f"data.source is {config.source}, which needs a path; give --data PATH or set data.path")
-    path = config.path.expanduser()
+    path = Path(os.path.expanduser(config.path))  # which, unlike Path's own, leaves an unknown user as it is
     return _checked(read_ratings(path, config), config) if config.source == "ratings" else Log(path, config)
 
 

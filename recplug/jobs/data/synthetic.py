@@ -1,7 +1,10 @@
 """A made-up click log with skewed ids, multi-hot features and a signal to learn."""
 
+import os
+
 import numpy as np
 
+from recplug.errors import ConfigError
 from recplug.jobs.data.dataset import InMemory
 from recplug.jobs.data.samples import Bags, Samples
 
@@ -16,12 +19,20 @@ _FEATURES = {
     "history": (20_000, 16),
 }
 _DENSE_FEATURES = 4
-_ZIPF_EXPONENT = 1.1
+ZIPF_EXPONENT = 1.1
 _TASTE_DIM = 4
+_LEAST_SAMPLE_BYTES = 150  # while they are drawn
+
+
+def draw_zipf(rng: np.random.Generator, popular_first: np.ndarray, count: int) -> np.ndarray:
+    odds = np.arange(1, len(popular_first) + 1) ** -ZIPF_EXPONENT
+    return rng.choice(popular_first, count, p=odds / odds.sum())
 
 
 def make_clicks(count: int) -> InMemory:
     """The same log on every rank and run: `train.seed` varies the training, not the data."""
+    if count * _LEAST_SAMPLE_BYTES > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
+        raise ConfigError(f"data.samples is {count:,}, and this machine's memory cannot hold so many; use fewer")
     rng = np.random.default_rng(0)
     # Drawn before the samples, so that logs of any length follow one hidden model.
     popular_first = {name: rng.permutation(rows).astype(np.int32) for name, (rows, _) in _FEATURES.items()}
@@ -32,10 +43,9 @@ def make_clicks(count: int) -> InMemory:
     dense = rng.standard_normal((count, _DENSE_FEATURES), dtype=np.float32)
     logits = (dense * dense_weights).sum(axis=1)
     sparse = {}
-    for name, (rows, longest_bag) in _FEATURES.items():
+    for name, (_, longest_bag) in _FEATURES.items():
         lengths = np.ones(count, np.int32) if longest_bag is None else rng.integers(0, longest_bag + 1, count, np.int32)
-        popularity = np.arange(1, rows + 1) ** -_ZIPF_EXPONENT
-        ids = rng.choice(popular_first[name], lengths.sum(), p=popularity / popularity.sum())
+        ids = draw_zipf(rng, popular_first[name], lengths.sum())
         sparse[name] = Bags(ids, None if longest_bag is None else lengths)
         bag_sums = np.bincount(np.repeat(np.arange(count), lengths), appeal[name][ids], minlength=count)
         logits += bag_sums / np.sqrt(np.maximum(lengths, 1))

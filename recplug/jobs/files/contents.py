@@ -21,8 +21,8 @@ _UNPACKERS: dict[bytes, Callable[[BinaryIO], Any]] = {
 _ENCODINGS = {
     rb"\xff\xfe\0\0|\0\0\xfe\xff": "utf-32",
     rb"\xff\xfe|\xfe\xff": "utf-16",
-    rb"[\t-~]\0[\t-~]\0": "utf-16-le",
-    rb"\0[\t-~]\0[\t-~]": "utf-16-be",
+    rb"[^\0]\0[^\0]\0": "utf-16-le",
+    rb"\0[^\0]\0[^\0]": "utf-16-be",
 }
 _GzipError = cast(type[Exception], isal_zlib.error)  # its stub has it for an instance
 READ_ERRORS = (OSError, EOFError, _GzipError, lzma.LZMAError, UnicodeError)

@@ -4,7 +4,7 @@ import codecs
 import re
 from collections import Counter
 from dataclasses import dataclass, replace
-from itertools import islice, pairwise
+from itertools import islice, pairwise, zip_longest
 from pathlib import Path
 
 from recplug.errors import InputError
@@ -85,6 +85,8 @@ def find_layout(path: Path, text: bytes, wanted: Wanted) -> Layout | None:
         separator, header = found
         names = header.cells
         places = find_columns(wanted.names, names, f"{path}, line {header.number}: the header")
+        if separator == " " and not wanted.separator and not all(names[1:-1]):
+            raise InputError(f"{path}, line {header.number}: spaces align the columns; save them with one separator")
         above = [line for line in head.lines(separator) if line.number < header.number]
         for line in above:
             if len(line.cells) == len(names) and wanted.numeric and _is_value(line.cells[places[wanted.numeric[0]]]):
@@ -99,9 +101,10 @@ def find_layout(path: Path, text: bytes, wanted: Wanted) -> Layout | None:
         first = next((index for index, line in enumerate(lines) if not _is_title(line, len(names))), 0)
         above, start = lines[:first], lines[first].start
     else:
+        parted = f", parted by data.separator {wanted.separator!r}," if wanted.separator else ""
         raise InputError(
-            f"{path}: none of its first {len(head.starts)} line(s) is a header of at most {MAX_COLUMNS:,} columns "
-            f"that names {wanted.names[0]!r}; if it has no header, list all its columns as data.columns"
+            f"{path}: none of its first {len(head.starts)} line(s) is a header of at most {MAX_COLUMNS:,} columns"
+            f"{parted} that names {wanted.names[0]!r}; if it has no header, list all its columns as data.columns"
         )
 
     titles, first_line = sum(line.filled > 0 for line in above), 1 + len(LINE_END.findall(text, 0, start))
@@ -112,7 +115,9 @@ def find_layout(path: Path, text: bytes, wanted: Wanted) -> Layout | None:
     layout = _with_unnamed_column(layout, rows)
     rows = [row for row in rows if len(row) == layout.width]
     numbers = (row[layout.places[name]] for row in rows for name in wanted.numeric)
-    return replace(layout, decimal=wanted.decimal or decimal_mark(numbers, separator))
+    decimal = wanted.decimal or decimal_mark(numbers, separator)
+    guess = Counter({"files taken to have a decimal comma": int(decimal == "," and not wanted.decimal)})
+    return replace(layout, decimal=decimal, notes=layout.notes + guess)
 
 
 def _header(head: _Head, separators: list[str], wanted: Wanted) -> tuple[str, _Line] | None:
@@ -120,21 +125,23 @@ def _header(head: _Head, separators: list[str], wanted: Wanted) -> tuple[str, _L
     keys = set(map(loosely, wanted.names))
     best, most = None, 0
     for separator in separators:
-        for line in head.lines(separator):
+        for line, below in zip_longest(lines := head.lines(separator), lines[1:]):
             if len(line.cells) < 2:
                 continue
             named = len(keys.intersection(map(loosely, line.cells)))
-            if named == len(keys):
+            # A title may name them all too, as a query does, but the next line then has another width.
+            if named == len(keys) and (not below or len(below.cells) - len(line.cells) in (0, 1)):
                 return separator, line
             # An id may happen to be a column's name, and so may a word of a title.
             is_row = wanted.headless and (2 * named < len(keys) or any(map(is_number, line.cells)))
-            if named > most and not is_row and (separator != " " or len(separators) == 1):
+            if named > most and (named == len(keys) or (not is_row and (separator != " " or len(separators) == 1))):
                 best, most = (separator, line), named
     return best
 
 
-def _fit(lines: list[_Line], width: int) -> tuple[int, int]:
-    return sum(len(line.cells) - width in (0, 1) for line in lines), sum(len(line.cells) for line in lines)
+def _fit(lines: list[_Line], width: int) -> tuple[int, int, int]:
+    widths = [len(line.cells) for line in lines]
+    return widths.count(width) + widths.count(width + 1), widths.count(width), sum(widths)
 
 
 def _is_title(line: _Line, width: int) -> bool:
@@ -159,8 +166,8 @@ def _with_unnamed_column(layout: Layout, rows: list[list[str]]) -> Layout:
     )
     leading = len(rows) >= 3 and (counted or (distinct and label == 0 and label_moves))
     trailing = not any(row[-1] for row in rows) and not (distinct and label_moves and not label_stays)
-    if leading and trailing and label_stays and not label_moves:
-        leading = False
+    if leading and label_stays:  # the column that counts may as well be the first named one
+        leading, trailing = False, trailing and not label_moves
     if leading == trailing:
         return layout  # which fails at the first row
     note = "unnamed first columns, taken for row ids and ignored" if leading else "separators that end each row ignored"

@@ -16,7 +16,7 @@ from recplug.jobs.files.cells import all_bytes
 Decimal = Literal[".", ",", "plain", "open"]
 
 NOT_A_NUMBER, AMBIGUOUS = math.inf, -math.inf
-_WORDS = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
+_WORDS = {"true": 1.0, "false": 0.0, "t": 1.0, "f": 0.0, "yes": 1.0, "no": 0.0}
 _WORDS |= dict.fromkeys(("", "na", "n/a", "nan", "-nan", "+nan", "null", "none", "\\n", "<na>"), math.nan)
 _PLAIN = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.ASCII)
 _THOUSANDS = {

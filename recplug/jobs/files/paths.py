@@ -13,7 +13,6 @@ from recplug.errors import InputError
 _HIDDEN = "hidden files or folders skipped"
 _LINKED = "links to what is read under another name skipped"
 _HIDING = (".", "_")  # as Spark and Hadoop have it, which leave _SUCCESS and .crc files beside their output
-_PACKED = (".gz", ".bz2", ".xz")
 
 
 def find_files(path: Path) -> tuple[list[Path], dict[Path, str]]:
@@ -30,12 +29,10 @@ def find_files(path: Path) -> tuple[list[Path], dict[Path, str]]:
         files.add(kept)
         skipped |= dict.fromkeys(links, _LINKED)
     if not files:
-        raise InputError(f"found no data file at {path}")
-    ordered = sorted(files, key=_natural)
-    for file in ordered:
-        if file.suffix in _PACKED and file.with_suffix("") in files:
-            raise InputError(f"{file} is beside {file.stem}, so its rows would be read twice; move one, or use a glob")
-    return ordered, dict(sorted(skipped.items()))
+        why = "; [ and ] in a glob are written [[] and []]" if is_glob and "[" in str(path) else ""
+        why = "; names that start with . or _ are skipped" if _HIDDEN in skipped.values() else why
+        raise InputError(f"found no data file at {path}{why}")
+    return sorted(files, key=_natural), dict(sorted(skipped.items()))
 
 
 def _matches(pattern: Path, skipped: dict[Path, str]) -> Iterator[Path]:

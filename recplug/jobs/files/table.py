@@ -64,6 +64,8 @@ class Rows:
                 raise InputError(f"{self.path}: column {column!r} holds {cells.type}; expected numbers") from None
         expected = "a number with a decimal comma" if self.decimal == "," else "a number"
         self.require(~np.isinf(values) if missing else np.isfinite(values), column, expected)
+        if missing and (words := int(np.count_nonzero(np.isnan(values))) - cells.null_count):
+            self.notes["cells such as NA or NaN, read as empty"] += words
         return values
 
 
