@@ -1,6 +1,7 @@
-"""Hides the upstream warnings that are false alarms for recplug's users. Any other message passes."""
+"""Hides upstream warnings: the false alarms in any program, and the routine ones too in recplug's jobs."""
 
 import logging
+import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -38,3 +39,11 @@ def quiet_torchrec() -> Iterator[None]:
 def quiet_dense_tbe() -> None:
     """FBGEMM's dense lookup on CPU does have a backward, but registers it where torch does not look."""
     warnings.filterwarnings("ignore", "fbgemm::dense_embedding_codegen_lookup_function: an autograd kernel was not")
+
+
+def hide_routine_warnings() -> None:
+    """TorchRec and FBGEMM log routine events as warnings. LOGLEVEL, which torchrun also reads, brings them back."""
+    if os.environ.get("LOGLEVEL", "").upper() not in ("INFO", "DEBUG"):
+        for name in ("torchrec", "fbgemm_gpu", "torch.fx._symbolic_trace"):
+            logging.getLogger(name).setLevel(logging.ERROR)
+        warnings.filterwarnings("ignore", category=FutureWarning, module=r"torchrec\.")

@@ -50,7 +50,7 @@ def compare(
 
 def _compare_on_rank(start: Start, seeds: int) -> tuple[list["Pair"], Path]:
     from recplug.jobs.compare.pairs import train_pairs
-    from recplug.jobs.ranks import is_main_process
+    from recplug.jobs.own_rank import is_main_process
 
     def show(pair: "Pair") -> None:
         scores = f"NE {pair.job.summary.ne:.5f}, in fp32 {pair.fp32.summary.ne:.5f}"

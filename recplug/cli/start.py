@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 
 from recplug.cli.console import console
 from recplug.errors import ConfigError
-from recplug.jobs.outputs import make_run_folder
 
 if TYPE_CHECKING:
     from recplug.jobs.config import Job
@@ -35,9 +34,7 @@ class Start:
         from recplug.jobs import run_folder
         from recplug.jobs.data.scan import Team
         from recplug.jobs.data.sources import load_dataset
-        from recplug.jobs.tables import check_table_names
 
-        check_table_names(self.source.table_rows)
         team = Team(together.own_rank(), together.world_size(), together.gather)
         dataset = load_dataset(self.source, team, _progress_lines(silent=team.rank > 0))
         run = run_folder.identity(self.job, dataset, self.command)
@@ -45,7 +42,7 @@ class Start:
 
         def claim() -> None:
             if team.rank == 0:
-                make_run_folder(out)
+                run_folder.make(out)
                 run_folder.claim(out, run, self.overwrite)
                 console.print(f"Data: {dataset.description}")
                 for note in dataset.notes:
@@ -79,12 +76,15 @@ def prepare(
     job.sharding.check_patterns(source.table_rows)
 
     # After the checks, so that a mistake is reported without the wait for torch.
-    from recplug.jobs.ranks import is_main_process, launch_id
+    from recplug.jobs import run_folder
+    from recplug.jobs.own_rank import is_main_process, launch_id
+    from recplug.jobs.tables import check_table_names
 
+    check_table_names(source.table_rows)
     if overwrite and launch_id():
         raise ConfigError("--overwrite would also wipe the run at each of the launcher's restarts; use another --out")
     if out and is_main_process():  # before the data is checked, which may take long
-        make_run_folder(out)
+        run_folder.make(out)
     return Start(command, job, source, job_file.stem, launch_id(), out, overwrite)
 
 

@@ -34,7 +34,7 @@ def train(
 
 def _train_on_rank(start: Start) -> tuple["Summary", Path]:
     from recplug.jobs.loop import run_job
-    from recplug.jobs.ranks import is_main_process
+    from recplug.jobs.own_rank import is_main_process
 
     dataset, out = start.on_rank()
     if not is_main_process():

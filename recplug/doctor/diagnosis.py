@@ -68,10 +68,15 @@ def read_from_disk(packages: Mapping[str, Package]) -> Iterator[Finding]:
             text = f"{title} is half uninstalled: {package.version} is on record, but its files are gone."
             yield Finding(Cause.LEFTOVER, module, text)
         elif package.path and not package.outside:
-            yield Finding(Cause.LEFTOVER, module, f"{title} is half uninstalled: {package.path} is a leftover folder.")
+            yield _leftover_folder(module, package)
         else:
             yield Finding(Cause.MISSING, module, f"{title} is not installed.")
     yield from _mismatches(packages)
+
+
+def _leftover_folder(module: str, package: Package) -> Finding:
+    text = f"{TITLES[module]} is half uninstalled: {package.path} is a leftover folder."
+    return Finding(Cause.LEFTOVER, module, text)
 
 
 def _mismatches(packages: Mapping[str, Package]) -> Iterator[Finding]:
@@ -117,7 +122,7 @@ def _import_failure(facts: Facts, module: str, explained: bool) -> Iterator[Find
     elif imports.lacks and imports.lacks.partition(".")[0] not in (module, *TITLES):
         yield Finding(Cause.DEPENDENCY, module, f"{title} needs the module {imports.lacks}, which is not installed.")
     elif package and not package.owners:
-        yield Finding(Cause.LEFTOVER, module, f"{title} is half uninstalled: {package.path} is a leftover folder.")
+        yield _leftover_folder(module, package)
     elif facts.lost_files:
         text = f"{title} is half uninstalled: {facts.lost_files:,} of its files are gone. {imports.error}"
         yield Finding(Cause.LEFTOVER, module, text)

@@ -1,12 +1,9 @@
 """What a run produces: reports as it goes, and a summary at the end."""
 
 import json
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
-
-from recplug.errors import ConfigError
 
 SUMMARY_FILE = "summary.json"
 _FORMAT_VERSION = 1
@@ -47,13 +44,3 @@ def write_json(content: dict[str, Any], path: Path) -> None:
     draft = path.with_suffix(".partial")
     draft.write_text(json.dumps({"format_version": _FORMAT_VERSION, **content}, indent=2) + "\n")
     draft.replace(path)
-
-
-def make_run_folder(folder: Path) -> None:
-    """Makes the folder if need be, and proves that it can be written before any time goes into training."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        cause = "it is a file" if isinstance(error, FileExistsError) else error.strerror
-        raise ConfigError(f"cannot write to the folder {folder}: {cause}; choose another with --out") from None

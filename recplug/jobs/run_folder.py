@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +39,16 @@ def _flat(block: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     for key, value in block.items():
         flat |= _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
     return flat
+
+
+def make(folder: Path) -> None:
+    """Makes the folder if need be, and proves that it can be written before any time goes into training."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        cause = "it is a file" if isinstance(error, FileExistsError) else error.strerror
+        raise ConfigError(f"cannot write to the folder {folder}: {cause}; choose another with --out") from None
 
 
 def claim(folder: Path, run: dict[str, Any], overwrite: bool = False) -> None:

@@ -1,11 +1,14 @@
 """A job's embedding tables, each with a feature of its name."""
 
 from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING
 
 import torch
-from torchrec import EmbeddingBagCollection, EmbeddingBagConfig
 
 from recplug.errors import ConfigError
+
+if TYPE_CHECKING:
+    from torchrec import EmbeddingBagCollection
 
 _MAX_WEIGHTS = 2**60  # torch counts a tensor's bytes in 64 bits
 
@@ -22,8 +25,11 @@ def check_table_names(names: Iterable[str]) -> None:
 
 def collection(
     shapes: Mapping[str, tuple[int, int]], device: str = "meta", weighted: bool = False
-) -> EmbeddingBagCollection:
+) -> "EmbeddingBagCollection":
     """`shapes` has each table's rows and dim."""
+    # Here, so that the process that starts the ranks checks the names without the wait for TorchRec.
+    from torchrec import EmbeddingBagCollection, EmbeddingBagConfig
+
     check_table_names(shapes)
     for name, (rows, dim) in shapes.items():
         if rows * dim >= _MAX_WEIGHTS:

@@ -21,7 +21,7 @@ from recplug.jobs.config import Job
 from recplug.jobs.data.dataset import Dataset, Deal
 from recplug.jobs.errors import JobError
 from recplug.jobs.model import Output, build_model
-from recplug.jobs.ranks import rank_device
+from recplug.jobs.own_rank import rank_device
 from recplug.jobs.scores import Scores
 
 # Reading a loss waits for the device and for the other ranks, so it is done for several steps at once.

@@ -123,3 +123,9 @@ def test_a_healthy_start_tries_no_import(tmp_path):
         "guarded(print)('torch' in sys.modules)"
     )
     assert run_command(sys.executable, "-c", code, cwd=tmp_path).stdout == "False\n"
+
+
+def test_a_broken_dependency_of_the_readers_points_to_the_doctor(tmp_path):
+    result = run_with("isal", RAISES, "recplug", "train", cwd=tmp_path)
+    assert result.stderr.splitlines()[-2].startswith("error: recplug will not import: OSError: libgone.so")
+    assert "Traceback" not in result.stderr

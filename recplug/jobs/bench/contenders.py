@@ -1,6 +1,7 @@
 """The same model under the same plan, sharded by stock TorchRec and by recplug."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.fbgemm_qcomm_codec import CommType, QCommsConfig, get_qcomm_codecs_registry
 
+from recplug import shipped
 from recplug.config import Optimizer
 from recplug.embedding.optimizers import optimizer_params
 from recplug.embedding.sharder import RecplugSharder
@@ -22,12 +24,12 @@ from recplug.planning.shard import shard
 OPTIMIZER = Optimizer(name="rowwise_adagrad", lr=0.01)
 _STOCK = {"stock fp32": None, "stock fp16": CommType.FP16, "stock mx4": CommType.MX4}
 _MX4 = {"comm": {"forward": "mx4", "backward": "mx4"}}
-_RECPLUG: dict[str, dict[str, Any]] = {
+_RECPLUG: dict[str, dict[str, Any] | Path] = {
     "recplug fp32": {},
     "recplug fp32 dedup": {"dedup": True},
     "recplug mx4": _MX4,
     "recplug mx4 dedup": _MX4 | {"dedup": True},
-    "recplug balanced": {"comm": {"forward": "mx8", "backward": "mx4"}, "dedup": True},
+    "recplug balanced": shipped.FOLDER / "balanced.yaml",
 }
 _JOB = "recplug job"
 

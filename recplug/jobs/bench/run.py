@@ -21,7 +21,7 @@ from recplug.jobs.bench.tbe import bench_tbe
 from recplug.jobs.bench.timing import Result
 from recplug.jobs.bench.twa import bench_twa
 from recplug.jobs.config import Job
-from recplug.jobs.ranks import rank_device
+from recplug.jobs.own_rank import rank_device
 
 _ON_ONE_RANK = {"codec": bench_codec, "tbe": bench_tbe, "twa": bench_twa}
 _ON_ALL_RANKS = {"embedding": bench_embedding, "weighted": bench_weighted, "dlrm": bench_dlrm}

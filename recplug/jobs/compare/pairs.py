@@ -12,8 +12,8 @@ from recplug.jobs.config import Job
 from recplug.jobs.data.dataset import Dataset
 from recplug.jobs.loop import run_job
 from recplug.jobs.outputs import Report, Summary
+from recplug.jobs.own_rank import rank_device
 from recplug.jobs.plan import plan_job
-from recplug.jobs.ranks import rank_device
 
 
 class Run(NamedTuple):

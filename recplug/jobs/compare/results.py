@@ -1,4 +1,4 @@
-"""A comparison's summary and plot."""
+"""A comparison's summary, and the files that it leaves."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from matplotlib.figure import Figure
 
 from recplug.jobs.compare.pairs import Pair
+from recplug.jobs.compare.plot import plot_curves
 from recplug.jobs.compare.verdict import estimate, judge
 from recplug.jobs.outputs import SUMMARY_FILE, write_json
 
@@ -58,18 +58,4 @@ def summarize(pairs: Sequence[Pair], budget_percent: float) -> Comparison:
 
 def write(comparison: Comparison, pairs: Sequence[Pair], out: Path) -> None:
     write_json(asdict(comparison), out / SUMMARY_FILE)
-    steps = list(pairs[0].job.losses)
-    job, twin = (np.array([list(getattr(pair, name).losses.values()) for pair in pairs]) for name in ("job", "fp32"))
-    figure = Figure(figsize=(7, 6), layout="constrained")
-    curves, gaps = figure.subplots(2, sharex=True)
-    curves.plot(steps, twin.mean(axis=0), ".-", label="fp32")
-    curves.plot(steps, job.mean(axis=0), ".--", label="job")
-    curves.set(title=f"Mean of {len(pairs)} seeds", ylabel="training loss")
-    curves.legend()
-    # The curves all but coincide, so their difference gets a panel of its own.
-    mean, low, high = np.array([estimate(each) for each in (100 * (job / twin - 1)).T]).T
-    gaps.axhline(0, color="grey")
-    gaps.plot(steps, mean, ".-", color="C1")
-    gaps.fill_between(steps, low, high, color="C1", alpha=0.25)
-    gaps.set(xlabel="step", ylabel="job over fp32, %, with 95% interval")
-    figure.savefig(out / PLOT_FILE, dpi=120)
+    plot_curves(pairs, out / PLOT_FILE)
