@@ -17,8 +17,9 @@ _replaced: dict[Any, Any] = {}
 def register(config: ConfigSource = None) -> None:
     """Makes `sharders(config)` TorchRec's default sharders, and adds TWA. A later call replaces the config."""
     default_sharders = partial(sharders, load_config(config))
-    for name in upstream.DEFAULT_SHARDER_MODULES:
-        module: Any = importlib.import_module(name)
+    # All before any is changed, or one would import the replacement from another and keep it for the original.
+    modules: list[Any] = [importlib.import_module(name) for name in upstream.DEFAULT_SHARDER_MODULES]
+    for module in modules:
         _replaced.setdefault(module, module.get_default_sharders)
         module.get_default_sharders = default_sharders
     REC_METRICS_MAPPING[TWA] = TWAMetric

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.shard import shard_modules
 
@@ -26,3 +29,13 @@ def _default_sharded_types():
 def test_register_is_idempotent_and_can_be_undone():
     stock, ours = {"ShardedEmbeddingBagCollection"}, {"RecplugEmbeddingBagCollection"}
     assert on_ranks(2, _default_sharded_types) == [(stock, ours, "mx4", stock)] * 2
+
+
+def test_a_module_that_register_is_the_first_to_import_is_restored_too():
+    program = (
+        "import recplug; recplug.register(); recplug.unregister()\n"
+        "from torchrec.distributed.shard import get_default_sharders\n"
+        "assert get_default_sharders.__module__ == 'torchrec.distributed.sharding_plan', get_default_sharders"
+    )
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stderr
