@@ -56,11 +56,17 @@ def as_ids(rows: Rows, column: str, ids: pa.Array, verbatim: bool, row_of: Calla
         refuse(pc.and_(exponents, written.is_null()), _MAY_BE_ROUNDED)
         ids = written
     zeros = "[.,](?:0|00|0000+)" if either_mark else r"\.0*"  # three may be thousands
-    long = pc.match_substring_regex(ids, rf"^-?\d{{16,}}{zeros}$")
-    if to_mask(long).any():
-        sizes = pc.abs(pc.replace_substring(pc.if_else(long, ids, None), ",", ".").cast(pa.float64()))
-        refuse(pc.greater_equal(sizes, 2.0**53), _MAY_BE_ROUNDED)
-    return pc.replace_substring_regex(ids, rf"^(-?\d+){zeros}$", r"\1")
+    long = to_mask(pc.match_substring_regex(ids, rf"^-?[1-9]\d{{15,300}}{zeros}$"))
+    stripped = pc.replace_substring_regex(ids, rf"^(-?\d+){zeros}$", r"\1")
+    numbers = [int(each) for each in stripped.filter(long).to_pylist()]
+    past_floats = [number for number in numbers if abs(number) >= 2**53]
+    if past_floats and all(map(_is_a_float, past_floats)):  # one that no float prints as shows that none was rounded
+        refuse(pc.and_(long, pc.equal(stripped, str(past_floats[0]))), _MAY_BE_ROUNDED)
+    return stripped
+
+
+def _is_a_float(number: int) -> bool:
+    return number in (int(float(number)), int(decimal.Decimal(repr(float(number)))))
 
 
 def _written_out(text: str) -> str | None:
