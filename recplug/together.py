@@ -49,6 +49,12 @@ def all_or_none(work: Callable[[], Result], group: Group = None) -> Result:
     return result
 
 
+def on_rank_0(work: Callable[[], Result]) -> Result:
+    """Rank 0 alone calls `work`, which takes no collective. All ranks get its result, or its error."""
+    result: Any = all_or_none(lambda: None if own_rank() else work())
+    return from_rank_0(result)
+
+
 def agree(facts: Mapping[str, Any], group: Group = None) -> None:
     """Raises a ConfigError on every rank unless all have the same facts."""
     first = from_rank_0(facts, group)

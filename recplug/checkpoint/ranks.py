@@ -25,8 +25,7 @@ class Ranks:
 
     def first(self, work: Callable[[], Any]) -> Any:
         """Rank 0 does the work, and all get its result."""
-        result = self.each(work if self.rank == 0 else lambda: None)
-        return result if self.alone else together.from_rank_0(result)
+        return work() if self.alone else together.on_rank_0(work)
 
     def merge(self, own: dict[str, Any]) -> dict[str, Any]:
         return own if self.alone else {key: value for part in together.gather(own) for key, value in part.items()}

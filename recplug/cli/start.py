@@ -41,14 +41,13 @@ class Start:
         out = together.from_rank_0(self.out or Path("runs", f"{self.name}-{self._tag(run)}"))
 
         def claim() -> None:
-            if team.rank == 0:
-                run_folder.make(out)
-                run_folder.claim(out, run, self.overwrite)
-                console.print(f"Data: {dataset.description}")
-                for note in dataset.notes:
-                    console.print(f"Note: {note}")
+            run_folder.make(out)
+            run_folder.claim(out, run, self.overwrite)
+            console.print(f"Data: {dataset.description}")
+            for note in dataset.notes:
+                console.print(f"Note: {note}")
 
-        together.all_or_none(claim)
+        together.on_rank_0(claim)
         return dataset, out
 
     def _tag(self, run: dict[str, Any]) -> str:

@@ -42,7 +42,7 @@ def plan_together(model: nn.Module, config: ConfigSource, must_fit: bool) -> Sha
     together.agree({f"the tables of {each.path or 'the model'}": list(each.weights) for each in modules})
     pools = gather_pools(device)
 
-    def on_rank_0() -> ShardingPlan:
+    def find() -> ShardingPlan:
         try:
             return plan_for(model, loaded, together.world_size(), device, pools)
         except memory.TooLarge as refusal:
@@ -53,7 +53,7 @@ def plan_together(model: nn.Module, config: ConfigSource, must_fit: bool) -> Sha
             too_large.mark(found, str(refusal))
             return found
 
-    return together.from_rank_0(together.all_or_none(lambda: None if together.own_rank() else on_rank_0()))
+    return together.on_rank_0(find)
 
 
 def plan_for(
