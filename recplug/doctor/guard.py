@@ -1,7 +1,6 @@
 """Makes a command on a broken install point to the doctor. A healthy start pays only for reading three versions."""
 
 import functools
-import re
 import sys
 from collections.abc import Callable
 from typing import ParamSpec
@@ -12,8 +11,6 @@ from recplug.doctor.probe import try_imports
 from recplug.jobs.errors import EXPLAINED_ERRORS, RankCrash
 
 Arguments = ParamSpec("Arguments")
-
-_RANK_CRASHED = re.compile(r"rank \d+ (was killed by SIG(SEGV|ABRT|ILL|BUS)|exited with status)")
 
 
 class InstallError(RuntimeError):
@@ -40,7 +37,7 @@ def guarded(command: Callable[Arguments, None]) -> Callable[Arguments, None]:
 
 def _may_come_from_an_import(error: Exception) -> bool:
     if isinstance(error, EXPLAINED_ERRORS):
-        return isinstance(error, RankCrash) or bool(_RANK_CRASHED.match(str(error)))
+        return isinstance(error, RankCrash)
     return isinstance(error, ImportError) or not sys.modules.get("torchrec")
 
 

@@ -20,7 +20,7 @@ class RankFroze(JobError):
 
 
 class RankCrash(JobError):
-    """An unforeseen exception on a rank. The message holds its traceback."""
+    """A rank that failed in an unforeseen way. After an exception, the message holds its traceback."""
 
 
 # Errors whose message says all that a user needs, so that a traceback would only hide it.

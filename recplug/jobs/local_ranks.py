@@ -27,6 +27,8 @@ from recplug.noise import hide_routine_warnings
 
 Result = TypeVar("Result")
 
+_CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGILL, signal.SIGBUS)
+
 
 def start_ranks(function: Callable[..., Result], args: Sequence[Any], nproc: int, timeout_seconds: float) -> Result:
     with tempfile.TemporaryDirectory(prefix="recplug-") as name, _launcher_contained():
@@ -128,5 +130,6 @@ def _first_cause(folder: Path, error: ChildFailedError) -> Exception:
     reported = _reported(folder)
     # A killed rank reports nothing, and its peers may report the lost connection before the launcher ends them.
     if failure.exitcode < 0 and (reported is None or isinstance(reported, RankCrash | RankDied)):
-        return JobError(f"rank {rank} was killed by {failure.signal_name()}")
-    return reported or JobError(f"rank {rank} exited with status {failure.exitcode}")
+        kind = RankCrash if -failure.exitcode in _CRASHES else JobError
+        return kind(f"rank {rank} was killed by {failure.signal_name()}")
+    return reported or RankCrash(f"rank {rank} exited with status {failure.exitcode}")
