@@ -19,9 +19,8 @@ from recplug import upstream
 from tests.embedding.twins import T, collection
 from tests.ranks import on_ranks
 
-# An attribute of another object, apart from those of named tuples, of an `other` of the same class, and of torch's
-# own modules.
-PRIVATE = r"\b(?!self\b|cls\b|other\b|distributed\b|fx\b|cuda\b|autograd\b)\w+\._(?!_|replace|asdict|fields)\w+"
+# An attribute of another object, apart from those of named tuples, and from torch's own modules.
+PRIVATE = r"\b(?!self\b|cls\b|distributed\b|fx\b|cuda\b|autograd\b)\w+\._(?!_|replace|asdict|fields)\w+"
 
 
 def _calls(source, function):

@@ -23,13 +23,17 @@ class Auc:
         self._add(keys >> self._dropped_bits, np.stack([weights * (1 - labels), weights * labels]))
 
     def merge(self, other: "Auc") -> None:
-        other._settle()
-        self._settle(at_least=other._dropped_bits)
-        self._add(other._keys >> (self._dropped_bits - other._dropped_bits), other._weights)
+        keys, weights, dropped_bits = other.bins()
+        self._settle(at_least=dropped_bits)
+        self._add(keys >> (self._dropped_bits - dropped_bits), weights)
+
+    def bins(self) -> tuple[np.ndarray, np.ndarray, int]:
+        """The distinct scores' keys in order, each label's weight at them, and how many bits the keys have lost."""
+        self._settle()
+        return self._keys, self._weights, self._dropped_bits
 
     def compute(self) -> float:
-        self._settle()
-        negative, positive = self._weights
+        _, (negative, positive), _ = self.bins()
         return float(positive @ (np.cumsum(negative) - negative / 2) / (positive.sum() * negative.sum()))
 
     def _add(self, keys: np.ndarray, weights: np.ndarray) -> None:
