@@ -19,7 +19,7 @@ from recplug.jobs.data.streamed import BLOCK, Streamed, fingerprint
 from recplug.jobs.data.tally import Tally
 from recplug.jobs.files.notes import Notes
 from recplug.jobs.files.reader import Reader
-from recplug.jobs.files.table import END
+from recplug.jobs.files.table import END, Outline
 
 _COPIES = "files that repeat an earlier file's samples, read again"
 
@@ -57,13 +57,7 @@ def scan(log: Log, team: Team, progress: Callable[[float], None] = lambda share:
     for path, note in log.skipped.items():
         notes.add(path, {note: 1})
     with log.reader() as reader:
-        parts = []
-        for file, outline in enumerate(_shared(lambda file: reader.file(file).outline, range(len(log.paths)), team)):
-            if isinstance(outline, InputError):
-                raise outline
-            notes.add(log.paths[file], outline.notes)
-            for index, (start, stop) in enumerate(pairwise([*outline.cuts, END])):
-                parts.append(_Part(file, start, stop, None if index else outline.first_line))
+        parts = list(_parts(log, reader, team, notes))
 
         def read(part: _Part) -> _Found:
             return _read(log, reader, part)
@@ -89,6 +83,19 @@ def scan(log: Log, team: Team, progress: Callable[[float], None] = lambda share:
             notes.add(path, {_COPIES if tally.count else "files with no rows": 1})
         seen.add(tally)
     return Streamed(log, np.concatenate(blocks), sum(tallies, Tally()), notes.lines())
+
+
+def _parts(log: Log, reader: Reader, team: Team, notes: Notes) -> Iterator[_Part]:
+    def look(file: int) -> tuple[Outline, range]:
+        return reader.file(file).outline, reader.file(file).cuts()
+
+    for file, found in enumerate(_shared(look, range(len(log.paths)), team)):
+        if isinstance(found, InputError):
+            raise found
+        outline, cuts = found
+        notes.add(log.paths[file], outline.notes)
+        for index, (start, stop) in enumerate(pairwise([*cuts, END])):
+            yield _Part(file, start, stop, None if index else outline.first_line)
 
 
 def _read(log: Log, reader: Reader, part: _Part) -> _Found:

@@ -29,10 +29,13 @@ class ParquetFile:
         names = schema.names
         self._names = {name: names[place] for name, place in find_columns(wanted.names, names, str(path)).items()}
         self._groups = np.cumsum([0, *(footer.row_group(group).num_rows for group in range(footer.num_row_groups))])
-        self.outline = Outline(list(range(0, max(footer.num_rows, 1), _PART_ROWS)), 1, Counter())
+        self.outline = Outline(0, 1, Counter())
         self._no_rows = pa.record_batch({name: pa.nulls(0, schema.field(name).type) for name in self._names.values()})
         self._held, self._held_from, self._group = self._no_rows, 0, -1
         self._batches: Iterator[pa.RecordBatch] = iter(())
+
+    def cuts(self) -> range:
+        return range(0, max(self._file.metadata.num_rows, 1), _PART_ROWS)
 
     def row_near(self, position: int) -> int:
         return position

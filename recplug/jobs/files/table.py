@@ -73,7 +73,7 @@ class Rows:
 class Outline:
     """What a look at a file's head or footer tells."""
 
-    cuts: list[int]  # the position of the first row, then rough positions that part the file into equal work
+    start: int  # the position and line of the first row
     first_line: int
     notes: Counter[str]
 
@@ -81,8 +81,10 @@ class Outline:
 class TableFile(Protocol):
     """A position is whatever the format seeks by. Reading forward is cheap, and reading backward may not be."""
 
-    @property
-    def outline(self) -> Outline: ...
+    outline: Outline
+
+    def cuts(self) -> range:
+        """The position of the first row, then rough positions that part the file into equal work."""
 
     def row_near(self, position: int) -> int:
         """A good guess at the position of the first row from here on."""

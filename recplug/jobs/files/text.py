@@ -1,7 +1,6 @@
 """A table in delimited text. A position is a byte of the unpacked text."""
 
 from collections import Counter
-from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import BinaryIO
@@ -30,15 +29,14 @@ class TextFile:
         nothing = Layout(b",", 1, dict.fromkeys(wanted.names, 0), b"", 0, 1, "plain", Counter())
         head = self._lines(0, 1)
         self._layout = find_layout(path, head, wanted) or nothing
+        self.outline = Outline(self._layout.start, self._layout.first_line, self._layout.notes)
         # A rank parses whole blocks, so one of short rows should not hold many times its share of a window.
         line_bytes = len(head) // (len(LINE_END.findall(head)) + 1) + 1
         self._block_bytes = min(_BLOCK_BYTES, _BLOCK_ROWS * line_bytes)
 
-    @cached_property
-    def outline(self) -> Outline:
-        layout = self._layout
-        cuts = range(layout.start, max(self._contents.estimated_size(), layout.start + 1), _PART_BYTES)
-        return Outline(list(cuts), layout.first_line, layout.notes)
+    def cuts(self) -> range:
+        start = self.outline.start
+        return range(start, max(self._contents.estimated_size(), start + 1), _PART_BYTES)
 
     def row_near(self, position: int) -> int:
         """A line may start inside quotes, so this is the first from which a few rows come out whole."""
