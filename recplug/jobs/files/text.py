@@ -83,7 +83,7 @@ class TextFile:
         return cause
 
     def _columns(self, data: bytes, bounds: np.ndarray) -> dict[str, pa.Array]:
-        places = np.array(sorted(self._layout.places.values()))
+        places = np.unique(list(self._layout.places.values()))  # a file with no layout has all at 0
         text, offsets = records.gather_columns(data, bounds, places)
         filled = np.packbits(offsets[:, 1:] > offsets[:, :-1], axis=1, bitorder="little")
         plain = data.isascii()
