@@ -48,20 +48,24 @@ def as_ids(rows: Rows, column: str, ids: pa.Array, verbatim: bool, row_of: Calla
     either_mark = rows.decimal in (",", "open")
     if verbatim or not (b"." in text or b"+" in text or (either_mark and b"," in text)):
         return ids
+    return _without_float_notation(ids, either_mark, lambda rounded: refuse(rounded, _MAY_BE_ROUNDED))
+
+
+def _without_float_notation(ids: pa.Array, either_mark: bool, refuse: Callable[[pa.Array], None]) -> pa.Array:
+    """260 for 260.0 and 2.6E2. `refuse` is told which ids may have been rounded."""
     # Hexadecimal ids such as 12e34 have neither a mark nor a sign.
     exponents = to_mask(pc.match_substring_regex(ids, r"^-?\d([.,]\d+[eE]\+?|[eE]\+)\d{1,3}$"))
     if exponents.any():
         exact = pa.array(map(_written_out, ids.filter(exponents).to_pylist()), pa.string())
-        written = pc.replace_with_mask(ids, exponents, exact)
-        refuse(pc.and_(exponents, written.is_null()), _MAY_BE_ROUNDED)
-        ids = written
+        ids = pc.replace_with_mask(ids, exponents, exact)
+        refuse(pc.and_(exponents, ids.is_null()))
     zeros = "[.,](?:0|00|0000+)" if either_mark else r"\.0*"  # three may be thousands
     long = to_mask(pc.match_substring_regex(ids, rf"^-?[1-9]\d{{15,300}}{zeros}$"))
     stripped = pc.replace_substring_regex(ids, rf"^(-?\d+){zeros}$", r"\1")
     numbers = [int(each) for each in stripped.filter(long).to_pylist()]
     past_floats = [number for number in numbers if abs(number) >= 2**53]
     if past_floats and all(map(_is_a_float, past_floats)):  # one that no float prints as shows that none was rounded
-        refuse(pc.and_(long, pc.equal(stripped, str(past_floats[0]))), _MAY_BE_ROUNDED)
+        refuse(pc.and_(long, pc.equal(stripped, str(past_floats[0]))))
     return stripped
 
 

@@ -22,7 +22,7 @@ class Log:
         self.paths, self.skipped = find_files(path)
         self.table_rows = self.mapping.table_rows
         # Most mistakes show in the first rows, long before the whole log is checked.
-        self.no_samples = self.head(1).samples.take(np.arange(0))
+        self.no_samples = self.head(1).no_samples
 
     def reader(self) -> Reader:
         return Reader(self.paths, self.mapping.wanted)

@@ -50,10 +50,10 @@ def list_items(cells: pa.Array, separator: str) -> pa.Array:
     def parted_at(ends: str) -> pa.Array:
         return pc.replace_substring_regex(inside, _ITEM.format(ends), rf"\1\2\3{BETWEEN_ITEMS}")
 
-    # [New York] is one id where commas part them, but [1 2] is two.
-    by_space = to_mask(pc.match_substring_regex(inside, r"^[-+.\de]+\s[-+.\de\s]*$"))
     if separator == " ":
         return parted_at(r",\s")
+    # [New York] is one id where commas part them, but [1 2] is two.
+    by_space = to_mask(pc.match_substring_regex(inside, r"^[-+.\de]+\s[-+.\de\s]*$"))
     return pc.if_else(by_space, parted_at(r",\s"), parted_at(",")) if by_space.any() else parted_at(",")
 
 

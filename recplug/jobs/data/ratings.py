@@ -13,6 +13,7 @@ from recplug.jobs.data.config import Data
 from recplug.jobs.data.dataset import InMemory
 from recplug.jobs.data.ids import single_ids
 from recplug.jobs.data.samples import Bags, Samples
+from recplug.jobs.files.cells import to_mask
 from recplug.jobs.files.notes import Notes
 from recplug.jobs.files.reader import Reader
 from recplug.jobs.files.table import Rows, Wanted
@@ -95,7 +96,7 @@ def _read(path: Path, wanted: Wanted, notes: Notes) -> Iterator[Rows]:
 
 def _ids(rows: Rows, column: str, verbatim: bool) -> pa.Array:
     ids = single_ids(rows, column, verbatim)
-    rows.require(ids.is_valid().to_numpy(zero_copy_only=False), column, "an id")
+    rows.require(to_mask(ids.is_valid()), column, "an id")
     return ids
 
 

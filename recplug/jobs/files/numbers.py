@@ -42,11 +42,15 @@ def parse(cell: str, decimal: Decimal) -> float:
     text = _plain(cell)
     if text in _WORDS:
         return _WORDS[text]
-    marks = decimal if decimal in _THOUSANDS else "." if decimal == "plain" and "," not in text else ".,"
-    values = {_read(text, mark) for mark in marks} - {NOT_A_NUMBER}
-    if decimal == "plain" and values and _read(text, ".") == NOT_A_NUMBER:
-        return AMBIGUOUS  # a decimal comma, which puts in doubt each 1.234 that was read as a fraction
-    return AMBIGUOUS if len(values) > 1 else values.pop() if values else NOT_A_NUMBER
+    if decimal in _THOUSANDS:
+        return _read(text, decimal)
+    if decimal == "plain" and "," not in text:
+        return _read(text, ".")
+    by_point, by_comma = _read(text, "."), _read(text, ",")
+    if by_comma in (by_point, NOT_A_NUMBER):
+        return by_point
+    # In a plain file, a decimal comma puts in doubt each 1.234 that was read as a fraction.
+    return by_comma if by_point == NOT_A_NUMBER and decimal == "open" else AMBIGUOUS
 
 
 def is_number(cell: str) -> bool:
