@@ -39,15 +39,15 @@ class Generator(GenerateJsonSchema):
 
 def documented_keys() -> Iterator[tuple[str, str]]:
     """From the tables that have a column "meaning", and start with "key" or "key under `BLOCK`"."""
-    for page in sorted((CHECKOUT / "docs").glob("*.md")):
-        for table in re.findall(r"(?:^\|.*\n)+", page.read_text(), re.M) if page.name in PAGES else ():
+    for page in sorted(PAGES):
+        for table in re.findall(r"(?:^\|.*\n)+", (CHECKOUT / "docs" / page).read_text(), re.M):
             head, _, *rows = (
                 [cell.strip() for cell in re.split(r"(?<!\\)\|", row)[1:-1]] for row in table.splitlines()
             )
             if (under := re.fullmatch(r"key(?: under `(.+)`)?", head[0])) and "meaning" in head:
                 for row in rows:
                     for key in re.findall("`(.+?)`", row[0]):
-                        path = _joined(PAGES[page.name], under[1], key)
+                        path = _joined(PAGES[page], under[1], key)
                         text = re.sub(r"\[(.+?)\]\(\S+?\)", r"\1", row[head.index("meaning")])
                         yield re.sub(r"\b[A-Z]+\b", "NAME", path), text.replace("\\|", "|").replace("**", "")
 

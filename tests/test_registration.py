@@ -1,10 +1,10 @@
-import subprocess
 import sys
 
 from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.shard import shard_modules
 
 import recplug
+from tests.cli.commands import run_command
 from tests.embedding.models import Model
 from tests.embedding.twins import T
 from tests.ranks import on_ranks
@@ -31,11 +31,11 @@ def test_register_is_idempotent_and_can_be_undone():
     assert on_ranks(2, _default_sharded_types) == [(stock, ours, "mx4", stock)] * 2
 
 
-def test_a_module_that_register_is_the_first_to_import_is_restored_too():
+def test_a_module_that_register_is_the_first_to_import_is_restored_too(tmp_path):
     program = (
         "import recplug; recplug.register(); recplug.unregister()\n"
         "from torchrec.distributed.shard import get_default_sharders\n"
         "assert get_default_sharders.__module__ == 'torchrec.distributed.sharding_plan', get_default_sharders"
     )
-    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=False)
+    result = run_command(sys.executable, "-c", program, cwd=tmp_path)
     assert result.returncode == 0, result.stderr

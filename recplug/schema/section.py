@@ -39,10 +39,9 @@ class Section(pydantic.BaseModel):
         if block is None:  # a key with nothing under it
             return {}
         if isinstance(block, Mapping):
-            known = {field.alias or name: field for name, field in cls.model_fields.items()}
             for key in block:
-                if key not in known:
-                    raise _UnknownKey(key, known)
+                if key not in cls.model_fields:
+                    raise _UnknownKey(key, cls.model_fields)
         return block
 
     @pydantic.field_validator("*", mode="before")
