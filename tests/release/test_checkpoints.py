@@ -1,0 +1,57 @@
+"""A release's checkpoints open whole. The expected values are those of the model that was saved, as it trained on."""
+
+import pytest
+import torch
+
+import recplug
+from tests.ranks import on_ranks
+from tests.release import models
+from tests.release.records import RELEASES, read_json
+
+pytestmark = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
+
+
+def assert_close(found, expected):
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-6)
+
+
+def _load_and_step(folder):
+    model, optimizer = models.sharded_tables(lr=1.0)  # the checkpoint has the right rates
+    extra = recplug.load_checkpoint(folder, model, optimizer)
+    loaded = models.snapshot(model, optimizer)
+    models.train_step(model, optimizer, 3)
+    return extra, loaded, models.snapshot(model, optimizer)
+
+
+def test_tables_of_3_ranks_load_on_2_and_train_on(release):
+    expected = read_json(release / "tables.json")
+    for extra, loaded, stepped in on_ranks(2, _load_and_step, release / "tables"):
+        assert extra.pop("seen").tolist() == [3, 4]
+        assert extra == {"step": 2, "note": "made up", "sizes": [1, 2.5]}
+        for part in ("weights", "accumulators", "dense optimizer"):
+            assert loaded[part] == expected["saved"][part]
+        assert_close(loaded["predictions"], expected["saved"]["predictions"])
+        assert_close(stepped, expected["after step 3"])
+
+
+def test_tables_load_into_the_unsharded_model(release):
+    model, expected = models.Tables(), read_json(release / "tables.json")["saved"]
+    recplug.load_checkpoint(release / "tables", model, weights_only=True)
+    assert {key: tensor.tolist() for key, tensor in model.state_dict().items()} == expected["weights"]
+    assert_close(model(0).tolist(), expected["predictions"])
+
+
+def _predict_wrapped(folder):
+    model = models.sharded_wrapped()
+    recplug.load_checkpoint(folder, model)
+    return models.predictions(model), models.output_keys(model)
+
+
+def test_managed_collision_and_feature_processed_tables_predict_the_same(release):
+    """The dense layer has learnt TorchRec's order of columns under this plan, which is not the modules' order."""
+    expected = read_json(release / "wrapped.json")
+    for keys, own_order in zip(expected["keys"], (models.Wrapped.MANAGED, models.Wrapped.PROCESSED), strict=True):
+        assert keys != list(own_order)
+    for predictions, keys in on_ranks(2, _predict_wrapped, release / "wrapped"):
+        assert keys == expected["keys"]
+        assert_close(predictions, expected["predictions"])
