@@ -1,0 +1,16 @@
+data:
+  source: files
+  path: clicks.csv
+  label: clicked
+  weight: importance
+  dense: {price: {transform: log1p}}
+  ids: {user: {column: user_id, rows: 7}}
+  multi_hot: {tags: {separator: "|", rows: 5}}
+  twa: [seconds]
+  shuffle_rows: 32
+model: {embedding_dim: 4, dense_layers: [], over_layers: [4]}
+train: {epochs: 2, batch_size: 8, seed: 1, checkpoint_every: 10, optimizer: {name: adam, lr: 0.02}}
+metrics: {window: 400}
+sharding:
+  optimizer: {name: rowwise_adagrad, lr: 0.2}
+  tables: {"*": {sharding: table_wise}}

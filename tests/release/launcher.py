@@ -1,0 +1,54 @@
+"""Runs `recplug` commands on ranks that live across commands, in the environment that torchrun would give them.
+
+A command makes its own process group, so it cannot run under `on_ranks`. These ranks come from the same fork server,
+which has imported TorchRec already.
+"""
+
+import multiprocessing
+import os
+import sys
+from contextlib import contextmanager
+
+import torch
+import torch.distributed as dist
+
+import recplug.cli
+from tests.ranks import TIMEOUT_SECONDS
+
+
+@contextmanager
+def launcher():
+    """Gives `run(folder, *arguments, world_size=2)`, which fails unless the command ends with status 0."""
+    context = multiprocessing.get_context("forkserver")
+    with context.Pool(1) as first, context.Pool(1) as second:
+
+        def run(folder, *arguments, world_size=2):
+            store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+            calls = [
+                pool.apply_async(_rank_main, (rank, world_size, store.port, folder, arguments))
+                for rank, pool in enumerate([first, second][:world_size])
+            ]
+            for rank, call in enumerate(calls):
+                status = call.get(TIMEOUT_SECONDS)
+                assert status == 0, f"rank {rank} of `recplug {' '.join(arguments)}` ended with status {status}"
+
+        yield run
+
+
+def _rank_main(rank, world_size, port, folder, arguments):
+    torch.set_num_threads(1)
+    os.environ.update(
+        RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world_size), LOCAL_WORLD_SIZE=str(world_size)
+    )
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), TORCHELASTIC_USE_AGENT_STORE="True")
+    os.environ.update(CUDA_VISIBLE_DEVICES="")
+    os.chdir(folder)
+    sys.argv = ["recplug", *arguments]
+    try:
+        recplug.cli.main()
+    except SystemExit as stop:
+        return stop.code or 0
+    finally:
+        if dist.is_initialized():  # a command that fails leaves its group, which would fail the next one too
+            dist.destroy_process_group()
+    return 0
