@@ -8,9 +8,9 @@ from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_
 
 from recplug.errors import ConfigError, did_you_mean, quote
 from recplug.formats.spec import FormatName, GroupSize, WireFormat
-from recplug.patterns import Patterns, matches
 from recplug.schema import Section, read_yaml
 from recplug.schema.blocks import locate
+from recplug.utils.patterns import Patterns, matches
 
 # The blocks that mark a job config, which keeps the sharding config under `sharding:`.
 _JOB_BLOCKS = ("sharding", "data", "model", "train", "metrics")

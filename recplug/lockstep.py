@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from recplug.errors import ConfigError
-from recplug.together import Group, world_size
+from recplug.utils.distributed import Group, world_size
 
 Batch = TypeVar("Batch")
 

@@ -6,10 +6,10 @@ from typing import Any
 
 from torchrec.metrics.metric_module import REC_METRICS_MAPPING
 
-from recplug import upstream
 from recplug.config import ConfigSource, load_config
 from recplug.embedding.sharder import sharders
 from recplug.metrics.twa import TWA, TWAMetric
+from recplug.utils import compat
 
 _replaced: dict[Any, Any] = {}
 
@@ -18,7 +18,7 @@ def register(config: ConfigSource = None) -> None:
     """Makes `sharders(config)` TorchRec's default sharders, and adds TWA. A later call replaces the config."""
     default_sharders = partial(sharders, load_config(config))
     # All before any is changed, or one would import the replacement from another and keep it for the original.
-    modules: list[Any] = [importlib.import_module(name) for name in upstream.DEFAULT_SHARDER_MODULES]
+    modules: list[Any] = [importlib.import_module(name) for name in compat.DEFAULT_SHARDER_MODULES]
     for module in modules:
         _replaced.setdefault(module, module.get_default_sharders)
         module.get_default_sharders = default_sharders

@@ -11,9 +11,9 @@ import sys
 import time
 from pathlib import Path
 
-from recplug.jobs.data.config import Data
-from recplug.jobs.data.dataset import Deal
-from recplug.jobs.data.sources import load_dataset, open_source
+from recplug.data.config import Data
+from recplug.data.dataset import Deal
+from recplug.data.sources import load_dataset, open_source
 
 if len(sys.argv) != 2:
     sys.exit(__doc__)

@@ -12,7 +12,7 @@ from typing import Any
 from pydantic.json_schema import GenerateJsonSchema
 
 from recplug.config import ShardingConfig
-from recplug.jobs.config import Job
+from recplug.dlrm.config import Job
 from recplug.schema import Section
 
 CHECKOUT = Path(__file__).resolve().parents[1]

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from recplug import ConfigError, ShardingConfig
 from recplug.config import load_config
-from recplug.jobs.job_file import _parse_override, load_job
+from recplug.dlrm.job_file import _parse_override, load_job
 from recplug.schema import Section, read_yaml, syntax
 
 CLEAN = """\

@@ -11,8 +11,8 @@ import yaml
 
 import recplug
 from recplug.config import load_config
-from recplug.jobs.config import Job
-from recplug.jobs.job_file import load_job
+from recplug.dlrm.config import Job
+from recplug.dlrm.job_file import load_job
 from tests.docs.commands import COMMANDS, check_command, commands_in
 from tests.docs.pages import PAGES, ROOT
 from tests.docs.prelude import CONFIG, run_block

@@ -11,7 +11,8 @@ import recplug
 
 ROOT = Path(recplug.__file__).parent
 # Each may import those after it. "recplug" is the package's own list of public names.
-LAYERS = ["__main__", "cli", "doctor", "jobs", "recplug", "registration", "planning", "embedding", "exchange"]
+PROGRAMS = ["__main__", "cli", "doctor", "bench", "dlrm", "data", "runner"]
+LAYERS = [*PROGRAMS, "recplug", "registration", "planning", "embedding", "exchange"]
 # The layers may import these, which import no layer and not each other.
 ALONE = ["checkpoint", "metrics"]
 # Every other part, `formats` among them, is shared: it imports only shared parts.

@@ -7,9 +7,9 @@ import yaml
 
 from recplug import ConfigError
 from recplug.config import ShardingConfig
-from recplug.jobs.config import Job
+from recplug.dlrm.config import Job
 from recplug.shipped import FOLDER, shipped_names
-from tests.jobs.files import CHECKOUT
+from tests.data.files import CHECKOUT
 
 SCRIPT = runpy.run_path(str(CHECKOUT / "scripts" / "write-schemas.py"))
 

@@ -11,7 +11,7 @@ from torch.distributed.elastic.utils import macros
 from torch.distributed.run import get_args_parser
 from torchx.runner import get_runner
 
-from tests.test_launch import AWKWARD
+from tests.awkward import AWKWARD
 
 TEXT = f"{AWKWARD} $(LOGLEVEL) `id` \\x24 ; é\n: #SBATCH $"
 JOB = ["--config", TEXT, "--data", TEXT, "--sharding", "balanced", "--out", "/shared/run", f"data.path={TEXT}"]

@@ -4,9 +4,9 @@ import pytest
 
 from recplug import ConfigError
 from recplug.config import load_config
-from recplug.jobs.job_file import load_job
+from recplug.dlrm.job_file import load_job
 from recplug.shipped import FOLDER
-from tests.jobs.files import CHECKOUT
+from tests.data.files import CHECKOUT
 
 
 @pytest.fixture(autouse=True)

@@ -15,13 +15,13 @@ from torch.optim import Optimizer
 from torchrec.distributed.types import ShardedModule
 
 from recplug.checkpoint import folder as disk
-from recplug.checkpoint.contents import Contents
+from recplug.checkpoint.contents import ModelState
 from recplug.checkpoint.dense import to_own_device
 from recplug.checkpoint.fused import regroupings
 from recplug.checkpoint.hooks import run_load_hooks
-from recplug.checkpoint.pieces import in_small_pieces
-from recplug.checkpoint.planners import Reader, Writer
-from recplug.checkpoint.ranks import Ranks
+from recplug.checkpoint.local_shards import in_small_chunks
+from recplug.checkpoint.planners import LoadPlanner, SavePlanner
+from recplug.checkpoint.ranks import Participants
 from recplug.errors import ConfigError
 
 _STATE_FILE = "state.pt"
@@ -39,14 +39,14 @@ def save_checkpoint(
     Every rank of a sharded model has to call it, with a folder that all can reach. A checkpoint that is there stays
     whole until the new one is.
     """
-    folder, ranks = Path(folder), Ranks(model)
-    contents = ranks.each(lambda: Contents.of(model, optimizer))
+    folder, ranks = Path(folder), Participants(model)
+    contents = ranks.each(lambda: ModelState.of(model, optimizer))
     state = ranks.each(lambda: _serialized(contents, extra) if ranks.rank == 0 else b"")
     data = folder / ranks.first(lambda: disk.new_data_folder(folder))
     try:
         ranks.each(lambda: _check_shared(data))
-        tensors = {name: in_small_pieces(pieces) for name, pieces in contents.tensors().items()}
-        ranks.transfer(dcp.save, storage_writer=dcp.FileSystemWriter(data), planner=Writer(tensors))
+        tensors = {name: in_small_chunks(shards) for name, shards in contents.tensors().items()}
+        ranks.transfer(dcp.save, storage_writer=dcp.FileSystemWriter(data), planner=SavePlanner(tensors))
         names = ranks.first(lambda: _finish_files(data, state))[ranks.rank :: ranks.count]
         files = ranks.merge(ranks.each(lambda: {name: disk.seal(data / name) for name in names}))
     except OSError as error:
@@ -71,8 +71,10 @@ def load_checkpoint(
     Every rank of a sharded model has to call it. A checkpoint that is damaged, or does not fit, raises InputError
     before anything changes. Only a module's own load hook can refuse it later.
     """
-    folder, ranks = Path(folder), Ranks(model)
-    contents = ranks.each(lambda: Contents.of(model, None if weights_only else optimizer, with_fused=not weights_only))
+    folder, ranks = Path(folder), Participants(model)
+    contents = ranks.each(
+        lambda: ModelState.of(model, None if weights_only else optimizer, with_fused=not weights_only)
+    )
     manifest = ranks.first(lambda: disk.read_manifest(folder))
     data, files = folder / manifest["data"], sorted(manifest["files"].items())
 
@@ -91,7 +93,7 @@ def load_checkpoint(
         for name, regrouping in regroupings(contents.tables[key], saved["columns"]).items()
     }
     tensors = contents.tensors() | {name: regrouping.saved for name, regrouping in regrouped.items()}
-    ranks.transfer(dcp.load, storage_reader=dcp.FileSystemReader(data), planner=Reader(tensors))
+    ranks.transfer(dcp.load, storage_reader=dcp.FileSystemReader(data), planner=LoadPlanner(tensors))
     ranks.each(lambda: run_load_hooks(contents.module, contents.state_dict, folder))
     for regrouping in regrouped.values():
         regrouping.apply()
@@ -105,7 +107,7 @@ def load_checkpoint(
     return state["extra"]
 
 
-def _serialized(contents: Contents, extra: Mapping[str, Any] | None) -> bytes:
+def _serialized(contents: ModelState, extra: Mapping[str, Any] | None) -> bytes:
     buffer = io.BytesIO()
     try:
         torch.save({"dense": contents.dense and contents.dense.save(), "extra": dict(extra or {})}, buffer)

@@ -11,34 +11,34 @@ from torchrec.distributed.model_parallel import get_unwrapped_module
 
 from recplug.checkpoint.dense import DenseState
 from recplug.checkpoint.fused import FusedTable, fused_tables
-from recplug.checkpoint.pieces import Pieces
+from recplug.checkpoint.local_shards import LocalShards
 from recplug.errors import InputError
 
 
 @dataclass(frozen=True)
-class Contents:
+class ModelState:
     module: nn.Module
     state_dict: dict[str, Any]
-    weights: dict[str, Pieces]  # they alias the state dict, and have its keys
+    weights: dict[str, LocalShards]  # they alias the state dict, and have its keys
     tables: dict[str, FusedTable]  # those of which this rank has a part
     dense: DenseState | None
 
     @classmethod
-    def of(cls, model: nn.Module, optimizer: Optimizer | None, with_fused: bool = True) -> "Contents":
+    def of(cls, model: nn.Module, optimizer: Optimizer | None, with_fused: bool = True) -> "ModelState":
         module = get_unwrapped_module(model)
         state = module.state_dict()
-        weights = {key: Pieces.of(key, tensor) for key, tensor in state.items()}
+        weights = {key: LocalShards.of(key, tensor) for key, tensor in state.items()}
         sharded = {key for key, tensor in state.items() if isinstance(tensor, ShardedTensor)}
         tables = dict(fused_tables(module)) if with_fused else {}
         dense = None if optimizer is None else DenseState(module, optimizer, sharded)
         return cls(module, state, weights, tables, dense)
 
-    def tensors(self) -> dict[str, Pieces]:
-        state = {name: pieces for table in self.tables.values() for name, pieces in table.state.items()}
-        return {f"model/{key}": pieces for key, pieces in self.weights.items()} | state
+    def tensors(self) -> dict[str, LocalShards]:
+        state = {name: shards for table in self.tables.values() for name, shards in table.state.items()}
+        return {f"model/{key}": shards for key, shards in self.weights.items()} | state
 
     def describe_weights(self) -> dict[str, list[int]]:
-        return {key: list(pieces.shape) for key, pieces in self.weights.items()}
+        return {key: list(shards.shape) for key, shards in self.weights.items()}
 
     def describe_tables(self) -> dict[str, Any]:
         return {

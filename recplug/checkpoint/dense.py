@@ -9,8 +9,8 @@ from torch.optim import Optimizer
 from torchrec.optim.fused import FusedOptimizer
 from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizer, KeyedOptimizerWrapper, OptimizerWrapper
 
-from recplug import upstream
 from recplug.errors import ConfigError
+from recplug.utils import compat
 
 
 class DenseState:
@@ -24,7 +24,7 @@ class DenseState:
             self._names = {parameter: name for name, parameter in own.items()} | self._names
             if any(each not in self._names for group in part.param_groups for each in group["params"]):
                 raise ConfigError("the optimizer has a parameter that is not the model's; build it after sharding")
-            stepped = (each for group in part.param_groups for each in group["params"] if not upstream.is_fused(each))
+            stepped = (each for group in part.param_groups for each in group["params"] if not compat.is_fused(each))
             if name := next((self._names[each] for each in stepped if self._names[each] in sharded), None):
                 raise ConfigError(
                     f"the dense optimizer steps the sharded table {name}, whose state a checkpoint cannot hold; "
@@ -73,7 +73,7 @@ def _leaves(optimizer: Optimizer) -> Iterator[Optimizer]:
 def _layers(optimizer: Optimizer) -> Iterator[Optimizer]:
     yield optimizer
     if isinstance(optimizer, KeyedOptimizerWrapper | OptimizerWrapper):
-        yield from _layers(upstream.wrapped_optimizer(optimizer))
+        yield from _layers(compat.wrapped_optimizer(optimizer))
 
 
 def _kind(optimizer: Optimizer) -> str:

@@ -13,9 +13,9 @@ from torch import nn
 from torch.distributed._shard.sharded_tensor import ShardedTensor
 from torchrec.optim.fused import FusedOptimizerModule
 
-from recplug.checkpoint.pieces import Local, Pieces
+from recplug.checkpoint.local_shards import LocalShards, ShardsByOffset
 from recplug.errors import ConfigError
-from recplug.upstream import dtype_of, shape_of
+from recplug.utils.compat import dtype_of, shape_of
 
 _PER_ROW = ":per_row"
 
@@ -23,7 +23,7 @@ _PER_ROW = ":per_row"
 class FusedTable(NamedTuple):
     """What this rank has of a table's optimizer."""
 
-    state: dict[str, Pieces]  # by the name in the checkpoint
+    state: dict[str, LocalShards]  # by the name in the checkpoint
     column_bounds: list[int]
     param_group: dict[str, Any]
 
@@ -47,10 +47,10 @@ def _column_bounds(weight: Any) -> list[int]:
     return sorted({0, shape_of(weight)[1], *(shard.shard_offsets[1] for shard in shards)})
 
 
-def _entry(key: str, name: str, state: Any, weight: Any, bounds: list[int]) -> tuple[str, Pieces]:
+def _entry(key: str, name: str, state: Any, weight: Any, bounds: list[int]) -> tuple[str, LocalShards]:
     entry = f"fused/{key}/{name.rpartition('.')[2]}"
     if shape_of(state) == shape_of(weight):
-        return entry, Pieces.of(entry, state)
+        return entry, LocalShards.of(entry, state)
     if isinstance(weight, ShardedTensor):
         pairs = zip(weight.local_shards(), state.local_shards(), strict=True)
         found = [(shard.metadata.shard_offsets, len(shard.tensor), rows.tensor) for shard, rows in pairs]
@@ -58,10 +58,10 @@ def _entry(key: str, name: str, state: Any, weight: Any, bounds: list[int]) -> t
         found = [([0, 0], len(weight), state)]
     if any(rows.shape != (count,) for _, count, rows in found):
         raise ConfigError(f"{entry} is neither for each weight nor for each row, and a checkpoint cannot hold it")
-    local: Local = {
+    local: ShardsByOffset = {
         (row, bounds.index(column)): rows.detach()[:, None] for (row, column), count, rows in found if count
     }
-    return entry + _PER_ROW, Pieces((shape_of(weight)[0], len(bounds) - 1), dtype_of(state), local)
+    return entry + _PER_ROW, LocalShards((shape_of(weight)[0], len(bounds) - 1), dtype_of(state), local)
 
 
 class Regrouping:
@@ -71,13 +71,15 @@ class Regrouping:
     columns, so this is exact where each old shard lies inside one new shard.
     """
 
-    def __init__(self, live: Pieces, bounds: Sequence[int], saved_bounds: Sequence[int]) -> None:
+    def __init__(self, live: LocalShards, bounds: Sequence[int], saved_bounds: Sequence[int]) -> None:
         new, old = np.array(bounds), np.array(saved_bounds)
         overlaps = np.minimum(new[1:, None], old[None, 1:]) - np.maximum(new[:-1, None], old[None, :-1])
         self._shares = torch.from_numpy(overlaps.clip(min=0) / np.diff(new)[:, None])
         self._live = live
-        local: Local = {(row, 0): piece.new_empty(len(piece), len(old) - 1) for (row, _), piece in live.local.items()}
-        self.saved = Pieces((live.shape[0], len(old) - 1), live.dtype, local)
+        local: ShardsByOffset = {
+            (row, 0): piece.new_empty(len(piece), len(old) - 1) for (row, _), piece in live.local.items()
+        }
+        self.saved = LocalShards((live.shape[0], len(old) - 1), live.dtype, local)
 
     def apply(self) -> None:
         for (row, block), piece in self._live.local.items():
@@ -88,7 +90,7 @@ def regroupings(table: FusedTable, saved_bounds: Sequence[int]) -> Mapping[str, 
     if table.column_bounds == list(saved_bounds):
         return {}
     return {
-        name: Regrouping(pieces, table.column_bounds, saved_bounds)
-        for name, pieces in table.state.items()
+        name: Regrouping(shards, table.column_bounds, saved_bounds)
+        for name, shards in table.state.items()
         if name.endswith(_PER_ROW)
     }

@@ -8,15 +8,15 @@ from torch import nn
 from torchrec.distributed.embedding import ShardedEmbeddingCollection
 from torchrec.distributed.embeddingbag import ShardedEmbeddingBagCollection
 
-from recplug import upstream
 from recplug.errors import InputError, clip
+from recplug.utils import compat
 
 
 def run_load_hooks(module: nn.Module, state: Mapping[str, Any], folder: Path) -> None:
     """Empties the tables' caches, and lets the other modules take back copied entries and sort managed ids."""
     collections = dict(_collections(module))
     for collection in collections.values():
-        for kernel in upstream.kernels(collection):
+        for kernel in compat.kernels(collection):
             kernel.purge()
     if "" in collections:
         return

@@ -1,4 +1,4 @@
-"""torch.distributed.checkpoint's planners for pieces."""
+"""torch.distributed.checkpoint's planners for shards."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,19 +9,19 @@ from torch.distributed.checkpoint.metadata import MetadataIndex, TensorPropertie
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-from recplug.checkpoint.pieces import Pieces
+from recplug.checkpoint.local_shards import LocalShards
 
 
-def _chunks(pieces: Pieces) -> list[dcp.ChunkStorageMetadata]:
-    return [dcp.ChunkStorageMetadata(torch.Size(offsets), piece.size()) for offsets, piece in pieces.local.items()]
+def _chunks(shards: LocalShards) -> list[dcp.ChunkStorageMetadata]:
+    return [dcp.ChunkStorageMetadata(torch.Size(offsets), piece.size()) for offsets, piece in shards.local.items()]
 
 
-def _piece(entries: Mapping[str, Pieces], index: MetadataIndex) -> torch.Tensor:
+def _piece(entries: Mapping[str, LocalShards], index: MetadataIndex) -> torch.Tensor:
     return entries[index.fqn].local[tuple(index.offset or ())]
 
 
-class Writer(dcp.DefaultSavePlanner):
-    def __init__(self, entries: Mapping[str, Pieces]) -> None:
+class SavePlanner(dcp.DefaultSavePlanner):
+    def __init__(self, entries: Mapping[str, LocalShards]) -> None:
         super().__init__(flatten_state_dict=False, dedup_save_to_lowest_rank=True)
         self._entries = entries
 
@@ -30,10 +30,10 @@ class Writer(dcp.DefaultSavePlanner):
             dcp.WriteItem(
                 MetadataIndex(name, chunk.offsets),
                 WriteItemType.SHARD,
-                tensor_data=TensorWriteData(chunk, TensorProperties(dtype=pieces.dtype), torch.Size(pieces.shape)),
+                tensor_data=TensorWriteData(chunk, TensorProperties(dtype=shards.dtype), torch.Size(shards.shape)),
             )
-            for name, pieces in self._entries.items()
-            for chunk in _chunks(pieces)
+            for name, shards in self._entries.items()
+            for chunk in _chunks(shards)
         ]
         return dcp.SavePlan(items)
 
@@ -41,8 +41,8 @@ class Writer(dcp.DefaultSavePlanner):
         return _piece(self._entries, index)
 
 
-class Reader(dcp.DefaultLoadPlanner):
-    def __init__(self, entries: Mapping[str, Pieces]) -> None:
+class LoadPlanner(dcp.DefaultLoadPlanner):
+    def __init__(self, entries: Mapping[str, LocalShards]) -> None:
         super().__init__(flatten_state_dict=False)
         self._entries = entries
 
@@ -52,8 +52,8 @@ class Reader(dcp.DefaultLoadPlanner):
         return dcp.LoadPlan(
             [
                 item
-                for name, pieces in self._entries.items()
-                for item in create_read_items_for_chunk_list(name, saved[name], _chunks(pieces))
+                for name, shards in self._entries.items()
+                for item in create_read_items_for_chunk_list(name, saved[name], _chunks(shards))
             ]
         )
 

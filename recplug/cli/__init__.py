@@ -10,7 +10,7 @@ from recplug.cli.doctor import doctor
 from recplug.cli.plan import plan
 from recplug.cli.train import train
 from recplug.doctor.guard import InstallError, guarded
-from recplug.jobs.errors import EXPLAINED_ERRORS
+from recplug.runner.errors import EXPLAINED_ERRORS
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command()(guarded(train))

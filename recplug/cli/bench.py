@@ -15,10 +15,10 @@ from recplug.errors import ConfigError
 from recplug.shipped import find_config
 
 if TYPE_CHECKING:
-    from recplug.jobs.bench.run import Report
+    from recplug.bench.run import BenchReport
 
 
-class Section(StrEnum):
+class BenchSection(StrEnum):
     codec = "codec"
     tbe = "tbe"
     twa = "twa"
@@ -42,7 +42,7 @@ def bench(
     data: Annotated[
         Path | None, typer.Option(metavar="PATH", help="The job's data. Without a job, a Criteo log to take ids from.")
     ] = None,
-    only: Annotated[list[Section] | None, typer.Option(help="Runs this section alone. Repeatable.")] = None,
+    only: Annotated[list[BenchSection] | None, typer.Option(help="Runs this section alone. Repeatable.")] = None,
     without: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="Leaves out a contender, such as 'stock mx4'. Repeatable.")
     ] = None,
@@ -69,20 +69,20 @@ def bench(
         raise ConfigError("--data gives the tables and their ids; leave out --tables and --ids")
     check_out_file(out)
 
-    from recplug.jobs.bench.run import run_bench
-    from recplug.jobs.bench.source import Reference
-    from recplug.jobs.job_file import load_job
-    from recplug.jobs.ranks import run_on_ranks
+    from recplug.bench.run import run_bench
+    from recplug.bench.source import Reference
+    from recplug.dlrm.job_file import load_job
+    from recplug.runner.run import run_on_ranks
 
     source = load_job(job_file, overrides or (), data) if job_file else Reference(data=data, **given)  # type: ignore[arg-type]
-    sections = [section.value for section in Section if not only or section in only]
+    sections = [section.value for section in BenchSection if not only or section in only]
     if report := run_on_ranks(run_bench, (sections, source, without or (), rounds), nproc):
         _print(report)
         if out:
             out.write_text(json.dumps(asdict(report), indent=2) + "\n")
 
 
-def _print(report: "Report") -> None:
+def _print(report: "BenchReport") -> None:
     console.print(f"{report.hardware}; {report.ranks} ranks of {report.threads_per_rank} thread(s)")
     console.print(", ".join(f"{name} {version}" for name, version in report.versions.items()))
     console.print(", ".join(f"{name}: {value}" for name, value in report.workload.items()))

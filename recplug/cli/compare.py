@@ -9,12 +9,12 @@ import typer
 from recplug.cli.console import console
 from recplug.cli.options import DataPath, JobFile, Nproc, OutFolder, Overrides, Overwrite, ShardingFile
 from recplug.cli.start import Start, prepare
+from recplug.dlrm.outputs import SUMMARY_FILE
 from recplug.errors import ConfigError
-from recplug.jobs.outputs import SUMMARY_FILE
 
 if TYPE_CHECKING:
-    from recplug.jobs.compare.pairs import Pair
-    from recplug.jobs.compare.results import Comparison
+    from recplug.dlrm.compare.pairs import Pair
+    from recplug.dlrm.compare.results import Comparison
 
 # 1 is an error, and 2 a mistake on the command line.
 _STATUS = {"within": 0, "over": 3, "undecided": 4}
@@ -36,8 +36,8 @@ def compare(
         raise ConfigError(f"--budget must be a number, not {budget}")
     start = prepare("compare", job_file, data, sharding, overrides, out, overwrite)
 
-    from recplug.jobs.compare.results import PLOT_FILE, summarize, write
-    from recplug.jobs.ranks import run_on_ranks
+    from recplug.dlrm.compare.results import PLOT_FILE, summarize, write
+    from recplug.runner.run import run_on_ranks
 
     if result := run_on_ranks(_compare_on_rank, (start, seeds), nproc, start.job.train.timeout_seconds):
         pairs, out = result
@@ -49,8 +49,8 @@ def compare(
 
 
 def _compare_on_rank(start: Start, seeds: int) -> tuple[list["Pair"], Path]:
-    from recplug.jobs.compare.pairs import train_pairs
-    from recplug.jobs.own_rank import is_main_process
+    from recplug.dlrm.compare.pairs import train_pairs
+    from recplug.runner.environment import is_main_process
 
     def show(pair: "Pair") -> None:
         scores = f"NE {pair.job.summary.ne:.5f}, in fp32 {pair.fp32.summary.ne:.5f}"

@@ -32,14 +32,14 @@ def plan(
     overrides: Overrides = None,
 ) -> None:
     """Show where a job's tables go, and each rank's memory and wire bytes. Allocates no table, and starts no rank."""
-    from recplug.jobs.job_file import DEFAULT_JOB, load_job
+    from recplug.dlrm.job_file import DEFAULT_JOB, load_job
 
     job = load_job(job_file or DEFAULT_JOB, overrides or (), data, sharding)
     check_out_file(out)
 
     import torch
 
-    from recplug.jobs.plan import plan_job
+    from recplug.dlrm.plan import plan_job
 
     device = device or (Device.cuda if torch.cuda.is_available() else Device.cpu)
     report = plan_job(job, world_size, device.value)

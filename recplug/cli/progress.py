@@ -9,7 +9,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from recplug.cli.console import console
 
 if TYPE_CHECKING:
-    from recplug.jobs.outputs import Report
+    from recplug.dlrm.outputs import Report
 
 _LINES_IN_A_LOG = 5
 

@@ -11,9 +11,9 @@ from recplug.cli.console import console
 from recplug.errors import ConfigError
 
 if TYPE_CHECKING:
-    from recplug.jobs.config import Job
-    from recplug.jobs.data.dataset import Dataset
-    from recplug.jobs.data.sources import Source
+    from recplug.data.dataset import Dataset
+    from recplug.data.sources import Source
+    from recplug.dlrm.config import Job
 
 _SECONDS_BETWEEN_LINES = 10
 
@@ -30,15 +30,15 @@ class Start:
 
     def on_rank(self) -> tuple["Dataset", Path]:
         """A collective, which checks the data and claims the run's folder."""
-        from recplug import together
-        from recplug.jobs import run_folder
-        from recplug.jobs.data.scan import Team
-        from recplug.jobs.data.sources import load_dataset
+        from recplug.data.scan import Team
+        from recplug.data.sources import load_dataset
+        from recplug.dlrm import run_folder
+        from recplug.utils import distributed
 
-        team = Team(together.own_rank(), together.world_size(), together.gather)
+        team = Team(distributed.own_rank(), distributed.world_size(), distributed.gather)
         dataset = load_dataset(self.source, team, _progress_lines(silent=team.rank > 0))
         run = run_folder.identity(self.job, dataset, self.command)
-        out = together.from_rank_0(self.out or Path("runs", f"{self.name}-{self._tag(run)}"))
+        out = distributed.from_rank_0(self.out or Path("runs", f"{self.name}-{self._tag(run)}"))
 
         def claim() -> None:
             run_folder.make(out)
@@ -47,7 +47,7 @@ class Start:
             for note in dataset.notes:
                 console.print(f"Note: {note}")
 
-        together.on_rank_0(claim)
+        distributed.on_rank_0(claim)
         return dataset, out
 
     def _tag(self, run: dict[str, Any]) -> str:
@@ -65,8 +65,8 @@ def prepare(
     out: Path | None,
     overwrite: bool,
 ) -> Start:
-    from recplug.jobs.data.sources import open_source
-    from recplug.jobs.job_file import DEFAULT_JOB, load_job
+    from recplug.data.sources import open_source
+    from recplug.dlrm.job_file import DEFAULT_JOB, load_job
 
     job_file = job_file or DEFAULT_JOB
     job = load_job(job_file, overrides or (), data, sharding)
@@ -75,9 +75,9 @@ def prepare(
     job.sharding.check_patterns(source.table_rows)
 
     # After the checks, so that a mistake is reported without the wait for torch.
-    from recplug.jobs import run_folder
-    from recplug.jobs.own_rank import is_main_process, launch_id
-    from recplug.jobs.tables import check_table_names
+    from recplug.dlrm import run_folder
+    from recplug.dlrm.tables import check_table_names
+    from recplug.runner.environment import is_main_process, launch_id
 
     check_table_names(source.table_rows)
     if overwrite and launch_id():

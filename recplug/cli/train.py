@@ -11,7 +11,7 @@ from recplug.cli.progress import progress_bar
 from recplug.cli.start import Start, prepare
 
 if TYPE_CHECKING:
-    from recplug.jobs.outputs import Summary
+    from recplug.dlrm.outputs import Summary
 
 
 def train(
@@ -26,15 +26,15 @@ def train(
     """Train and evaluate a DLRM. Starts its own ranks, or is one rank under torchrun or torchx."""
     start = prepare("train", job_file, data, sharding, overrides, out, overwrite)
 
-    from recplug.jobs.ranks import run_on_ranks
+    from recplug.runner.run import run_on_ranks
 
     if result := run_on_ranks(_train_on_rank, (start,), nproc, start.job.train.timeout_seconds):
         _print_summary(*result)
 
 
 def _train_on_rank(start: Start) -> tuple["Summary", Path]:
-    from recplug.jobs.loop import run_job
-    from recplug.jobs.own_rank import is_main_process
+    from recplug.dlrm.loop import run_job
+    from recplug.runner.environment import is_main_process
 
     dataset, out = start.on_rank()
     if not is_main_process():

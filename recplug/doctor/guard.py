@@ -8,7 +8,7 @@ from typing import ParamSpec
 from recplug.doctor.diagnosis import read_from_disk
 from recplug.doctor.packages import TITLES, find_packages
 from recplug.doctor.probe import try_imports
-from recplug.jobs.errors import EXPLAINED_ERRORS, RankCrash
+from recplug.runner.errors import EXPLAINED_ERRORS, RankCrash
 
 Arguments = ParamSpec("Arguments")
 

@@ -16,9 +16,9 @@ _IMPORTS = (
     "torchrec",
     "torchrec.metrics.metric_module",
     "recplug.planning.shard",
-    "recplug.jobs.loop",
-    "recplug.jobs.data.sources",
-    "recplug.jobs.compare.results",
+    "recplug.dlrm.loop",
+    "recplug.data.sources",
+    "recplug.dlrm.compare.results",
 )
 
 

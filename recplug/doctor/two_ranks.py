@@ -6,9 +6,9 @@ import sys
 import torch
 import torch.distributed as dist
 
-from recplug.jobs.errors import EXPLAINED_ERRORS
-from recplug.jobs.own_rank import rank_device
-from recplug.jobs.ranks import run_on_ranks
+from recplug.runner.environment import rank_device
+from recplug.runner.errors import EXPLAINED_ERRORS
+from recplug.runner.run import run_on_ranks
 
 _RANKS, _STEPS, _ROWS, _DIM, _SAMPLES, _BAG, _RATE = 2, 3, 64, 16, 8, 3, 0.5
 _TABLES = ("table_wise", "row_wise", "column_wise")

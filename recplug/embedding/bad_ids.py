@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import torch
 
-from recplug.embedding import segments
-from recplug.embedding.bags import Bags
+from recplug.embedding.input.bags import Bags
+from recplug.utils import segments
 
 
 def wrap(bags: Bags, limits: torch.Tensor) -> Bags:

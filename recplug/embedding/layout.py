@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from recplug.arrays import bounds_of, ints
 from recplug.embedding.tables import Shard, Table
 from recplug.exchange.route import permute_indices
+from recplug.utils.arrays import bounds_of, ints
 
 
 class Output(NamedTuple):

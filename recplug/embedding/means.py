@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import torch
 
-from recplug.arrays import Ints
-from recplug.embedding import segments
-from recplug.embedding.bags import Bags
+from recplug.embedding.input.bags import Bags
+from recplug.utils import segments
+from recplug.utils.arrays import Ints
 
 
 def divide_weights(bags: Bags, is_mean: Ints) -> Bags:

@@ -3,18 +3,18 @@
 import numpy as np
 import torch
 
-from recplug.arrays import Ints, ints, starts_of
-from recplug.embedding import segments
-from recplug.embedding.bags import Batch
-from recplug.embedding.dedup import deduplicate
-from recplug.embedding.input_dist import Outgoing
+from recplug.embedding.input.bags import Batch
+from recplug.embedding.input.bucketize import RowSplitter
+from recplug.embedding.input.dedup import deduplicate
+from recplug.embedding.input.input_dist import Outgoing
 from recplug.embedding.layout import Layout
 from recplug.embedding.means import divide_weights
-from recplug.embedding.output_dist import Request
-from recplug.embedding.row_split import RowSplitter
+from recplug.embedding.output.output_dist import Request
 from recplug.exchange.route import Rows
 from recplug.formats.blocks import NONE, RowMap
-from recplug.phases import phase
+from recplug.utils import segments
+from recplug.utils.arrays import Ints, ints, starts_of
+from recplug.utils.profiling import phase
 
 
 class Requester:

@@ -10,11 +10,11 @@ from torchrec.distributed.embedding import ShardedEmbeddingCollection
 from torchrec.distributed.embeddingbag import ShardedEmbeddingBagCollection
 from torchrec.distributed.types import ParameterSharding
 
-from recplug import upstream
 from recplug.config import ShardingConfig
-from recplug.embedding.index_types import IndexType, choose_index_types
+from recplug.embedding.lookup.int32 import IndexType, choose_index_types
 from recplug.embedding.tables import Table, describe_table
-from recplug.noise import quiet_torchrec
+from recplug.utils import compat
+from recplug.utils.log_filters import quiet_torchrec
 
 Module: TypeAlias = EmbeddingBagCollection | EmbeddingCollection
 
@@ -52,7 +52,7 @@ class Resolved:
             # Where the sender has not checked the ids, FBGEMM's own check keeps them inside the table's memory.
             "bounds_check_mode": BoundsCheckMode.NONE if self.checked else BoundsCheckMode.WARNING,
             **self.tables[name].fused_params,
-            upstream.TBE_GROUP_KEY: (self.tables[name].tbe_key, has_rows),
+            compat.TBE_GROUP_KEY: (self.tables[name].tbe_key, has_rows),
             "embedding_table_index_type": self.index_types[name].dtype,
             "embedding_table_offset_type": self.index_types[name].dtype,
         }

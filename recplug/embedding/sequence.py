@@ -9,11 +9,11 @@ from torchrec import EmbeddingCollection, JaggedTensor
 from torchrec.distributed.embedding import ShardedEmbeddingCollection
 from torchrec.distributed.types import Awaitable, LazyAwaitable, LazyGetItemMixin
 
-from recplug.arrays import bounds_of
 from recplug.config import ShardingConfig
-from recplug.embedding import segments
-from recplug.embedding.bags import Bags, Batch
-from recplug.embedding.collection import Collection, Context
+from recplug.embedding.base import Collection, Context
+from recplug.embedding.input.bags import Bags, Batch
+from recplug.utils import segments
+from recplug.utils.arrays import bounds_of
 
 
 class RecplugEmbeddingCollection(Collection, ShardedEmbeddingCollection):

@@ -14,9 +14,9 @@ from torchrec.distributed.sharding_plan import get_default_sharders
 from torchrec.distributed.types import ModuleSharder, ParameterSharding, ShardingEnv
 
 from recplug.config import ConfigSource, load_config
-from recplug.embedding.collection import Collection
-from recplug.embedding.optimizers import optimizer_params
-from recplug.embedding.pooled import RecplugEmbeddingBagCollection
+from recplug.embedding.base import Collection
+from recplug.embedding.embeddingbag import RecplugEmbeddingBagCollection
+from recplug.embedding.lookup.optimizers import optimizer_params
 from recplug.embedding.resolve import Module
 from recplug.embedding.sequence import RecplugEmbeddingCollection
 from recplug.embedding.tables import FUSED_KERNELS, POOLED_SHARDINGS, SEQUENCE_SHARDINGS

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch.distributed as dist
 from torch import nn
 
-from recplug.embedding.collection import Collection
+from recplug.embedding.base import Collection
 from recplug.errors import ConfigError
 from recplug.exchange.meter import ErrorMeter
 

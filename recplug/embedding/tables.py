@@ -11,8 +11,8 @@ from torchrec.distributed.embedding_sharding import EmbeddingShardingInfo
 from torchrec.distributed.types import ParameterSharding
 
 from recplug.config import ShardingConfig
-from recplug.embedding.optimizers import padding_correction, table_params
-from recplug.embedding.subwarp import Kernel, choose_kernel
+from recplug.embedding.lookup.optimizers import padding_correction, table_params
+from recplug.embedding.lookup.subwarp import Kernel, choose_kernel
 from recplug.errors import ConfigError
 from recplug.formats.spec import WireFormat
 

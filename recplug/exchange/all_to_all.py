@@ -11,7 +11,7 @@ from recplug.exchange.buffers import BufferPool
 from recplug.exchange.meter import ErrorMeter
 from recplug.exchange.route import Route, Rows, Transfer
 from recplug.formats.kernels import pack, unpack
-from recplug.phases import phase
+from recplug.utils.profiling import phase
 
 
 class Matrix(NamedTuple):

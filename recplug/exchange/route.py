@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from recplug.arrays import Ints, ints
 from recplug.formats import blocks as b
 from recplug.formats.native import native
 from recplug.formats.spec import WireFormat
+from recplug.utils.arrays import Ints, ints
 
 _SECTION_ALIGNMENT = 64
 

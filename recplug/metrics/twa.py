@@ -11,12 +11,12 @@ from torchrec.metrics.metrics_config import RecMetricEnumBase
 from torchrec.metrics.metrics_namespace import MetricNamespaceBase, compose_metric_key
 from torchrec.metrics.rec_metric import RecComputeMode, RecMetric, RecMetricException, RecTaskInfo
 
-from recplug import upstream
 from recplug.errors import ConfigError
 from recplug.metrics import state
 from recplug.metrics.computation import TWAComputation
 from recplug.metrics.inputs import ByTask, read_inputs
-from recplug.phases import phase
+from recplug.utils import compat
+from recplug.utils.profiling import phase
 
 
 class Namespace(MetricNamespaceBase):
@@ -59,7 +59,7 @@ class TWAMetric(RecMetric):
 
     @property
     def _synced(self) -> bool:
-        return upstream.is_aggregated(self._metrics_computations[0])
+        return compat.is_aggregated(self._metrics_computations[0])
 
     def _get_task_kwargs(self, task_config: RecTaskInfo | list[RecTaskInfo]) -> dict[str, Any]:
         return {"tasks": task_config if isinstance(task_config, list) else [task_config]}

@@ -9,7 +9,7 @@ from torchrec.distributed.planner.types import Perf, Storage
 from recplug.config import Cluster
 from recplug.embedding.tables import TWO_LEVEL, tbe_width
 from recplug.formats.spec import WireFormat
-from recplug.planning.cuts import Cut, Ranks
+from recplug.planning.shard_sizes import ShardSizes, World
 
 # An optimizer's float32 values for each weight, and for each row.
 _STATE = {
@@ -50,27 +50,27 @@ class Load:
 class Costs:
     topology: Topology
     cluster: Cluster
-    ranks: Ranks
+    ranks: World
 
-    def of_shard(self, load: Load, sharding: str, kernel: str, cut: Cut, rows: int) -> tuple[Storage, Perf]:
-        replicated, parts = sharding == "data_parallel", len(cut.rows)
+    def of_shard(self, load: Load, sharding: str, kernel: str, sizes: ShardSizes, rows: int) -> tuple[Storage, Perf]:
+        replicated, parts = sharding == "data_parallel", len(sizes.rows)
         bags = self.cluster.batch_size_per_rank * load.features * (1 if replicated else self.ranks.total)
         ids = bags * load.pooling_factor / parts
         returned = bags if load.pooled else ids
-        stored = load.stored_bytes(rows, cut.width, replicated)
-        in_flight = int(2 * 4 * returned * cut.width + _ID_BYTES * ids)  # the lookup's output, and its gradient
+        stored = load.stored_bytes(rows, sizes.width, replicated)
+        in_flight = int(2 * 4 * returned * sizes.width + _ID_BYTES * ids)  # the lookup's output, and its gradient
 
         topology = self.topology
         speed = kernel_bw_lookup(
             topology.compute_device, kernel, topology.hbm_mem_bw, topology.ddr_mem_bw, topology.hbm_to_ddr_mem_bw
         )
-        lookup_ms = cut.width * (ids * load.value_bytes + 4 * returned) / (speed or topology.hbm_to_ddr_mem_bw)
+        lookup_ms = sizes.width * (ids * load.value_bytes + 4 * returned) / (speed or topology.hbm_to_ddr_mem_bw)
         if replicated:
-            ring_bytes = 2 * 4 * rows * cut.width * (1 - 1 / self.ranks.total)
+            ring_bytes = 2 * 4 * rows * sizes.width * (1 - 1 / self.ranks.total)
             forward_ms, backward_ms = 0.0, ring_bytes / self._bandwidth(self.ranks.hosts > 1) + stored / speed
         else:
             forward_ms, backward_ms = (
-                self._exchange_ms(returned, cut.width, wire, sharding) for wire in (load.forward, load.backward)
+                self._exchange_ms(returned, sizes.width, wire, sharding) for wire in (load.forward, load.backward)
             )
             forward_ms += self._all_to_all_ms(_ID_BYTES * (ids + bags * load.pooled))
         storage = storage_for(topology.compute_device, kernel, stored, in_flight)

@@ -6,11 +6,11 @@ import numpy as np
 from torchrec.distributed.planner.types import Storage
 from torchrec.distributed.types import ParameterSharding, ShardingPlan
 
-from recplug.arrays import Ints
 from recplug.errors import ConfigError, quote
 from recplug.planning.costs import Load, gigabytes, storage_for
-from recplug.planning.pools import RanksByPool
+from recplug.planning.memory_limits import RanksByLimit
 from recplug.planning.search import Search
+from recplug.utils.arrays import Ints
 
 _FIX = "add hosts, or give the tables fewer rows, fewer columns or an optimizer with less state"
 
@@ -40,29 +40,29 @@ def plan_storage(plan: ShardingPlan, search: Search) -> list[Storage]:
     return by_rank
 
 
-def overflow(by_rank: Sequence[Storage], pools: RanksByPool, share: float = 1) -> str | None:
-    """If the ranks of some pool need more than `share` of it, a phrase that says so."""
-    for pool, ranks in pools.items():
-        needed = sum(by_rank[rank].hbm if pool.on_gpu else by_rank[rank].ddr for rank in ranks)
-        if needed > share * pool.size_bytes:
+def overflow(by_rank: Sequence[Storage], limits: RanksByLimit, share: float = 1) -> str | None:
+    """If the ranks of some limit need more than `share` of it, a phrase that says so."""
+    for limit, ranks in limits.items():
+        needed = sum(by_rank[rank].hbm if limit.on_gpu else by_rank[rank].ddr for rank in ranks)
+        if needed > share * limit.size_bytes:
             sharers = f"rank {ranks[0]}" + (f" and {len(ranks) - 1} more" if ranks[1:] else "")
-            return f"needs {gigabytes(needed)} on {sharers}, and {pool.name} has {gigabytes(pool.size_bytes)}"
+            return f"needs {gigabytes(needed)} on {sharers}, and {limit.name} has {gigabytes(limit.size_bytes)}"
     return None
 
 
-def check_plan(by_rank: Sequence[Storage], pools: RanksByPool) -> None:
-    if problem := overflow(by_rank, pools):
+def check_plan(by_rank: Sequence[Storage], limits: RanksByLimit) -> None:
+    if problem := overflow(by_rank, limits):
         raise TooLarge(f"the plan {problem}; place or replicate fewer tables by hand, {_FIX}")
 
 
-def check_total(search: Search, pools: RanksByPool) -> None:
+def check_total(search: Search, limits: RanksByLimit) -> None:
     """Refuses tables that no plan could fit."""
     sizes = [
         (module.load(name, search.config).stored_bytes(weight.size(0), weight.size(1), replicated=False), name)
         for module in search.modules
         for name, weight in module.weights.items()
     ]
-    needed, held = sum(size for size, _ in sizes), _most_bytes(pools, on_gpu=False) + _most_bytes(pools, on_gpu=True)
+    needed, held = sum(size for size, _ in sizes), _most_bytes(limits, on_gpu=False) + _most_bytes(limits, on_gpu=True)
     if needed > held:
         size, name = max(sizes)
         raise TooLarge(
@@ -71,19 +71,19 @@ def check_total(search: Search, pools: RanksByPool) -> None:
         )
 
 
-def even_share_bytes(pools: RanksByPool, on_gpu: bool) -> int:
+def even_share_bytes(limits: RanksByLimit, on_gpu: bool) -> int:
     """What every rank may take at once."""
-    return min(pool.size_bytes // len(ranks) for pool, ranks in pools.items() if pool.on_gpu == on_gpu)
+    return min(limit.size_bytes // len(ranks) for limit, ranks in limits.items() if limit.on_gpu == on_gpu)
 
 
-def _most_bytes(pools: RanksByPool, on_gpu: bool) -> int:
-    """Pools lie inside one another, so each holds the lesser of its own size and the sum of those inside it."""
+def _most_bytes(limits: RanksByLimit, on_gpu: bool) -> int:
+    """Limits lie inside one another, so each holds the lesser of its own size and the sum of those inside it."""
     outermost: list[tuple[set[int], int]] = []
-    for pool, ranks in sorted(pools.items(), key=lambda pair: len(pair[1])):
-        if pool.on_gpu == on_gpu:
+    for limit, ranks in sorted(limits.items(), key=lambda pair: len(pair[1])):
+        if limit.on_gpu == on_gpu:
             members = set(ranks)
             inside = [each for each in outermost if each[0] <= members]
             covered = sum(len(each[0]) for each in inside) == len(members)
-            size = min(pool.size_bytes, sum(each[1] for each in inside)) if covered else pool.size_bytes
+            size = min(limit.size_bytes, sum(each[1] for each in inside)) if covered else limit.size_bytes
             outermost = [*(each for each in outermost if not each[0] <= members), (members, size)]
     return sum(size for _, size in outermost)

@@ -8,7 +8,7 @@ from torch import nn
 from torchrec.distributed.types import ModuleSharder
 
 from recplug.config import Comm, ShardingConfig
-from recplug.embedding.optimizers import in_backward_name
+from recplug.embedding.lookup.optimizers import in_backward_name
 from recplug.embedding.sharder import RecplugSequenceSharder, RecplugSharder
 from recplug.planning.costs import Load
 

@@ -12,8 +12,8 @@ from recplug.config import ShardingConfig
 from recplug.embedding.tables import POOLED_SHARDINGS, SEQUENCE_SHARDINGS
 from recplug.errors import ConfigError
 from recplug.planning.costs import Costs, device_bytes, gigabytes
-from recplug.planning.cuts import Cut, check_ranks, cut
 from recplug.planning.modules import Shardable
+from recplug.planning.shard_sizes import ShardSizes, check_ranks, shard_sizes
 
 
 class Enumerator(EmbeddingEnumerator):
@@ -89,7 +89,7 @@ class Enumerator(EmbeddingEnumerator):
         module, entry, sharding = self._shardables[option.path], self._config.table(option.name), option.sharding_type
         ranks, (rows, dim) = self._costs.ranks, option.tensor.shape
         if module.ours or entry.ranks:
-            shape = cut(option.name, rows, dim, sharding, entry, ranks)
+            shape = shard_sizes(option.name, rows, dim, sharding, entry, ranks)
             if not entry.sharding and self._is_redundant(sharding, shape):
                 return False
             starts = [0, *accumulate(shape.rows)]
@@ -101,7 +101,7 @@ class Enumerator(EmbeddingEnumerator):
             ]
         else:
             heights = {shard.offset[0]: shard.size[0] for shard in option.shards}
-            shape = Cut(list(heights.values()), dim // option.shards[0].size[1], option.shards[0].size[1])
+            shape = ShardSizes(list(heights.values()), dim // option.shards[0].size[1], option.shards[0].size[1])
             if sharding == "grid_shard" and not entry.sharding:
                 return False
         load = module.load(option.name, self._config)
@@ -113,7 +113,7 @@ class Enumerator(EmbeddingEnumerator):
             shard.storage, shard.perf = costs[shard.size[0]]
         return True
 
-    def _is_redundant(self, sharding: str, shape: Cut) -> bool:
+    def _is_redundant(self, sharding: str, shape: ShardSizes) -> bool:
         ranks = self._costs.ranks
         if ranks.total == 1:  # table-wise, so that one rank shows what a lossy format does to every table
             return sharding != "table_wise"

@@ -9,15 +9,15 @@ from torch import nn
 from torchrec.distributed.planner.constants import DDR_CAP, HBM_CAP
 from torchrec.distributed.types import ShardingPlan
 
-from recplug import together
 from recplug.config import ConfigSource, ShardingConfig, load_config
 from recplug.embedding import too_large
 from recplug.embedding.sharder import sharders
 from recplug.errors import ConfigError
 from recplug.planning import memory, world
+from recplug.planning.memory_limits import RanksByLimit, gather_limits
 from recplug.planning.modules import Shardable, shardable_modules
-from recplug.planning.pools import RanksByPool, gather_pools
 from recplug.planning.search import Search
+from recplug.utils import distributed
 
 logger = logging.getLogger("recplug")
 
@@ -37,58 +37,58 @@ def plan(model: nn.Module, config: ConfigSource = None, *, world_size: int | Non
 
 def plan_together(model: nn.Module, config: ConfigSource, must_fit: bool) -> ShardingPlan:
     device = world.device_for(model)
-    loaded = together.all_or_none(lambda: load_config(config))
-    modules = shardable_modules(model, together.all_or_none(lambda: sharders(loaded)))
-    together.agree({f"the tables of {each.path or 'the model'}": list(each.weights) for each in modules})
-    pools = gather_pools(device)
+    loaded = distributed.all_or_none(lambda: load_config(config))
+    modules = shardable_modules(model, distributed.all_or_none(lambda: sharders(loaded)))
+    distributed.agree({f"the tables of {each.path or 'the model'}": list(each.weights) for each in modules})
+    limits = gather_limits(device)
 
     def find() -> ShardingPlan:
         try:
-            return plan_for(model, loaded, together.world_size(), device, pools)
+            return plan_for(model, loaded, distributed.world_size(), device, limits)
         except memory.TooLarge as refusal:
             if must_fit:
                 raise
-            found = plan_for(model, loaded, together.world_size(), device)
+            found = plan_for(model, loaded, distributed.world_size(), device)
             logger.warning("This plan serves only the meta device: %s", refusal)
             too_large.mark(found, str(refusal))
             return found
 
-    return together.on_rank_0(find)
+    return distributed.on_rank_0(find)
 
 
 def plan_for(
-    model: nn.Module, config: ShardingConfig, world_size: int, device: torch.device, pools: RanksByPool | None = None
+    model: nn.Module, config: ShardingConfig, world_size: int, device: torch.device, limits: RanksByLimit | None = None
 ) -> ShardingPlan:
-    """`pools` is the memory of the ranks that will run the plan, where they exist already."""
+    """`limits` is the memory of the ranks that will run the plan, where they exist already."""
     search = Search(model, config, world_size, device.type)
     if config.cluster.memory_per_rank_gb:
         stated = config.cluster.memory_per_rank_gb * 1e9
     elif device.type == "cuda":
         stated = torch.cuda.get_device_properties(device).total_memory if torch.cuda.is_available() else HBM_CAP
     else:
-        stated = max([DDR_CAP, *(pool.size_bytes / _FOR_TABLES for pool in pools or ())])
+        stated = max([DDR_CAP, *(limit.size_bytes / _FOR_TABLES for limit in limits or ())])
     cap = _FOR_TABLES * stated
-    found = _plan_in_pools(search, cap, pools) if pools else search.within(cap)
+    found = _plan_within_limits(search, cap, limits) if limits else search.within(cap)
     _say_what_the_config_misses(search.modules, found, config)
     return found
 
 
-def _plan_in_pools(search: Search, cap_bytes: float, pools: RanksByPool) -> ShardingPlan:
+def _plan_within_limits(search: Search, cap_bytes: float, limits: RanksByLimit) -> ShardingPlan:
     """The plan under the cap if it leaves room to spare, else one that shares the memory evenly, else any that fits.
 
     TorchRec's planner knows no memory that ranks share. An even share alone would refuse plans that fit.
     """
-    memory.check_total(search, pools)
+    memory.check_total(search, limits)
     first = search.within(cap_bytes)
     needed = memory.plan_storage(first, search)
-    if memory.overflow(needed, pools, _FOR_TABLES):
-        even_share = memory.even_share_bytes(pools, on_gpu=search.device_type == "cuda")
+    if memory.overflow(needed, limits, _FOR_TABLES):
+        even_share = memory.even_share_bytes(limits, on_gpu=search.device_type == "cuda")
         for share in (_FOR_TABLES, 1):
             with suppress(ConfigError):  # no plan under this cap
                 other = search.within(min(cap_bytes, share * even_share))
-                if not memory.overflow(memory.plan_storage(other, search), pools):
+                if not memory.overflow(memory.plan_storage(other, search), limits):
                     return other
-        memory.check_plan(needed, pools)
+        memory.check_plan(needed, limits)
     return first
 
 

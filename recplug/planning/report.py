@@ -8,9 +8,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from recplug.arrays import Ints
 from recplug.config import ShardingConfig
-from recplug.embedding.index_types import IndexType
+from recplug.embedding.lookup.int32 import IndexType
 from recplug.embedding.resolve import resolve
 from recplug.embedding.sharder import sharders
 from recplug.embedding.tables import Table
@@ -19,6 +18,7 @@ from recplug.planning.modules import shardable_modules
 from recplug.planning.planner import plan_for
 from recplug.planning.traffic import wire_bytes
 from recplug.planning.world import ranks_for
+from recplug.utils.arrays import Ints
 
 _ON_EVERY_RANK = ("row_wise", "data_parallel")  # the shardings that leave no choice of ranks
 

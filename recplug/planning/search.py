@@ -7,16 +7,16 @@ from torchrec.distributed.planner.types import PlannerError
 from torchrec.distributed.types import ShardingPlan
 
 from recplug.config import ShardingConfig
-from recplug.embedding.optimizers import optimizer_params
+from recplug.embedding.lookup.optimizers import optimizer_params
 from recplug.embedding.sharder import sharders
 from recplug.errors import ConfigError
-from recplug.noise import quiet_torchrec
 from recplug.planning.costs import Costs, gigabytes
 from recplug.planning.modules import shardable_modules
 from recplug.planning.options import Enumerator
 from recplug.planning.partition import Partitioner
 from recplug.planning.proposals import CappedProposer
 from recplug.planning.world import ranks_for
+from recplug.utils.log_filters import quiet_torchrec
 
 
 class Search:

@@ -7,10 +7,10 @@ from torchrec.distributed import DistributedModelParallel
 
 from recplug.config import ConfigSource
 from recplug.embedding.sharder import sharders
-from recplug.noise import quiet_torchrec
 from recplug.planning import world
 from recplug.planning.modules import shardable_modules
 from recplug.planning.planner import plan_together
+from recplug.utils.log_filters import quiet_torchrec
 
 
 def shard(model: nn.Module, config: ConfigSource = None) -> DistributedModelParallel:

@@ -4,10 +4,10 @@ from collections import defaultdict
 
 import numpy as np
 
-from recplug.arrays import Ints
 from recplug.config import ShardingConfig
 from recplug.embedding.layout import alignments_of
 from recplug.embedding.tables import Table
+from recplug.utils.arrays import Ints
 
 
 def wire_bytes(tables: list[Table], config: ShardingConfig, samples: Ints) -> dict[str, Ints]:

@@ -10,7 +10,7 @@ from torch import nn
 
 from recplug.config import Cluster
 from recplug.errors import ConfigError
-from recplug.planning.cuts import Ranks
+from recplug.planning.shard_sizes import World
 
 logger = logging.getLogger("recplug")
 
@@ -25,15 +25,15 @@ def device_for(model: nn.Module) -> torch.device:
     return torch.device("cuda", int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())))
 
 
-def ranks_for(cluster: Cluster, world_size: int) -> Ranks:
+def ranks_for(cluster: Cluster, world_size: int) -> World:
     if world_size < 1:
         raise ConfigError(f"the world size must be at least 1, not {world_size}")
     if cluster.hosts is None:
         local = int(os.environ.get("LOCAL_WORLD_SIZE", torch.cuda.device_count() or world_size))
-        return Ranks(world_size, local if world_size % local == 0 else world_size)
+        return World(world_size, local if world_size % local == 0 else world_size)
     if world_size % cluster.hosts:
         raise ConfigError(f"cluster.hosts is {cluster.hosts}, which does not divide the world size of {world_size}")
-    return Ranks(world_size, world_size // cluster.hosts)
+    return World(world_size, world_size // cluster.hosts)
 
 
 def join(device: torch.device) -> None:

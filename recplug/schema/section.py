@@ -10,8 +10,8 @@ import pydantic
 from recplug.errors import ConfigError, clip, did_you_mean, quote
 from recplug.schema.blocks import locate
 from recplug.schema.limits import check_size
-from recplug.schema.slips import NO_COMMA, NO_SPACE
 from recplug.schema.values import conform
+from recplug.schema.yaml_hints import NO_COMMA, NO_SPACE
 
 _PROBLEMS_SHOWN = 3
 

@@ -13,7 +13,7 @@ import yaml
 from recplug.errors import ConfigError, clip, quote
 from recplug.schema.blocks import Block
 from recplug.schema.limits import MAX_DEPTH, passed_limit
-from recplug.schema.slips import NO_SPACE, slip_in_lines, slip_in_word
+from recplug.schema.yaml_hints import NO_SPACE, slip_in_lines, slip_in_word
 
 _Parser = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _WORDS = {"true": True, "false": False} | dict.fromkeys(("", "~", "null", "Null", "NULL"))

@@ -8,7 +8,7 @@ from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from recplug.errors import quote
-from recplug.schema.slips import NO_COMMA
+from recplug.schema.yaml_hints import NO_COMMA
 
 _NUMBER = re.compile(r"[-+]?(\d[\d_]*(\.[\d_]*)?|\.\d[\d_]*)([eE][-+]?\d{1,4})?", re.ASCII)
 _INT64 = 2**63

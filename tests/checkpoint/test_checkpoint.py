@@ -16,7 +16,7 @@ from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizerWrapper
 from torchrec.optim.optimizers import in_backward_optimizer_filter
 
 import recplug
-from recplug.checkpoint import pieces
+from recplug.checkpoint import local_shards
 from tests.embedding.models import Batch, Model, dense_optimizer
 from tests.embedding.twins import T, collection, local_parts, make_batch
 from tests.ranks import on_ranks
@@ -52,7 +52,7 @@ def whole(model):
 def _train_save_and_go_on(folder, sharding, name):
     model, optimizer = build(sharding, name)
     step(model, optimizer, 0)
-    with mock.patch.object(pieces, "PIECE_BYTES", 100):
+    with mock.patch.object(local_shards, "CHUNK_BYTES", 100):
         recplug.save_checkpoint(folder, model, optimizer, extra={"step": 1})
     step(model, optimizer, 1)
     return whole(model)

@@ -13,13 +13,13 @@ import pytest
 import torch
 
 import recplug
-from recplug.jobs import run_folder
-from recplug.jobs.data.sources import load_dataset
-from recplug.jobs.errors import JobError
-from recplug.jobs.job_file import load_job
-from recplug.jobs.loop import run_job
-from recplug.jobs.model import ClickModel
-from tests.jobs.test_loop import run
+from recplug.data.sources import load_dataset
+from recplug.dlrm import run_folder
+from recplug.dlrm.job_file import load_job
+from recplug.dlrm.loop import run_job
+from recplug.dlrm.model import ClickModel
+from recplug.runner.errors import JobError
+from tests.dlrm.runs import run
 from tests.ranks import on_ranks
 
 JOB = [

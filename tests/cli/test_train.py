@@ -6,9 +6,9 @@ import pytest
 from rich.console import Console
 
 from recplug.cli import main, progress
-from recplug.jobs.outputs import Report
+from recplug.dlrm.outputs import Report
 from tests.cli.commands import run_command
-from tests.jobs.files import CONFIGS, criteo_rows, write_rows
+from tests.data.files import CONFIGS, criteo_rows, write_rows
 
 
 def test_help_needs_no_torch(tmp_path):

@@ -14,7 +14,7 @@ from torchx.specs.builders import materialize_appdef
 from torchx.specs.finder import get_component
 
 from recplug.cli import app
-from recplug.jobs.job_file import DEFAULT_JOB, load_job
+from recplug.dlrm.job_file import DEFAULT_JOB, load_job
 
 COMMANDS = typer.main.get_command(app).commands
 # The scripts that hand their arguments to a command.

@@ -10,9 +10,7 @@ from torchrec.distributed import TrainPipelineSparseDist
 
 import recplug
 from tests.embedding.models import Batch, Model, dense_optimizer
-from tests.embedding.test_sequence import sequences
-from tests.embedding.test_torchrec_seams import _same_state
-from tests.embedding.twins import T, collection, make_batch
+from tests.embedding.twins import T, assert_same_state, collection, make_batch, sequences
 from tests.ranks import on_ranks
 
 TABLES = T("a", rows=10), T("b", rows=10, mean=True), T("c", rows=10)
@@ -64,7 +62,7 @@ def _bad_step_among_good_ones(name):
         messages.add(str(raised.value))
         for each, optimizer in zip((model, control), optimizers, strict=True):
             _step(each, optimizer, _good(step, weighted))
-        _same_state(model.state_dict(), control.state_dict(), rtol=0, atol=0)
+        assert_same_state(model.state_dict(), control.state_dict(), rtol=0, atol=0)
     return messages
 
 
@@ -87,7 +85,7 @@ def _bad_step_in_a_pipeline():
     pipeline.progress(stream)  # the old pipeline had read two batches ahead
     for given in (*steps[:2], steps[4]):
         _step(control, dense_optimizer(control), given)
-    _same_state(model.state_dict(), control.state_dict(), rtol=0, atol=0)
+    assert_same_state(model.state_dict(), control.state_dict(), rtol=0, atol=0)
 
 
 def test_a_pipeline_raises_on_every_rank_and_can_be_rebuilt():

@@ -11,11 +11,10 @@ from hypothesis import strategies as st
 from torchrec import KeyedJaggedTensor
 
 import recplug
-from recplug.arrays import ints
-from recplug.embedding import dedup
-from recplug.embedding.bags import Bags
-from tests.embedding.test_sequence import sequences
-from tests.embedding.twins import T, collection
+from recplug.embedding.input import dedup
+from recplug.embedding.input.bags import Bags
+from recplug.utils.arrays import ints
+from tests.embedding.twins import T, collection, sequences
 from tests.ranks import on_ranks
 
 ENTRY = st.tuples(st.sampled_from([0, 1, 2**32]), st.sampled_from([1.0, 2.0]))

@@ -8,8 +8,8 @@ import torch.distributed as dist
 from torchrec.distributed import TrainPipelineSparseDist
 
 import recplug
+from tests.embedding.cases import TABLES, mixed
 from tests.embedding.models import Batch, Model, dense_optimizer
-from tests.embedding.test_parity import TABLES, mixed
 from tests.embedding.twins import T, collection, make_batch, train_beside_twin
 from tests.ranks import on_ranks
 

@@ -6,7 +6,7 @@ import torch.distributed as dist
 from torchrec import KeyedJaggedTensor
 
 import recplug
-from tests.embedding.test_parity import TABLES, mixed
+from tests.embedding.cases import TABLES, mixed
 from tests.embedding.twins import T, collection, make_batch
 from tests.ranks import on_ranks
 

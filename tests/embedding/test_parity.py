@@ -8,29 +8,9 @@ import torch.distributed as dist
 from torchrec.distributed import comm_ops
 
 import recplug
+from tests.embedding.cases import TABLES, mixed
 from tests.embedding.twins import Case, T, collection, make_batch, train_beside_twin
 from tests.ranks import on_ranks
-
-TABLES = (
-    T("wide", dim=24, features=("a", "shared")),
-    T("copied", dim=8, rows=7, mean=True),
-    T("last", dim=4, rows=40, features=("shared", "b", "c"), mean=True),
-    T("first", dim=12),
-    T("copied_too", dim=8, rows=5, features=("a", "d"), mean=True),
-    T("copied_wide", dim=16, rows=5),
-    T("free", dim=256),
-)
-
-
-def mixed(world_size, **config):
-    last = world_size - 1
-    tables = {
-        "wide": {"sharding": "column_wise", "ranks": [last, 0, last]},
-        "copied*": {"sharding": "data_parallel"},
-        "last": {"sharding": "table_wise", "rank": last},
-        "first": {"sharding": "table_wise", "rank": 0},
-    }
-    return Case(TABLES, {"tables": tables, **config})
 
 
 @pytest.mark.parametrize("world_size", [1, 2, 3])

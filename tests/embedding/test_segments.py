@@ -4,8 +4,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from recplug.arrays import ints
-from recplug.embedding import segments
+from recplug.utils import segments
+from recplug.utils.arrays import ints
 
 RUNS = st.lists(st.tuples(st.integers(0, 20), st.integers(0, 10)), max_size=6)
 

@@ -8,31 +8,24 @@ import torch.distributed as dist
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
-from torchrec import EmbeddingCollection, EmbeddingConfig, KeyedJaggedTensor
 from torchrec.distributed import TrainPipelineSparseDist
 
 import recplug
+from tests.embedding.cases import WORLDS, cases
 from tests.embedding.models import Batch, dense_optimizer
-from tests.embedding.test_properties import WORLDS, cases
-from tests.embedding.test_wire import round_trip
-from tests.embedding.twins import T, Twin, assert_same_weights, batch_of, collection, gradient_for, make_batch
+from tests.embedding.twins import (
+    T,
+    Twin,
+    assert_same_weights,
+    batch_of,
+    collection,
+    expanded,
+    gradient_for,
+    make_batch,
+    round_trip,
+    sequences,
+)
 from tests.ranks import on_ranks
-
-
-def sequences(tables, seed=0):
-    torch.manual_seed(seed)
-    configs = [EmbeddingConfig(table.rows, table.dim, table.name, feature_names=table.keys) for table in tables]
-    return EmbeddingCollection(configs, need_indices=True)
-
-
-def expanded(batch):
-    """A variable batch with a bag for each sample."""
-    if batch.inverse_indices_or_none() is None:
-        return batch
-    keys, inverse = batch.inverse_indices()
-    bags = [batch[key].to_dense()[index] for key, row in zip(keys, inverse, strict=True) for index in row]
-    lengths = torch.tensor([len(bag) for bag in bags], dtype=torch.int32)
-    return KeyedJaggedTensor(keys, torch.cat([batch.values()[:0], *bags]), lengths=lengths)
 
 
 def _train_beside_twin(case):

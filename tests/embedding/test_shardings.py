@@ -12,12 +12,11 @@ from torchrec.distributed.types import EnumerableShardingSpec, ParameterSharding
 
 import recplug
 from recplug.config import load_config
-from recplug.embedding.bags import Bags
+from recplug.embedding.input.bags import Bags
+from recplug.embedding.input.bucketize import RowSplitter
 from recplug.embedding.layout import Layout
 from recplug.embedding.resolve import resolve
-from recplug.embedding.row_split import RowSplitter
-from tests.embedding.test_torchrec_seams import _same_state
-from tests.embedding.twins import T, collection, local_parts, make_batch
+from tests.embedding.twins import T, assert_same_state, collection, local_parts, make_batch
 from tests.ranks import on_ranks
 
 SHARDINGS = ["table_wise", "column_wise", "row_wise", "table_row_wise", "table_column_wise", "grid", "data_parallel"]
@@ -166,7 +165,7 @@ def _padded_round_trip(folder):
     for model in (saved, copied, restored):
         step(model, 10)
     for model in (copied, restored):
-        _same_state(model.state_dict(), saved.state_dict(), rtol=0, atol=0)
+        assert_same_state(model.state_dict(), saved.state_dict(), rtol=0, atol=0)
 
 
 def test_padded_tables_save_and_load(tmp_path):

@@ -4,7 +4,7 @@ import pytest
 
 import recplug
 from recplug.embedding import tables
-from recplug.embedding.subwarp import choose_kernel
+from recplug.embedding.lookup.subwarp import choose_kernel
 from tests.embedding.twins import T, collection
 from tests.ranks import on_ranks
 

@@ -16,9 +16,9 @@ from torchrec.modules.pec_embedding_modules import PECEmbeddingCollection
 from torchrec.optim import RowWiseAdagrad
 
 import recplug
+from tests.embedding.cases import TABLES, mixed
 from tests.embedding.models import Batch, Model, dense_optimizer
-from tests.embedding.test_parity import TABLES, mixed
-from tests.embedding.twins import Twin, assert_same_weights, collection, local_parts, make_batch
+from tests.embedding.twins import Twin, assert_same_state, assert_same_weights, collection, local_parts, make_batch
 from tests.ranks import on_ranks
 
 MX4 = {"forward": "mx4", "backward": "mx4"}
@@ -27,15 +27,6 @@ MX4 = {"forward": "mx4", "backward": "mx4"}
 def _batches(count=4):
     rank = dist.get_rank()
     return [Batch(make_batch(TABLES, 2 + rank + step, 10 * step + rank)) for step in range(count)]
-
-
-def _same_state(left, right, **tolerances):
-    assert list(left) == list(right)
-    for key in left:
-        assert type(left[key]) is type(right[key])
-        for (one, place), (other, other_place) in zip(local_parts(left[key]), local_parts(right[key]), strict=True):
-            assert place == other_place
-            torch.testing.assert_close(one, other, **tolerances)
 
 
 def _three_ways_to_run():
@@ -58,7 +49,7 @@ def _three_ways_to_run():
         optimizer.step()
         assert torch.equal(pipeline.progress(stream), values)
     assert piped.module.sparse.is_pipelined
-    _same_state(piped.state_dict(), plain.state_dict(), rtol=0, atol=0)
+    assert_same_state(piped.state_dict(), plain.state_dict(), rtol=0, atol=0)
     stats = recplug.wire_stats(piped)
     assert stats == recplug.wire_stats(plain)
     return stats
@@ -82,7 +73,7 @@ def _state_dict_is_stock():
     first, second = (Batch(make_batch(TABLES, 4, seed + 2 * dist.get_rank())) for seed in (0, 10))
     ours(first)[0].backward()
     stock.load_state_dict(copy.copy(state))
-    _same_state(stock.state_dict(), ours.state_dict(), rtol=0, atol=0)
+    assert_same_state(stock.state_dict(), ours.state_dict(), rtol=0, atol=0)
 
     expected = stock.module.sparse(second.features).wait().to_dict()
     fresh = recplug.shard(Model(TABLES, seed=2), config)

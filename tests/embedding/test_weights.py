@@ -3,36 +3,17 @@
 from dataclasses import replace
 
 import pytest
-import torch
 import torch.distributed as dist
 
 import recplug
-from tests.embedding.test_parity import TABLES, mixed
-from tests.embedding.twins import Case, Twin, assert_same_weights, batch_of, collection, gradient_for
+from tests.embedding.cases import TABLES, mixed
+from tests.embedding.twins import (
+    Case,
+    batch_of,
+    collection,
+    learned_weights_beside_twin,
+)
 from tests.ranks import on_ranks
-
-
-def learned_weights_beside_twin(case, learning_ranks, frozen=()):
-    rank, world_size = dist.get_rank(), dist.get_world_size()
-    module = collection(case.tables, weighted=True)
-    for name in frozen:
-        module.embedding_bags[name].requires_grad_(False)
-    twin = Twin(module, case)
-    model = recplug.shard(module, case.config)
-    batch = batch_of(case, rank, 0)
-    batch.weights().requires_grad_(rank in learning_ranks)
-    values = model(batch).values()
-    values.backward(gradient_for(values, rank, 0))
-
-    for peer in range(world_size):
-        twin_batch = batch_of(case, peer, 0)
-        twin_batch.weights().requires_grad_()
-        _, expected = twin(twin_batch)
-        expected.backward(gradient_for(expected, peer, 0) / world_size)
-        if peer == rank and rank in learning_ranks:
-            torch.testing.assert_close(batch.weights().grad, twin_batch.weights().grad * world_size)
-    twin.step(model.plan.plan[""])
-    assert_same_weights(model.state_dict(), twin.module.state_dict())
 
 
 @pytest.mark.parametrize(("world_size", "learning_ranks"), [(1, {0}), (2, {0, 1}), (3, {1})])

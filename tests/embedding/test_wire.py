@@ -6,16 +6,10 @@ import torch.distributed as dist
 from torchrec import KeyedJaggedTensor
 
 import recplug
-from tests.embedding.twins import Case, T, Twin, assert_same_weights, batch_of, collection, gradient_for
+from tests.embedding.twins import Case, T, Twin, assert_same_weights, batch_of, collection, gradient_for, round_trip
 from tests.ranks import on_ranks
 
 TABLES = (T("a", dim=16, features=("x", "y")), T("b", dim=44, mean=True), T("c", dim=4), T("d", dim=64))
-
-
-def round_trip(values, name, group_size=32):
-    if not name.startswith("mx"):
-        return values.to({"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}[name]).float()
-    return recplug.decode(recplug.encode(values, name, group_size), name, values.size(1), group_size)
 
 
 def _per_feature(values, comms, direction):

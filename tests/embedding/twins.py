@@ -6,7 +6,14 @@ from dataclasses import dataclass, field
 import torch
 import torch.distributed as dist
 from torch.distributed._shard.sharded_tensor import ShardedTensor
-from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor, PoolingType
+from torchrec import (
+    EmbeddingBagCollection,
+    EmbeddingBagConfig,
+    EmbeddingCollection,
+    EmbeddingConfig,
+    KeyedJaggedTensor,
+    PoolingType,
+)
 
 import recplug
 
@@ -200,3 +207,57 @@ def train_beside_twin(case):
         twin.step(model.plan.plan[""])
         assert_same_weights(model.state_dict(), twin.module.state_dict(), rtol=1e-4, atol=1e-5)
     return recplug.wire_stats(model)
+
+
+def sequences(tables, seed=0):
+    torch.manual_seed(seed)
+    configs = [EmbeddingConfig(table.rows, table.dim, table.name, feature_names=table.keys) for table in tables]
+    return EmbeddingCollection(configs, need_indices=True)
+
+
+def expanded(batch):
+    """A variable batch with a bag for each sample."""
+    if batch.inverse_indices_or_none() is None:
+        return batch
+    keys, inverse = batch.inverse_indices()
+    bags = [batch[key].to_dense()[index] for key, row in zip(keys, inverse, strict=True) for index in row]
+    lengths = torch.tensor([len(bag) for bag in bags], dtype=torch.int32)
+    return KeyedJaggedTensor(keys, torch.cat([batch.values()[:0], *bags]), lengths=lengths)
+
+
+def learned_weights_beside_twin(case, learning_ranks, frozen=()):
+    rank, world_size = dist.get_rank(), dist.get_world_size()
+    module = collection(case.tables, weighted=True)
+    for name in frozen:
+        module.embedding_bags[name].requires_grad_(False)
+    twin = Twin(module, case)
+    model = recplug.shard(module, case.config)
+    batch = batch_of(case, rank, 0)
+    batch.weights().requires_grad_(rank in learning_ranks)
+    values = model(batch).values()
+    values.backward(gradient_for(values, rank, 0))
+
+    for peer in range(world_size):
+        twin_batch = batch_of(case, peer, 0)
+        twin_batch.weights().requires_grad_()
+        _, expected = twin(twin_batch)
+        expected.backward(gradient_for(expected, peer, 0) / world_size)
+        if peer == rank and rank in learning_ranks:
+            torch.testing.assert_close(batch.weights().grad, twin_batch.weights().grad * world_size)
+    twin.step(model.plan.plan[""])
+    assert_same_weights(model.state_dict(), twin.module.state_dict())
+
+
+def round_trip(values, name, group_size=32):
+    if not name.startswith("mx"):
+        return values.to({"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}[name]).float()
+    return recplug.decode(recplug.encode(values, name, group_size), name, values.size(1), group_size)
+
+
+def assert_same_state(left, right, **tolerances):
+    assert list(left) == list(right)
+    for key in left:
+        assert type(left[key]) is type(right[key])
+        for (one, place), (other, other_place) in zip(local_parts(left[key]), local_parts(right[key]), strict=True):
+            assert place == other_place
+            torch.testing.assert_close(one, other, **tolerances)

@@ -4,11 +4,11 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from recplug.arrays import ints
 from recplug.exchange.all_to_all import Exchange, Matrix
 from recplug.exchange.buffers import BufferPool
 from recplug.exchange.route import Block, End, Route, Rows
 from recplug.formats.spec import WireFormat
+from recplug.utils.arrays import ints
 from tests.ranks import on_ranks
 
 CPU = torch.device("cpu")

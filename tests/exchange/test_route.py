@@ -1,7 +1,7 @@
-from recplug.arrays import ints
 from recplug.exchange.route import Block, End, Route, Rows, permute_indices
 from recplug.formats import blocks as b
 from recplug.formats.spec import WireFormat
+from recplug.utils.arrays import ints
 
 MX4, FP32 = WireFormat("mx4"), WireFormat("fp32")
 

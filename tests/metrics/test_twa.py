@@ -11,7 +11,7 @@ from torchrec.metrics.metrics_config import MetricsConfig, RecMetricDef, RecMetr
 from torchrec.metrics.rec_metric import RecTaskInfo
 
 import recplug
-from tests.metrics.test_twa_properties import MODES
+from tests.metrics.modes import MODES
 from tests.ranks import on_ranks
 
 FUSED, PER_TASK = MODES

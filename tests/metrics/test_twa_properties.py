@@ -8,13 +8,13 @@ import torch
 import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
-from torchrec.metrics.rec_metric import RecComputeMode, RecTaskInfo
+from torchrec.metrics.rec_metric import RecTaskInfo
 from torchrec.metrics.tensor_weighted_avg import TensorWeightedAvgMetric
 
 import recplug
+from tests.metrics.modes import MODES
 from tests.ranks import on_ranks
 
-MODES = [RecComputeMode.FUSED_TASKS_COMPUTATION, RecComputeMode.UNFUSED_TASKS_COMPUTATION]
 DTYPES = {"a": torch.float32, "b": torch.float16, "c": torch.int64, "d": torch.float64}
 TASKS = st.lists(st.tuples(st.sampled_from(list(DTYPES)), st.booleans()), min_size=1, max_size=5).map(
     lambda pairs: [RecTaskInfo(name=f"t{i}", tensor_name=name, weighted=w) for i, (name, w) in enumerate(pairs)]

@@ -3,18 +3,18 @@ import torch
 from torchrec.distributed import DistributedModelParallel
 
 import recplug
+from recplug.bench.run import run_bench
+from recplug.bench.source import Reference
 from recplug.config import load_config
-from recplug.jobs.bench.run import run_bench
-from recplug.jobs.bench.source import Reference
+from recplug.planning.memory_limits import MemoryLimit, gather_limits, host_limits
 from recplug.planning.planner import plan_for
-from recplug.planning.pools import Pool, gather_pools, host_pools
 from tests.embedding.twins import T, collection
 from tests.ranks import on_ranks
 
 GB = 10**9
 CPU, META = torch.device("cpu"), torch.device("meta")
-ONE_HOST = {Pool("host a", 10 * GB, ""): [0, 1]}
-TWO_HOSTS = {Pool("host a", 5 * GB, ""): [0], Pool("host b", 5 * GB, ""): [1]}
+ONE_HOST = {MemoryLimit("host a", 10 * GB, ""): [0, 1]}
+TWO_HOSTS = {MemoryLimit("host a", 5 * GB, ""): [0], MemoryLimit("host b", 5 * GB, ""): [1]}
 
 
 def planned(gigabytes, config, pools, device=CPU, frozen=False):
@@ -28,7 +28,7 @@ def placed(sharding):
 
 def test_one_rank_may_take_nearly_all_of_its_host():
     assert planned(9.9, placed("table_wise"), ONE_HOST) == "table_wise"
-    big_host = {Pool("host a", 1000 * GB, ""): [0, 1]}
+    big_host = {MemoryLimit("host a", 1000 * GB, ""): [0, 1]}
     assert planned(990, placed("table_wise"), big_host) == "table_wise"
 
 
@@ -51,8 +51,8 @@ def test_a_table_is_split_only_where_memory_asks_for_it(gigabytes, sharding):
         (placed("data_parallel"), ONE_HOST, "needs 24 GB on rank 0 and 1 more, and host a has 10 GB"),
         (placed("table_wise"), TWO_HOSTS, "needs 6 GB on rank 0, and host a has 5 GB"),
         (placed("table_wise") | {"cluster": {"memory_per_rank_gb": 80}}, TWO_HOSTS, "host a has 5 GB"),
-        ({}, ONE_HOST | {Pool("a cgroup", 5 * GB, ""): [0, 1]}, "the ranks have 5 GB"),
-        ({}, ONE_HOST | {Pool("a cgroup", 2 * GB, str(rank)): [rank] for rank in (0, 1)}, "the ranks have 4 GB"),
+        ({}, ONE_HOST | {MemoryLimit("a cgroup", 5 * GB, ""): [0, 1]}, "the ranks have 5 GB"),
+        ({}, ONE_HOST | {MemoryLimit("a cgroup", 2 * GB, str(rank)): [rank] for rank in (0, 1)}, "the ranks have 4 GB"),
     ],
 )
 def test_what_cannot_fit_is_refused(config, pools, message):
@@ -66,7 +66,7 @@ def test_a_frozen_table_has_no_state_or_gradient():
 
 
 def test_a_gpu_is_held_to_its_own_memory():
-    pools = ONE_HOST | {Pool(f"the GPU of rank {rank}", 2 * GB, "", on_gpu=True): [rank] for rank in (0, 1)}
+    pools = ONE_HOST | {MemoryLimit(f"the GPU of rank {rank}", 2 * GB, "", on_gpu=True): [rank] for rank in (0, 1)}
     entry, cuda = {"sharding": "table_wise", "compute_kernel": "fused_uvm"}, torch.device("cuda")
     assert planned(6, {"tables": {"t": entry}}, pools, cuda) == "table_wise"
     with pytest.raises(recplug.ConfigError, match="the GPU of rank 0 has 2 GB"):
@@ -74,7 +74,7 @@ def test_a_gpu_is_held_to_its_own_memory():
 
 
 def _shard_too_much():
-    pools = gather_pools(CPU)
+    pools = gather_limits(CPU)
     assert all(ranks == [0, 1] for ranks in pools.values())
     size = min(pool.size_bytes for pool in pools)
     for rows in (size // 30, 10**15):
@@ -121,4 +121,4 @@ def test_cgroups_and_swap(tmp_path, system, files, limits):
     for name, text in texts.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
-    assert [pool.size_bytes for pool in host_pools(tmp_path)] == [10240, *limits]
+    assert [pool.size_bytes for pool in host_limits(tmp_path)] == [10240, *limits]

@@ -7,7 +7,7 @@ from torchrec.distributed.planner.enumerators import EmbeddingEnumerator
 
 import recplug
 from recplug.config import Optimizer
-from recplug.embedding.optimizers import optimizer_params
+from recplug.embedding.lookup.optimizers import optimizer_params
 from tests.embedding.twins import T, collection
 from tests.ranks import on_ranks
 

@@ -1,0 +1,32 @@
+"""Refuses a benchmark whose tables cannot fit. The planner sees one contender, and a section holds them all at once."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+from torchrec.distributed.planner.types import Storage
+
+from recplug.errors import ConfigError
+from recplug.planning.costs import storage_for
+from recplug.planning.memory import overflow
+from recplug.planning.memory_limits import gather_limits
+
+_BYTES_TO_DRAW_IDS = 32  # for each row of one table, on every rank
+
+
+def check_memory(
+    sections: Sequence[str], contenders: int, rows: int, dim: int, device: torch.device, drawn_rows: int = 0
+) -> None:
+    """`rows` is of all tables, and `drawn_rows` of one for which ids are yet to be made up. Every rank calls this."""
+    ranks = dist.get_world_size()
+    copy = 4 * rows * (dim + 1)  # with row-wise Adagrad's state
+    copies = {"embedding": contenders, "dlrm": contenders, "weighted": min(contenders, 2)}
+    steps = {"drawing ids": [Storage(hbm=0, ddr=_BYTES_TO_DRAW_IDS * drawn_rows)] * ranks}
+    for section in sections:
+        # The TBE section has half of the tables twice, on rank 0.
+        sizes = [copy] + [0] * (ranks - 1) if section == "tbe" else [copies.get(section, 0) * copy // ranks] * ranks
+        steps[f"section {section}"] = [storage_for(device.type, "fused", size) for size in sizes]
+    limits = gather_limits(device)
+    for step, needed in reversed(steps.items()):
+        if problem := overflow(needed, limits):
+            raise ConfigError(f"{step} {problem}; use fewer rows, or leave out contenders by --without")

@@ -1,0 +1,82 @@
+"""The tables and batches that every contender gets."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torchrec import EmbeddingBagCollection, KeyedJaggedTensor
+
+from recplug.config import ShardingConfig
+from recplug.data.dataset import InMemory
+from recplug.data.samples import Samples, SparseColumn
+from recplug.data.synthetic import ZIPF_EXPONENT, draw_zipf
+from recplug.dlrm.batches import Batch, as_batch
+from recplug.dlrm.config import Model
+from recplug.dlrm.tables import collection
+
+_DENSE_FEATURES = 13
+BATCHES = 4
+
+
+@dataclass(frozen=True)
+class Workload:
+    dataset: InMemory
+    model: Model
+    batch_size: int  # on a rank
+    sharding: ShardingConfig | None = None  # a job's own, which then is a contender too
+    weighted: bool = False
+
+    def describe(self) -> dict[str, Any]:
+        tables = self.dataset.table_rows
+        shape = {"tables": len(tables), "rows": sum(tables.values()), "dim": self.model.embedding_dim}
+        return {"data": self.dataset.description, **shape, "batch_size_per_rank": self.batch_size}
+
+    @property
+    def width(self) -> int:
+        return len(self.dataset.table_rows) * self.model.embedding_dim
+
+    def collection(self) -> EmbeddingBagCollection:
+        shapes = {name: (rows, self.model.embedding_dim) for name, rows in self.dataset.table_rows.items()}
+        return collection(shapes, weighted=self.weighted)
+
+    def batches(self, device: torch.device, rank: int | None = None) -> list[Batch]:
+        """This rank's few batches, which the steps take in turn. Short data is read again from its start."""
+        rank, ranks = (dist.get_rank(), dist.get_world_size()) if rank is None else (rank, rank + 1)
+        rows = np.arange(BATCHES * ranks * self.batch_size) % len(self.dataset.samples)
+        shares = rows.reshape(BATCHES, ranks, self.batch_size)[:, rank]
+        found = [as_batch(self.dataset.samples.take(share), 1 / self.batch_size) for share in shares]
+        if self.weighted:
+            generator = torch.Generator().manual_seed(rank)
+            for batch in found:
+                ids = batch.sparse
+                weights = torch.rand(len(ids.values()), generator=generator)
+                batch.sparse = KeyedJaggedTensor(ids.keys(), ids.values(), weights, ids.lengths())
+        return [batch.to(device) for batch in found]
+
+    def with_weighted_bags(self, length: int) -> "Workload":
+        samples = BATCHES * dist.get_world_size() * self.batch_size
+        return replace(self, dataset=made_up(self.dataset.table_rows, samples, "zipf", length), weighted=True)
+
+
+def made_up(table_rows: dict[str, int], samples: int, ids: str, bag_length: int = 1) -> InMemory:
+    """`ids` is "zipf", or "distinct" for ids that repeat only when a table's rows run out."""
+    generator, sparse = np.random.default_rng(0), {}
+    for name, rows in table_rows.items():
+        in_order = generator.permutation(rows)  # popular rows are not neighbours
+        if ids == "zipf":
+            drawn = draw_zipf(generator, in_order, samples * bag_length)
+        else:
+            drawn = np.resize(in_order, samples * bag_length)
+        sparse[name] = SparseColumn(drawn, None if bag_length == 1 else np.full(samples, bag_length, np.int32))
+    labels = generator.integers(0, 2, samples).astype(np.float32)
+    dense = generator.standard_normal((samples, _DENSE_FEATURES), np.float32)
+    description = f"ids from Zipf({ZIPF_EXPONENT})" if ids == "zipf" else "ids without repeats"
+    return InMemory(Samples(labels, dense, sparse), table_rows, description)
+
+
+def fresh(batch: Batch) -> Batch:
+    """The batch without the offsets that it has cached, as a data loader would give it."""
+    ids = batch.sparse
+    return replace(batch, sparse=KeyedJaggedTensor(ids.keys(), ids.values(), ids.weights_or_none(), ids.lengths()))

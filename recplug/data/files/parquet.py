@@ -1,0 +1,76 @@
+"""A table in a Parquet file. A position is a row."""
+
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet
+
+from recplug.data.files.cells import decode_column
+from recplug.data.files.names import find_columns
+from recplug.data.files.table import Outline, Rows, Wanted
+from recplug.errors import InputError
+
+_BLOCK_ROWS = 1 << 13
+_PART_ROWS = 1 << 17
+# Of each column. Without it Arrow reads a row group's column whole, and a row group may be the whole file.
+_BUFFER_BYTES = 1 << 16
+
+
+class ParquetFile:
+    def __init__(self, path: Path, file: BinaryIO, wanted: Wanted) -> None:
+        self._path, self._decimal = path, wanted.decimal
+        self._file = pyarrow.parquet.ParquetFile(file, buffer_size=_BUFFER_BYTES, pre_buffer=False)
+        schema, footer = self._file.schema_arrow, self._file.metadata
+        names = schema.names
+        self._names = {name: names[place] for name, place in find_columns(wanted.names, names, str(path)).items()}
+        self._groups = np.cumsum([0, *(footer.row_group(group).num_rows for group in range(footer.num_row_groups))])
+        self.outline = Outline(0, 1, Counter())
+        self._no_rows = pa.record_batch({name: pa.nulls(0, schema.field(name).type) for name in self._names.values()})
+        self._held, self._held_from, self._group = self._no_rows, 0, -1
+        self._batches: Iterator[pa.RecordBatch] = iter(())
+
+    def cuts(self) -> range:
+        return range(0, max(self._file.metadata.num_rows, 1), _PART_ROWS)
+
+    def row_near(self, position: int) -> int:
+        return position
+
+    def read(self, start: int, stop: int, line: int) -> Rows:
+        try:
+            batch = self._from(start).slice(0, stop - start) if start < self._groups[-1] else self._no_rows
+        except (pa.ArrowException, OSError, StopIteration) as error:
+            raise InputError(f"{self._path}, after row {start}: the file is damaged: {error}") from None
+        cells = {name: _plain(batch.column(own_name)) for name, own_name in self._names.items()}
+        end = start + len(batch)
+        return Rows(self._path, cells, np.arange(start, end) + 1, end, end + 1, "row", self._decimal or "plain")
+
+    def _from(self, start: int) -> pa.RecordBatch:
+        group = int(np.searchsorted(self._groups, start, "right")) - 1
+        if group != self._group or start < self._held_from:
+            columns = list(self._names.values())
+            self._batches = self._file.iter_batches(_BLOCK_ROWS, [group], columns, use_threads=False)
+            self._held, self._held_from, self._group = self._no_rows, int(self._groups[group]), group
+        while start >= self._held_from + len(self._held):
+            self._held_from += len(self._held)
+            self._held = next(self._batches)
+        return self._held.slice(start - self._held_from)
+
+
+def _plain(cells: pa.Array) -> pa.Array:
+    """Text as a text file would give it, and every kind of list as the one kind."""
+    if isinstance(cells, pa.ExtensionArray):
+        return _plain(cells.storage)
+    if isinstance(cells, pa.DictionaryArray):
+        return _plain(cells.dictionary_decode())
+    if isinstance(cells, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray) and not pa.types.is_map(cells.type):
+        lengths = pc.list_value_length(cells).fill_null(0).to_numpy()
+        return pa.ListArray.from_arrays(np.cumsum([0, *lengths], dtype=np.int32), _plain(cells.flatten()))
+    if not pa.types.is_nested(cells.type) and ("string" in str(cells.type) or "binary" in str(cells.type)):
+        text = pc.ascii_trim_whitespace(decode_column(cells.cast(pa.binary())))
+        return pc.if_else(pc.equal(text, ""), None, text)
+    return cells

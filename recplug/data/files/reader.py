@@ -1,0 +1,49 @@
+"""Reads any of a list of files, whatever its format, with one of them open at a time."""
+
+import stat
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+import pyarrow as pa
+
+from recplug.data.files.contents import READ_ERRORS
+from recplug.data.files.parquet import ParquetFile
+from recplug.data.files.table import END, Rows, TableFile, Wanted
+from recplug.data.files.text import TextFile
+from recplug.errors import InputError
+
+
+class Reader(ExitStack):
+    def __init__(self, paths: Sequence[Path], wanted: Wanted) -> None:
+        super().__init__()
+        self._paths, self._wanted = paths, wanted
+        self._open: dict[int, TableFile] = {}
+
+    def file(self, index: int) -> TableFile:
+        if index not in self._open:
+            self.close()
+            self._open[index] = self._opened(self._paths[index])
+            self.callback(self._open.clear)
+        return self._open[index]
+
+    def blocks(self, index: int, start: int | None = None, stop: int = END, line: int = 0) -> Iterator[Rows]:
+        """The rows of a file that start in a range, or else all of them."""
+        file = self.file(index)
+        if start is None:
+            start, line = file.outline.start, file.outline.first_line
+        while start < stop and (rows := file.read(start, stop, line)).end > start:
+            yield rows
+            start, line = rows.end, rows.next_line
+
+    def _opened(self, path: Path) -> TableFile:
+        try:
+            if not stat.S_ISREG(path.stat().st_mode):
+                raise InputError(f"{path} is a pipe or a device, and data is read more than once; save it as a file")
+            file = self.enter_context(path.open("rb"))
+            # By content, since logs are often named without an extension, or with the wrong one.
+            kind = ParquetFile if file.read(4) == b"PAR1" else TextFile
+            return kind(path, file, self._wanted)
+        except (*READ_ERRORS, pa.ArrowException) as error:
+            cause = getattr(error, "strerror", None) or f"the file is damaged or cut short: {error}"
+            raise InputError(f"cannot read {path}: {cause}") from None

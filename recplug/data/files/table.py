@@ -1,0 +1,98 @@
+"""What the readers of every format take and give."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal, Protocol
+
+import numpy as np
+import pyarrow as pa
+
+from recplug.data.files.numbers import AMBIGUOUS, Decimal, parse_column, to_floats
+from recplug.errors import InputError
+
+END = 2**62  # a position past the end of any file
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """The columns to read, and what the user has said of the files."""
+
+    names: tuple[str, ...]
+    numeric: tuple[str, ...]  # those of `names` that hold numbers
+    headless: tuple[str, ...] | None = None  # all the columns of a file that has no header
+    separator: str | None = None
+    decimal: Literal[".", ","] | None = None
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Consecutive rows of a file. An empty cell is null."""
+
+    path: Path
+    cells: dict[str, pa.Array]
+    lines: np.ndarray  # each row's line, from 1
+    end: int  # the position of what follows
+    next_line: int
+    unit: Literal["line", "row"] = "line"
+    decimal: Decimal = "plain"
+    notes: Counter[str] = field(default_factory=Counter)  # what was skipped or filled in, and how often
+
+    def __len__(self) -> int:
+        return len(self.lines)
+
+    def error(self, row: int, cause: str) -> InputError:
+        return InputError(f"{self.path}, {self.unit} {self.lines[row]}: {cause}")
+
+    def require(self, valid: np.ndarray, column: str, expected: str) -> None:
+        """Refuses the first row that is not valid."""
+        if not valid.all():
+            row = int(np.argmin(valid))
+            cell = self.cells[column][row].as_py()
+            raise self.error(row, f"{column} is {'empty' if cell is None else shown(cell)}; expected {expected}")
+
+    def numbers(self, column: str, missing: bool = False) -> np.ndarray:
+        """The column as float64, all finite but for NaN where a value is missing, if that is allowed."""
+        cells = self.cells[column]
+        if pa.types.is_string(cells.type):
+            values = parse_column(cells, self.decimal)
+            self.require(values != AMBIGUOUS, column, "a clear decimal mark; set data.decimal to '.' or ','")
+        else:
+            try:
+                values = to_floats(cells)
+            except pa.ArrowNotImplementedError:
+                raise InputError(f"{self.path}: column {column!r} holds {cells.type}; expected numbers") from None
+        expected = "a number with a decimal comma" if self.decimal == "," else "a number"
+        self.require(~np.isinf(values) if missing else np.isfinite(values), column, expected)
+        if missing and (words := int(np.count_nonzero(np.isnan(values))) - cells.null_count):
+            self.notes["cells such as NA or NaN, read as empty"] += words
+        return values
+
+
+@dataclass(frozen=True)
+class Outline:
+    """What a look at a file's head or footer tells."""
+
+    start: int  # the position and line of the first row
+    first_line: int
+    notes: Counter[str]
+
+
+class TableFile(Protocol):
+    """A position is whatever the format seeks by. Reading forward is cheap, and reading backward may not be."""
+
+    outline: Outline
+
+    def cuts(self) -> range:
+        """The position of the first row, then rough positions that part the file into equal work."""
+
+    def row_near(self, position: int) -> int:
+        """A good guess at the position of the first row from here on."""
+
+    def read(self, start: int, stop: int, line: int) -> Rows:
+        """A block of the rows that start in this range; `line` is the first one's. Its end is `start` if none does."""
+
+
+def shown(cell: object) -> str:
+    text = str(cell)
+    return repr(text if len(text) <= 40 else f"{text[:40]}...")

@@ -1,0 +1,113 @@
+"""A table in delimited text. A position is a byte of the unpacked text."""
+
+from collections import Counter
+from itertools import islice
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+import pyarrow as pa
+
+from recplug.data.files import records
+from recplug.data.files.cells import decode_column
+from recplug.data.files.contents import READ_ERRORS, Contents
+from recplug.data.files.layout import EMPTY_LINES, LINE_END, TOO_LONG, Layout, find_layout
+from recplug.data.files.table import Outline, Rows, Wanted
+from recplug.errors import InputError
+
+_BLOCK_BYTES = 1 << 21
+_BLOCK_ROWS = 1 << 13
+_PART_BYTES = 1 << 25
+_HEAD_BYTES = 1 << 16
+_GUESSES = 100
+
+
+class TextFile:
+    def __init__(self, path: Path, file: BinaryIO, wanted: Wanted) -> None:
+        self._path = path
+        self._contents = Contents(file)
+        nothing = Layout(b",", 1, dict.fromkeys(wanted.names, 0), b"", 0, 1, "plain", Counter())
+        head = self._lines(0, 1)
+        self._layout = find_layout(path, head, wanted) or nothing
+        self.outline = Outline(self._layout.start, self._layout.first_line, self._layout.notes)
+        # A rank parses whole blocks, so one of short rows should not hold many times its share of a window.
+        line_bytes = len(head) // (len(LINE_END.findall(head)) + 1) + 1
+        self._block_bytes = min(_BLOCK_BYTES, _BLOCK_ROWS * line_bytes)
+
+    def cuts(self) -> range:
+        start = self.outline.start
+        return range(start, max(self._contents.estimated_size(), start + 1), _PART_BYTES)
+
+    def row_near(self, position: int) -> int:
+        """A line may start inside quotes, so this is the first from which a few rows come out whole."""
+        text = self._lines(position - 1, 0)
+        for end in islice(LINE_END.finditer(text), _GUESSES):
+            if self._cut(text[end.end() :], len(text), final=False).status in (records.DONE, records.NEEDS_MORE):
+                return position - 1 + end.end()
+        return position
+
+    def read(self, start: int, stop: int, line: int) -> Rows:
+        size = self._block_bytes
+        while True:
+            data = self._bytes(start, size, line)
+            found = self._cut(data, stop - start, final=len(data) < size)
+            if found.end or found.status != records.NEEDS_MORE:
+                break
+            size *= 2
+        if found.status not in (records.DONE, records.NEEDS_MORE):
+            raise InputError(f"{self._path}, line {line + found.line_count}: {self._cause(found, data)}")
+        notes = Counter({EMPTY_LINES: found.empty, "repeated headers skipped": found.headers})
+        notes["rows with a line break inside quotes"] = found.multiline
+        cells = self._columns(data, found.bounds)
+        end, next_line = start + found.end, line + found.line_count
+        return Rows(self._path, cells, line + found.lines, end, next_line, "line", self._layout.decimal, +notes)
+
+    def _cut(self, data: bytes, stop: int, final: bool) -> records.Records:
+        return records.cut_records(data, self._layout.separator, self._layout.width, self._layout.header, stop, final)
+
+    def _cause(self, found: records.Records, data: bytes) -> str:
+        layout = self._layout
+        if found.status == records.WRONG_WIDTH:
+            cause = f"{found.fields} fields, expected {layout.width}"
+        elif found.status == records.OPEN_QUOTE:
+            cause = f"field {found.fields + 1} has no closing quote"
+        else:
+            cause = f"{TOO_LONG}, or it has no closing quote"
+        if b'\\"' in LINE_END.split(data[found.end :], 1)[0]:
+            return f'{cause}; a quote inside quotes has to be doubled, and not written as \\"'
+        if found.status == records.WRONG_WIDTH and found.fields > layout.width:
+            if not layout.header:
+                return f"{cause}; check data.columns"
+            if not len(found.bounds) and found.fields == layout.width + 1:
+                return f"{cause}; if each row has one more than the header, give that column a name"
+        return cause
+
+    def _columns(self, data: bytes, bounds: np.ndarray) -> dict[str, pa.Array]:
+        places = np.unique(list(self._layout.places.values()))  # a file with no layout has all at 0
+        text, offsets = records.gather_columns(data, bounds, places)
+        filled = np.packbits(offsets[:, 1:] > offsets[:, :-1], axis=1, bitorder="little")
+        plain = data.isascii()
+        kind, buffer, columns = pa.string() if plain else pa.binary(), pa.py_buffer(text), {}
+        for index, place in enumerate(places.tolist()):
+            buffers = [pa.py_buffer(filled[index]), pa.py_buffer(offsets[index]), buffer]
+            cells = pa.Array.from_buffers(kind, len(bounds), buffers)
+            columns[place] = cells if plain else decode_column(cells)
+        return {name: columns[place] for name, place in self._layout.places.items()}
+
+    def _lines(self, start: int, line: int) -> bytes:
+        """Several whole lines, unless they are past the limit of a line's length."""
+        size = _HEAD_BYTES
+        while len(text := self._bytes(start, size, line)) == size:
+            whole = text[: max(text.rfind(b"\n"), text.rfind(b"\r", 0, -1)) + 1]
+            if len(list(islice(LINE_END.finditer(whole.strip()), 4))) == 4:
+                return whole
+            if size > records.MAX_LINE_BYTES:
+                return whole if whole.strip() else text
+            size *= 4
+        return text
+
+    def _bytes(self, start: int, size: int, line: int) -> bytes:
+        try:
+            return self._contents.read(start, size)
+        except READ_ERRORS as error:
+            raise InputError(f"{self._path}, after line {line}: the file is damaged or cut short: {error}") from None

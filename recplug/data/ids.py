@@ -1,0 +1,83 @@
+"""A column of ids, as text that is alike however the file stores it."""
+
+import decimal
+from collections.abc import Callable
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from recplug.data.files.cells import all_bytes, to_mask
+from recplug.data.files.table import Rows, shown
+from recplug.errors import InputError
+
+_ROUNDED = "has lost digits as a floating-point number; save the column as text or integers"
+_MAY_BE_ROUNDED = f"{_ROUNDED}, or set data.verbatim"
+_DEFAULT_DIGITS = 6  # to which printf, awk and spreadsheets round a number with an exponent
+
+
+def single_ids(rows: Rows, column: str, verbatim: bool) -> pa.Array:
+    """An empty cell is null."""
+    if pa.types.is_list(rows.cells[column].type):
+        raise InputError(f"{rows.path}: column {column!r} holds lists; move it to data.multi_hot")
+    return as_ids(rows, column, rows.cells[column], verbatim, lambda index: index)
+
+
+def as_ids(rows: Rows, column: str, ids: pa.Array, verbatim: bool, row_of: Callable[[int], int]) -> pa.Array:
+    def refuse(bad: pa.Array, cause: str) -> None:
+        if (found := to_mask(bad)).any():
+            index = int(np.argmax(found))
+            raise rows.error(row_of(index), f"{column} is {shown(ids[index].as_py())}, which {cause}")
+
+    if pa.types.is_floating(ids.type):  # as pandas stores integers beside a missing value
+        values = ids.cast(pa.float64())
+        digits = np.finfo(f"f{ids.type.byte_width}").nmant + 1
+        refuse(pc.greater_equal(pc.abs(values), 2.0**digits), _ROUNDED)
+        whole = pc.if_else(pc.equal(pc.floor(values), values), values, None).cast(pa.int64())
+        return pc.coalesce(whole.cast(pa.string()), pc.if_else(pc.is_nan(values), None, ids.cast(pa.string())))
+    if pa.types.is_decimal(ids.type):
+        return pc.replace_substring_regex(ids.cast(pa.string()), r"^(-?\d+)(\.0+|E-\d+)$", r"\1")  # 0E-9 is a zero
+    if not pa.types.is_string(ids.type):
+        try:
+            return ids.cast(pa.string())
+        except pa.ArrowNotImplementedError:
+            raise InputError(f"{rows.path}: column {column!r} holds {ids.type}; expected ids") from None
+    text = all_bytes(ids)
+    if rows.unit == "line" and (b"\n" in text or b"\r" in text):
+        refuse(pc.match_substring_regex(ids, r"[\r\n]"), "runs over a line's end; is a closing quote missing?")
+    either_mark = rows.decimal in (",", "open")
+    if verbatim or not (b"." in text or b"+" in text or (either_mark and b"," in text)):
+        return ids
+    return _without_float_notation(ids, either_mark, lambda rounded: refuse(rounded, _MAY_BE_ROUNDED))
+
+
+def _without_float_notation(ids: pa.Array, either_mark: bool, refuse: Callable[[pa.Array], None]) -> pa.Array:
+    """260 for 260.0 and 2.6E2. `refuse` is told which ids may have been rounded."""
+    # Hexadecimal ids such as 12e34 have neither a mark nor a sign.
+    exponents = to_mask(pc.match_substring_regex(ids, r"^-?\d([.,]\d+[eE]\+?|[eE]\+)\d{1,3}$"))
+    if exponents.any():
+        exact = pa.array(map(_written_out, ids.filter(exponents).to_pylist()), pa.string())
+        ids = pc.replace_with_mask(ids, exponents, exact)
+        refuse(pc.and_(exponents, ids.is_null()))
+    zeros = "[.,](?:0|00|0000+)" if either_mark else r"\.0*"  # three may be thousands
+    long = to_mask(pc.match_substring_regex(ids, rf"^-?[1-9]\d{{15,300}}{zeros}$"))
+    stripped = pc.replace_substring_regex(ids, rf"^(-?\d+){zeros}$", r"\1")
+    numbers = [int(each) for each in stripped.filter(long).to_pylist()]
+    past_floats = [number for number in numbers if abs(number) >= 2**53]
+    if past_floats and all(map(_is_a_float, past_floats)):  # one that no float prints as shows that none was rounded
+        refuse(pc.and_(long, pc.equal(stripped, str(past_floats[0]))))
+    return stripped
+
+
+def _is_a_float(number: int) -> bool:
+    return number in (int(float(number)), int(decimal.Decimal(repr(float(number)))))
+
+
+def _written_out(text: str) -> str | None:
+    """A number with an exponent in plain digits, unless it may have been rounded."""
+    number = decimal.Decimal(text.replace(",", "."))
+    digits, plain = len(number.as_tuple().digits), f"{number:f}"
+    # Java's 1.2345678E7 and R's 1e+05 are as short as they can be and stay exact. A spreadsheet's 1E+11 may be rounded.
+    shortened = "e" in text and digits < _DEFAULT_DIGITS and len(text) < len(plain)
+    exact = digits > number.adjusted() or "+" not in text or shortened
+    return plain if exact and abs(number) < 2**53 else None

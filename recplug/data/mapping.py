@@ -1,0 +1,77 @@
+"""Which columns of a table make a sample, and how."""
+
+from itertools import cycle
+
+import numpy as np
+
+from recplug.data.bags import bags_of_ids
+from recplug.data.config import BagColumn, Data, DenseColumn, IdColumn
+from recplug.data.files.table import Rows, Wanted
+from recplug.data.hashing import hash_ids
+from recplug.data.ids import single_ids
+from recplug.data.samples import Samples, SparseColumn
+
+_FLOAT32_MAX = np.finfo(np.float32).max
+
+
+class Mapping:
+    def __init__(self, config: Data) -> None:
+        self._config = config = _with_criteo_columns(config) if config.source == "criteo" else config
+        assert config.label is not None
+        self._label = config.label
+        self._twa = {name: entry.column or name for name, entry in config.twa.items()}
+        sizes = zip(config.tables.items(), cycle(config.hash_rows))
+        self.table_rows = {name: entry.rows or size for (name, entry), size in sizes}
+        numeric = (self._label, *([config.weight] if config.weight else []), *config.dense, *self._twa.values())
+        names = dict.fromkeys((*numeric, *(entry.column or name for name, entry in config.tables.items())))
+        self.wanted = Wanted(tuple(names), numeric, config.columns, config.separator, config.decimal)
+
+    def samples(self, rows: Rows) -> Samples:
+        """Adds to the notes of `rows`."""
+        sparse = {name: self._bags(rows, name, entry) for name, entry in self._config.tables.items()}
+        twa = {name: rows.numbers(column, missing=True) for name, column in self._twa.items()}
+        return Samples(self._labels(rows), self._dense(rows), sparse, self._weights(rows), twa)
+
+    def _labels(self, rows: Rows) -> np.ndarray:
+        values = rows.numbers(self._label)
+        if self._config.label_threshold is not None:
+            return (values >= self._config.label_threshold).astype(np.float32)
+        fix = "; set data.label_threshold for another scale" if self._config.source == "files" else ""
+        rows.require((values == 0) | (values == 1), self._label, f"0 or 1{fix}")
+        return np.abs(values, dtype=np.float32)  # -0.0 is 0
+
+    def _weights(self, rows: Rows) -> np.ndarray | None:
+        if self._config.weight is None:
+            return None
+        values = rows.numbers(self._config.weight)
+        rows.require((values >= 0) & (values <= _FLOAT32_MAX), self._config.weight, "a weight of 0 or more")
+        return values.astype(np.float32)
+
+    def _dense(self, rows: Rows) -> np.ndarray:
+        """DLRM needs a dense feature, so a table that has none gets a column of zeros."""
+        dense = np.zeros((max(len(self._config.dense), 1), len(rows)), np.float32)
+        for index, (column, entry) in enumerate(self._config.dense.items()):
+            values = rows.numbers(column, missing=True)
+            np.copyto(values, 0, where=np.isnan(values))
+            if entry.transform == "log1p":
+                values = np.copysign(np.log1p(np.abs(values)), values)
+            else:
+                rows.require(np.abs(values) <= _FLOAT32_MAX, column, "a number that fits float32")
+            dense[index] = values
+        return np.ascontiguousarray(dense.T)
+
+    def _bags(self, rows: Rows, name: str, entry: IdColumn) -> SparseColumn:
+        column = entry.column or name
+        if not isinstance(entry, BagColumn):
+            # An empty cell hashes to a row like any other id: that a value is missing is itself a signal.
+            return SparseColumn(hash_ids(single_ids(rows, column, self._config.verbatim), self.table_rows[name]))
+        ids, lengths = bags_of_ids(rows, column, entry.separator, self._config.verbatim)
+        return SparseColumn(hash_ids(ids, self.table_rows[name]), lengths)
+
+
+def _with_criteo_columns(config: Data) -> Data:
+    """Criteo's click logs have a label, 13 counts and 26 ids a row."""
+    dense = {f"I{number}": DenseColumn() for number in range(1, 14)}
+    ids = {f"C{number}": IdColumn() for number in range(1, 27)}
+    columns = config.columns or ("label", *dense, *ids)
+    return config.model_copy(update={"label": "label", "dense": dense, "ids": ids, "columns": columns})

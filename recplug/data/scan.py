@@ -1,0 +1,137 @@
+"""The ranks' one pass over a log before training: it checks every row, and finds where each block of rows lies.
+
+Each file is cut into parts, which the ranks take in turn. A rank has to guess where the first row of its part starts,
+since a line may begin inside quotes. The part before tells whether it was right, and if not, the part is read again.
+"""
+
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from recplug.data.files.notes import Notes
+from recplug.data.files.reader import Reader
+from recplug.data.files.table import END, Outline
+from recplug.data.log import Log
+from recplug.data.streamed import BLOCK, Streamed, fingerprint
+from recplug.data.tally import Tally
+from recplug.errors import InputError
+
+_COPIES = "files that repeat an earlier file's samples, read again"
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+class Team(NamedTuple):
+    rank: int = 0
+    world_size: int = 1
+    gather: Callable[[Any], list[Any]] = lambda value: [value]
+
+
+class _Part(NamedTuple):
+    file: int
+    start: int
+    stop: int
+    line: int | None  # None: `start` is only near a row
+
+
+@dataclass(frozen=True)
+class _Found:
+    start: int
+    end: int
+    line_count: int
+    blocks: np.ndarray
+    tally: Tally
+    notes: Counter[str]
+
+
+def scan(log: Log, team: Team, progress: Callable[[float], None] = lambda share: None) -> Streamed:
+    """Every rank of the team has to call this, and all get the same dataset or the same error."""
+    _check_same_files(log, team)
+    notes, blocks, tallies = Notes(), [], [Tally()] * len(log.paths)
+    for path, note in log.skipped.items():
+        notes.add(path, {note: 1})
+    with log.reader() as reader:
+        parts = list(_parts(log, reader, team, notes))
+
+        def read(part: _Part) -> _Found:
+            return _read(log, reader, part)
+
+        position = line = 0
+        for index, (part, found) in enumerate(zip(parts, _shared(read, parts, team), strict=True)):
+            if part.line is not None:
+                position, line = part.start, part.line
+            if isinstance(found, InputError) or found.start != position:  # now that the line is known
+                owner = index % team.world_size
+                again = part._replace(start=position, line=line)
+                found = team.gather(_attempt(read, again) if team.rank == owner else None)[owner]
+                if isinstance(found, InputError):
+                    raise found
+            position, line = found.end, line + found.line_count
+            tallies[part.file] += found.tally
+            blocks.append(found.blocks)
+            notes.add(log.paths[part.file], found.notes)
+            progress((index + 1) / len(parts))
+    seen = set()
+    for path, tally in zip(log.paths, tallies, strict=True):
+        if not tally.count or tally in seen:
+            notes.add(path, {_COPIES if tally.count else "files with no rows": 1})
+        seen.add(tally)
+    return Streamed(log, np.concatenate(blocks), sum(tallies, Tally()), notes.lines())
+
+
+def _parts(log: Log, reader: Reader, team: Team, notes: Notes) -> Iterator[_Part]:
+    def look(file: int) -> tuple[Outline, range]:
+        return reader.file(file).outline, reader.file(file).cuts()
+
+    for file, found in enumerate(_shared(look, range(len(log.paths)), team)):
+        if isinstance(found, InputError):
+            raise found
+        outline, cuts = found
+        notes.add(log.paths[file], outline.notes)
+        for index, (start, stop) in enumerate(pairwise([*cuts, END])):
+            yield _Part(file, start, stop, None if index else outline.first_line)
+
+
+def _read(log: Log, reader: Reader, part: _Part) -> _Found:
+    first = start = reader.file(part.file).row_near(part.start) if part.line is None else part.start
+    first_line = line = part.line or 0
+    blocks, tally, notes = [], Tally(), Counter[str]()
+    for rows in reader.blocks(part.file, start, part.stop, line):
+        if len(rows):
+            samples = log.mapping.samples(rows)
+            blocks.append((part.file, start, rows.end, len(rows), fingerprint(samples)))
+            tally = tally.with_samples(samples, every_column=log.config.source == "files")
+        notes += rows.notes
+        start, line = rows.end, rows.next_line
+    return _Found(first, start, line - first_line, np.array(blocks, BLOCK), tally, notes)
+
+
+def _shared(work: Callable[[Item], Result], items: Sequence[Item], team: Team) -> Iterator[Result | InputError]:
+    """Each item's result on every rank. It goes in rounds, so that no rank waits long, and an error comes early."""
+    for start in range(0, len(items), team.world_size):
+        turn = items[start : start + team.world_size]
+        yield from team.gather(_attempt(work, turn[team.rank]) if team.rank < len(turn) else None)[: len(turn)]
+
+
+def _attempt(work: Callable[[Item], Result], item: Item) -> Result | InputError:
+    try:
+        return work(item)
+    except InputError as error:
+        return error
+
+
+def _check_same_files(log: Log, team: Team) -> None:
+    listed = [(path.name, path.stat().st_size if path.is_file() else None) for path in log.paths]
+    found = team.gather((len(listed), zlib.crc32(ascii(listed).encode())))
+    for rank, own in enumerate(found):
+        if own != found[0]:
+            raise InputError(
+                f"the {own[0]:,} file(s) that rank {rank} finds at {log.path} differ in name or size from "
+                f"rank 0's {found[0][0]:,}; give every node the same data"
+            )

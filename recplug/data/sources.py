@@ -1,0 +1,54 @@
+"""From a job's `data:` block to its samples."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+from recplug.data.config import STREAMED, Data
+from recplug.data.dataset import Dataset, InMemory
+from recplug.data.log import Log
+from recplug.data.mapping import Mapping
+from recplug.data.ratings import read_ratings
+from recplug.data.scan import Team, scan
+from recplug.data.synthetic import make_clicks
+from recplug.errors import ConfigError, InputError
+
+Source = InMemory | Log
+Checked = TypeVar("Checked", bound=Dataset)
+
+_ALONE = Team()
+
+
+def table_rows(config: Data) -> dict[str, int]:
+    """A log's sizes are in the config, so its files, which may hold a terabyte, are not read."""
+    return (Mapping(config) if config.source in STREAMED else open_source(config)).table_rows
+
+
+def open_source(config: Data) -> Source:
+    """What one process can do before the ranks start."""
+    if config.source == "synthetic":
+        return _checked(make_clicks(config.samples), config)
+    if config.path is None:
+        raise ConfigError(f"data.source is {config.source}, which needs a path; give --data PATH or set data.path")
+    path = Path(os.path.expanduser(config.path))  # which, unlike Path's own, leaves an unknown user as it is
+    return _checked(read_ratings(path, config), config) if config.source == "ratings" else Log(path, config)
+
+
+def load_dataset(
+    source: Source | Data, team: Team = _ALONE, progress: Callable[[float], None] = lambda share: None
+) -> Dataset:
+    """Every rank of the team has to call this. `progress` is told what share of a log has been checked."""
+    source = open_source(source) if isinstance(source, Data) else source
+    return _checked(scan(source, team, progress), source.config) if isinstance(source, Log) else source
+
+
+def _checked(dataset: Checked, config: Data) -> Checked:
+    for part, rows in zip(("training", "evaluation"), dataset.split(config.eval_fraction), strict=True):
+        if len(labels := dataset.tally.labels_in(rows)) < 2:
+            found = f"only the label {labels[0]}" if labels else "no samples"
+            raise InputError(
+                f"{dataset.description}: the {part} part has {found}{' with weight' if config.weight else ''}, and it "
+                "needs both labels; give more data, or change data.eval_fraction"
+            )
+    return dataset

@@ -1,0 +1,1 @@
+"""The DLRM job: its config, model, training loop, evaluation and run folder."""

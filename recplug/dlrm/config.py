@@ -1,0 +1,93 @@
+"""The job config. docs/jobs.md describes every key."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+
+from recplug.config import Optimizer, ShardingConfig
+from recplug.data.config import SAMPLE_TENSORS, Data
+from recplug.errors import ConfigError, did_you_mean
+from recplug.schema import Section
+
+Width = Annotated[int, Field(gt=0, le=2**16)]
+
+
+class TableShape(Section):
+    rows: PositiveInt
+    dim: PositiveInt | None = None
+
+
+class Model(Section):
+    embedding_dim: Width = 32
+    dense_layers: tuple[Width, ...] = (64,)
+    over_layers: tuple[Width, ...] = Field(default=(64,), min_length=1)
+    tables: dict[str, TableShape] = Field(default_factory=dict)
+
+
+class DenseOptimizer(Section):
+    name: Literal["sgd", "adagrad", "adam"] = "adagrad"
+    lr: float = Field(default=0.05, ge=0)
+
+
+class Train(Section):
+    epochs: PositiveInt = 1
+    batch_size: PositiveInt = 512
+    seed: int = Field(default=0, ge=0, lt=2**63)
+    optimizer: DenseOptimizer = DenseOptimizer()
+    lr_schedule: Literal["constant", "linear"] = "constant"
+    checkpoint_every: NonNegativeInt = 1000
+    keep_checkpoints: PositiveInt = 3
+    timeout_seconds: float = Field(default=600, ge=1, le=1e6)
+
+
+class TwaTask(Section):
+    tensor: str
+    weight: str | None = None
+
+
+class Metrics(Section):
+    mode: Literal["fused", "per_task"] = "fused"
+    window: PositiveInt = 100_000
+    twa: dict[str, TwaTask] = Field(default_factory=dict)
+
+
+class Job(Section):
+    data: Data = Data()
+    model: Model = Model()
+    train: Train = Train()
+    metrics: Metrics = Metrics()
+    sharding: ShardingConfig = ShardingConfig()
+
+    @model_validator(mode="after")
+    def _tasks_can_run(self) -> Self:
+        tensors = [*SAMPLE_TENSORS, *self.data.twa]
+        for name, task in self.metrics.twa.items():
+            for tensor in (task.tensor, task.weight):
+                if tensor is not None and tensor not in tensors:
+                    raise ValueError(
+                        f"metrics.twa.{name}: {tensor!r} is neither a sample's own tensor nor a column under "
+                        f"data.twa; {did_you_mean(tensor, tensors)}"
+                    )
+        if self.twa_tasks and self.metrics.window < self.train.batch_size:
+            raise ValueError(f"metrics.window must be at least train.batch_size, which is {self.train.batch_size}")
+        return self
+
+    @property
+    def twa_tasks(self) -> dict[str, TwaTask]:
+        """Those of `metrics.twa`, and one for each column of `data.twa` whose name they leave free."""
+        weight = "weight" if self.data.weight else None
+        return {name: TwaTask(tensor=name, weight=weight) for name in self.data.twa} | self.metrics.twa
+
+    def check_trainable(self) -> None:
+        if self.model.tables:
+            raise ConfigError(
+                "model.tables is for `recplug plan` only; a job that trains takes its tables from its data"
+            )
+
+    def sharding_for(self, world_size: int) -> ShardingConfig:
+        """The sharding config, with the dense layers' optimizer and the job's batch size where it has none."""
+        optimizer = self.sharding.optimizer or Optimizer.model_validate(self.train.optimizer.model_dump())
+        cluster = self.sharding.cluster
+        if "batch_size_per_rank" not in cluster.model_fields_set:
+            cluster = cluster.model_copy(update={"batch_size_per_rank": -(-self.train.batch_size // world_size)})
+        return self.sharding.model_copy(update={"optimizer": optimizer, "cluster": cluster})

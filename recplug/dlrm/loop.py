@@ -1,0 +1,100 @@
+"""A whole job on one rank: resume, train and evaluate each epoch, save, log, and write the summary."""
+
+import math
+import signal
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+
+import torch.distributed as dist
+from torch.utils.tensorboard import SummaryWriter
+
+from recplug.data.dataset import Dataset
+from recplug.dlrm import run_folder
+from recplug.dlrm.config import Job
+from recplug.dlrm.outputs import SUMMARY_FILE, Report, Summary, write_json
+from recplug.dlrm.stops import stop_requests
+from recplug.dlrm.trainer import Trainer
+from recplug.runner.errors import Stopped
+from recplug.utils import distributed
+
+
+def run_job(job: Job, dataset: Dataset, out: Path, show: Callable[[Report], None] | None = None) -> Summary:
+    """Runs on every rank of the current process group. Only rank 0 writes to `out` and calls `show`."""
+    trainer = Trainer(job, dataset)
+    if saved := distributed.from_rank_0(run_folder.checkpoints(out)):
+        trainer.load(saved[-1])
+    with _reporter(out, show, trainer.step) as report, stop_requests() as signals:
+        if saved:
+            report(Report("resumed", trainer.step, trainer.total_steps, {}))
+        checkpoints = _Checkpoints(job, trainer, out, signals)
+        # A run that stopped at the end of an epoch has yet to evaluate it.
+        for epoch in range(max(trainer.step - 1, 0) // trainer.steps_per_epoch, job.train.epochs):
+            if trainer.step < (epoch + 1) * trainer.steps_per_epoch:
+                for values in trainer.train():
+                    report(Report("train", trainer.step, trainer.total_steps, values))
+                    checkpoints.check()
+            metrics, eval_samples = trainer.evaluate(checkpoints.check)
+            report(Report("eval", trainer.step, trainer.total_steps, metrics))
+            checkpoints.check()
+
+    summary = Summary(
+        ne=metrics["ne"],
+        auc=metrics["auc"],
+        # JSON has no NaN, which is the mean of a task whose weights are all 0.
+        twa={name: None if math.isnan(mean := metrics[f"twa/{name}"]) else mean for name in job.twa_tasks},
+        train_samples=trainer.trained_samples,
+        eval_samples=eval_samples,
+        samples_per_second=trainer.trained_samples / trainer.train_seconds,
+        **asdict(trainer.sent()),
+        world_size=dist.get_world_size(),
+        device=trainer.device.type,
+        data=dataset.description,
+        job=job.model_dump(mode="json"),
+    )
+    if dist.get_rank() == 0:
+        write_json(asdict(summary), out / SUMMARY_FILE)
+    return summary
+
+
+class _Checkpoints:
+    def __init__(self, job: Job, trainer: Trainer, out: Path, signals: list[int]) -> None:
+        self._train, self._trainer, self._out, self._signals = job.train, trainer, out, signals
+        self._saved_step = trainer.step
+
+    def check(self) -> None:
+        """Saves if a checkpoint is due, and stops if any rank has had a signal."""
+        trainer, every = self._trainer, self._train.checkpoint_every
+        (stopping,) = trainer.sum_over_ranks([len(self._signals)])
+        path = run_folder.checkpoint_at(self._out, trainer.step)
+        due = every and (
+            stopping or trainer.step == trainer.total_steps or trainer.step // every > self._saved_step // every
+        )
+        if due and trainer.step != self._saved_step:
+            trainer.save(path)
+            self._saved_step = trainer.step
+            if dist.get_rank() == 0:
+                run_folder.drop_old_checkpoints(self._out, self._train.keep_checkpoints)
+        if stopping:
+            name = signal.Signals(max(each for own in distributed.gather(self._signals) for each in own)).name
+            saved = f", which is saved in {path}; run it again with --out {self._out} to resume" if every else ""
+            raise Stopped(f"stopped by {name} at step {trainer.step}{saved}")
+
+
+@contextmanager
+def _reporter(out: Path, show: Callable[[Report], None] | None, step: int) -> Iterator[Callable[[Report], None]]:
+    if dist.get_rank() != 0:
+        yield lambda report: None
+        return
+    # An earlier attempt must not pass for this one: its summary goes, and `purge_step` hides its later curves.
+    (out / SUMMARY_FILE).unlink(missing_ok=True)
+    with SummaryWriter(str(out.absolute() / "tensorboard"), purge_step=step + 1) as writer:
+
+        def publish(report: Report) -> None:
+            for name, value in report.values.items():
+                writer.add_scalar(f"{report.phase}/{name}", value, report.step)
+            if show:
+                show(report)
+
+        yield publish

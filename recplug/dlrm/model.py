@@ -1,0 +1,76 @@
+"""The job's model: TorchRec's DLRM with its loss, sharded and seeded."""
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed._shard.sharded_tensor import ShardedTensor
+from torchrec.distributed import DistributedModelParallel
+from torchrec.models.dlrm import DLRM
+
+import recplug
+from recplug.data.dataset import Dataset
+from recplug.dlrm.batches import Batch
+from recplug.dlrm.config import Job, Model
+from recplug.dlrm.interaction import interact
+from recplug.dlrm.tables import collection
+
+torch.fx.wrap("interact")  # TorchRec's pipelines trace the model
+
+_ROWS_PER_DRAW = 1 << 14
+_INITIAL_BOUND = 0.01
+
+Output = tuple[torch.Tensor, torch.Tensor, Batch]  # the weighted sum of the losses, the logits, and their batch
+
+
+class ClickModel(nn.Module):
+    """Returns what TorchRec's pipelines expect: the loss, and an output for the caller."""
+
+    def __init__(self, config: Model, dataset: Dataset, table_device: str = "meta") -> None:
+        super().__init__()
+        tables = {name: (rows, config.embedding_dim) for name, rows in dataset.table_rows.items()}
+        self.dlrm = DLRM(
+            collection(tables, table_device),
+            dense_in_features=dataset.no_samples.dense.shape[1],
+            dense_arch_layer_sizes=[*config.dense_layers, config.embedding_dim],
+            over_arch_layer_sizes=[*config.over_layers, 1],
+        )
+        self._sparse_shape = len(tables), config.embedding_dim
+        self._on_one_cpu_thread = not torch.cuda.is_available() and torch.get_num_threads() == 1
+
+    def forward(self, batch: Batch) -> tuple[torch.Tensor, Output]:
+        dlrm = self.dlrm
+        # DLRM's own forward, with the lookup first, so that the dense layers run while the embeddings travel.
+        pooled = dlrm.sparse_arch.embedding_bag_collection(batch.sparse)
+        dense = dlrm.dense_arch(batch.dense)
+        if self._on_one_cpu_thread:
+            features = interact(dense, pooled.values())
+        else:
+            features = dlrm.inter_arch(dense, pooled.values().unflatten(1, self._sparse_shape))
+        logits = dlrm.over_arch(features).squeeze(1)
+        loss_sum = nn.functional.binary_cross_entropy_with_logits(logits, batch.labels, batch.weights, reduction="sum")
+        return loss_sum * batch.loss_scale, (loss_sum.detach(), logits.detach(), batch)
+
+
+def build_model(job: Job, dataset: Dataset) -> DistributedModelParallel:
+    """The sharded model, whose initial weights follow from the seed alone, whatever the plan and world size."""
+    torch.manual_seed(job.train.seed)
+    model = recplug.shard(ClickModel(job.model, dataset), job.sharding_for(dist.get_world_size()))
+    state = model.state_dict()
+    for number, name in enumerate(dataset.table_rows):
+        table = state[f"dlrm.sparse_arch.embedding_bag_collection.embedding_bags.{name}.weight"]
+        if isinstance(table, ShardedTensor):
+            shards = [(shard.tensor, shard.metadata.shard_offsets) for shard in table.local_shards()]
+        else:
+            shards = [(table, [0, 0])]
+        for weights, (first_row, first_column) in shards:
+            _fill(weights.detach(), first_row, first_column, job.model.embedding_dim, (job.train.seed, number))
+    return model
+
+
+def _fill(shard: torch.Tensor, first_row: int, first_column: int, table_width: int, seed: tuple[int, int]) -> None:
+    """Writes a shard's part of the table's random stream, which has one draw a weight, row by row."""
+    stream = np.random.PCG64(seed).advance(first_row * table_width)
+    for block in shard.split(_ROWS_PER_DRAW):
+        values = np.random.Generator(stream).uniform(-_INITIAL_BOUND, _INITIAL_BOUND, (len(block), table_width))
+        block.copy_(torch.from_numpy(values[:, first_column : first_column + block.shape[1]]))

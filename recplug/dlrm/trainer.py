@@ -1,0 +1,147 @@
+"""Passes over the data, through TorchRec's sparse-dist pipeline. Every method is a collective."""
+
+import itertools
+import math
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import astuple, fields
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torchrec.distributed.train_pipeline import TrainPipelineSparseDist
+from torchrec.optim.optimizers import in_backward_optimizer_filter
+
+import recplug
+from recplug.data.dataset import Dataset, Deal
+from recplug.dlrm.averages import Averages
+from recplug.dlrm.batches import as_batch, batches
+from recplug.dlrm.config import Job
+from recplug.dlrm.model import Output, build_model
+from recplug.dlrm.scores import Scores
+from recplug.embedding.stats import WireStats
+from recplug.runner.environment import rank_device
+from recplug.runner.errors import JobError
+
+# Reading a loss waits for the device and for the other ranks, so it is done for several steps at once.
+_STEPS_PER_CHECK = 10
+_DENSE_OPTIMIZERS = {"sgd": torch.optim.SGD, "adagrad": torch.optim.Adagrad, "adam": torch.optim.Adam}
+_LOWER_THE_RATE = "try a lower train.optimizer.lr or sharding.optimizer.lr"
+_STATE_VERSION = 2
+
+
+class Trainer:
+    def __init__(self, job: Job, dataset: Dataset) -> None:
+        self.device = rank_device()
+        self.model = build_model(job, dataset)
+        self.step = 0
+        self._train_rows, self._eval_rows = dataset.split(job.data.eval_fraction)
+        self.steps_per_epoch = math.ceil(len(self._train_rows) / job.train.batch_size)
+        self.total_steps = job.train.epochs * self.steps_per_epoch
+        self.trained_samples = 0
+        self.train_seconds = 0.0
+        self._sent_before = [0] * len(fields(WireStats))  # by the starts before this one
+        self._job = job
+        self._dataset = dataset
+        self._in_memory_until = 0  # a step; see `load`
+        self._averages = Averages(job, self.device)
+        dense = [parameter for _, parameter in in_backward_optimizer_filter(self.model.named_parameters())]
+        self._optimizer = _DENSE_OPTIMIZERS[job.train.optimizer.name](dense, lr=job.train.optimizer.lr)
+        self._pipeline = TrainPipelineSparseDist(self.model, self._optimizer, self.device)
+
+    def train(self) -> Iterator[dict[str, float]]:
+        """Trains on what is left of the epoch, and every few steps yields their mean loss and TWA."""
+        self.model.train()
+        epoch, first_step = divmod(self.step, self.steps_per_epoch)
+        dataset = self._dataset.in_memory() if self.step < self._in_memory_until else self._dataset
+        outputs = self._outputs(dataset, self._train_rows, (self._job.train.seed, epoch), first_step)
+        started = time.perf_counter()
+        while steps := list(itertools.islice(outputs, _STEPS_PER_CHECK)):
+            losses = torch.stack([loss_sum for loss_sum, _, _ in steps]).tolist()
+            weights = torch.cat([batch.weights for _, _, batch in steps]).double()
+            *losses, count, weight = self.sum_over_ranks([*losses, len(weights), weights.sum().item()])
+            if not (finite := np.isfinite(losses)).all():
+                bad = int(np.argmin(finite))
+                step = self.step - len(steps) + bad + 1
+                raise JobError(f"the loss is {losses[bad]} at step {step}; {_LOWER_THE_RATE}")
+            self.trained_samples += int(count)
+            for _, logits, batch in steps:
+                self._averages.update(logits, batch)
+            self.train_seconds += time.perf_counter() - started
+            yield {"loss": sum(losses) / weight if weight else math.nan, **self._averages.compute("window")}
+            started = time.perf_counter()
+
+    @torch.no_grad()
+    def evaluate(self, check: Callable[[], object]) -> tuple[dict[str, float], int]:
+        """The held-out metrics, and the number of samples that the ranks scored. Calls `check` every few steps."""
+        self.model.eval()
+        scores, averages = Scores(self._job.train.batch_size, self.device), Averages(self._job, self.device)
+        (loss, weight), count = torch.zeros(2, dtype=torch.float64, device=self.device), 0
+        for step, (loss_sum, logits, batch) in enumerate(self._outputs(self._dataset, self._eval_rows), 1):
+            if step % _STEPS_PER_CHECK == 0:
+                check()
+            scores.update(logits, batch.labels, batch.weights)
+            averages.update(logits, batch)
+            loss += loss_sum
+            weight += batch.weights.sum(dtype=torch.float64)
+            count += len(logits)
+        total_loss, total_weight, total_count = self.sum_over_ranks([loss.item(), weight.item(), count])
+        if not np.isfinite(total_loss):
+            raise JobError(f"the evaluation loss is {total_loss} after step {self.step}; {_LOWER_THE_RATE}")
+        metrics = {"loss": total_loss / total_weight, **scores.compute(), **averages.compute("lifetime")}
+        return metrics, int(total_count)
+
+    def save(self, folder: Path) -> None:
+        # The losses so far were finite, but the last update may not have been.
+        weights = [each.detach() for each in self.model.parameters() if each.numel()]
+        if not all(
+            np.isfinite(self.sum_over_ranks([sum(float(bound) for each in weights for bound in each.aminmax())]))
+        ):
+            raise JobError(f"the weights are not finite after step {self.step}; {_LOWER_THE_RATE}")
+        extra: dict[str, object] = {"version": _STATE_VERSION, "step": self.step, "samples": self.trained_samples}
+        extra |= {"seconds": self.train_seconds, "sent": astuple(self.sent()), "in_memory_until": self._in_memory_until}
+        try:
+            recplug.save_checkpoint(folder, self.model, self._optimizer, extra=extra | {"twa": self._averages.state()})
+        except OSError as error:
+            raise JobError(str(error)) from None
+
+    def load(self, folder: Path) -> None:
+        extra = recplug.load_checkpoint(folder, self.model, self._optimizer)
+        if extra.get("version") == 1:
+            # Version 1 shuffled all rows at once. Only that order knows which rows the epoch has yet to train on.
+            extra["in_memory_until"] = math.ceil(extra["step"] / self.steps_per_epoch) * self.steps_per_epoch
+        elif extra.get("version") != _STATE_VERSION:
+            raise JobError(f"{folder} has job state of version {extra.get('version')}, not 1 or {_STATE_VERSION}")
+        self._in_memory_until = extra["in_memory_until"]
+        self.step, self.trained_samples = extra["step"], extra["samples"]
+        self.train_seconds, self._sent_before = extra["seconds"], extra["sent"]
+        self._averages.restore(extra["twa"])
+
+    def sent(self) -> WireStats:
+        """Over all ranks, and the whole run."""
+        own = self.sum_over_ranks(list(astuple(recplug.wire_stats(self.model))))
+        return WireStats(*(int(now) + before for now, before in zip(own, self._sent_before, strict=True)))
+
+    def sum_over_ranks(self, values: list[float]) -> list[float]:
+        totals = torch.tensor(values, dtype=torch.float64, device=self.device)
+        dist.all_reduce(totals)
+        return totals.tolist()
+
+    def _outputs(
+        self, dataset: Dataset, rows: range, shuffle: tuple[int, int] | None = None, first_step: int = 0
+    ) -> Iterator[Output]:
+        train = self._job.train
+        own = batches(
+            dataset, Deal(rows, train.batch_size, dist.get_rank(), dist.get_world_size(), shuffle, first_step)
+        )
+        source = recplug.in_step(own, lambda: as_batch(dataset.no_samples, 0.0), look_ahead=_STEPS_PER_CHECK)
+        while True:
+            if train.lr_schedule == "linear":
+                self._optimizer.param_groups[0]["lr"] = train.optimizer.lr * (1 - self.step / self.total_steps)
+            try:
+                output = self._pipeline.progress(source)
+            except StopIteration:
+                return
+            self.step += self.model.training
+            yield output

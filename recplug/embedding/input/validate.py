@@ -1,0 +1,176 @@
+"""Reads a user's batch, and trusts nothing in it: FBGEMM would read and train the wrong rows, or crash."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torchrec import KeyedJaggedTensor
+from torchrec.sparse.tensor_dict import maybe_td_to_kjt
+
+from recplug.config import ShardingConfig
+from recplug.embedding import bad_ids
+from recplug.embedding.input.bags import Bags, Batch
+from recplug.embedding.layout import Output
+from recplug.embedding.lookup.int32 import INT32_MAX
+from recplug.errors import InputError, did_you_mean
+from recplug.utils import segments
+from recplug.utils.arrays import Ints, bounds_of, ints, starts_of
+
+_INDEX_TYPES = (torch.int32, torch.int64)
+
+
+class BatchReader:
+    """Turns a KeyedJaggedTensor into one run of bags for each output, or raises InputError."""
+
+    def __init__(
+        self, outputs: Sequence[Output], config: ShardingConfig, weighted: bool, rank: int, device: torch.device
+    ) -> None:
+        self._outputs = outputs
+        self.bad_id_counts = np.zeros(len(outputs), np.int64)
+        self._config = config
+        self._weighted = weighted
+        self._rank = rank
+        self._device = device
+        self._table_rows = ints(output.table.rows for output in outputs)
+        self._keys: list[str] | None = None
+        self._key_of_output = ints([])
+
+    def read(self, batch: KeyedJaggedTensor) -> Batch:
+        try:
+            return self._read(maybe_td_to_kjt(batch, None))
+        except InputError:
+            raise
+        except Exception as error:  # whatever it is, the other ranks have to hear of it
+            raise self._error(f"it is no usable KeyedJaggedTensor: {error!r}") from error
+
+    def _read(self, batch: KeyedJaggedTensor) -> Batch:
+        keys = batch.keys()
+        chosen = self._find_keys(keys)
+        lengths, ids = self._integers(batch.lengths(), "lengths"), self._integers(batch.values(), "ids")
+        weights = self._weights(batch.weights_or_none(), ids)
+        bag_counts = self._bag_counts(batch, lengths)
+        id_counts = self._id_counts(keys, lengths, bag_counts, ids.numel())
+
+        first_ids, id_counts = starts_of(id_counts)[chosen], id_counts[chosen]
+        bags = Bags(
+            lengths=segments.gather(lengths, starts_of(bag_counts)[chosen], bag_counts[chosen]).int(),
+            ids=segments.gather(ids, first_ids, id_counts),
+            weights=None if weights is None else segments.gather(weights, first_ids, id_counts),
+            bag_counts=bag_counts[chosen],
+            id_counts=id_counts,
+        )
+        if self._config.check_inputs:
+            self._check_weights(bags)
+            bags = self._with_ids_in_range(bags)
+        if (inverse := batch.inverse_indices_or_none()) is not None:
+            return self._with_inverse(bags, *inverse)
+        if self._outputs[0].table.pooled and (bags.bag_counts != bags.bag_counts[0]).any():
+            raise self._error("its features differ in their batch sizes, so it needs inverse_indices")
+        return Batch.plain(bags)
+
+    def _with_inverse(self, bags: Bags, keys: list[str], indices: torch.Tensor) -> Batch:
+        """`indices` has a row for each of the keys, which names each sample's bag."""
+        if indices.dim() != 2 or len(indices) != len(keys):
+            raise self._error(f"its inverse_indices have shape {list(indices.shape)}, for {len(keys)} keys")
+        samples = np.full(len(self._outputs), indices.size(1), np.int64)
+        flat = self._integers(indices.flatten(), "inverse_indices")
+        inverse = segments.gather(flat, self._places(keys, "inverse_indices") * samples, samples)
+        if not segments.all_below(inverse, samples, bags.bag_counts):
+            limits = segments.spread(bags.bag_counts, samples, inverse.device)
+            output, index = self._first(samples, (inverse < 0) | (inverse >= limits))
+            problem = f"inverse index {int(inverse[index])} is outside its {int(limits[index])} bags"
+            raise self._error(problem, output.feature)
+        inverse = inverse + segments.spread(starts_of(bags.bag_counts), samples, inverse.device)
+        return Batch(bags, samples, inverse, np.ones(len(samples), bool))
+
+    def _error(self, problem: str, feature: str | None = None) -> InputError:
+        subject = "the batch" if feature is None else f"feature {feature!r}"
+        return InputError(f"{subject} on rank {self._rank}: {problem}")
+
+    def _find_keys(self, keys: list[str]) -> Ints:
+        if keys != self._keys:
+            self._key_of_output, self._keys = self._places(keys, "keys"), list(keys)
+        return self._key_of_output
+
+    def _places(self, keys: list[str], name: str) -> Ints:
+        place = {key: index for index, key in enumerate(keys)}
+        for output in self._outputs:
+            if output.feature not in place:
+                hint = f"; {did_you_mean(output.feature, keys)}" if keys else ""
+                raise self._error(f"it is not among the batch's {name}{hint}", output.feature)
+            if len(place) < len(keys) and keys.count(output.feature) > 1:
+                raise self._error(f"it is among the batch's {name} more than once", output.feature)
+        return ints(place[output.feature] for output in self._outputs)
+
+    def _check_place(self, tensor: torch.Tensor, name: str) -> None:
+        if tensor.device.type != self._device.type:
+            raise self._error(f"its {name} are on {tensor.device}, and the tables on {self._device}")
+        if tensor.dim() != 1:
+            raise self._error(f"its {name} have shape {list(tensor.shape)}; they must be flat")
+
+    def _integers(self, tensor: torch.Tensor, name: str) -> torch.Tensor:
+        self._check_place(tensor, name)
+        if tensor.dtype in _INDEX_TYPES:
+            return tensor
+        if tensor.numel() > 0:  # torch.tensor([]) is float32, and TorchRec allows it
+            raise self._error(f"its {name} are {tensor.dtype}; they must be int32 or int64")
+        return tensor.int()
+
+    def _weights(self, weights: torch.Tensor | None, ids: torch.Tensor) -> torch.Tensor | None:
+        if weights is None:
+            if self._weighted and ids.numel() > 0:
+                raise self._error("it has no weights, but the collection is weighted")
+            return ids.float() if self._weighted else None
+        if not self._outputs[0].table.pooled:  # as in the unsharded module, they belong to another collection
+            return None
+        if not self._weighted:
+            raise self._error("it has weights, but the collection is not weighted; drop them, or set is_weighted=True")
+        self._check_place(weights, "weights")
+        if weights.numel() != ids.numel():
+            raise self._error(f"it has {weights.numel()} weights for {ids.numel()} ids")
+        return weights.float()
+
+    def _bag_counts(self, batch: KeyedJaggedTensor, lengths: torch.Tensor) -> Ints:
+        counts, keys = ints(batch.stride_per_key()), len(batch.keys())
+        if len(counts) != keys or counts.sum() != lengths.numel() or counts.min() < 0:
+            sizes = counts.tolist() if batch.variable_stride_per_key() else batch.stride()
+            raise self._error(f"it has {lengths.numel()} lengths, for {keys} keys with batch size {sizes}")
+        return counts
+
+    def _id_counts(self, keys: list[str], lengths: torch.Tensor, bag_counts: Ints, id_count: int) -> Ints:
+        """Each key's number of ids. The batch's own cached offsets could be stale."""
+        longest = min(id_count, INT32_MAX)
+        if not segments.all_below(lengths, ints([lengths.numel()]), ints([longest + 1])):
+            bag = int(((lengths < 0) | (lengths > longest)).nonzero()[0])
+            problem = f"a bag has length {int(lengths[bag])}, in a batch of {id_count} ids"
+            raise self._error(problem, keys[_run_of(bag, bounds_of(bag_counts))])
+        counts = segments.sums(lengths, bag_counts)
+        if counts.sum() != id_count:
+            raise self._error(f"its lengths sum to {counts.sum()}, but it has {id_count} ids")
+        return counts
+
+    def _with_ids_in_range(self, bags: Bags) -> Bags:
+        if segments.all_below(bags.ids, bags.id_counts, self._table_rows):
+            return bags
+        limits = segments.spread(self._table_rows, bags.id_counts, bags.ids.device)
+        bad = (bags.ids < 0) | (bags.ids >= limits)
+        if self._config.bad_ids == "error":
+            output, index = self._first(bags.id_counts, bad)
+            problem = f"id {int(bags.ids[index])} is outside table {output.table.name!r} ({output.table.rows} rows)"
+            raise self._error(f"{problem}; set bad_ids to modulo or drop to go on", output.feature)
+        self.bad_id_counts += segments.sums(bad.int(), bags.id_counts)
+        return bad_ids.wrap(bags, limits) if self._config.bad_ids == "modulo" else bad_ids.drop(bags, bad)
+
+    def _check_weights(self, bags: Bags) -> None:
+        # The sum is the quick test, but it can also overflow.
+        if bags.weights is not None and not bags.weights.sum().isfinite() and not bags.weights.isfinite().all():
+            output, index = self._first(bags.id_counts, ~bags.weights.isfinite())
+            raise self._error(f"a weight is {bags.weights[index].item()}", output.feature)
+
+    def _first(self, counts: Ints, marked: torch.Tensor) -> tuple[Output, int]:
+        index = int(marked.nonzero()[0])
+        return self._outputs[_run_of(index, bounds_of(counts))], index
+
+
+def _run_of(index: int, bounds: Ints) -> int:
+    return int(np.searchsorted(bounds, index, side="right")) - 1

@@ -1,1 +1,0 @@
-"""Programs built on the plugin: training a DLRM, and benchmarks."""

@@ -1,0 +1,1 @@
+"""Starts the ranks of a command, or joins those that a launcher started, and explains their failures."""

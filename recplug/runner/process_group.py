@@ -1,0 +1,50 @@
+"""A rank's process group, from the launcher's environment, and what its failures mean."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from recplug.runner.attempts import fresh_store
+from recplug.runner.errors import JobError, RankDied, RankFroze
+
+# Of the timeout, the share for which a rank waits on the others. The rest is for ending them all.
+_WAITING_SHARE = 0.75
+_LOST_PEER = re.compile(
+    r"Connection (closed|reset) by peer|Broken pipe|Read error|(?P<late>[Tt]imed out|Application timeout)"
+)
+
+
+@contextmanager
+def process_group(timeout_seconds: float) -> Iterator[None]:
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(1, torch.get_num_threads() // int(os.environ["LOCAL_WORLD_SIZE"])))
+    timeout = timedelta(seconds=_WAITING_SHARE * timeout_seconds)
+    try:
+        store, rank, world_size = next(dist.rendezvous("env://", timeout=timeout))
+        store = fresh_store(store, rank, world_size, timeout)
+        device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if torch.cuda.is_available() else None
+        if device:
+            torch.cuda.set_device(device)
+        backend = "nccl" if device else "gloo"
+        dist.init_process_group(
+            backend, store=store, rank=rank, world_size=world_size, timeout=timeout, device_id=device
+        )
+        yield
+        # Skipped after a failure, when the other ranks may never arrive. The launcher ends them.
+        dist.barrier()
+    except RuntimeError as error:
+        if isinstance(error, JobError) or not (lost := _LOST_PEER.search(str(error))):
+            raise
+        who = f"rank {os.environ['RANK']}"
+        if lost["late"]:
+            raise RankFroze(
+                f"{who} waited {timeout.total_seconds():g} s for another rank, which seems frozen; "
+                "if it is only slow, raise train.timeout_seconds"
+            ) from None
+        raise RankDied(f"{who} lost its connection to another rank, which has died") from None
+    dist.destroy_process_group()

@@ -1,0 +1,14 @@
+"""Runs a job on the test ranks."""
+
+from recplug.data.sources import load_dataset
+from recplug.dlrm.job_file import DEFAULT_JOB, load_job
+from recplug.dlrm.loop import run_job
+from tests.ranks import on_ranks
+
+
+def run(job, out):
+    return run_job(job, load_dataset(job.data), out)
+
+
+def train(out, world_size, *overrides, config=DEFAULT_JOB, data=None):
+    return on_ranks(world_size, run, load_job(config, overrides, data), out)[0]
