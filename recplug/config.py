@@ -110,7 +110,17 @@ class Cluster(Section):
 
 
 class ShardingConfig(Section):
-    """How tables are placed, trained and sent. Every key is optional, and the empty config is lossless."""
+    """How tables are placed, trained and sent. Every key is optional, and the empty config is lossless.
+
+    Its arguments are the keys in docs/config.md. Wherever recplug takes a config, it also takes those keys as a dict or
+    a file.
+
+    Raises:
+        pydantic.ValidationError: If a key or value is wrong. A dict or a file gets a `ConfigError` instead.
+
+    Example:
+        config = recplug.ShardingConfig(comm={"forward": "mx8", "backward": "mx4"}, dedup=True)
+    """
 
     comm: Comm = Comm()
     indices: Literal["auto", "int32", "int64"] = "auto"

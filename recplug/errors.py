@@ -7,11 +7,25 @@ from typing import Any
 
 
 class ConfigError(ValueError):
-    """A config, plan or model that recplug cannot run as asked."""
+    """A config, plan or model that recplug cannot run as asked. It is a `ValueError`, raised on every rank.
+
+    Example:
+        try:
+            recplug.sharders({"comm": {"foward": "mx4"}})
+        except recplug.ConfigError as error:
+            assert "did you mean 'forward'?" in str(error)
+    """
 
 
 class InputError(ValueError):
-    """A batch or data file that cannot be used."""
+    """A batch, data file or checkpoint that cannot be used. It is a `ValueError`, raised on every rank.
+
+    Example:
+        try:
+            train_step(batch)
+        except recplug.InputError as error:
+            print(f"Skipped a batch: {error}")
+    """
 
 
 class _ShortRepr(reprlib.Repr):

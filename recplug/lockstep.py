@@ -16,10 +16,20 @@ Batch = TypeVar("Batch")
 def in_step(
     batches: Iterable[Batch], empty: Callable[[], Batch], *, look_ahead: int = 8, group: Group = None
 ) -> Iterator[Batch]:
-    """Yields this rank's batches, then `empty()` ones until every rank has run out.
+    """Yields this rank's batches, and then empty ones until every rank has run out. Every rank has to call it.
 
-    `empty` makes a batch of no samples. The ranks read `look_ahead` batches at a time, and compare their counts once
-    for each such stretch.
+    Args:
+        batches: This rank's batches, of which there may be none.
+        empty: Makes a batch of no samples.
+        look_ahead: How many batches a rank reads ahead. The ranks take one all-reduce for that many steps.
+        group: The ranks that train together; by default all.
+
+    Raises:
+        ConfigError: If `look_ahead` is below 1.
+
+    Example:
+        for batch in recplug.in_step(loader, empty=make_batch_of_no_samples):
+            train_step(batch)
     """
     if look_ahead < 1:
         raise ConfigError(f"look_ahead must be at least 1, not {look_ahead}")

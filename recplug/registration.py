@@ -15,7 +15,20 @@ _replaced: dict[Any, Any] = {}
 
 
 def register(config: ConfigSource = None) -> None:
-    """Makes `sharders(config)` TorchRec's default sharders, and adds TWA. A later call replaces the config."""
+    """Makes `sharders(config)` TorchRec's default sharders, and adds `TWA` to TorchRec's metrics.
+
+    It is for a framework that builds the `DistributedModelParallel` for you. A later call replaces the config.
+
+    Args:
+        config: The sharding config.
+
+    Raises:
+        ConfigError: If the config is wrong.
+
+    Example:
+        recplug.register({"dedup": True})
+        model = DistributedModelParallel(model)
+    """
     default_sharders = partial(sharders, load_config(config))
     # All before any is changed, or one would import the replacement from another and keep it for the original.
     modules: list[Any] = [importlib.import_module(name) for name in compat.DEFAULT_SHARDER_MODULES]
@@ -26,7 +39,11 @@ def register(config: ConfigSource = None) -> None:
 
 
 def unregister() -> None:
-    """Undoes `register`. Models that are sharded already stay as they are."""
+    """Undoes `register`. Models that are sharded already stay as they are.
+
+    Example:
+        recplug.unregister()
+    """
     REC_METRICS_MAPPING.pop(TWA, None)
     while _replaced:
         module, default_sharders = _replaced.popitem()

@@ -19,8 +19,8 @@ from recplug.utils import compat
 from tests.embedding.twins import T, collection
 from tests.ranks import on_ranks
 
-# An attribute of another object, apart from those of named tuples, and from torch's own modules.
-PRIVATE = r"\b(?!self\b|cls\b|distributed\b|fx\b|cuda\b|autograd\b)\w+\._(?!_|replace|asdict|fields)\w+"
+# An attribute of another object or module, apart from those of named tuples.
+PRIVATE = r"\b(?!self\b|cls\b)\w+\._(?!_|replace|asdict|fields)\w+"
 
 
 def _calls(source, function):

@@ -1,6 +1,8 @@
 """Imports run one way. This reads the source, so imports inside functions and for type checkers count too."""
 
 import ast
+import re
+from collections import Counter
 from graphlib import TopologicalSorter
 from importlib.util import resolve_name
 from pathlib import Path
@@ -88,3 +90,26 @@ def test_formats_needs_neither_torchrec_nor_fbgemm():
 
 def test_metrics_needs_nothing_of_sharding():
     assert not {part_of(name) for name in reached_from("metrics") & SOURCES.keys()} & {"config", "formats"}
+
+
+def test_a_stage_of_the_step_imports_no_later_one():
+    stages = [f"recplug.embedding.{stage}." for stage in ("input", "lookup", "output")]
+    against = [
+        f"{name} imports {other}"
+        for index, stage in enumerate(stages)
+        for name, imported in OWN_IMPORTS.items()
+        for other in imported
+        if name.startswith(stage) and other.startswith(tuple(stages[index + 1 :]))
+    ]
+    assert against == []
+
+
+def test_a_class_name_means_one_thing():
+    trees = (ast.parse(path.read_bytes()) for path in SOURCES.values())
+    names = Counter(node.name for tree in trees for node in ast.walk(tree) if isinstance(node, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1] == []
+
+
+def test_no_test_imports_another():
+    tests = Path(__file__).parent.rglob("*.py")
+    assert [path.name for path in tests if re.search(r"^(from|import) tests\S*\.test_", path.read_text(), re.M)] == []

@@ -34,10 +34,22 @@ def save_checkpoint(
     *,
     extra: Mapping[str, Any] | None = None,
 ) -> None:
-    """Saves the weights, the tables' optimizer state, the dense `optimizer`, and rank 0's `extra`.
+    """Saves the weights, the tables' optimizer state, the dense optimizer and `extra`, atomically.
 
-    Every rank of a sharded model has to call it, with a folder that all can reach. A checkpoint that is there stays
-    whole until the new one is.
+    Every rank of a sharded model has to call it. A checkpoint that is in the folder stays whole until the new one is.
+
+    Args:
+        folder: A folder that all ranks can reach.
+        model: A model sharded by recplug or by TorchRec, or an unsharded one.
+        optimizer: The optimizer of the dense layers.
+        extra: Tensors, numbers, strings, lists and dicts to keep beside the model. Rank 0's are saved.
+
+    Raises:
+        OSError: On every rank, if any cannot write.
+        ConfigError: If the model, the optimizer or `extra` holds something that a checkpoint cannot.
+
+    Example:
+        recplug.save_checkpoint("ckpt", model, optimizer, extra={"step": step})
     """
     folder, ranks = Path(folder), Participants(model)
     contents = ranks.each(lambda: ModelState.of(model, optimizer))
@@ -66,10 +78,24 @@ def save_checkpoint(
 def load_checkpoint(
     folder: str | os.PathLike[str], model: nn.Module, optimizer: Optimizer | None = None, *, weights_only: bool = False
 ) -> dict[str, Any]:
-    """Loads a checkpoint into a model under any plan, a stock TorchRec one, or an unsharded one. Returns its `extra`.
+    """Loads a checkpoint into a model, whatever its plan and world size. Every rank of a sharded model has to call it.
 
-    Every rank of a sharded model has to call it. A checkpoint that is damaged, or does not fit, raises InputError
-    before anything changes. Only a module's own load hook can refuse it later.
+    Args:
+        folder: The folder that `save_checkpoint` wrote.
+        model: A model sharded by recplug or by TorchRec, or an unsharded one.
+        optimizer: The optimizer of the dense layers.
+        weights_only: Leaves out all optimizer state.
+
+    Returns:
+        The checkpoint's `extra`.
+
+    Raises:
+        InputError: If the checkpoint is damaged or does not fit. Nothing has changed then, unless it was a module's
+            own load hook that refused.
+
+    Example:
+        recplug.save_checkpoint("ckpt", model, optimizer, extra={"step": 7})
+        assert recplug.load_checkpoint("ckpt", model, optimizer) == {"step": 7}
     """
     folder, ranks = Path(folder), Participants(model)
     contents = ranks.each(

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from torch import nn
-from torch.distributed._shard.sharded_tensor import ShardedTensor
 from torch.optim import Optimizer
 from torchrec.distributed.model_parallel import get_unwrapped_module
 
@@ -13,6 +12,7 @@ from recplug.checkpoint.dense import DenseState
 from recplug.checkpoint.fused import FusedTable, fused_tables
 from recplug.checkpoint.local_shards import LocalShards
 from recplug.errors import InputError
+from recplug.utils.compat import ShardedTensor
 
 
 @dataclass(frozen=True)

@@ -10,12 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import nn
-from torch.distributed._shard.sharded_tensor import ShardedTensor
 from torchrec.optim.fused import FusedOptimizerModule
 
 from recplug.checkpoint.local_shards import LocalShards, ShardsByOffset
 from recplug.errors import ConfigError
-from recplug.utils.compat import dtype_of, shape_of
+from recplug.utils.compat import ShardedTensor, dtype_of, shape_of
 
 _PER_ROW = ":per_row"
 
@@ -77,13 +76,13 @@ class Regrouping:
         self._shares = torch.from_numpy(overlaps.clip(min=0) / np.diff(new)[:, None])
         self._live = live
         local: ShardsByOffset = {
-            (row, 0): piece.new_empty(len(piece), len(old) - 1) for (row, _), piece in live.local.items()
+            (row, 0): shard.new_empty(len(shard), len(old) - 1) for (row, _), shard in live.local.items()
         }
         self.saved = LocalShards((live.shape[0], len(old) - 1), live.dtype, local)
 
     def apply(self) -> None:
-        for (row, block), piece in self._live.local.items():
-            piece[:, 0] = self.saved.local[row, 0] @ self._shares[block].to(piece)
+        for (row, block), shard in self._live.local.items():
+            shard[:, 0] = self.saved.local[row, 0] @ self._shares[block].to(shard)
 
 
 def regroupings(table: FusedTable, saved_bounds: Sequence[int]) -> Mapping[str, Regrouping]:

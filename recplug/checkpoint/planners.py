@@ -13,10 +13,10 @@ from recplug.checkpoint.local_shards import LocalShards
 
 
 def _chunks(shards: LocalShards) -> list[dcp.ChunkStorageMetadata]:
-    return [dcp.ChunkStorageMetadata(torch.Size(offsets), piece.size()) for offsets, piece in shards.local.items()]
+    return [dcp.ChunkStorageMetadata(torch.Size(offsets), shard.size()) for offsets, shard in shards.local.items()]
 
 
-def _piece(entries: Mapping[str, LocalShards], index: MetadataIndex) -> torch.Tensor:
+def _local_shard(entries: Mapping[str, LocalShards], index: MetadataIndex) -> torch.Tensor:
     return entries[index.fqn].local[tuple(index.offset or ())]
 
 
@@ -38,7 +38,7 @@ class SavePlanner(dcp.DefaultSavePlanner):
         return dcp.SavePlan(items)
 
     def lookup_object(self, index: MetadataIndex) -> torch.Tensor:
-        return _piece(self._entries, index)
+        return _local_shard(self._entries, index)
 
 
 class LoadPlanner(dcp.DefaultLoadPlanner):
@@ -58,4 +58,4 @@ class LoadPlanner(dcp.DefaultLoadPlanner):
         )
 
     def lookup_tensor(self, index: MetadataIndex) -> torch.Tensor:
-        return _piece(self._entries, index)
+        return _local_shard(self._entries, index)

@@ -4,7 +4,6 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed._shard.sharded_tensor import ShardedTensor
 from torchrec.distributed import DistributedModelParallel
 from torchrec.models.dlrm import DLRM
 
@@ -14,6 +13,7 @@ from recplug.dlrm.batches import Batch
 from recplug.dlrm.config import Job, Model
 from recplug.dlrm.interaction import interact
 from recplug.dlrm.tables import collection
+from recplug.utils.compat import ShardedTensor
 
 torch.fx.wrap("interact")  # TorchRec's pipelines trace the model
 

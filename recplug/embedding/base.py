@@ -1,13 +1,14 @@
-"""What recplug's two sharded collections have in common.
+"""A step of a sharded collection, from top to bottom: `input_dist`, `compute` and `output_dist`.
 
-TorchRec's classes build the TBEs, their optimizers and the state dict. This one replaces what runs in a step.
+TorchRec's own classes build the TBEs, their optimizers and the state dict. The mixin here replaces what runs in a step,
+for the EmbeddingBagCollection (embeddingbag.py) and the EmbeddingCollection (sequence.py) alike.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 from torchrec import KeyedJaggedTensor
 from torchrec.distributed.embedding_sharding import EmbeddingShardingInfo, KJTListSplitsAwaitable
@@ -16,37 +17,45 @@ from torchrec.distributed.embeddingbag import EmbeddingBagCollectionContext
 from torchrec.distributed.types import Awaitable, LazyAwaitable, ParameterSharding, ShardingEnv, ShardingEnv2D
 
 from recplug.config import ShardingConfig
-from recplug.embedding.input.bags import Batch
+from recplug.embedding.input.bags import LocalBatch
+from recplug.embedding.input.ids_all_to_all import ReceivedBags
 from recplug.embedding.input.input_dist import InputDist
-from recplug.embedding.input.validate import BatchReader
+from recplug.embedding.input.validate import BatchValidator
 from recplug.embedding.layout import Layout
 from recplug.embedding.lookup import padding, storage
 from recplug.embedding.lookup.data_parallel import ReplicatedLookup
-from recplug.embedding.lookup.tbe import Lookups, Tbe, arrange
-from recplug.embedding.output.output_dist import OutputDist, Request
-from recplug.embedding.requests import Requester
+from recplug.embedding.lookup.tbe import Tbe
+from recplug.embedding.output.output_dist import OutputDist
 from recplug.embedding.resolve import Module, resolve
 from recplug.errors import ConfigError, InputError
+from recplug.exchange.route import BlockRows
 from recplug.utils import compat, distributed
+from recplug.utils.arrays import Ints
 from recplug.utils.log_filters import quiet_torchrec
 from recplug.utils.profiling import phase
 
 
 @dataclass
-class Context(EmbeddingBagCollectionContext):
-    request: Request | None = None
-    lookups: Lookups | None = None
+class StepContext(EmbeddingBagCollectionContext):
+    """What one stage of a step leaves for a later one."""
+
+    # From input_dist: the rows that this rank expects back along each outgoing link, and each output's batch size.
+    expected: BlockRows | None = None
+    result_rows: Ints | None = None
+    # From compute: the rows of the TBEs' outputs that answer each incoming link, and weights that need a gradient.
+    looked_up: BlockRows | None = None
+    learned_weights: torch.Tensor | None = None
     # For sequences: the lengths and ids that the result repeats, and each output's number of lengths.
     kept: tuple[torch.Tensor, ...] = ()
     samples: Sequence[int] = ()
 
     def record_stream(self, stream: torch.Stream) -> None:
-        for tensor in (*self.kept, *((self.request and self.request.rows.row_map) or ())):
+        for tensor in (*self.kept, *((self.expected and self.expected.row_map) or ())):
             tensor.record_stream(stream)
 
 
-class Collection(ShardedEmbeddingModule):
-    """It comes before TorchRec's class among a subclass's bases."""
+class ShardedCollection(ShardedEmbeddingModule):
+    """Mixin that overrides `input_dist`, `compute` and `output_dist`. List it before TorchRec's class."""
 
     def __init__(
         self,
@@ -81,15 +90,69 @@ class Collection(ShardedEmbeddingModule):
 
         incoming = layout.incoming(rank)
         index_types = {name: choice.dtype for name, choice in self.resolved.index_types.items()}
-        self._weighted = layout.pooled and module.is_weighted()
-        self.reader = BatchReader(layout.outputs, config, self._weighted, rank, device)
-        self._requester = Requester(layout, rank, self._weighted, device)
+        self.validator = BatchValidator(layout.outputs, config, rank, device)
+        self._input_dist = InputDist(layout, index_types, group, device)
         self.tbes = [Tbe(kernel, layout, incoming, rank, index_types) for kernel in compat.kernels(self)]
-        self.ids = InputDist(layout, index_types, partial(arrange, self.tbes), group, device)
-        dtypes = {table.output_dtype for table in layout.tables}
-        self.rows = OutputDist(layout, self.tbes, dtypes.pop() if len(dtypes) == 1 else torch.float32, group, device)
+        self._output_dist = OutputDist(layout, self.tbes, group, device)
+        self.ids_all_to_all, self.exchanges = self._input_dist.all_to_all, self._output_dist.exchanges
         storage.finish(self, module, tables, self.tbes, group)
         compat.mark_input_dist_ready(self)
+
+    def create_context(self) -> StepContext:
+        return StepContext()
+
+    def input_dist(self, ctx: StepContext, features: KeyedJaggedTensor) -> KJTListSplitsAwaitable:
+        """Checks the batch, and starts to send its bags to the ranks that own their shards."""
+        problem = None
+        with phase("recplug.check"):
+            try:
+                batch = self.validator.read(features)
+            except InputError as error:  # this rank still takes part, with no bags, so that the others hear of it
+                batch = LocalBatch.empty(len(self.layout.outputs), self.layout.tables[0].weighted, self._device)
+                problem = error
+        with phase("recplug.send_ids"):
+            batch = self._one_row_a_bag(ctx, batch)
+            header, ctx.expected = self._input_dist.start(batch, problem)
+            ctx.result_rows = batch.result_rows
+        return KJTListSplitsAwaitable([header], ctx)
+
+    def prefetch(self, dist_input: KJTList, forward_stream: torch.Stream | None = None, ctx: Any = None) -> None:
+        for tbe in self.tbes:
+            tbe.prefetch(dist_input[0], forward_stream)
+
+    def compute(self, ctx: StepContext, dist_input: KJTList) -> list[torch.Tensor]:
+        """Looks up the bags that all ranks have sent to this one, and returns each TBE's [rows, columns] output."""
+        received = dist_input[0]
+        if not isinstance(received, ReceivedBags):
+            raise ConfigError("recplug's sharders cannot run inside another sharder; use recplug.sharders(config)")
+        outputs, first_rows = [], np.empty_like(received.bag_counts)
+        with phase("recplug.lookup"):
+            for tbe in self.tbes:
+                output, first_rows[tbe.links] = tbe.look_up(received)
+                outputs.append(output)
+        ctx.looked_up = BlockRows(received.bag_counts, first_rows, received.plain_bag_counts)
+        if received.weights is not None and received.weights.requires_grad:
+            ctx.learned_weights = received.weights
+        return outputs
+
+    def output_dist(self, ctx: StepContext, output: list[torch.Tensor]) -> LazyAwaitable:
+        """Encodes the rows, and starts to send them back. Waiting on the result decodes them into their columns."""
+        assert ctx.looked_up and ctx.expected and ctx.result_rows is not None, "input_dist and compute come first"
+        rows = self._output_dist.start(output, ctx.looked_up, ctx.expected, ctx.result_rows, ctx.learned_weights)
+        return self._result(ctx, rows)
+
+    def compute_and_output_dist(self, ctx: StepContext, input: KJTList) -> LazyAwaitable:
+        return self.output_dist(ctx, self.compute(ctx, input))
+
+    def _one_row_a_bag(self, ctx: StepContext, batch: LocalBatch) -> LocalBatch:
+        """The batch as bags that each give one row, which those of a pooled collection do already."""
+        return batch
+
+    def _result(self, ctx: StepContext, rows: Awaitable) -> LazyAwaitable:
+        """Wraps the output dist's matrices in the type that the unsharded module returns."""
+        raise NotImplementedError
+
+    # The methods below are TorchRec's hooks for building, loading and printing the module.
 
     def create_grouped_sharding_infos(self, *args: Any) -> dict[str, list[EmbeddingShardingInfo]]:
         return {
@@ -123,47 +186,6 @@ class Collection(ShardedEmbeddingModule):
                 f"{index_type.name} ({index_type.reason}), {table.kernel.name} kernel ({table.kernel.reason})"
             )
         return "\n".join(lines)
-
-    def create_context(self) -> Context:
-        return Context()
-
-    def input_dist(self, ctx: Context, features: KeyedJaggedTensor) -> KJTListSplitsAwaitable:
-        problem = None
-        with phase("recplug.check"):
-            try:
-                batch = self.reader.read(features)
-            except InputError as error:  # this rank still takes part, so that the others hear of it
-                batch, problem = Batch.empty(len(self.layout.outputs), self._weighted, self.ids.device), error
-        with phase("recplug.send_ids"):
-            outgoing, ctx.request = self._requester.prepare(self._to_look_up(ctx, batch))
-            header = self.ids.start(outgoing, problem)
-        return KJTListSplitsAwaitable([header], ctx)
-
-    def prefetch(self, dist_input: KJTList, forward_stream: torch.Stream | None = None, ctx: Any = None) -> None:
-        for tbe, given in zip(self.tbes, dist_input[0].inputs, strict=True):
-            tbe.prefetch(given, forward_stream)
-
-    def compute(self, ctx: Context, dist_input: KJTList) -> list[torch.Tensor]:
-        ctx.lookups = lookups = dist_input[0]
-        if not isinstance(lookups, Lookups):
-            raise ConfigError("recplug's sharders cannot run inside another sharder; use recplug.sharders(config)")
-        with phase("recplug.lookup"):
-            return [tbe.look_up(given) for tbe, given in zip(self.tbes, lookups.inputs, strict=True)]
-
-    def output_dist(self, ctx: Context, output: list[torch.Tensor]) -> LazyAwaitable:
-        assert ctx.lookups is not None and ctx.request is not None, "input_dist and compute come first"
-        return self._result(ctx, self.rows.start(output, ctx.lookups, ctx.request))
-
-    def compute_and_output_dist(self, ctx: Context, input: KJTList) -> LazyAwaitable:
-        return self.output_dist(ctx, self.compute(ctx, input))
-
-    def _to_look_up(self, ctx: Context, batch: Batch) -> Batch:
-        """The batch as bags that each give one row."""
-        return batch
-
-    def _result(self, ctx: Context, rows: Awaitable) -> LazyAwaitable:
-        """What the unsharded module returns."""
-        raise NotImplementedError
 
     def update_shards(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise ConfigError("recplug cannot reshard a live model; save it, and load it under the new plan")

@@ -1,41 +1,36 @@
-"""Where each feature's shards are looked up, and where they land in the output. No process group is involved."""
+"""Which rank looks up which shard of which feature. It is computed once from the plan, without a process group."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
-from recplug.embedding.tables import Shard, Table
-from recplug.exchange.route import permute_indices
-from recplug.utils.arrays import bounds_of, ints
+from recplug.embedding.tables import TableShard, TableSpec
 
 
 class Output(NamedTuple):
-    """A feature looked up in a table."""
+    """A feature that is looked up in a table, which gives one key of the collection's output."""
 
     name: str
     feature: str
-    table: Table
+    table: TableSpec
 
 
-@dataclass(frozen=True)
-class Slot:
-    """One output's shard."""
+class Slot(NamedTuple):
+    """One shard of one output. It is one feature of the TBE that holds the shard."""
 
-    output: int
-    table: Table
-    shard: Shard
-    column: int  # in the pooled output
+    output: int  # an index into Layout.outputs
+    table: TableSpec
+    shard: TableShard
 
 
 class Link(NamedTuple):
-    """A slot and the rank at its other end. Bags go from the rank with the batch to the slot's owner; rows return."""
+    """A slot and the rank at its other end. Bags go from the requesting rank to the slot's owner, and rows return."""
 
     peer: int
-    slot: int
+    slot: int  # an index into Layout.slots
 
 
-def alignments_of(tables: Sequence[Table]) -> tuple[int, int]:
-    """What a collection's blocks are rounded up to in forward and in backward, so that each format is aligned."""
+def alignments_of(tables: Sequence[TableSpec]) -> tuple[int, int]:
+    """The bytes to which blocks are rounded up in forward and in backward, so that every format starts aligned."""
     sent = [table for table in tables if not table.replicated]
     return (
         max((table.forward.alignment for table in sent), default=1),
@@ -44,46 +39,42 @@ def alignments_of(tables: Sequence[Table]) -> tuple[int, int]:
 
 
 class Layout:
-    """`tables` come in the unsharded module's order, and so do the outputs."""
+    """A collection's outputs and slots, in the unsharded module's order. Every rank has the same layout."""
 
-    def __init__(self, tables: Sequence[Table], world_size: int) -> None:
+    def __init__(self, tables: Sequence[TableSpec], world_size: int) -> None:
         self.tables = tables
         self.world_size = world_size
+        self.pooled = tables[0].pooled
         self.outputs = [
             Output(name, feature, table)
             for table in tables
             for name, feature in zip(table.outputs, table.features, strict=True)
         ]
-        self.pooled = tables[0].pooled
         self.names = [output.name for output in self.outputs]
         self.dims = [output.table.dim for output in self.outputs]
-        self.alignments = alignments_of(tables)
-        pieces = [(index, shard) for index, output in enumerate(self.outputs) for shard in output.table.shards]
-        order = permute_indices([index for index, _ in pieces], [shard.column for _, shard in pieces])
-        first_columns = bounds_of(ints(self.dims)).tolist()
-        self.width = first_columns[-1]
         self.slots = [
-            Slot(index, self.outputs[index].table, shard, first_columns[index] + shard.column)
-            for index, shard in (pieces[piece] for piece in order)
+            Slot(index, output.table, shard)
+            for index, output in enumerate(self.outputs)
+            for shard in output.table.shards
         ]
         self._table_by_name = {table.name: table for table in tables}
-        self._slots_by_shard: dict[tuple[str, Shard], list[int]] = {}
+        self._slots_by_shard: dict[tuple[str, TableShard], list[int]] = {}
         for index, slot in enumerate(self.slots):
             self._slots_by_shard.setdefault((slot.table.name, slot.shard), []).append(index)
 
-    def table(self, name: str) -> Table:
+    def table(self, name: str) -> TableSpec:
         return self._table_by_name[name]
 
-    def slots_of(self, table: Table, shard: Shard) -> list[int]:
-        """One for each of the table's features."""
+    def slots_of(self, table: TableSpec, shard: TableShard) -> list[int]:
+        """The shard's slots, one for each of the table's features."""
         return self._slots_by_shard[table.name, shard]
 
     def outgoing(self, rank: int) -> list[Link]:
-        """The links that serve this rank's batch, by peer."""
+        """The links along which this rank sends its batch, sorted by peer: one for every slot."""
         return sorted(Link(slot.shard.owner(rank), index) for index, slot in enumerate(self.slots))
 
     def incoming(self, rank: int) -> list[Link]:
-        """The links to the slots that this rank owns, by peer."""
+        """The links to the slots that this rank owns, sorted by peer. A replica serves its own rank alone."""
         links = []
         for index, slot in enumerate(self.slots):
             if slot.shard.rank == rank:

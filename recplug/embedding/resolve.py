@@ -12,7 +12,7 @@ from torchrec.distributed.types import ParameterSharding
 
 from recplug.config import ShardingConfig
 from recplug.embedding.lookup.int32 import IndexType, choose_index_types
-from recplug.embedding.tables import Table, describe_table
+from recplug.embedding.tables import TableSpec, describe_table
 from recplug.utils import compat
 from recplug.utils.log_filters import quiet_torchrec
 
@@ -21,12 +21,12 @@ Module: TypeAlias = EmbeddingBagCollection | EmbeddingCollection
 
 @dataclass(frozen=True)
 class Resolved:
-    tables: dict[str, Table]  # in the module's order
+    tables: dict[str, TableSpec]  # in the module's order
     index_types: dict[str, IndexType]
     checked: bool
 
     def facts(self) -> dict[str, str]:
-        """What all ranks must have alike."""
+        """The settings that all ranks must have alike, by the name under which a difference is reported."""
         facts = {"the tables": str(list(self.tables)), "check_inputs": str(self.checked)}
         for name, table in self.tables.items():
             found = {
@@ -69,6 +69,7 @@ def resolve(
     fused_params: dict[str, Any] | None,
     device_type: str,
 ) -> Resolved:
+    """Merges the module, the plan, the config and the sharder's fused parameters, or raises a ConfigError."""
     with quiet_torchrec():
         if isinstance(module, EmbeddingBagCollection):
             infos = ShardedEmbeddingBagCollection.create_grouped_sharding_infos(

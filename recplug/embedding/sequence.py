@@ -1,4 +1,4 @@
-"""The sharded EmbeddingCollection, in which each id is a bag of its own."""
+"""The sharded EmbeddingCollection. It runs the step in base.py, with each id as a bag of its own."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,24 +10,26 @@ from torchrec.distributed.embedding import ShardedEmbeddingCollection
 from torchrec.distributed.types import Awaitable, LazyAwaitable, LazyGetItemMixin
 
 from recplug.config import ShardingConfig
-from recplug.embedding.base import Collection, Context
-from recplug.embedding.input.bags import Bags, Batch
+from recplug.embedding.base import ShardedCollection, StepContext
+from recplug.embedding.input.bags import Bags, LocalBatch
 from recplug.utils import segments
 from recplug.utils.arrays import bounds_of
 
 
-class RecplugEmbeddingCollection(Collection, ShardedEmbeddingCollection):
+class RecplugEmbeddingCollection(ShardedCollection, ShardedEmbeddingCollection):
+    """Takes a KeyedJaggedTensor, and returns for each feature a JaggedTensor whose values are [ids, dim]."""
+
     def __init__(self, config: ShardingConfig, module: EmbeddingCollection, *args: Any, **options: Any) -> None:
         super().__init__(config, module, *args, **options)
         self._returns_ids = module.need_indices()
 
-    def _to_look_up(self, ctx: Context, batch: Batch) -> Batch:
+    def _one_row_a_bag(self, ctx: StepContext, batch: LocalBatch) -> LocalBatch:
         bags = batch.bags
         ctx.samples = batch.result_rows.tolist()
         singles = Bags.of_one(bags.ids, bags.id_counts)
         if batch.inverse is None:
             ctx.kept = bags.lengths, bags.ids
-            return Batch.plain(singles)
+            return LocalBatch.plain(singles)
         # Each sample gets the rows of the bag that it points to.
         lengths = bags.lengths[batch.inverse]
         offsets = segments.offsets(lengths)
@@ -36,14 +38,16 @@ class RecplugEmbeddingCollection(Collection, ShardedEmbeddingCollection):
         total = int(bounds[-1])
         inverse = shifts.repeat_interleave(lengths, output_size=total) + torch.arange(total, device=lengths.device)
         ctx.kept = lengths, bags.ids[inverse]
-        return Batch(singles, np.diff(bounds), inverse, batch.mapped)
+        return LocalBatch(singles, np.diff(bounds), inverse, batch.mapped)
 
-    def _result(self, ctx: Context, rows: Awaitable) -> LazyAwaitable:
+    def _result(self, ctx: StepContext, rows: Awaitable) -> LazyAwaitable:
         lengths, ids = ctx.kept
-        return _Sequences(rows, self.layout.names, lengths.split(ctx.samples), ids if self._returns_ids else None)
+        return _SequenceAwaitable(
+            rows, self.layout.names, lengths.split(ctx.samples), ids if self._returns_ids else None
+        )
 
 
-class _Sequences(LazyGetItemMixin, LazyAwaitable):
+class _SequenceAwaitable(LazyGetItemMixin, LazyAwaitable):
     def __init__(
         self, rows: Awaitable, names: Sequence[str], lengths: Sequence[torch.Tensor], ids: torch.Tensor | None
     ) -> None:

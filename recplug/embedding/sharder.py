@@ -14,17 +14,21 @@ from torchrec.distributed.sharding_plan import get_default_sharders
 from torchrec.distributed.types import ModuleSharder, ParameterSharding, ShardingEnv
 
 from recplug.config import ConfigSource, load_config
-from recplug.embedding.base import Collection
+from recplug.embedding.base import ShardedCollection
 from recplug.embedding.embeddingbag import RecplugEmbeddingBagCollection
 from recplug.embedding.lookup.optimizers import optimizer_params
 from recplug.embedding.resolve import Module
 from recplug.embedding.sequence import RecplugEmbeddingCollection
 from recplug.embedding.tables import FUSED_KERNELS, POOLED_SHARDINGS, SEQUENCE_SHARDINGS
-from recplug.embedding.too_large import refuse_if_marked
+from recplug.errors import ConfigError
+
+# The planner sets this attribute on the placements of a plan that the ranks' memory cannot hold, with the reason. Such
+# a plan still shards onto the meta device.
+TOO_LARGE = "recplug_too_large"
 
 
 class _Sharder(BaseEmbeddingSharder):
-    """It comes before TorchRec's sharder among a subclass's bases."""
+    """Mixin that builds recplug's sharded module. List it before TorchRec's sharder."""
 
     def __init__(self, config: ConfigSource, fused_params: dict[str, Any] | None, **options: Any) -> None:
         super().__init__(fused_params)
@@ -38,9 +42,11 @@ class _Sharder(BaseEmbeddingSharder):
         env: ShardingEnv,
         device: torch.device | None = None,
         module_fqn: str | None = None,
-    ) -> Collection:
+    ) -> ShardedCollection:
         device = torch.device(device or "cpu")
-        refuse_if_marked(params, device)
+        for placement in params.values():
+            if device.type != "meta" and (reason := getattr(placement, TOO_LARGE, None)):
+                raise ConfigError(reason)
         return self.sharded_module_type(
             self._config, module, params, env, device, self.fused_params, module_fqn=module_fqn, **self._options
         )
@@ -51,7 +57,20 @@ class _Sharder(BaseEmbeddingSharder):
 
 
 class RecplugSharder(_Sharder, EmbeddingBagCollectionSharder):
-    """Shards an EmbeddingBagCollection as the config says. The other arguments are those of TorchRec's sharder."""
+    """The sharder for `EmbeddingBagCollection`.
+
+    Args:
+        config: The sharding config.
+        fused_params: Arguments for FBGEMM's TBE, as for TorchRec's sharder.
+        sharded_module_order_overwrite: As for TorchRec's sharder.
+
+    Raises:
+        ConfigError: If the config is wrong, or when it shards by a plan that contradicts the config.
+
+    Example:
+        sharder = recplug.RecplugSharder(config, fused_params={"learning_rate": 0.1})
+        model = DistributedModelParallel(model, sharders=[sharder], plan=recplug.plan(model, config))
+    """
 
     sharded_module_type = RecplugEmbeddingBagCollection
 
@@ -69,7 +88,18 @@ class RecplugSharder(_Sharder, EmbeddingBagCollectionSharder):
 
 
 class RecplugSequenceSharder(_Sharder, EmbeddingCollectionSharder):
-    """Shards an EmbeddingCollection as the config says."""
+    """The sharder for `EmbeddingCollection`.
+
+    Args:
+        config: The sharding config.
+        fused_params: Arguments for FBGEMM's TBE, as for TorchRec's sharder.
+
+    Raises:
+        ConfigError: If the config is wrong, or when it shards by a plan that contradicts the config.
+
+    Example:
+        sharders = [recplug.RecplugSharder(config), recplug.RecplugSequenceSharder(config)]
+    """
 
     sharded_module_type = RecplugEmbeddingCollection
 
@@ -88,7 +118,20 @@ class _RowWiseOnCpu(EmbeddingBagCollectionSharder):
 
 
 def sharders(config: ConfigSource = None) -> list[ModuleSharder]:
-    """TorchRec's default sharders, with recplug's in place of those for the same modules."""
+    """TorchRec's default sharders, with recplug's in place of those for the same modules.
+
+    Args:
+        config: The sharding config.
+
+    Returns:
+        The list that `DistributedModelParallel` takes as `sharders`.
+
+    Raises:
+        ConfigError: If the config is wrong.
+
+    Example:
+        model = DistributedModelParallel(model, sharders=recplug.sharders(config), plan=recplug.plan(model, config))
+    """
     config = load_config(config)
     params = optimizer_params(config.optimizer, "cuda") if config.optimizer else None  # other modules get it too
     chosen = [

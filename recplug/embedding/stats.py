@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch.distributed as dist
 from torch import nn
 
-from recplug.embedding.base import Collection
+from recplug.embedding.base import ShardedCollection
 from recplug.errors import ConfigError
 from recplug.exchange.meter import ErrorMeter
 
@@ -23,14 +23,30 @@ class WireStats:
 
 
 def wire_stats(model: nn.Module) -> WireStats:
-    """This rank's totals over the model's collections. It needs no collective."""
+    """The bytes that this rank has sent to other ranks since the model was sharded. It needs no collective.
+
+    Args:
+        model: A model that recplug has sharded.
+
+    Returns:
+        `wire_bytes` for embeddings and their gradients, and `id_bytes` for ids and bag lengths. `fp32_wire_bytes` and
+        `int64_id_bytes` are what those would have taken in fp32 and int64, without dedup.
+
+    Raises:
+        ConfigError: If recplug has sharded no collection in the model.
+
+    Example:
+        train_step(batch)
+        stats = recplug.wire_stats(model)
+        print(f"{stats.wire_bytes} bytes in place of {stats.fp32_wire_bytes}")
+    """
     collections = _collections(model)
-    exchanges = [exchange for each in collections for exchange in each.rows.exchanges]
+    exchanges = [exchange for each in collections for exchange in each.exchanges]
     return WireStats(
         wire_bytes=sum(each.wire_bytes for each in exchanges),
         fp32_wire_bytes=sum(each.fp32_wire_bytes for each in exchanges),
-        id_bytes=sum(each.ids.id_bytes for each in collections),
-        int64_id_bytes=sum(each.ids.int64_id_bytes for each in collections),
+        id_bytes=sum(each.ids_all_to_all.id_bytes for each in collections),
+        int64_id_bytes=sum(each.ids_all_to_all.int64_id_bytes for each in collections),
     )
 
 
@@ -44,13 +60,28 @@ class WireError:
 
 @contextmanager
 def wire_errors(model: nn.Module) -> Iterator[dict[str, WireError]]:
-    """Measures each table's relative error in the steps that run inside the block, which it slows.
+    """Measures what the wire formats do to each table, in the steps that run inside the `with` block.
 
-    The dict is filled as the block ends, with the errors over all ranks. Every rank has to enter it.
+    It slows those steps, and does not change their results. Every rank has to enter the block.
+
+    Args:
+        model: A model that recplug has sharded.
+
+    Returns:
+        A dict that is filled as the block ends. For each table it has the `forward` and the `backward` error: the norm
+        of what the format changed over the norm of what was sent, across all ranks.
+
+    Raises:
+        ConfigError: If recplug has sharded no collection in the model.
+
+    Example:
+        with recplug.wire_errors(model) as errors:
+            train_step(batch)
+        print(errors["user"].forward, errors["user"].backward)
     """
     collections = _collections(model)
     names = list(dict.fromkeys(table.name for each in collections for table in each.layout.tables))
-    exchanges = [each.rows.exchanges[0] for each in collections]  # a hop to relays is lossless
+    exchanges = [each.exchanges[0] for each in collections]  # the intra-host exchange is lossless
     meter, errors = ErrorMeter(names, exchanges[0].device), dict[str, WireError]()
     for exchange in exchanges:
         exchange.meter = meter
@@ -65,16 +96,29 @@ def wire_errors(model: nn.Module) -> Iterator[dict[str, WireError]]:
 
 
 def bad_id_counts(model: nn.Module) -> dict[str, int]:
-    """For each output, the ids in this rank's batches that `bad_ids` has wrapped or dropped."""
+    """Counts the ids in this rank's batches that `bad_ids: modulo` has wrapped, or `bad_ids: drop` has dropped.
+
+    Args:
+        model: A model that recplug has sharded.
+
+    Returns:
+        The count for each key of the collections' outputs.
+
+    Raises:
+        ConfigError: If recplug has sharded no collection in the model.
+
+    Example:
+        assert recplug.bad_id_counts(model)["user"] == 0
+    """
     counts: dict[str, int] = {}
     for each in _collections(model):
-        for name, count in zip(each.layout.names, each.reader.bad_id_counts.tolist(), strict=True):
+        for name, count in zip(each.layout.names, each.validator.bad_id_counts.tolist(), strict=True):
             counts[name] = counts.get(name, 0) + count
     return counts
 
 
-def _collections(model: nn.Module) -> list[Collection]:
-    collections = [module for module in model.modules() if isinstance(module, Collection)]
+def _collections(model: nn.Module) -> list[ShardedCollection]:
+    collections = [module for module in model.modules() if isinstance(module, ShardedCollection)]
     if not collections:
         raise ConfigError("recplug has sharded no collection in this model; pass the model that recplug.shard returned")
     return collections

@@ -24,20 +24,22 @@ FUSED_KERNELS = ("fused", "fused_uvm", "fused_uvm_caching")
 
 
 @dataclass(frozen=True)
-class Shard:
+class TableShard:
     rank: int | None  # None: every rank has a copy
     row: int
     rows: int
     column: int
     width: int
 
-    def owner(self, asker: int) -> int:
-        """The rank that looks it up for the asker's batch."""
-        return asker if self.rank is None else self.rank
+    def owner(self, requester: int) -> int:
+        """The rank that looks this shard up for the requesting rank's batch."""
+        return requester if self.rank is None else self.rank
 
 
 @dataclass(frozen=True)
-class Table:
+class TableSpec:
+    """Everything that decides how one table runs. Every rank has the same."""
+
     name: str
     rows: int
     dim: int
@@ -47,7 +49,7 @@ class Table:
     mean: bool
     tbe_pooling: PoolingType
     sharding: str
-    shards: tuple[Shard, ...]
+    shards: tuple[TableShard, ...]
     forward: WireFormat
     backward: WireFormat
     fused_params: Mapping[str, Any]
@@ -57,7 +59,7 @@ class Table:
     gradient_scale: float  # see optimizers.padding_correction
     tbe_key: str  # on a rank, the shards with equal keys share a TBE
 
-    def shards_on(self, rank: int) -> list[Shard]:
+    def shards_on(self, rank: int) -> list[TableShard]:
         return [shard for shard in self.shards if shard.owner(rank) == rank]
 
     def rows_on(self, rank: int) -> int:
@@ -106,18 +108,18 @@ def tbe_width(width: int) -> int:
     return -(-width // 4) * 4
 
 
-def describe_table(info: EmbeddingShardingInfo, config: ShardingConfig, device_type: str) -> Table:
+def describe_table(info: EmbeddingShardingInfo, config: ShardingConfig, device_type: str) -> TableSpec:
     table, placement = info.embedding_config, info.param_sharding
     pooled = table.pooling != PoolingType.NONE
     _check_placement(table.name, placement, config, pooled)
     if table.use_virtual_table or table.num_embeddings_post_pruning is not None:
         raise ConfigError(f"table {table.name!r} is virtual or pruned; only TorchRec's own sharder handles that")
     if placement.sharding_type == "data_parallel":
-        shards: Sequence[Shard] = [Shard(None, 0, table.num_embeddings, 0, table.embedding_dim)]
+        shards: Sequence[TableShard] = [TableShard(None, 0, table.num_embeddings, 0, table.embedding_dim)]
         forward = backward = WireFormat()
     else:
         shards = [
-            Shard(rank, shard.shard_offsets[0], shard.shard_sizes[0], shard.shard_offsets[1], shard.shard_sizes[1])
+            TableShard(rank, shard.shard_offsets[0], shard.shard_sizes[0], shard.shard_offsets[1], shard.shard_sizes[1])
             for rank, shard in zip(placement.ranks, placement.sharding_spec.shards, strict=True)
         ]
         comm = config.comm_of(table.name)
@@ -125,7 +127,7 @@ def describe_table(info: EmbeddingShardingInfo, config: ShardingConfig, device_t
     width = shards[0].width
     _check_shards(table.name, placement.sharding_type, shards, pooled)
     mean = table.pooling == PoolingType.MEAN
-    # The TBE sums where the mean is taken elsewhere: see means.py and requests.py.
+    # The TBE sums where the mean is taken elsewhere: see input/input_dist.py.
     summed = mean and (table.is_weighted or placement.sharding_type in _ROW_SPLIT)
     tbe_pooling = PoolingType.SUM if summed else table.pooling
     may_use_v2 = pooled and placement.compute_kernel in FUSED_KERNELS
@@ -146,7 +148,7 @@ def describe_table(info: EmbeddingShardingInfo, config: ShardingConfig, device_t
     frozen = not info.param.requires_grad
     own_width = width if width % 4 or not pooled else None  # a sequence TBE has one width, and a padded one one mask
     tbe_key = placement.sharding_type, table.data_type, tbe_pooling, frozen, own_width, sorted(fused_params.items())
-    return Table(
+    return TableSpec(
         name=table.name,
         rows=table.num_embeddings,
         dim=table.embedding_dim,
@@ -188,7 +190,7 @@ def _check_placement(name: str, placement: ParameterSharding, config: ShardingCo
         raise ConfigError(f"table {name!r} {problem}; build the plan with recplug.plan(model, config)")
 
 
-def _check_shards(name: str, sharding: str, shards: Sequence[Shard], pooled: bool) -> None:
+def _check_shards(name: str, sharding: str, shards: Sequence[TableShard], pooled: bool) -> None:
     widths, ranks = {shard.width for shard in shards}, [shard.rank for shard in shards]
     problem = None
     if 0 in widths:

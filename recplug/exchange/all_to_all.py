@@ -1,7 +1,7 @@
 """The one collective: pack, all_to_all_single, unpack, and the same in reverse for gradients."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -9,17 +9,11 @@ from torch.autograd.function import once_differentiable
 
 from recplug.exchange.buffers import BufferPool
 from recplug.exchange.meter import ErrorMeter
-from recplug.exchange.route import Route, Rows, Transfer
+from recplug.exchange.route import BlockRows, Route, Transfer
 from recplug.formats.kernels import pack, unpack
 from recplug.utils.profiling import phase
 
-
-class Matrix(NamedTuple):
-    """A matrix that an exchange will fill."""
-
-    rows: int
-    columns: int
-    dtype: torch.dtype
+Layouts = Sequence[tuple[Sequence[int], torch.dtype]]  # the shape and dtype of each matrix
 
 
 class Exchange:
@@ -40,36 +34,48 @@ class Exchange:
     def start(
         self,
         sources: Sequence[torch.Tensor],
-        source_rows: Rows,
-        targets: Sequence[Matrix],
-        target_rows: Rows,
+        source_rows: BlockRows,
+        shapes: Sequence[tuple[int, int]],
+        dtype: torch.dtype,
+        target_rows: BlockRows,
         gradient_divisor: float = 1.0,
         after: torch.Tensor | None = None,
-    ) -> "Flight":
-        """Sends the sources and returns at once. In backward, the node that made `after` runs on every rank."""
-        flight = Flight(self, source_rows, targets, target_rows, gradient_divisor)
-        self.matrices.hold(2 * (len(sources) + len(targets)))
-        flight.token = _Send.apply(flight, self._anchor if after is None else after, *sources)
-        return flight
+    ) -> "AllToAllRequest":
+        """Packs the sources into one uint8 buffer, starts its all-to-all, and returns at once.
+
+        Args:
+            sources: The matrices that the route's source blocks lie in, each [rows, columns] fp32, fp16 or bf16.
+            source_rows: Which of their rows each block sends.
+            shapes: The shapes of the matrices that the route's target blocks fill.
+            dtype: The dtype of those matrices.
+            target_rows: Which of their rows each block fills.
+            gradient_divisor: What backward divides the gradients by, in fp32, after it has decoded them.
+            after: A tensor whose autograd node has to run on every rank, even one whose sources do not depend on it.
+        """
+        layouts = [(source.shape, source.dtype) for source in sources], [(shape, dtype) for shape in shapes]
+        request = AllToAllRequest(self, (source_rows, target_rows), layouts, gradient_divisor)
+        self.matrices.hold(2 * (len(sources) + len(shapes)))
+        request.token = _Send.apply(request, self._anchor if after is None else after, *sources)
+        return request
 
 
-class Flight:
+class AllToAllRequest:
     """One step's exchange, from `Exchange.start` to the end of backward."""
 
     def __init__(
-        self, exchange: Exchange, source_rows: Rows, targets: Sequence[Matrix], target_rows: Rows, divisor: float
+        self, exchange: Exchange, rows: tuple[BlockRows, BlockRows], layouts: tuple[Layouts, Layouts], divisor: float
     ) -> None:
+        """`rows` and `layouts` have the source's first, and then the target's."""
         self.token: torch.Tensor | None = None
-        self.sources: Sequence[Matrix] = ()
         self._exchange = exchange
-        self._targets = targets
-        self._rows = source_rows, target_rows
+        self._rows = rows
+        self._layouts = layouts
         self._gradient_divisor = divisor
         self._pending: tuple[Transfer, torch.Tensor, dist.Work | None] | None = None
 
     def wait(self) -> tuple[torch.Tensor, ...]:
-        """The target matrices. Call it once."""
-        token, self.token = self.token, None  # the token's graph refers to this flight
+        """Waits for the all-to-all, and unpacks it into the target matrices. Call it once."""
+        token, self.token = self.token, None  # the token's graph refers to this request
         return _Receive.apply(self, token)
 
     def send(self, matrices: Sequence[torch.Tensor], backward: bool) -> None:
@@ -101,10 +107,7 @@ class Flight:
         assert self._pending is not None
         (transfer, wire, work), self._pending = self._pending, None
         exchange = self._exchange
-        matrices = [
-            exchange.matrices.empty((rows, columns), dtype, exchange.device)
-            for rows, columns, dtype in (self.sources if backward else self._targets)
-        ]
+        matrices = [exchange.matrices.empty(*layout, exchange.device) for layout in self._layouts[not backward]]
         if work is not None:
             with phase("recplug.wait"):
                 work.wait()
@@ -125,27 +128,26 @@ def _with_dense_rows(matrix: torch.Tensor) -> torch.Tensor:
 # Two nodes, so that whatever the model computes between them overlaps with the collective, in backward too.
 class _Send(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, flight: Flight, anchor: torch.Tensor, *sources: torch.Tensor) -> torch.Tensor:
-        ctx.flight = flight
-        flight.sources = [Matrix(source.size(0), source.size(1), source.dtype) for source in sources]
-        flight.send(sources, backward=False)
+    def forward(ctx: Any, request: AllToAllRequest, anchor: torch.Tensor, *sources: torch.Tensor) -> torch.Tensor:
+        ctx.request = request
+        request.send(sources, backward=False)
         return anchor.new_empty(0)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, _: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        return None, None, *ctx.flight.receive(backward=True)
+        return None, None, *ctx.request.receive(backward=True)
 
 
 class _Receive(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, flight: Flight, token: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        ctx.flight = flight
+    def forward(ctx: Any, request: AllToAllRequest, token: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        ctx.request = request
         ctx.token_gradient = torch.empty_like(token)
-        return flight.receive(backward=False)
+        return request.receive(backward=False)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[None, torch.Tensor]:
-        ctx.flight.send(gradients, backward=True)
+        ctx.request.send(gradients, backward=True)
         return None, ctx.token_gradient

@@ -23,7 +23,22 @@ _WAY_OUT = "use fp32, fp16 or bf16 in both directions"
 
 
 def codec_registry(config: ConfigSource) -> Mapping[str, QuantizedCommCodecs]:
-    """The config's `comm`, for a stock sharder's `qcomm_codecs_registry`. Pass it on as it is, not as a copy."""
+    """Brings recplug's wire formats to TorchRec's own sharders.
+
+    Args:
+        config: The sharding config, of which only `comm` applies.
+
+    Returns:
+        The mapping that a stock sharder takes as `qcomm_codecs_registry`. Pass it on as it is, and not as a copy.
+
+    Raises:
+        ConfigError: If a table has a `comm` of its own.
+
+    Example:
+        from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
+
+        sharder = EmbeddingBagCollectionSharder(qcomm_codecs_registry=recplug.codec_registry("smallest"))
+    """
     loaded = load_config(config)
     for pattern, table in loaded.tables.items():
         if table.comm.over(loaded.comm) != loaded.comm and table.sharding != "data_parallel":

@@ -14,14 +14,9 @@ from recplug.utils.arrays import Ints, ints
 _SECTION_ALIGNMENT = 64
 
 
-def permute_indices(name_order: Sequence[int], column_offsets: Sequence[int]) -> list[int]:
-    """The order in which shards stand in the output: by their feature's place among the names, then by column."""
-    return sorted(range(len(name_order)), key=lambda shard: (name_order[shard], column_offsets[shard]))
-
-
 @dataclass(frozen=True)
 class Block:
-    """One feature's shard for one peer, and its place in one of this rank's matrices."""
+    """The columns of one shard of one feature that go to, or come from, one peer, and their place in a matrix."""
 
     peer: int
     matrix: int
@@ -29,12 +24,13 @@ class Block:
     width: int
     forward: WireFormat
     backward: WireFormat
-    add: bool = False  # to what an earlier block brought
+    entry: int  # the entry of a step's BlockRows that has this block's rows
+    add: bool = False  # whether unpack adds it to what an earlier block wrote
     label: str = ""  # under which its error is reported
 
 
-class Rows(NamedTuple):
-    """The part of an End that changes from step to step. Each array has an entry for each block."""
+class BlockRows(NamedTuple):
+    """The rows of a route's blocks, which is all that changes from step to step. `Block.entry` indexes the arrays."""
 
     counts: Ints
     first: Ints  # in the block's matrix
@@ -45,17 +41,11 @@ class Rows(NamedTuple):
     row_map: b.RowMap | None = None
 
     @classmethod
-    def of(cls, counts: Ints, first: Ints) -> "Rows":
+    def of(cls, counts: Ints, first: Ints) -> "BlockRows":
         return cls(counts, first, counts)
 
-    def take(self, blocks: Ints) -> "Rows":
-        rows = Rows(self.counts[blocks], self.first[blocks], self.plain_counts[blocks])
-        if self.maps is None or self.divisors is None:
-            return rows
-        return rows._replace(maps=self.maps[blocks], divisors=self.divisors[blocks], row_map=self.row_map)
 
-
-class End:
+class Endpoint:
     """The blocks that a rank sends in forward, or those that it receives, ordered by peer.
 
     Two ranks list the blocks that they share in the same order.
@@ -64,14 +54,15 @@ class End:
     def __init__(self, blocks: Sequence[Block], rank: int, world_size: int) -> None:
         self._peers, self._rank, self._world_size = ints(block.peer for block in blocks), rank, world_size
         self._fp32_row_bytes = ints(4 * block.width * (block.peer != rank) for block in blocks)
+        self._entries = ints(block.entry for block in blocks)
         self.labels = [block.label for block in blocks]
         self._tables = [_table(blocks, backward=False), _table(blocks, backward=True)]
 
     def fp32_bytes(self, counts: Ints) -> int:
         """What the blocks of other ranks would take in fp32."""
-        return int(counts @ self._fp32_row_bytes)
+        return int(counts[self._entries] @ self._fp32_row_bytes)
 
-    def lay_out(self, rows: Rows, backward: bool, alignment: int, start: int) -> tuple[b.Blocks, list[int], int]:
+    def lay_out(self, rows: BlockRows, backward: bool, alignment: int, start: int) -> tuple[b.Blocks, list[int], int]:
         """The kernel's blocks, the bytes for each peer, and where they end in the buffer.
 
         This rank's own blocks open the buffer, and those of other ranks follow from `start`, or from the end of the
@@ -79,11 +70,10 @@ class End:
         """
         table = self._tables[backward].copy()
         if rows.maps is not None and rows.divisors is not None:
-            table[:, b.MAP] = rows.maps
-            table[:, b.DIVISOR] = rows.divisors
-        splits, end = _place(
-            table, rows.counts, rows.first, self._peers, self._rank, self._world_size, alignment, start
-        )
+            table[:, b.MAP] = rows.maps[self._entries]
+            table[:, b.DIVISOR] = rows.divisors[self._entries]
+        counts, first = rows.counts[self._entries], rows.first[self._entries]
+        splits, end = _place(table, counts, first, self._peers, self._rank, self._world_size, alignment, start)
         return table, splits.tolist(), end
 
 
@@ -136,13 +126,13 @@ class Transfer(NamedTuple):
 class Route:
     """One rank's part in an exchange. Backward runs it from `target` to `source`."""
 
-    source: End
-    target: End
+    source: Endpoint
+    target: Endpoint
     # For forward and for backward, what every block's size is rounded up to, so that formats can follow each other.
     # All ranks have the same.
     alignments: tuple[int, int]
 
-    def transfer(self, source_rows: Rows, target_rows: Rows, backward: bool) -> Transfer:
+    def transfer(self, source_rows: BlockRows, target_rows: BlockRows, backward: bool) -> Transfer:
         ends = [(self.source, source_rows), (self.target, target_rows)]
         (sender, sent_rows), (receiver, received_rows) = reversed(ends) if backward else ends
         alignment = self.alignments[backward]

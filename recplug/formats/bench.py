@@ -15,6 +15,7 @@ from recplug.formats import kernels
 from recplug.formats.blocks import ROW_BYTES, Blocks, block, work_list
 from recplug.formats.reference import FLOAT_DTYPES
 from recplug.formats.spec import FORMAT_NAMES, GROUP_SIZES, WireFormat
+from recplug.utils.compat import keep_gpu_busy
 
 TARGET = 0.8
 # About 2 ms of GPU clock, in which the host queues the whole call.
@@ -38,7 +39,7 @@ def _time(call: Callable[[], object], device: torch.device) -> tuple[float, floa
         seconds = time.perf_counter() - start
         return seconds, seconds
     before, after = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    torch.cuda._sleep(_HEAD_START_CYCLES)
+    keep_gpu_busy(_HEAD_START_CYCLES)
     before.record()
     start = time.perf_counter()
     call()

@@ -4,16 +4,13 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
+from recplug.formats import padded_mx4
 from recplug.formats.blocks import NONE, Blocks, RowMap
+from recplug.formats.padded_mx4 import INF_BITS, NAN_SCALE, largest_bits, power_of_two
 from recplug.formats.spec import FORMAT_NAMES, WireFormat
 
 FLOAT_DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
-
-_NAN_SCALE = 255
-_INF_BITS = 0x7F800000
-_MX4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 
 @torch.no_grad()
@@ -73,11 +70,8 @@ def _encode(values: Tensor, wire_format: WireFormat, row_bytes: int) -> Tensor:
         # A cast's NaN differs between devices, and even along one tensor, so every NaN is sent as the same one.
         cast = values.to(FLOAT_DTYPES[wire_format.name]).masked_fill(values.isnan(), torch.nan)
         return cast.flatten().view(torch.uint8).view(-1, row_bytes)
-    rows, width = values.shape
-    groups = pad(values, (0, wire_format.padded_width(width) - width)).reshape(rows, -1, wire_format.group_size)
-    codes, scales = (_encode_mx4 if wire_format.name == "mx4" else _encode_mx8)(groups)
-    padded = torch.cat([codes, scales], dim=-1).flatten(1)
-    return torch.cat([padded[:, : row_bytes - 1], padded[:, -1:]], dim=1)
+    encode_groups = padded_mx4.encode_groups if wire_format.name == "mx4" else _encode_mx8
+    return padded_mx4.join_groups(*encode_groups(padded_mx4.pad_to_groups(values, wire_format)), row_bytes)
 
 
 def _decode(encoded: Tensor, wire_format: WireFormat, width: int) -> Tensor:
@@ -85,50 +79,17 @@ def _decode(encoded: Tensor, wire_format: WireFormat, width: int) -> Tensor:
     if not wire_format.grouped:
         # A view as floats has to be aligned in its storage, and the wire may start anywhere in that.
         return encoded.clone().view(FLOAT_DTYPES[wire_format.name]).float()
-    rows, row_bytes = encoded.shape
-    unsent = wire_format.padded_row_bytes(width) - row_bytes
-    padded = torch.cat([pad(encoded[:, :-1], (0, unsent)), encoded[:, -1:]], dim=1)
-    groups = padded.view(rows, -1, wire_format.row_bytes(wire_format.group_size))
-    code_bytes, scales = groups[..., :-1], groups[..., -1:]
-    values = _decode_mx4(code_bytes) if wire_format.name == "mx4" else code_bytes.view(torch.int8).float() / 64
-    return (
-        (values * _power_of_two(scales.int() - 127)).masked_fill(scales == _NAN_SCALE, torch.nan).flatten(1)[:, :width]
+    code_bytes, scales = padded_mx4.split_groups(encoded, wire_format, width)
+    values = (
+        padded_mx4.decode_codes(code_bytes) if wire_format.name == "mx4" else code_bytes.view(torch.int8).float() / 64
     )
-
-
-def _largest_bits(groups: Tensor) -> Tensor:
-    """Magnitudes order as their bits do, with Inf and NaN on top."""
-    return (groups.view(torch.int32) & 0x7FFFFFFF).amax(dim=-1, keepdim=True).long()
+    return (values * power_of_two(scales.int() - 127)).masked_fill(scales == NAN_SCALE, torch.nan).flatten(1)[:, :width]
 
 
 def _encode_mx8(groups: Tensor) -> tuple[Tensor, Tensor]:
-    largest = _largest_bits(groups)
-    finite = largest < _INF_BITS
+    largest = largest_bits(groups)
+    finite = largest < INF_BITS
     # From 127.5 / 64 a mantissa would round past the largest code, so there it carries into the exponent.
     exponents = (((largest + 2**16) >> 23) - 127).clamp(max=127)
-    codes = (groups * _power_of_two(-exponents) * 64).round().clamp(-127, 127).masked_fill(~finite, 0)
-    return codes.to(torch.int8).view(torch.uint8), torch.where(finite, exponents + 127, _NAN_SCALE).to(torch.uint8)
-
-
-def _encode_mx4(groups: Tensor) -> tuple[Tensor, Tensor]:
-    """[..., group_size] fp32 to the groups' code bytes and scale bytes."""
-    largest = _largest_bits(groups)
-    finite = largest < _INF_BITS
-    exponents = (((largest + 2**21 - 1) >> 23) - 127 - 2).clamp(-127, 125)
-    scaled = groups.abs() * _power_of_two(-exponents)
-    magnitudes = groups.new_tensor(_MX4_MAGNITUDES)
-    # Counting the midpoints at or below a value rounds ties away from zero, and saturates.
-    codes = torch.bucketize(scaled, (magnitudes[:-1] + magnitudes[1:]) / 2, right=True, out_int32=True)
-    codes = ((codes + 8 * groups.signbit()) * finite).to(torch.uint8)
-    return codes[..., 0::2] | codes[..., 1::2] << 4, torch.where(finite, exponents + 127, _NAN_SCALE).to(torch.uint8)
-
-
-def _decode_mx4(code_bytes: Tensor) -> Tensor:
-    codes = torch.stack([code_bytes & 15, code_bytes >> 4], dim=-1).flatten(-2)
-    magnitudes = torch.tensor(_MX4_MAGNITUDES, dtype=torch.float32, device=codes.device)
-    return torch.cat([magnitudes, -magnitudes])[codes.int()]
-
-
-def _power_of_two(exponents: Tensor) -> Tensor:
-    """2**e in fp32 for e in [-127, 127], built from bits because `exp2` need not be exact."""
-    return torch.where(exponents == -127, 1 << 22, (exponents + 127) << 23).int().view(torch.float32)
+    codes = (groups * power_of_two(-exponents) * 64).round().clamp(-127, 127).masked_fill(~finite, 0)
+    return codes.to(torch.int8).view(torch.uint8), torch.where(finite, exponents + 127, NAN_SCALE).to(torch.uint8)

@@ -14,7 +14,23 @@ from recplug.formats.spec import WireFormat
 
 
 def encode(x: Tensor, format: str, group_size: int = 32) -> Tensor:
-    """[..., width] fp32, fp16 or bf16 to [..., bytes] uint8. An MX format pads each row to whole groups."""
+    """Encodes a tensor along its last dimension. An MX format pads each row to whole groups. It carries no gradient.
+
+    Args:
+        x: [..., width] fp32, fp16 or bf16.
+        format: `fp32`, `fp16`, `bf16`, `mx8` or `mx4`.
+        group_size: The values that share a scale in an MX format: 8, 16 or 32.
+
+    Returns:
+        [..., bytes] uint8.
+
+    Raises:
+        ConfigError: For an unknown format or group size.
+        InputError: For a tensor of another dtype, or with no dimension.
+
+    Example:
+        assert recplug.encode(torch.randn(4096, 100), "mx4").shape == (4096, 68)
+    """
     wire_format = WireFormat(format, group_size)
     _check_tensor("encode", x, tuple(FLOAT_DTYPES.values()))
     *leading, width = x.shape
@@ -28,7 +44,25 @@ def encode(x: Tensor, format: str, group_size: int = 32) -> Tensor:
 
 
 def decode(q: Tensor, format: str, width: int, group_size: int = 32) -> Tensor:
-    """[..., bytes] uint8 from `encode` to [..., width] fp32."""
+    """Decodes what `encode` returned.
+
+    Args:
+        q: [..., bytes] uint8.
+        format: The format that it was encoded in.
+        width: The number of values in a row, without the padding.
+        group_size: The group size that it was encoded with.
+
+    Returns:
+        [..., width] fp32.
+
+    Raises:
+        ConfigError: For an unknown format or group size.
+        InputError: If the rows have another number of bytes than the arguments imply.
+
+    Example:
+        x = torch.tensor([[1.0, -3.0, 0.4]])
+        assert recplug.decode(recplug.encode(x, "mx4"), "mx4", 3).tolist() == [[1.0, -3.0, 0.5]]
+    """
     wire_format = WireFormat(format, group_size)
     _check_tensor("decode", q, (torch.uint8,))
     if isinstance(width, bool) or not isinstance(width, int | np.integer) or width < 0:

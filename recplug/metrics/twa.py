@@ -32,7 +32,27 @@ TWA = RecplugMetric.TWA
 
 
 class TWAMetric(RecMetric):
-    """The weighted mean of a per-sample tensor for each task. It is built and updated like TensorWeightedAvgMetric."""
+    """The tensor weighted average (TWA): for each task, the weighted mean of a per-sample tensor.
+
+    It is a TorchRec `RecMetric`, built and updated like `TensorWeightedAvgMetric`. After `register`, `recplug.TWA` is
+    its key in a `MetricsConfig`. `compute()` gives `twa-TASK|lifetime_twa` and `twa-TASK|window_twa`.
+
+    Args:
+        tasks: Each names its tensor by `tensor_name`.
+        compute_mode: Fused, which stacks all tasks, or per task. Both give the same values.
+        window_size: The samples in the window, over all ranks.
+
+    Raises:
+        ConfigError: If there is no task, a task has no `tensor_name`, or two have one name.
+        InputError: From `update`, if a tensor is missing or has the wrong length.
+
+    Example:
+        from torchrec.metrics.rec_metric import RecTaskInfo
+
+        metric = recplug.TWAMetric(1, 0, batch_size=2, tasks=[RecTaskInfo(name="bid", tensor_name="bid")])
+        metric.update(predictions=None, labels=None, weights=None, required_inputs={"bid": torch.tensor([1.0, 5.0])})
+        assert metric.compute()["twa-bid|lifetime_twa"] == 3
+    """
 
     _namespace = Namespace.TWA
     _computation_class = TWAComputation

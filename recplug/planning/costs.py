@@ -80,8 +80,8 @@ class Costs:
         if sharding not in TWO_LEVEL:
             return self._all_to_all_ms(rows * wire.row_bytes(width))
         per_host = self.ranks.per_host
-        to_relays = 4 * rows * width * (1 - 1 / per_host) / self._bandwidth(between_hosts=False)
-        return to_relays + self._all_to_all_ms(rows / per_host * wire.row_bytes(width))
+        to_reducers = 4 * rows * width * (1 - 1 / per_host) / self._bandwidth(between_hosts=False)
+        return to_reducers + self._all_to_all_ms(rows / per_host * wire.row_bytes(width))
 
     def _all_to_all_ms(self, size: float) -> float:
         """For bytes that are meant for all ranks alike."""

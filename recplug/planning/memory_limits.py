@@ -17,7 +17,7 @@ from recplug.utils import distributed
 
 
 class MemoryLimit(NamedTuple):
-    """Ranks whose limits are equal share that memory."""
+    """The memory of one host, cgroup or GPU. Ranks that report the same one share it."""
 
     name: str
     size_bytes: int

@@ -10,8 +10,7 @@ from torchrec.distributed.planner.constants import DDR_CAP, HBM_CAP
 from torchrec.distributed.types import ShardingPlan
 
 from recplug.config import ConfigSource, ShardingConfig, load_config
-from recplug.embedding import too_large
-from recplug.embedding.sharder import sharders
+from recplug.embedding.sharder import TOO_LARGE, sharders
 from recplug.errors import ConfigError
 from recplug.planning import memory, world
 from recplug.planning.memory_limits import RanksByLimit, gather_limits
@@ -27,15 +26,29 @@ _FOR_TABLES = 0.85  # of a rank's memory; the rest is for the dense model, its a
 def plan(model: nn.Module, config: ConfigSource = None, *, world_size: int | None = None) -> ShardingPlan:
     """Places the tables that the config places, and has TorchRec's planner place the rest. It allocates no table.
 
-    In a process group every rank has to call this, and all get rank 0's plan. If their memory cannot hold it,
-    recplug's sharders refuse it. With `world_size` it plans alone, for that many ranks of the config's cluster.
+    In a process group every rank has to call it, and all get rank 0's plan. If their memory cannot hold that plan, it
+    warns, and recplug's sharders then take the plan on the meta device only.
+
+    Args:
+        model: The unsharded model.
+        config: The sharding config.
+        world_size: Plans alone, for this many ranks of the config's `cluster`.
+
+    Returns:
+        TorchRec's `ShardingPlan`.
+
+    Raises:
+        ConfigError: If no plan meets the config.
+
+    Example:
+        print(recplug.plan(model, "balanced", world_size=128))
     """
     if world_size is not None:
         return plan_for(model, load_config(config), world_size, world.device_for(model))
-    return plan_together(model, config, must_fit=False)
+    return collective_plan(model, config, must_fit=False)
 
 
-def plan_together(model: nn.Module, config: ConfigSource, must_fit: bool) -> ShardingPlan:
+def collective_plan(model: nn.Module, config: ConfigSource, must_fit: bool) -> ShardingPlan:
     device = world.device_for(model)
     loaded = distributed.all_or_none(lambda: load_config(config))
     modules = shardable_modules(model, distributed.all_or_none(lambda: sharders(loaded)))
@@ -50,7 +63,9 @@ def plan_together(model: nn.Module, config: ConfigSource, must_fit: bool) -> Sha
                 raise
             found = plan_for(model, loaded, distributed.world_size(), device)
             logger.warning("This plan serves only the meta device: %s", refusal)
-            too_large.mark(found, str(refusal))
+            for placements in found.plan.values():
+                for placement in placements.values():
+                    setattr(placement, TOO_LARGE, str(refusal))
             return found
 
     return distributed.on_rank_0(find)

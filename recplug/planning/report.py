@@ -12,7 +12,7 @@ from recplug.config import ShardingConfig
 from recplug.embedding.lookup.int32 import IndexType
 from recplug.embedding.resolve import resolve
 from recplug.embedding.sharder import sharders
-from recplug.embedding.tables import Table
+from recplug.embedding.tables import TableSpec
 from recplug.planning.memory import stored_by_rank
 from recplug.planning.modules import shardable_modules
 from recplug.planning.planner import plan_for
@@ -25,7 +25,7 @@ _ON_EVERY_RANK = ("row_wise", "data_parallel")  # the shardings that leave no ch
 
 @dataclass(frozen=True)
 class PlannedTable:
-    table: Table
+    table: TableSpec
     compute_kernel: str
     index_type: IndexType
     placed_by: str  # "config", "planner", or "both" where the config gives the sharding but not the ranks

@@ -9,19 +9,33 @@ from recplug.config import ConfigSource
 from recplug.embedding.sharder import sharders
 from recplug.planning import world
 from recplug.planning.modules import shardable_modules
-from recplug.planning.planner import plan_together
+from recplug.planning.planner import collective_plan
 from recplug.utils.log_filters import quiet_torchrec
 
 
 def shard(model: nn.Module, config: ConfigSource = None) -> DistributedModelParallel:
     """Shards the model's embedding collections over all ranks, in place, and replicates the rest of it.
 
-    The model may be on the meta device, or hold weights, which are kept. Every rank has to call this.
+    Use it in place of `DistributedModelParallel(model)`. Every rank has to call it.
+
+    Args:
+        model: Any module with TorchRec collections inside. It may be on the meta device, or hold weights, which are
+            kept.
+        config: The sharding config: a file, a shipped config's name, a dict or a `ShardingConfig`.
+
+    Returns:
+        TorchRec's `DistributedModelParallel`.
+
+    Raises:
+        ConfigError: On every rank, if the config is wrong, the ranks differ, or the tables do not fit in memory.
+
+    Example:
+        model = recplug.shard(model, "balanced")
     """
     device = world.device_for(model)
     world.join(device)
     # First, since it raises a mistake in any rank's config on all of them.
-    placed = plan_together(model, config, must_fit=True)
+    placed = collective_plan(model, config, must_fit=True)
     all_sharders = sharders(config)
     # TorchRec's sharders discard the tables of a module on the CPU.
     tables = {

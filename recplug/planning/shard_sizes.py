@@ -1,4 +1,4 @@
-"""How each sharding cuts a table, and what the ranks that the config names have to be like."""
+"""The sizes of a table's shards under each sharding, and a check of the ranks that the config names for them."""
 
 from typing import NamedTuple
 
@@ -10,6 +10,8 @@ _PLANNED_WIDTH = 128
 
 
 class World(NamedTuple):
+    """The number of ranks, in all and on each host."""
+
     total: int
     per_host: int
 

@@ -6,11 +6,11 @@ import numpy as np
 
 from recplug.config import ShardingConfig
 from recplug.embedding.layout import alignments_of
-from recplug.embedding.tables import Table
+from recplug.embedding.tables import TableSpec
 from recplug.utils.arrays import Ints
 
 
-def wire_bytes(tables: list[Table], config: ShardingConfig, samples: Ints) -> dict[str, Ints]:
+def wire_bytes(tables: list[TableSpec], config: ShardingConfig, samples: Ints) -> dict[str, Ints]:
     """For each table of a collection, what each rank sends to others in a training step. `samples` is by rank.
 
     It is exact for pooled tables. For sequences it expects `pooling_factor` ids a sample, spread evenly over the rows.
@@ -19,20 +19,20 @@ def wire_bytes(tables: list[Table], config: ShardingConfig, samples: Ints) -> di
     sent_by_table = {}
     for table in tables:
         sent = np.zeros_like(samples)
-        teams = defaultdict(list)
+        reduce_groups = defaultdict(list)
         for shard in () if table.replicated else table.shards:
-            teams[shard.column].append(shard)
-        for team in teams.values():
-            owners, width = np.array([shard.rank for shard in team]), team[0].width
-            rows = np.tile(samples, (len(team), 1))  # by shard and asking rank
+            reduce_groups[shard.column].append(shard)
+        for shards in reduce_groups.values():
+            owners, width = np.array([shard.rank for shard in shards]), shards[0].width
+            rows = np.tile(samples, (len(shards), 1))  # by shard and requesting rank
             if not table.pooled:
-                shares = np.array([shard.rows / table.rows for shard in team])[:, None]
+                shares = np.array([shard.rows / table.rows for shard in shards])[:, None]
                 rows = np.rint(rows * shares * (config.table(table.name).pooling_factor or 1)).astype(np.int64)
             senders = np.tile(owners[:, None], len(samples))
             if table.two_level:
-                relays = owners[everyone % len(owners)]
-                _add(sent, senders, relays, 4 * width * rows, 4 * width * rows)
-                senders, rows = relays[None], rows[:1]
+                reducers = owners[everyone % len(owners)]
+                _add(sent, senders, reducers, 4 * width * rows, 4 * width * rows)
+                senders, rows = reducers[None], rows[:1]
             forward, backward = (
                 -(-rows * wire.row_bytes(width) // alignment) * alignment
                 for wire, alignment in zip(table.formats, alignments, strict=True)

@@ -7,6 +7,7 @@ import torch
 from numpy.typing import NDArray
 
 Ints = NDArray[np.int64]
+INT32_MAX = 2**31 - 1
 
 
 def ints(values: Iterable[int]) -> Ints:

@@ -1,17 +1,19 @@
-"""The private attributes of TorchRec and FBGEMM that recplug touches, apart from what a subclass inherits.
+"""Every private name of torch, TorchRec and FBGEMM that recplug touches, apart from what its subclasses inherit.
 
-tests/test_compat.py checks them.
+tests/test_compat.py checks them. Importing this module imports torch alone, so that the kernels can use it.
 """
 
+import importlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed._shard.sharded_tensor import Shard, ShardedTensor, ShardedTensorMetadata
-from torchrec.distributed import comm
-from torchrec.distributed.sharding.cw_sharding import CwPooledEmbeddingSharding
+from torch.distributed._shard.sharded_tensor import Shard as Shard
+from torch.distributed._shard.sharded_tensor import ShardedTensor as ShardedTensor
+from torch.distributed._shard.sharded_tensor import ShardedTensorMetadata
+from torch.distributed._shard.sharded_tensor import ShardMetadata as ShardMetadata
 
 # The modules that each hold their own binding of `get_default_sharders`.
 DEFAULT_SHARDER_MODULES = (
@@ -20,6 +22,9 @@ DEFAULT_SHARDER_MODULES = (
     "torchrec.distributed.shard",
     "torchrec.distributed.planner.planners",
 )
+
+# The logger on which torch.fx reports routine events while a pipeline traces the model.
+FX_LOGGER = "torch.fx._symbolic_trace"
 
 # A fused parameter that only keeps tables with different values in different TBEs.
 TBE_GROUP_KEY = "_batch_key"
@@ -106,6 +111,7 @@ def group_of(tensor: ShardedTensor) -> Any:
 @contextmanager
 def ranks_per_host(count: int | None) -> Iterator[None]:
     """TorchRec sizes a grid's optimizer state by the launcher's ranks per host, and the plan may have other hosts."""
+    comm: Any = importlib.import_module("torchrec.distributed.comm")
     before = comm._NODE_GROUP_SIZE_2D
     comm._NODE_GROUP_SIZE_2D = count or before
     try:
@@ -114,20 +120,13 @@ def ranks_per_host(count: int | None) -> Iterator[None]:
         comm._NODE_GROUP_SIZE_2D = before
 
 
-class PlacedSharding(CwPooledEmbeddingSharding):
-    """Builds each shard where the plan puts it, whatever its rows.
-
-    TorchRec's two-level shardings take their hosts from the environment, and make process groups that recplug would
-    never use.
-    """
-
-    def _shard(self, sharding_infos: Any) -> Any:
-        tables_per_rank = super()._shard(sharding_infos)
-        for tables in tables_per_rank:
-            for table in tables:
-                table.local_rows = table.local_metadata.shard_sizes[0]
-        return tables_per_rank
-
-
 def wrapped_optimizer(wrapper: Any) -> torch.optim.Optimizer:
     return wrapper._optimizer
+
+
+def is_profiling() -> bool:
+    return torch.autograd._profiler_enabled()
+
+
+def keep_gpu_busy(cycles: int) -> None:
+    torch.cuda._sleep(cycles)

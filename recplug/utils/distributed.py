@@ -1,4 +1,4 @@
-"""Steps that all ranks take together, so that none fails or differs alone."""
+"""Collectives on Python objects, by which an error or a difference on one rank is raised on all of them."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar

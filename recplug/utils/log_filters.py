@@ -6,6 +6,8 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from recplug.utils.compat import FX_LOGGER
+
 _FALSE_ALARMS = (
     # Logged for every data-parallel table.
     "Sharding spec not found for",
@@ -44,6 +46,6 @@ def quiet_dense_tbe() -> None:
 def hide_routine_warnings() -> None:
     """TorchRec and FBGEMM log routine events as warnings. LOGLEVEL, which torchrun also reads, brings them back."""
     if os.environ.get("LOGLEVEL", "").upper() not in ("INFO", "DEBUG"):
-        for name in ("torchrec", "fbgemm_gpu", "torch.fx._symbolic_trace"):
+        for name in ("torchrec", "fbgemm_gpu", FX_LOGGER):
             logging.getLogger(name).setLevel(logging.ERROR)
         warnings.filterwarnings("ignore", category=FutureWarning, module=r"torchrec\.")

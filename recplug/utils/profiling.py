@@ -4,9 +4,11 @@ from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
+from recplug.utils.compat import is_profiling
+
 _UNNAMED = nullcontext()
 
 
 def phase(name: str) -> AbstractContextManager[object]:
-    """Costs nothing while no profiler runs, which `record_function` alone does not."""
-    return torch.profiler.record_function(name) if torch.autograd._profiler_enabled() else _UNNAMED
+    """A `record_function` while a profiler runs, and otherwise nothing, since an unused one takes time too."""
+    return torch.profiler.record_function(name) if is_profiling() else _UNNAMED

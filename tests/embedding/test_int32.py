@@ -10,7 +10,7 @@ from torchrec.distributed import DistributedModelParallel
 
 import recplug
 from recplug.config import load_config
-from recplug.embedding.input import input_dist
+from recplug.embedding.input import ids_all_to_all
 from recplug.embedding.lookup import int32
 from recplug.embedding.resolve import resolve
 from tests.embedding.cases import TABLES, mixed
@@ -81,7 +81,7 @@ def _too_many_ids(indices):
     outcomes = []
     for count in (5, 5 + dist.get_rank()):
         try:
-            with mock.patch.object(input_dist, "INT32_MAX", 10):
+            with mock.patch.object(ids_all_to_all, "INT32_MAX", 10):
                 model(KeyedJaggedTensor(["t"], torch.arange(count), lengths=torch.tensor([count]))).wait()
             outcomes.append("ran")
         except recplug.InputError as error:

@@ -13,7 +13,7 @@ from torchrec.distributed.types import EnumerableShardingSpec, ParameterSharding
 import recplug
 from recplug.config import load_config
 from recplug.embedding.input.bags import Bags
-from recplug.embedding.input.bucketize import RowSplitter
+from recplug.embedding.input.bucketize import Bucketizer
 from recplug.embedding.layout import Layout
 from recplug.embedding.resolve import resolve
 from tests.embedding.twins import T, assert_same_state, collection, local_parts, make_batch
@@ -81,7 +81,7 @@ def test_ids_past_int32_find_their_shard():
     )
     resolved = resolve(module, recplug.plan(module, config, world_size=4).plan[""], config, None, "cpu")
     assert resolved.index_types["t"].dtype == torch.int64
-    splitter = RowSplitter(Layout(list(resolved.tables.values()), 4).outputs, torch.device("cpu"))
+    splitter = Bucketizer(Layout(list(resolved.tables.values()), 4).outputs, torch.device("cpu"))
     split = splitter.split_bags(Bags.of_one(torch.tensor([2**32 + 5]), torch.tensor([1]).numpy()))
     assert (split.id_counts.tolist(), split.ids.tolist()) == ([0, 0, 0, 1], [2**32 + 5 - 3_750_000_000])
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from recplug.exchange.all_to_all import Exchange, Matrix
+from recplug.exchange.all_to_all import Exchange
 from recplug.exchange.buffers import BufferPool
-from recplug.exchange.route import Block, End, Route, Rows
+from recplug.exchange.route import Block, BlockRows, Endpoint, Route
 from recplug.formats.spec import WireFormat
 from recplug.utils.arrays import ints
 from tests.ranks import on_ranks
@@ -17,20 +17,21 @@ ROWS, WIDTH = 8192, 256
 
 def _bytes_allocated_by_a_step(name):
     wire, rank = WireFormat(name), dist.get_rank()
-    source = End([Block(peer, 0, 0, WIDTH, wire, wire) for peer in (0, 1)], rank, 2)
-    target = End([Block(peer, 0, WIDTH * (1 - peer), WIDTH, wire, wire) for peer in (0, 1)], rank, 2)
+    source = Endpoint([Block(peer, 0, 0, WIDTH, wire, wire, peer) for peer in (0, 1)], rank, 2)
+    target = Endpoint([Block(peer, 0, WIDTH * (1 - peer), WIDTH, wire, wire, peer) for peer in (0, 1)], rank, 2)
     looked_up, gradient = torch.ones(2 * ROWS, WIDTH, requires_grad=True), torch.ones(ROWS, 2 * WIDTH)
     rows = ints([ROWS, ROWS])
 
     def step():
         exchange = Exchange(Route(source, target, (4, 4)), dist.group.WORLD, CPU)
-        flight = exchange.start(
+        request = exchange.start(
             [looked_up],
-            Rows.of(rows, ints([0, ROWS])),
-            [Matrix(ROWS, 2 * WIDTH, torch.float32)],
-            Rows.of(rows, ints([0, 0])),
+            BlockRows.of(rows, ints([0, ROWS])),
+            [(ROWS, 2 * WIDTH)],
+            torch.float32,
+            BlockRows.of(rows, ints([0, 0])),
         )
-        return torch.autograd.grad(flight.wait(), looked_up, gradient)
+        return torch.autograd.grad(request.wait(), looked_up, gradient)
 
     step()  # compiles the kernels
     tracemalloc.start()  # sees NumPy's memory, as the profiler sees torch's

@@ -1,4 +1,5 @@
-from recplug.exchange.route import Block, End, Route, Rows, permute_indices
+from recplug.embedding.output.permute_indices import permute_indices
+from recplug.exchange.route import Block, BlockRows, Endpoint, Route
 from recplug.formats import blocks as b
 from recplug.formats.spec import WireFormat
 from recplug.utils.arrays import ints
@@ -12,10 +13,11 @@ def test_shards_sort_by_name_then_column():
 
 def test_transfer_by_hand():
     """Rank 0 of 2 owns an MX4 block of 32 columns and an fp32 one of 4. Rank 1 owns an MX4 block of 16."""
-    owned = [Block(peer, 0, *place) for peer in (0, 1) for place in [(0, 32, MX4, FP32), (32, 4, FP32, FP32)]]
-    asked = [Block(0, 0, 16, 32, MX4, FP32), Block(0, 0, 48, 4, FP32, FP32), Block(1, 0, 0, 16, MX4, MX4)]
-    route = Route(End(owned, 0, 2), End(asked, 0, 2), alignments=(4, 4))
-    rows = Rows.of(ints([2, 2, 3, 3]), ints([0, 0, 2, 2])), Rows.of(ints([2, 2, 2]), ints([0, 0, 0]))
+    places = [(0, 32, MX4, FP32), (32, 4, FP32, FP32)]
+    owned = [Block(peer, 0, *place, 2 * peer + index) for peer in (0, 1) for index, place in enumerate(places)]
+    asked = [Block(0, 0, 16, 32, MX4, FP32, 0), Block(0, 0, 48, 4, FP32, FP32, 1), Block(1, 0, 0, 16, MX4, MX4, 2)]
+    route = Route(Endpoint(owned, 0, 2), Endpoint(asked, 0, 2), alignments=(4, 4))
+    rows = BlockRows.of(ints([2, 2, 3, 3]), ints([0, 0, 2, 2])), BlockRows.of(ints([2, 2, 2]), ints([0, 0, 0]))
 
     forward = route.transfer(*rows, backward=False)
     assert forward.send_splits == [0, 52 + 48]  # 3 rows of 17 bytes, rounded up so that the fp32 block is aligned

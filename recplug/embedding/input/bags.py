@@ -1,56 +1,75 @@
-"""A batch on its way to the tables."""
+"""The two forms in which a rank's batch passes through the input dist."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from recplug.utils import segments
 from recplug.utils.arrays import Ints
 
 
 @dataclass(frozen=True)
 class Bags:
-    """Consecutive runs of bags. Run `i` has `bag_counts[i]` of the lengths and `id_counts[i]` of the ids."""
+    """Jagged ids, like a KeyedJaggedTensor whose counts the host knows.
 
-    lengths: torch.Tensor  # int32
-    ids: torch.Tensor  # int32 or int64
-    weights: torch.Tensor | None  # float32, one for each id
-    bag_counts: Ints
-    id_counts: Ints
+    The bags stand in consecutive runs, at first one for each output. Run `i` has `bag_counts[i]` of the lengths and
+    `id_counts[i]` of the ids.
+    """
+
+    lengths: torch.Tensor  # [bags] int32
+    ids: torch.Tensor  # [ids] int32 or int64
+    weights: torch.Tensor | None  # [ids] float32
+    bag_counts: Ints  # [runs]
+    id_counts: Ints  # [runs]
 
     @classmethod
     def of_one(cls, ids: torch.Tensor, counts: Ints) -> "Bags":
-        """Each id in a bag of its own."""
+        """Puts each id in a bag of its own."""
         return cls(torch.ones_like(ids, dtype=torch.int32), ids, None, counts, counts)
 
     def per_id(self, values: torch.Tensor) -> torch.Tensor:
-        """Each bag's value, once for each of its ids."""
+        """[bags] to [ids]: each bag's value, once for each of its ids."""
         return values.repeat_interleave(self.lengths, output_size=self.ids.numel())
+
+    def keeping(self, keep: torch.Tensor) -> "Bags":
+        """The same bags, with only those ids for which `keep`, [ids] bool, is true."""
+        lengths = segments.offsets(keep)[segments.offsets(self.lengths)].diff().int()
+        weights = None if self.weights is None else self.weights[keep]
+        return Bags(lengths, self.ids[keep], weights, self.bag_counts, segments.sums(lengths, self.bag_counts))
+
+    def with_mean_weights(self, is_mean: Ints) -> "Bags":
+        """Divides the weights of the marked runs by their bag's length, which turns a weighted mean into a sum.
+
+        FBGEMM's own weighted MEAN would be wrong: on CPU, its backward leaves out the division.
+        """
+        assert self.weights is not None
+        marked = segments.spread(is_mean, self.bag_counts, self.lengths.device).bool()
+        return replace(self, weights=self.weights / self.per_id(torch.where(marked, self.lengths, 1)))
 
 
 @dataclass(frozen=True)
-class Batch:
-    """A run of bags for each output, and the rows of the result that each bag fills."""
+class LocalBatch:
+    """The bags that a rank has to have looked up, and the rows of its result that each bag fills."""
 
     bags: Bags
-    result_rows: Ints  # for each output
-    # For each result row, output by output, the index of its bag among all the bags. None: a bag for each row.
+    result_rows: Ints  # [outputs]
+    # [sum of result_rows] int64: each result row's bag, like inverse_indices. None if each row has a bag of its own.
     inverse: torch.Tensor | None
-    mapped: NDArray[np.bool_]  # the outputs whose rows are not simply their bags, in order
+    mapped: NDArray[np.bool_]  # [outputs]: false where the result rows are simply the output's bags, in order
 
     @classmethod
-    def plain(cls, bags: Bags) -> "Batch":
+    def plain(cls, bags: Bags) -> "LocalBatch":
         return cls(bags, bags.bag_counts, None, np.zeros(len(bags.bag_counts), bool))
 
     @classmethod
-    def empty(cls, outputs: int, weighted: bool, device: torch.device) -> "Batch":
+    def empty(cls, outputs: int, weighted: bool, device: torch.device) -> "LocalBatch":
         nothing = torch.empty(0, dtype=torch.int32, device=device)
         counts = np.zeros(outputs, np.int64)
         return cls.plain(Bags(nothing, nothing, nothing.float() if weighted else None, counts, counts))
 
-    def with_bags(self, bags: Bags, place: torch.Tensor, moved: NDArray[np.bool_]) -> "Batch":
+    def with_bags(self, bags: Bags, place: torch.Tensor, moved: NDArray[np.bool_]) -> "LocalBatch":
         """`place` has each old bag's index among the new ones, and `moved` the outputs whose order that changes."""
-        return Batch(
-            bags, self.result_rows, place if self.inverse is None else place[self.inverse], self.mapped | moved
-        )
+        inverse = place if self.inverse is None else place[self.inverse]
+        return LocalBatch(bags, self.result_rows, inverse, self.mapped | moved)

@@ -1,4 +1,4 @@
-"""Finds the distinct bags of each output. A hash only proposes: bags are equal if all their ids and weights are."""
+"""Finds the distinct bags of each output. Bags with equal hashes are then compared id by id, and weight by weight."""
 
 from typing import NamedTuple
 
@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from recplug.embedding.input.bags import Bags, Batch
+from recplug.embedding.input.bags import Bags, LocalBatch
 from recplug.utils import segments
 from recplug.utils.arrays import Ints, bounds_of
 
@@ -16,17 +16,17 @@ _MIX = -0x61C8864680B583EB
 
 
 class Distinct(NamedTuple):
-    """The first bag of each kind, in their old order."""
+    """The first copy of each distinct bag, in the batch's order."""
 
-    place: torch.Tensor  # for each old bag, its index among these
-    lengths: torch.Tensor
-    id_places: torch.Tensor  # where their ids stand among the old ones
+    place: torch.Tensor  # [bags] int64: each bag's index among the distinct ones
+    lengths: torch.Tensor  # [distinct bags] int32
+    id_places: torch.Tensor  # [their ids] int64: where each stands among the batch's ids
     bag_counts: Ints
     id_counts: Ints
 
 
-def deduplicate(batch: Batch, wanted: Ints) -> Batch:
-    """`wanted` is 1 for the outputs to deduplicate."""
+def deduplicate(batch: LocalBatch, wanted: Ints) -> LocalBatch:
+    """The same result rows from fewer bags. `wanted`, [outputs], is 1 for the outputs to deduplicate."""
     bags = batch.bags
     if bags.weights is not None and bags.weights.requires_grad:  # equal weights may still need different gradients
         return batch

@@ -1,6 +1,7 @@
-"""Reads a user's batch, and trusts nothing in it: FBGEMM would read and train the wrong rows, or crash."""
+"""Checks a user's batch before it is sent. Given a bad one, FBGEMM would train the wrong rows, or crash."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -8,34 +9,31 @@ from torchrec import KeyedJaggedTensor
 from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 
 from recplug.config import ShardingConfig
-from recplug.embedding import bad_ids
-from recplug.embedding.input.bags import Bags, Batch
+from recplug.embedding.input.bags import Bags, LocalBatch
 from recplug.embedding.layout import Output
-from recplug.embedding.lookup.int32 import INT32_MAX
 from recplug.errors import InputError, did_you_mean
 from recplug.utils import segments
-from recplug.utils.arrays import Ints, bounds_of, ints, starts_of
+from recplug.utils.arrays import INT32_MAX, Ints, bounds_of, ints, starts_of
 
 _INDEX_TYPES = (torch.int32, torch.int64)
 
 
-class BatchReader:
+class BatchValidator:
     """Turns a KeyedJaggedTensor into one run of bags for each output, or raises InputError."""
 
-    def __init__(
-        self, outputs: Sequence[Output], config: ShardingConfig, weighted: bool, rank: int, device: torch.device
-    ) -> None:
+    def __init__(self, outputs: Sequence[Output], config: ShardingConfig, rank: int, device: torch.device) -> None:
         self._outputs = outputs
         self.bad_id_counts = np.zeros(len(outputs), np.int64)
         self._config = config
-        self._weighted = weighted
+        self._weighted = outputs[0].table.weighted
         self._rank = rank
         self._device = device
         self._table_rows = ints(output.table.rows for output in outputs)
         self._keys: list[str] | None = None
         self._key_of_output = ints([])
 
-    def read(self, batch: KeyedJaggedTensor) -> Batch:
+    def read(self, batch: KeyedJaggedTensor) -> LocalBatch:
+        """The batch's features in the order of the outputs, whatever the order of its keys."""
         try:
             return self._read(maybe_td_to_kjt(batch, None))
         except InputError:
@@ -43,7 +41,7 @@ class BatchReader:
         except Exception as error:  # whatever it is, the other ranks have to hear of it
             raise self._error(f"it is no usable KeyedJaggedTensor: {error!r}") from error
 
-    def _read(self, batch: KeyedJaggedTensor) -> Batch:
+    def _read(self, batch: KeyedJaggedTensor) -> LocalBatch:
         keys = batch.keys()
         chosen = self._find_keys(keys)
         lengths, ids = self._integers(batch.lengths(), "lengths"), self._integers(batch.values(), "ids")
@@ -66,9 +64,9 @@ class BatchReader:
             return self._with_inverse(bags, *inverse)
         if self._outputs[0].table.pooled and (bags.bag_counts != bags.bag_counts[0]).any():
             raise self._error("its features differ in their batch sizes, so it needs inverse_indices")
-        return Batch.plain(bags)
+        return LocalBatch.plain(bags)
 
-    def _with_inverse(self, bags: Bags, keys: list[str], indices: torch.Tensor) -> Batch:
+    def _with_inverse(self, bags: Bags, keys: list[str], indices: torch.Tensor) -> LocalBatch:
         """`indices` has a row for each of the keys, which names each sample's bag."""
         if indices.dim() != 2 or len(indices) != len(keys):
             raise self._error(f"its inverse_indices have shape {list(indices.shape)}, for {len(keys)} keys")
@@ -81,7 +79,7 @@ class BatchReader:
             problem = f"inverse index {int(inverse[index])} is outside its {int(limits[index])} bags"
             raise self._error(problem, output.feature)
         inverse = inverse + segments.spread(starts_of(bags.bag_counts), samples, inverse.device)
-        return Batch(bags, samples, inverse, np.ones(len(samples), bool))
+        return LocalBatch(bags, samples, inverse, np.ones(len(samples), bool))
 
     def _error(self, problem: str, feature: str | None = None) -> InputError:
         subject = "the batch" if feature is None else f"feature {feature!r}"
@@ -159,7 +157,7 @@ class BatchReader:
             problem = f"id {int(bags.ids[index])} is outside table {output.table.name!r} ({output.table.rows} rows)"
             raise self._error(f"{problem}; set bad_ids to modulo or drop to go on", output.feature)
         self.bad_id_counts += segments.sums(bad.int(), bags.id_counts)
-        return bad_ids.wrap(bags, limits) if self._config.bad_ids == "modulo" else bad_ids.drop(bags, bad)
+        return replace(bags, ids=bags.ids.remainder(limits)) if self._config.bad_ids == "modulo" else bags.keeping(~bad)
 
     def _check_weights(self, bags: Bags) -> None:
         # The sum is the quick test, but it can also overflow.

@@ -12,13 +12,13 @@ from torchrec.optim.fused import FusedOptimizer
 
 from recplug.embedding.lookup.optimizers import scale_learning_rate
 from recplug.embedding.lookup.tbe import Tbe, fused_tbe
-from recplug.embedding.tables import Table
+from recplug.embedding.tables import TableSpec
 from recplug.utils import compat
 from recplug.utils.log_filters import quiet_dense_tbe
 
 
 class ReplicatedLookup(nn.Module):
-    """Stands where TorchRec puts a DistributedDataParallel, whose all-reduce would end too late for the step."""
+    """Replaces the DistributedDataParallel around TorchRec's dense lookup, whose all-reduce would end too late."""
 
     def __init__(self, lookup: Any) -> None:
         super().__init__()
@@ -55,7 +55,7 @@ class _Stepper:
         rows.backward(gradient[self._span].view_as(rows))
 
 
-def _part(moment: torch.Tensor, rows: int, first: int, table: Table) -> torch.Tensor:
+def _part(moment: torch.Tensor, rows: int, first: int, table: TableSpec) -> torch.Tensor:
     """A table's part of the optimizer state of a stepper with `rows` rows."""
     if len(moment) != rows:
         return moment

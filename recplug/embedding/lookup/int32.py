@@ -1,4 +1,8 @@
-"""Where int32 ids are safe. It follows from the plan alone, so all ranks decide alike."""
+"""Chooses int32 for a table's ids and offsets wherever that is safe, and int64 elsewhere.
+
+The choice follows from the plan alone, so all ranks decide alike. input/ids_all_to_all.py narrows the ids before they
+are sent, and resolve.py builds each TBE with the chosen type.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -6,10 +10,9 @@ from typing import NamedTuple
 
 import torch
 
-from recplug.embedding.tables import Table
+from recplug.embedding.tables import TableSpec
 from recplug.errors import ConfigError
-
-INT32_MAX = 2**31 - 1
+from recplug.utils.arrays import INT32_MAX
 
 
 class IndexType(NamedTuple):
@@ -21,7 +24,7 @@ class IndexType(NamedTuple):
         return str(self.dtype).removeprefix("torch.")
 
 
-def choose_index_types(tables: Sequence[Table], setting: str) -> dict[str, IndexType]:
+def choose_index_types(tables: Sequence[TableSpec], setting: str) -> dict[str, IndexType]:
     """The type of each table's ids and offsets, on the wire and in its TBE."""
     if setting == "int64":
         return {table.name: IndexType(torch.int64, "the config asks for it") for table in tables}

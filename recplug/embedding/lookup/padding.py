@@ -8,26 +8,26 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed._shard.sharded_tensor import Shard, ShardedTensor, ShardMetadata
 from torchrec.distributed.types import EnumerableShardingSpec, ParameterSharding
 from torchrec.optim.keyed import KeyedOptimizer
 
-from recplug.embedding.tables import Table
+from recplug.embedding.tables import TableSpec
 from recplug.utils import compat
+from recplug.utils.compat import Shard, ShardedTensor, ShardMetadata
 
 
-def padded_dim(table: Table) -> int:
+def padded_dim(table: TableSpec) -> int:
     return table.dim // table.width * table.padded_width if table.padded else table.dim
 
 
-def padded_placement(placement: ParameterSharding, table: Table) -> ParameterSharding:
+def padded_placement(placement: ParameterSharding, table: TableSpec) -> ParameterSharding:
     if not table.padded or table.replicated:
         return placement
     shards = [_resized(shard, table.width, table.padded_width) for shard in placement.sharding_spec.shards]
     return replace(placement, sharding_spec=EnumerableShardingSpec(shards))
 
 
-def padded_init(init: Callable[[torch.Tensor], Any], table: Table) -> Callable[[torch.Tensor], Any]:
+def padded_init(init: Callable[[torch.Tensor], Any], table: TableSpec) -> Callable[[torch.Tensor], Any]:
     """The user's function sees the user's width, and the padding is 0."""
 
     def init_columns(weight: torch.Tensor) -> None:
@@ -37,7 +37,7 @@ def padded_init(init: Callable[[torch.Tensor], Any], table: Table) -> Callable[[
     return init_columns if table.padded else init
 
 
-def hide_in_module(sharded: nn.Module, holder: nn.Module, table: Table, group: dist.ProcessGroup) -> None:
+def hide_in_module(sharded: nn.Module, holder: nn.Module, table: TableSpec, group: dist.ProcessGroup) -> None:
     """Replaces a table's parameter, which `holder` has, and its state dict entry by views without the padding."""
     padded = holder.get_parameter("weight")
     if padded.dim() == 2:
@@ -48,7 +48,7 @@ def hide_in_module(sharded: nn.Module, holder: nn.Module, table: Table, group: d
         compat.map_state_entry(sharded, table.name, lambda entry: _narrowed(entry, table, group))
 
 
-def hide_in_optimizer(optimizer: KeyedOptimizer, key: str, table: Table, group: dist.ProcessGroup) -> None:
+def hide_in_optimizer(optimizer: KeyedOptimizer, key: str, table: TableSpec, group: dist.ProcessGroup) -> None:
     """Does the same for the table's weight and state in the fused optimizer that has it."""
     padded = optimizer.params[key]
     view = optimizer.params[key] = _narrowed(padded, table, group)
@@ -70,7 +70,7 @@ def _resized(shard: ShardMetadata, width: int, new_width: int) -> ShardMetadata:
     return ShardMetadata([row, column // width * new_width], [rows, new_width], shard.placement)
 
 
-def _narrowed(padded: Any, table: Table, group: dist.ProcessGroup) -> Any:
+def _narrowed(padded: Any, table: TableSpec, group: dist.ProcessGroup) -> Any:
     if len(compat.shape_of(padded)) != 2:  # state for each row
         return padded
     if not isinstance(padded, ShardedTensor):

@@ -14,7 +14,7 @@ from recplug.embedding.lookup import padding
 from recplug.embedding.lookup.data_parallel import ReplicaOptimizer
 from recplug.embedding.lookup.tbe import Tbe
 from recplug.embedding.resolve import Module, table_configs
-from recplug.embedding.tables import Table
+from recplug.embedding.tables import TableSpec
 from recplug.utils import compat
 
 _META = torch.device("meta")
@@ -25,8 +25,8 @@ def holder_name(module: Module) -> str:
     return "embedding_bags" if isinstance(module, EmbeddingBagCollection) else "embeddings"
 
 
-def stand_in(module: Module, tables: Mapping[str, Table]) -> Module:
-    """The collection as its TBEs hold it, padded and with their pooling, and without weights."""
+def stand_in(module: Module, tables: Mapping[str, TableSpec]) -> Module:
+    """A copy of the collection on the meta device, with the padded dims and the pooling that its TBEs have to have."""
     configs = [copy.copy(config) for config in table_configs(module)]
     for config in configs:
         config.init_fn = None
@@ -46,7 +46,7 @@ def stand_in(module: Module, tables: Mapping[str, Table]) -> Module:
 
 
 def finish(
-    sharded: Any, module: Module, tables: Mapping[str, Table], tbes: Sequence[Tbe], group: dist.ProcessGroup
+    sharded: Any, module: Module, tables: Mapping[str, TableSpec], tbes: Sequence[Tbe], group: dist.ProcessGroup
 ) -> None:
     """Hides the padding, gives data-parallel tables their optimizer, and takes over the module's weights."""
     prefix = holder_name(module)

@@ -1,21 +1,18 @@
-"""The wrapper around one of FBGEMM's table-batched embeddings (TBEs)."""
+"""The wrapper around one of FBGEMM's table-batched embeddings (TBEs), which looks up a rank's shards."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from fbgemm_gpu.split_table_batched_embeddings_ops_common import EmbeddingLocation, PoolingMode
 from fbgemm_gpu.split_table_batched_embeddings_ops_training import ComputeDevice, SplitTableBatchedEmbeddingBagsCodegen
-from torchrec.streamable import Multistreamable
 
-from recplug.embedding.input.input_dist import Arrival
+from recplug.embedding.input.ids_all_to_all import ReceivedBags
 from recplug.embedding.layout import Layout, Link
 from recplug.embedding.lookup.optimizers import scale_learning_rate
 from recplug.embedding.tables import tbe_width
-from recplug.exchange.route import Rows
 from recplug.utils import segments
 from recplug.utils.arrays import Ints, bounds_of, ints, on_device, starts_of
 
@@ -31,29 +28,13 @@ def fused_tbe(shapes: Sequence[tuple[int, int]], device: torch.device, **params:
     return SplitTableBatchedEmbeddingBagsCodegen([(*shape, *place) for shape in shapes], device=device, **params)
 
 
-class TbeInput(NamedTuple):
-    ids: torch.Tensor
-    offsets: torch.Tensor
-    weights: torch.Tensor | None
-
-
-@dataclass(frozen=True)
-class Lookups(Multistreamable):
-    """The input of each of a rank's TBEs, and the rows of their outputs that answer each incoming link."""
-
-    inputs: list[TbeInput]
-    rows: Rows
-    learned_weights: torch.Tensor | None  # all the per-sample weights that arrived, if any rank wants their gradient
-
-    def record_stream(self, stream: torch.Stream) -> None:
-        for tensors in (*self.inputs, [self.learned_weights]):
-            for tensor in tensors:
-                if tensor is not None:
-                    tensor.record_stream(stream)
-
-
 class Tbe:
-    """Knows which slots a TBE serves, arranges their bags for it, and calls it."""
+    """Arranges the received bags as FBGEMM's indices and offsets, and calls the TBE.
+
+    Attributes:
+        columns: For each slot that the TBE serves, in the TBE's order, its first column in the TBE's output.
+        links: The incoming links that the TBE answers, in the order in which their bags stand in its input.
+    """
 
     def __init__(
         self, kernel: Any, layout: Layout, incoming: Sequence[Link], rank: int, index_types: Mapping[str, torch.dtype]
@@ -71,7 +52,7 @@ class Tbe:
             self.module.pooling_mode = PoolingMode.SUM
 
         # The TBE has this rank's shards of a table in the plan's order, and each shard's features in the table's.
-        self.columns: dict[int, int] = {}  # by slot, in the TBE's order
+        self.columns: dict[int, int] = {}
         seen: Counter[str] = Counter()
         column = 0
         for each in self.tables:
@@ -95,12 +76,15 @@ class Tbe:
         elif table.frozen:
             self.module.requires_grad_(False)
 
-    def arrange(self, arrival: Arrival) -> tuple[TbeInput, Ints]:
-        """The TBE's input, and the first output row of each of its links. A feature's bags from all peers adjoin."""
-        bag_counts, id_counts = arrival.bag_counts[self.links], arrival.id_counts[self.links]
-        starts = arrival.starts[self.links]
+    def _arrange(self, received: ReceivedBags) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None, Ints]:
+        """The TBE's [ids], [features * rows + 1] offsets and [ids] weights, and each link's first row in its output.
+
+        Ids and offsets have the TBE's index type. A feature's bags from all peers stand one after another.
+        """
+        bag_counts, id_counts = received.bag_counts[self.links], received.id_counts[self.links]
+        starts = received.starts[self.links]
         id_starts = starts + bag_counts if self._table.pooled else starts
-        ids = segments.gather(arrival.words, id_starts, id_counts * (self.index_type.itemsize // 4))
+        ids = segments.gather(received.words, id_starts, id_counts * (self.index_type.itemsize // 4))
         ids = ids.view(self.index_type) if ids.numel() else ids.to(self.index_type)
         bag_bounds = bounds_of(bag_counts)
         feature_bounds = bag_bounds[self._feature_bounds]
@@ -110,13 +94,13 @@ class Tbe:
             cuts = np.append(
                 np.minimum(feature_bounds[:-1, None] + steps, feature_bounds[1:, None]), feature_bounds[-1]
             )
-            return TbeInput(ids, on_device(cuts, self._device).to(self.index_type), None), bag_bounds[:-1]
+            return ids, on_device(cuts, self._device).to(self.index_type), None, bag_bounds[:-1]
 
         # Empty bags bring every feature to one count, because FBGEMM's variable-batch TBE is slow on CPU, and corrupts
         # the heap with int32.
         first_rows = bag_bounds[:-1] - feature_bounds[self._features]
         rows = max(int((first_rows + bag_counts).max()), 1)
-        source = arrival.words
+        source = received.words
         if not self._table.pooled:
             source, starts = source.new_ones(int(bag_counts.max())), np.zeros_like(starts)
         lengths = segments.place(
@@ -124,42 +108,36 @@ class Tbe:
         )
         offsets = torch.ops.fbgemm.asynchronous_complete_cumsum(lengths.to(self.index_type))
         weights = None
-        if arrival.weights is not None:
-            weights = segments.gather(arrival.weights, starts_of(arrival.id_counts)[self.links], id_counts)
-        return TbeInput(ids, offsets, weights), first_rows
+        if received.weights is not None:
+            weights = segments.gather(received.weights, starts_of(received.id_counts)[self.links], id_counts)
+        return ids, offsets, weights, first_rows
 
-    def prefetch(self, given: TbeInput, forward_stream: torch.Stream | None) -> None:
+    def prefetch(self, received: ReceivedBags, forward_stream: torch.Stream | None) -> None:
         """Fills the GPU cache of tables that live in host memory."""
         if getattr(self.module, "prefetch_pipeline", False):
-            self.module.prefetch(given.ids, given.offsets, forward_stream)
+            self.module.prefetch(*self._arrange(received)[:2], forward_stream)
 
-    def look_up(self, given: TbeInput) -> torch.Tensor:
-        learned = given.weights is not None and given.weights.requires_grad
+    def look_up(self, received: ReceivedBags) -> tuple[torch.Tensor, Ints]:
+        """The TBE's output, and for each of `links` the row at which its answer starts.
+
+        A pooled output is [rows, sum of the padded widths], and that of a sequence TBE is [ids, padded width].
+        """
+        ids, offsets, weights, first_rows = self._arrange(received)
+        learned = weights is not None and weights.requires_grad
         # Unless told, FBGEMM computes the gradient of any per-sample weights, which doubles a step on CPU.
-        features_with_gradient = None if learned or given.weights is None else self._no_feature
+        features_with_gradient = None if learned or weights is None else self._no_feature
         table = self._table
-        if not self._has_rows or (self._stacked and given.ids.numel() == 0):  # FBGEMM takes neither
-            height = 0 if self._stacked else (given.offsets.numel() - 1) // len(self.columns)
-            return given.ids.new_zeros((height, len(self._is_padding)), dtype=table.output_dtype)
+        if not self._has_rows or (self._stacked and ids.numel() == 0):  # FBGEMM takes neither
+            height = 0 if self._stacked else (offsets.numel() - 1) // len(self.columns)
+            return ids.new_zeros((height, len(self._is_padding)), dtype=table.output_dtype), first_rows
         with_gradient = torch.is_grad_enabled() and (learned or not table.frozen)
         # FBGEMM registers its lookup as an autograd operator only, which inference mode cannot reach.
         with torch.inference_mode(False), torch.set_grad_enabled(with_gradient):
-            rows = self.module(given.ids, given.offsets, given.weights, features_with_gradient)
+            rows = self.module(ids, offsets, weights, features_with_gradient)
         if table.padded and rows.requires_grad:
             # The exchange leaves the padding's gradient unwritten.
             is_padding, scale = self._is_padding, table.gradient_scale
             rows.register_hook(lambda gradient: gradient.mul(scale).masked_fill_(is_padding, 0))
-            if learned and given.weights is not None:
-                given.weights.register_hook(lambda gradient: gradient / scale)
-        return rows
-
-
-def arrange(tbes: Sequence[Tbe], arrival: Arrival) -> Lookups:
-    inputs, first_rows = [], np.empty_like(arrival.bag_counts)
-    for tbe in tbes:
-        given, first_rows[tbe.links] = tbe.arrange(arrival)
-        inputs.append(given)
-    learned = arrival.weights is not None and arrival.weights.requires_grad
-    return Lookups(
-        inputs, Rows(arrival.bag_counts, first_rows, arrival.plain_bag_counts), arrival.weights if learned else None
-    )
+            if learned and weights is not None:
+                weights.register_hook(lambda gradient: gradient / scale)
+        return rows, first_rows

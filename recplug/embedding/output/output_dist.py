@@ -1,95 +1,83 @@
-"""Returns looked-up rows to the ranks that asked, straight from the TBEs' outputs into the collection's."""
+"""The output dist: returns looked-up rows to the requesting ranks, from the TBEs' outputs into the collection's."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import torch
 import torch.distributed as dist
-from torchrec.distributed.types import Awaitable
 
-from recplug.embedding.division import gradient_divisor
+from recplug.embedding.conventions import BareAwaitable, gradient_divisor
 from recplug.embedding.layout import Layout
-from recplug.embedding.lookup.tbe import Lookups, Tbe
+from recplug.embedding.lookup.tbe import Tbe
 from recplug.embedding.output.routes import build_routes
-from recplug.embedding.stage import Stage
-from recplug.exchange.all_to_all import Exchange, Flight, Matrix
-from recplug.exchange.route import Rows
+from recplug.exchange.all_to_all import AllToAllRequest, Exchange
+from recplug.exchange.route import BlockRows
 from recplug.utils.arrays import Ints, starts_of
 
 
-@dataclass(frozen=True)
-class Request:
-    """What a rank has asked for."""
-
-    rows: Rows  # for each outgoing link
-    result_rows: Ints  # for each output
-
-
 class OutputDist:
-    def __init__(
-        self, layout: Layout, tbes: Sequence[Tbe], dtype: torch.dtype, group: dist.ProcessGroup, device: torch.device
-    ) -> None:
+    """One exchange for all of a collection's tables, after an intra-host one if any table is two-level."""
+
+    def __init__(self, layout: Layout, tbes: Sequence[Tbe], group: dist.ProcessGroup, device: torch.device) -> None:
         self._direct = [index for index, tbe in enumerate(tbes) if not tbe.tables[0].two_level]
-        self._via_relays = [index for index, tbe in enumerate(tbes) if tbe.tables[0].two_level]
+        self._two_level = [index for index, tbe in enumerate(tbes) if tbe.tables[0].two_level]
         places = {
             slot: (matrix, column)
-            for sources in (self._direct, self._via_relays)
+            for sources in (self._direct, self._two_level)
             for matrix, index in enumerate(sources)
             for slot, column in tbes[index].columns.items()
         }
-        self._routes = routes = build_routes(layout, group.rank(), places, relay_matrix=len(self._direct))
-        self.exchanges = [Exchange(hop.route, group, device) for hop in (routes.main, routes.to_relays) if hop]
-        self._layout = layout
+        *routes, self._reduced = build_routes(layout, group.rank(), places, sums_matrix=len(self._direct))
+        self.exchanges = [Exchange(route, group, device) for route in routes if route]
         self._group = group
-        self._dtype = dtype
-        self._unpacked_dtype = torch.float32 if any(table.row_split for table in layout.tables) else dtype
-        self._relay_width = max((slot.shard.width for slot in layout.slots if slot.table.two_level), default=0)
+        self._widths = [sum(layout.dims)] if layout.pooled else layout.dims
+        dtypes = {table.output_dtype for table in layout.tables}
+        self._dtype = dtypes.pop() if len(dtypes) == 1 else torch.float32
+        # Partial sums are added in fp32, whatever the output's dtype.
+        self._unpacked_dtype = torch.float32 if any(table.row_split for table in layout.tables) else self._dtype
+        self._sums_width = max((slot.shard.width for slot in layout.slots if slot.table.two_level), default=0)
 
-    def start(self, outputs: Sequence[torch.Tensor], lookups: Lookups, request: Request) -> Awaitable:
-        """The result has one matrix for a pooled collection, and otherwise one for each output."""
-        main, to_relays, relayed = self._routes
-        sources, rows = [outputs[index] for index in self._direct], lookups.rows
-        if to_relays:
-            counts = rows.counts[relayed]
-            sums = Rows(counts, starts_of(counts), rows.plain_counts[relayed])
-            sources += (
-                self.exchanges[1]
-                .start(
-                    [outputs[index] for index in self._via_relays],
-                    rows.take(to_relays.sources),
-                    [Matrix(int(counts.sum()), self._relay_width, torch.float32)],
-                    sums.take(to_relays.targets),
-                )
-                .wait()
-            )
-            rows = Rows(
-                np.concatenate([rows.counts, sums.counts]),
-                np.concatenate([rows.first, sums.first]),
-                np.concatenate([rows.plain_counts, sums.plain_counts]),
-            )
-        layout, heights = self._layout, request.result_rows.tolist()
-        widths = [layout.width] if layout.pooled else layout.dims
-        flight = self.exchanges[0].start(
-            sources,
-            rows.take(main.sources),
-            [Matrix(height, width, self._unpacked_dtype) for height, width in zip(heights, widths, strict=False)],
-            request.rows.take(main.targets),
-            gradient_divisor(self._group),
-            after=lookups.learned_weights,
+    def start(
+        self,
+        outputs: Sequence[torch.Tensor],
+        looked_up: BlockRows,
+        expected: BlockRows,
+        result_rows: Ints,
+        learned_weights: torch.Tensor | None,
+    ) -> "OutputAwaitable":
+        """Packs the rows and starts their all-to-all.
+
+        Args:
+            outputs: Each TBE's output, [rows, columns].
+            looked_up: For each incoming link, the rows of those outputs that answer it.
+            expected: For each outgoing link, the rows that come back, and the result rows that they fill.
+            result_rows: For each output, its number of samples, or of ids in a sequence.
+            learned_weights: The per-sample weights that arrived, if their gradient has to travel back.
+        """
+        sources = [outputs[index] for index in self._direct]
+        if len(self.exchanges) > 1:
+            counts = looked_up.counts[self._reduced]
+            sums = BlockRows(counts, starts_of(counts), looked_up.plain_counts[self._reduced])
+            partial_sums, shape = [outputs[index] for index in self._two_level], (int(counts.sum()), self._sums_width)
+            sources += self.exchanges[1].start(partial_sums, looked_up, [shape], torch.float32, sums).wait()
+            looked_up = BlockRows(*np.concatenate([looked_up[:3], sums[:3]], axis=1))
+        shapes = list(zip(result_rows.tolist(), self._widths, strict=False))
+        request = self.exchanges[0].start(
+            sources, looked_up, shapes, self._unpacked_dtype, expected, gradient_divisor(self._group), learned_weights
         )
-        return _Output(flight, self._dtype, layout.pooled)
+        return OutputAwaitable(request, self._dtype)
 
 
-class _Output(Stage):
-    def __init__(self, flight: Flight, dtype: torch.dtype, pooled: bool) -> None:
+class OutputAwaitable(BareAwaitable):
+    """Gives one [samples, sum of dims] matrix for a pooled collection, or an [ids, dim] matrix for each sequence."""
+
+    def __init__(self, request: AllToAllRequest, dtype: torch.dtype) -> None:
         super().__init__()
-        self._flight = flight
+        self._request = request
         self._dtype = dtype
-        self._pooled = pooled
         self._matrices: list[torch.Tensor] | None = None
 
-    def _wait_impl(self) -> torch.Tensor | list[torch.Tensor]:
+    def _wait_impl(self) -> list[torch.Tensor]:
         if self._matrices is None:
-            self._matrices = [matrix.to(self._dtype) for matrix in self._flight.wait()]
-        return self._matrices[0] if self._pooled else self._matrices
+            self._matrices = [matrix.to(self._dtype) for matrix in self._request.wait()]
+        return self._matrices

@@ -1,7 +1,8 @@
-"""A collection's routes, from its layout. No process group is involved.
+"""Builds a collection's routes from its layout, once and without a process group.
 
-A row-wise table's partial sums go straight to the rank that asked, which adds them. Those of a two-level table first
-meet inside their host, in fp32, at a relay: the rank with the asker's place in that host. Only their sum leaves it.
+The partial sums of a row-wise table go straight to the requesting rank, which adds them. Those of a two-level table
+(table-row-wise or grid) are first added inside their host, in fp32, by an intra-host reducer: the rank that has the
+requesting rank's place in that host. Only their sum leaves the host.
 """
 
 from collections import defaultdict
@@ -9,97 +10,84 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from recplug.embedding.layout import Layout, Link
-from recplug.exchange.route import Block, End, Route
+from recplug.embedding.layout import Layout, Link, alignments_of
+from recplug.embedding.output.permute_indices import output_columns
+from recplug.exchange.route import Block, Endpoint, Route
 from recplug.formats.spec import WireFormat
 from recplug.utils.arrays import Ints, ints
 
 Place = tuple[int, int]  # a matrix, and a column in it
 
 
-class Hop(NamedTuple):
-    """A route, and where each of its blocks finds its rows in a step."""
-
-    route: Route
-    sources: Ints
-    targets: Ints
-
-
 class Routes(NamedTuple):
-    # Its sources index the incoming links, followed by `relayed`. Its targets index the outgoing links.
-    main: Hop
-    # Its sources index the incoming links, and its targets `relayed`. None if the collection has no two-level table.
-    to_relays: Hop | None
-    # The incoming links whose rows this rank sums. The sums stand below each other, in the main hop's last matrix.
-    relayed: Ints
-
-
-def build_routes(layout: Layout, rank: int, places: Mapping[int, Place], relay_matrix: int) -> Routes:
-    """`places` says where each of the rank's slots stands among the sources of its first hop."""
-    slots = layout.slots
-    teams: dict[tuple[int, int], list[int]] = defaultdict(list)  # the slots whose rows add up
-    for index, slot in enumerate(slots):
-        teams[slot.output, slot.shard.column].append(index)
-
-    def team(link: Link) -> list[int]:
-        return teams[slots[link.slot].output, slots[link.slot].shard.column]
-
-    def owner(slot: int) -> int:
-        return slots[slot].shard.owner(rank)
-
-    def relay(link: Link, asker: int) -> int:
-        return team(link)[asker % len(team(link))]
-
-    def block(peer: int, slot: int, place: Place) -> Block:
-        table = slots[slot].table
-        return Block(peer, *place, slots[slot].shard.width, table.forward, table.backward, label=table.name)
-
-    def in_fp32(peer: int, slot: int, place: Place) -> Block:
-        return replace(block(peer, slot, place), forward=WireFormat(), backward=WireFormat())
-
-    # An entry is a block, its place in its message, what it adds up with, and where it finds its rows.
-    sent, received, to_relays, from_team = [], [], [], []
-    incoming, relayed = layout.incoming(rank), list[int]()
-    for index, link in enumerate(incoming):
-        if not slots[link.slot].table.two_level:
-            sent.append(_Entry(block(link.peer, link.slot, places[link.slot]), link, None, index))
-            continue
-        chosen = relay(link, link.peer)
-        to_relays.append(_Entry(in_fp32(owner(chosen), link.slot, places[link.slot]), link, None, index))
-        if chosen == link.slot:
-            row = len(relayed)
-            from_team += [_Entry(in_fp32(owner(s), s, (0, 0)), Link(link.peer, s), row, row) for s in team(link)]
-            sent.append(_Entry(block(link.peer, link.slot, (relay_matrix, 0)), link, None, len(incoming) + row))
-            relayed.append(index)
-    for index, link in enumerate(layout.outgoing(rank)):
-        slot = slots[link.slot]
-        if not slot.table.two_level or relay(link, rank) == link.slot:
-            place = (0, slot.column) if layout.pooled else (slot.output, slot.shard.column)
-            sum_of = team(link)[0] if layout.pooled else None
-            received.append(_Entry(block(link.peer, link.slot, place), Link(rank, link.slot), sum_of, index))
-
-    def hop(sources: list[_Entry], targets: list[_Entry], alignments: tuple[int, int]) -> Hop:
-        (source, source_rows), (target, target_rows) = (
-            _end(each, rank, layout.world_size) for each in (sources, targets)
-        )
-        return Hop(Route(source, target, alignments), source_rows, target_rows)
-
-    first_hop = hop(to_relays, from_team, (4, 4)) if any(table.two_level for table in layout.tables) else None
-    return Routes(hop(sent, received, layout.alignments), first_hop, ints(relayed))
+    # Its sources index the incoming links, followed by `reduced`. Its targets index the outgoing links.
+    main: Route
+    # Its sources index the incoming links, and its targets `reduced`. None if the collection has no two-level table.
+    intra_host: Route | None
+    # The incoming links for which this rank is the reducer. Their sums are stacked in the main route's last matrix.
+    reduced: Ints
 
 
 class _Entry(NamedTuple):
     block: Block
-    order: Link  # the asker and the slot, by which both ends sort a message
-    sum_of: int | None  # blocks with the same value fill the same rectangle
-    rows: int
+    order: Link  # the requesting rank and the slot, by which both ends sort a message
+    sum_of: int | None = None  # blocks with the same value add up in the same rectangle
 
 
-def _end(entries: Iterable[_Entry], rank: int, world_size: int) -> tuple[End, Ints]:
-    in_order = sorted(entries, key=lambda entry: (entry.block.peer, entry.order))
+def build_routes(layout: Layout, rank: int, places: Mapping[int, Place], sums_matrix: int) -> Routes:
+    """`places` says where each of this rank's slots stands among the TBEs' outputs."""
+    slots, columns = layout.slots, output_columns(layout.slots)
+    reduce_groups: dict[tuple[int, int], list[int]] = defaultdict(list)  # the slots whose rows add up
+    for index, slot in enumerate(slots):
+        reduce_groups[slot.output, slot.shard.column].append(index)
+
+    def reduce_group(slot: int) -> list[int]:
+        return reduce_groups[slots[slot].output, slots[slot].shard.column]
+
+    def reducer(slot: int, requester: int) -> int:
+        return reduce_group(slot)[requester % len(reduce_group(slot))]
+
+    def block(peer: int, slot: int, place: Place, rows: int) -> Block:
+        table = slots[slot].table
+        return Block(peer, *place, slots[slot].shard.width, table.forward, table.backward, rows, label=table.name)
+
+    def in_host(peer_slot: int, slot: int, place: Place, rows: int) -> Block:
+        peer = slots[peer_slot].shard.owner(rank)
+        return replace(block(peer, slot, place, rows), forward=WireFormat(), backward=WireFormat())
+
+    sent, received, to_reducers, from_group = [], [], [], []
+    incoming, reduced = layout.incoming(rank), list[int]()
+    for index, link in enumerate(incoming):
+        if not slots[link.slot].table.two_level:
+            sent.append(_Entry(block(*link, places[link.slot], index), link))
+            continue
+        chosen = reducer(link.slot, link.peer)
+        to_reducers.append(_Entry(in_host(chosen, link.slot, places[link.slot], index), link))
+        if chosen == link.slot:
+            row = len(reduced)
+            from_group += [_Entry(in_host(s, s, (0, 0), row), Link(link.peer, s), row) for s in reduce_group(link.slot)]
+            sent.append(_Entry(block(*link, (sums_matrix, 0), len(incoming) + row), link))
+            reduced.append(index)
+    for index, link in enumerate(layout.outgoing(rank)):
+        slot = slots[link.slot]
+        if not slot.table.two_level or reducer(link.slot, rank) == link.slot:
+            place = (0, columns[link.slot]) if layout.pooled else (slot.output, slot.shard.column)
+            sum_of = reduce_group(link.slot)[0] if layout.pooled else None
+            received.append(_Entry(block(*link, place, index), Link(rank, link.slot), sum_of))
+
+    def route(sources: list[_Entry], targets: list[_Entry], alignments: tuple[int, int]) -> Route:
+        source, target = (Endpoint(_in_order(each), rank, layout.world_size) for each in (sources, targets))
+        return Route(source, target, alignments)
+
+    intra_host = route(to_reducers, from_group, (4, 4)) if any(table.two_level for table in layout.tables) else None
+    return Routes(route(sent, received, alignments_of(layout.tables)), intra_host, ints(reduced))
+
+
+def _in_order(entries: Iterable[_Entry]) -> list[Block]:
+    """The blocks as they stand on the wire. Of those that add up, the first writes and the others add."""
     blocks, started = [], set()
-    for entry in in_order:
+    for entry in sorted(entries, key=lambda entry: (entry.block.peer, entry.order)):
         blocks.append(replace(entry.block, add=True) if entry.sum_of in started else entry.block)
         if entry.sum_of is not None:
             started.add(entry.sum_of)
-    return End(blocks, rank, world_size), ints(entry.rows for entry in in_order)
+    return blocks

@@ -1,0 +1,198 @@
+"""Sends each bag to the rank that owns its shard, as TorchRec's KJTAllToAll does.
+
+A header of splits goes first, with each link's counts and the sender's status. Lengths and ids follow as one message of
+int32 words, whatever shardings the collection mixes, and per-sample weights as another.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, NoReturn
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torchrec.distributed.types import Awaitable
+from torchrec.streamable import Multistreamable
+
+from recplug.embedding.conventions import BareAwaitable, gradient_divisor
+from recplug.embedding.input.bags import Bags
+from recplug.embedding.layout import Layout, Link
+from recplug.errors import InputError
+from recplug.exchange.message import Message
+from recplug.utils import distributed, segments
+from recplug.utils.arrays import INT32_MAX, Ints, ints, on_device, starts_of, sums_between
+from recplug.utils.profiling import phase
+
+
+class _Status(NamedTuple):
+    """Status flags that travel in the header. Every rank sums them over the senders, so that all raise together."""
+
+    refused: int
+    weights_need_gradient: int
+    int32_ids: int  # the most that the sender sends to one rank
+
+
+class _Links:
+    """A rank's outgoing or incoming links, and where their counts stand in the header."""
+
+    def __init__(self, links: Sequence[Link], id_words: Ints, rank: int, world_size: int) -> None:
+        peers = ints(link.peer for link in links)
+        self.slots = ints(link.slot for link in links)
+        self.id_words = id_words[self.slots]
+        self.remote = (peers != rank).astype(np.int64)
+        self.peer_bounds = np.searchsorted(peers, np.arange(world_size + 1))
+        # Each peer's header: the sender's status, then three counts for each link.
+        fields = len(_Status._fields)
+        self.header_splits = (fields + 3 * np.diff(self.peer_bounds)).tolist()
+        self.status_at = (3 * self.peer_bounds[:-1] + fields * np.arange(world_size))[:, None] + np.arange(fields)
+        self.counts_at = 3 * np.arange(len(links)) + fields * (peers + 1)
+
+    def splits(self, sizes: Ints) -> list[int]:
+        return sums_between(sizes, self.peer_bounds).tolist()
+
+
+@dataclass(frozen=True)
+class ReceivedBags(Multistreamable):
+    """The bags that a rank has to look up. The arrays have an entry for each incoming link."""
+
+    words: torch.Tensor  # int32: for each link its lengths, if the collection is pooled, and then its ids
+    weights: torch.Tensor | None  # [ids] float32
+    bag_counts: Ints
+    id_counts: Ints
+    starts: Ints  # where the link starts in `words`
+    plain_bag_counts: Ints  # what `bag_counts` would be without dedup
+
+    def record_stream(self, stream: torch.Stream) -> None:
+        for tensor in (self.words, self.weights):
+            if tensor is not None:
+                tensor.record_stream(stream)
+
+
+class IdsAllToAll:
+    """It also counts the bytes that it sends to other ranks."""
+
+    def __init__(
+        self, layout: Layout, index_types: Mapping[str, torch.dtype], group: dist.ProcessGroup, device: torch.device
+    ) -> None:
+        self.length_words = int(layout.pooled)  # in a sequence every bag has one id
+        rank, id_words = group.rank(), ints(index_types[slot.table.name].itemsize // 4 for slot in layout.slots)
+        self.outgoing = _Links(layout.outgoing(rank), id_words, rank, group.size())
+        self.incoming = _Links(layout.incoming(rank), id_words, rank, group.size())
+        self.group = group
+        self.device = device
+        self.id_bytes = 0
+        self.int64_id_bytes = 0
+        self._has_wide_ids = bool((id_words == 2).any())
+
+    def start(
+        self, bags: Bags, run_of_link: Ints, plain_bag_counts: Ints, plain_id_counts: Ints, problem: InputError | None
+    ) -> Awaitable:
+        """Sends one run of the bags along each outgoing link. The plain counts are a link's without dedup."""
+        links = self.outgoing
+        bag_counts, id_counts = bags.bag_counts[run_of_link], bags.id_counts[run_of_link]
+        first_ids = starts_of(bags.id_counts)[run_of_link]
+
+        # Ids are narrowed to int32 here. That wraps the ids of int64 tables, but their links read the second copy.
+        sources = [bags.lengths, bags.ids.int()]
+        starts = np.empty((len(run_of_link), 2), np.int64)
+        starts[:, 0] = starts_of(bags.bag_counts)[run_of_link]
+        starts[:, 1] = bags.lengths.numel() + first_ids
+        if self._has_wide_ids and bags.ids.numel() > 0:
+            sources.append(bags.ids.long().view(torch.int32))
+            starts[:, 1] += (links.id_words - 1) * (bags.ids.numel() + first_ids)
+        counts = np.empty_like(starts)
+        counts[:, 0] = bag_counts * self.length_words
+        counts[:, 1] = id_counts * links.id_words
+        words = segments.gather(torch.cat(sources), starts.ravel(), counts.ravel())
+        weights = None if bags.weights is None else segments.gather(bags.weights, first_ids, id_counts)
+
+        header = np.empty(sum(links.header_splits), np.int64)
+        header[links.status_at] = _Status(
+            refused=problem is not None,
+            weights_need_gradient=weights is not None and weights.requires_grad,
+            int32_ids=max(links.splits(id_counts * (2 - links.id_words))),
+        )
+        header[links.counts_at] = bag_counts
+        header[links.counts_at + 1] = id_counts
+        header[links.counts_at + 2] = plain_bag_counts
+        sizes = counts[:, 0] + counts[:, 1]
+        self.id_bytes += 4 * int(sizes @ links.remote)
+        self.int64_id_bytes += int((4 * self.length_words * plain_bag_counts + 8 * plain_id_counts) @ links.remote)
+        messages = [(words, links.splits(sizes))]
+        if weights is not None:
+            messages.append((weights, links.splits(id_counts)))
+        return _HeaderAwaitable(self, on_device(header, self.device), messages, problem)
+
+
+class _HeaderAwaitable(BareAwaitable):
+    """The first stage of TorchRec's input dist protocol: waiting on it starts the second."""
+
+    def __init__(
+        self,
+        owner: IdsAllToAll,
+        header: torch.Tensor,
+        messages: list[tuple[torch.Tensor, list[int]]],
+        problem: InputError | None,
+    ) -> None:
+        super().__init__()
+        self._owner = owner
+        self._messages = messages
+        self._problem = problem
+        self._header = Message(header, owner.outgoing.header_splits, owner.incoming.header_splits, owner.group)
+
+    def _wait_impl(self) -> Awaitable:
+        links, group = self._owner.incoming, self._owner.group
+        with phase("recplug.wait_ids"):
+            header = self._header.wait().cpu().numpy()
+        status = _Status(*header[links.status_at].sum(axis=0).tolist())
+        if status.refused:
+            return _ErrorAwaitable(self._problem, group)
+        if status.int32_ids > INT32_MAX:
+            problem = InputError(
+                f"this step may bring {status.int32_ids:,} ids to one rank, more than int32 offsets hold; "
+                "use smaller batches, or set indices: int64"
+            )
+            return _ErrorAwaitable(problem if group.rank() == 0 else None, group)
+        bag_counts, id_counts = header[links.counts_at], header[links.counts_at + 1]
+        sizes = bag_counts * self._owner.length_words + id_counts * links.id_words
+        messages = [
+            Message(sent, splits, links.splits(received), group)
+            for (sent, splits), received in zip(self._messages, (sizes, id_counts), strict=False)
+        ]
+        return _BagsAwaitable(
+            self._owner, status, messages, bag_counts, id_counts, starts_of(sizes), header[links.counts_at + 2]
+        )
+
+
+class _BagsAwaitable(BareAwaitable):
+    """The second stage, which waits for the ids and weights."""
+
+    def __init__(self, owner: IdsAllToAll, status: _Status, messages: list[Message], *counts_and_starts: Ints) -> None:
+        super().__init__()
+        self._owner = owner
+        self._status = status
+        self._messages = messages
+        self._counts_and_starts = counts_and_starts
+
+    def _wait_impl(self) -> ReceivedBags:
+        with phase("recplug.wait_ids"):
+            words, *weights = (message.wait() for message in self._messages)
+        if self._status.weights_need_gradient:
+            # Like any activation, a weight gets the gradient of its own rank's loss, undivided.
+            weights = [self._messages[1].wait_with_gradient(gradient_divisor(self._owner.group))]
+        return ReceivedBags(words, weights[0] if weights else None, *self._counts_and_starts)
+
+
+class _ErrorAwaitable(BareAwaitable):
+    """Raises in the second stage, which a pipeline reaches only when the steps before this batch are complete."""
+
+    def __init__(self, problem: InputError | None, group: dist.ProcessGroup) -> None:
+        super().__init__()
+        self._problem = problem
+        self._group = group
+
+    def _wait_impl(self) -> NoReturn:
+        gathered = distributed.gather(None if self._problem is None else str(self._problem), self._group)
+        problems = [problem for problem in gathered if problem is not None]
+        others = [f"and {len(problems) - 3} more ranks"] if len(problems) > 3 else []
+        raise InputError("\n".join(problems[:3] + others))
