@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import runpy
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
@@ -108,3 +109,10 @@ def test_links_resolve(page):
 def test_the_readme_links_every_page():
     linked = {(ROOT / urlsplit(link).path).resolve() for link in PAGES[ROOT / "README.md"].links}
     assert [page.name for page in PAGES.values() if page.path not in linked] == ["README.md"]
+
+
+def test_the_api_reference_is_current_and_has_an_example_for_every_name():
+    script = runpy.run_path(str(ROOT / "scripts" / "write-api.py"))
+    assert script["PAGE"].read_text() == script["page"](), "run `python scripts/write-api.py`"
+    documented = re.findall(r"^## (\w+)$(?:(?!^## ).)*^```python", script["page"](), re.M | re.S)
+    assert sorted([*documented, "TWA"]) == sorted(recplug.__all__)

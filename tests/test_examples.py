@@ -7,14 +7,17 @@ from pathlib import Path
 import pytest
 
 from recplug.config import load_config
+from tests.docs.pages import PAGES, ROOT
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
 
 
-def run(*arguments):
+def run(*arguments, **options):
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
-    result = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, timeout=300, env=environment)
+    result = subprocess.run(
+        [sys.executable, *arguments], capture_output=True, text=True, timeout=300, env=environment, **options
+    )
     assert result.returncode == 0, result.stderr
     return result
 
@@ -36,3 +39,19 @@ def test_own_model_learns_under_torchrun():
 @pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*.yaml")), ids=lambda path: path.name)
 def test_every_example_config_loads(path):
     assert load_config(path) != load_config(None)
+
+
+@pytest.mark.parametrize("moved", [False, True])
+def test_the_tutorial_trains_before_and_after_its_changes(moved, tmp_path):
+    page, script = PAGES[ROOT / "docs" / "tutorial.md"], (EXAMPLES / "tutorial" / "train.py").read_text()
+    for block in page.blocks("diff") if moved else ():
+        old, new = (re.sub(rf"^{sign}.*\n|^.", "", block.text, flags=re.M) for sign in (r"\+", "-"))
+        assert script.count(old) == 1, block.name
+        script = script.replace(old, new)
+    for name, text in {"train.py": script, **page.files()}.items():
+        (tmp_path / name).write_text(text)
+    output = run(*TORCHRUN, "--local-addr=127.0.0.1", "train.py", cwd=tmp_path).stdout
+    assert float(re.search(r"loss (\S+)", output)[1]) < 0.2
+    if moved:
+        assert re.search(r"\d+ times fewer bytes", output)[0] in page.text
+        assert (tmp_path / "checkpoint" / "checkpoint.json").exists()

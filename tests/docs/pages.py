@@ -54,4 +54,6 @@ class Block(NamedTuple):
         return f"{self.page.name}:{self.line}"
 
 
-PAGES = {path: Page(path) for path in [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]}
+PAGES = {
+    path: Page(path) for path in [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
+}
