@@ -2,14 +2,13 @@
 
 import zlib
 from dataclasses import dataclass
-from functools import lru_cache, reduce
+from functools import reduce
 from itertools import zip_longest
 
 import numpy as np
+from isal import isal_zlib
 
 from recplug.data.samples import Samples
-
-_CRC32_POLYNOMIAL = 0xEDB88320
 
 
 @dataclass(frozen=True)
@@ -56,21 +55,5 @@ def _ends(rows: list[int] | np.ndarray) -> tuple[int, ...]:
 
 
 def _joined(first: tuple[int, int], second: tuple[int, int]) -> tuple[int, int]:
-    """The CRC-32 and size of two runs of bytes end to end. Python's zlib has no crc32_combine."""
-    return _product(first[0], _power_of_x(8 * second[1])) ^ second[0], first[1] + second[1]
-
-
-@lru_cache(maxsize=1024)
-def _power_of_x(exponent: int) -> int:
-    if exponent < 32:
-        return 1 << (31 - exponent)
-    return _product(_power_of_x(exponent // 2), _power_of_x(exponent - exponent // 2))
-
-
-def _product(left: int, right: int) -> int:
-    """Of two polynomials over GF(2) modulo the CRC's, each with its constant term in the top bit."""
-    product = 0
-    for bit in reversed(range(32)):
-        product ^= right * (left >> bit & 1)
-        right = right >> 1 ^ _CRC32_POLYNOMIAL * (right & 1)
-    return product
+    """The CRC-32 and size of two runs of bytes end to end."""
+    return isal_zlib.crc32_combine(first[0], *second), first[1] + second[1]
