@@ -105,6 +105,8 @@ SAME = {
     **{name: CLEAN.encode(name) for name in ("utf-8-sig", "utf-16", "utf-16-be", "utf-32", "latin-1")},
     "split accents": unicodedata.normalize("NFD", CLEAN),
     **{packer.__name__: packer.compress(CLEAN.encode()) for packer in (gzip, bz2, lzma)},
+    "Zstandard": pa.compress(CLEAN.encode(), "zstd", asbytes=True),
+    "a first word that starts as bzip2 does": as_text([["BZh91", *HEADER], *(["", *row] for row in ROWS)]),
     "gzip of UTF-16, in two members": b"".join(
         map(gzip.compress, (CLEAN.encode("utf-16")[:501], CLEAN.encode("utf-16")[501:]))
     ),
@@ -269,6 +271,20 @@ BROKEN = {
 def test_a_broken_or_ambiguous_file_is_named(tmp_path, message):
     with pytest.raises(InputError, match=re.escape(message)):
         read(tmp_path, BROKEN[message])
+
+
+@pytest.mark.parametrize("packer", [gzip, bz2, lzma, None])
+@pytest.mark.parametrize("name", ["log.gz", "log.bz2", "log.zst", "log.parquet"])
+def test_a_name_does_not_decide_how_a_file_is_read(tmp_path, packer, name):
+    (tmp_path / name).write_bytes(packer.compress(CLEAN.encode()) if packer else CLEAN.encode())
+    assert_is_the_log(load("files", tmp_path / name, **MAPPING))
+
+
+@pytest.mark.parametrize("pack", [bz2.compress, lzma.compress, lambda data: pa.compress(data, "zstd", asbytes=True)])
+@pytest.mark.parametrize("rest", [b"", b"\xff" * 2000], ids=["cut", "overwritten"])
+def test_every_decompressors_error_is_named(tmp_path, pack, rest):
+    with pytest.raises(InputError, match="the file is damaged or cut short"):
+        read(tmp_path, pack(CLEAN.encode())[:20] + rest)
 
 
 def test_bags_and_single_ids_are_not_mixed_up(tmp_path):

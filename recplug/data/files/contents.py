@@ -1,22 +1,18 @@
 """The bytes of a text file by position, unpacked, and turned into UTF-8 if they are UTF-16 or UTF-32."""
 
-import bz2
 import codecs
-import lzma
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any, BinaryIO, cast
+from io import BufferedReader
+from typing import BinaryIO
 
-from isal import igzip, isal_zlib
+from xopen import xopen
 
 _BLOCK_BYTES = 1 << 20
 _SAMPLE_BYTES = 1 << 22
-_UNPACKERS: dict[bytes, Callable[[BinaryIO], Any]] = {
-    rb"\x1f\x8b": igzip.open,  # over twice as fast as the gzip module
-    rb"BZh[1-9](1AY&SY|\x17rE8P\x90)": bz2.open,
-    rb"\xfd7zXZ": lzma.open,
-}
+# xopen takes any file that starts with "BZh" for bzip2, but so may the first id of a text file.
+_NOT_BZIP2 = re.compile(rb"BZh(?![1-9](1AY&SY|\x17rE8P\x90))")
 # By a byte-order mark, or else by the zeros in the first two characters.
 _ENCODINGS = {
     rb"\xff\xfe\0\0|\0\0\xfe\xff": "utf-32",
@@ -24,20 +20,18 @@ _ENCODINGS = {
     rb"[^\0]\0[^\0]\0": "utf-16-le",
     rb"\0[^\0]\0[^\0]": "utf-16-be",
 }
-_GzipError = cast(type[Exception], isal_zlib.error)  # its stub has it for an instance
-READ_ERRORS = (OSError, EOFError, _GzipError, lzma.LZMAError, UnicodeError)
+READ_ERRORS = (OSError, UnicodeError)
 
 
 class Contents:
     """A file that has to be unpacked or decoded is cheap to read only forward from the start of the last read."""
 
-    def __init__(self, file: BinaryIO) -> None:
+    def __init__(self, file: BufferedReader) -> None:
         self._file = file
         self._file_bytes = file.seek(0, 2)
-        file.seek(0)
-        magic = file.read(16)
-        self._unpack = next((unpack for pattern, unpack in _UNPACKERS.items() if re.match(pattern, magic)), None)
-        magic = self._from_the_start().read(4)
+        source = self._unpacked()
+        self._unpack = source is not file
+        magic = _read(source, 4)
         self._encoding = next((name for pattern, name in _ENCODINGS.items() if re.match(pattern, magic)), None)
         self._rewind()
 
@@ -69,12 +63,19 @@ class Contents:
         self._rewind()
         return size
 
-    def _from_the_start(self) -> BinaryIO:
+    def _unpacked(self) -> BinaryIO:
         self._file.seek(0)
-        return self._unpack(self._file) if self._unpack else self._file
+        return self._file if _NOT_BZIP2.match(self._file.peek()) else xopen(self._file, "rb", threads=0)
 
     def _rewind(self) -> None:
-        source = self._from_the_start()
-        blocks: Iterator[bytes] = iter(lambda: source.read(_BLOCK_BYTES), b"")
+        source = self._unpacked()
+        blocks: Iterator[bytes] = iter(lambda: _read(source, _BLOCK_BYTES), b"")
         self._blocks = map(str.encode, codecs.iterdecode(blocks, self._encoding)) if self._encoding else blocks
         self._held, self._held_from = bytearray(), 0
+
+
+def _read(source: BinaryIO, size: int) -> bytes:
+    try:
+        return source.read(size)
+    except Exception as error:  # each of xopen's decompressors has an error type of its own
+        raise OSError(error) from None

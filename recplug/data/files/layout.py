@@ -19,7 +19,7 @@ EMPTY_LINES = "empty lines skipped"
 TOO_LONG = f"the row is longer than {MAX_LINE_BYTES:,} bytes"
 _SEPARATORS = ("\t", "::", ",", ";", "|", "\x01", " ")
 _LINES_LOOKED_AT = 100
-_BINARY = re.compile(rb"PK\x03\x04|\x28\xb5\x2f\xfd|[^\r\n\0]*\0")  # zip and xlsx, zstd, or a NUL in the first line
+_BINARY = re.compile(rb"PK\x03\x04|[^\r\n\0]*\0")  # zip and xlsx, or a NUL in the first line
 
 
 @dataclass(frozen=True)

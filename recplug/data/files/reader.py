@@ -1,5 +1,6 @@
 """Reads any of a list of files, whatever its format, with one of them open at a time."""
 
+import os
 import stat
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
@@ -40,8 +41,8 @@ class Reader(ExitStack):
         try:
             if not stat.S_ISREG(path.stat().st_mode):
                 raise InputError(f"{path} is a pipe or a device, and data is read more than once; save it as a file")
-            file = self.enter_context(path.open("rb"))
-            # By content, since logs are often named without an extension, or with the wrong one.
+            # Logs often have the wrong extension, so the content decides. xopen would trust a name, so it gets none.
+            file = self.enter_context(open(os.open(path, os.O_RDONLY), "rb"))  # noqa: SIM115
             kind = ParquetFile if file.read(4) == b"PAR1" else TextFile
             return kind(path, file, self._wanted)
         except (*READ_ERRORS, pa.ArrowException) as error:

@@ -1,9 +1,9 @@
 """A table in delimited text. A position is a byte of the unpacked text."""
 
 from collections import Counter
+from io import BufferedReader
 from itertools import islice
 from pathlib import Path
-from typing import BinaryIO
 
 import numpy as np
 import pyarrow as pa
@@ -23,7 +23,7 @@ _GUESSES = 100
 
 
 class TextFile:
-    def __init__(self, path: Path, file: BinaryIO, wanted: Wanted) -> None:
+    def __init__(self, path: Path, file: BufferedReader, wanted: Wanted) -> None:
         self._path = path
         self._contents = Contents(file)
         nothing = Layout(b",", 1, dict.fromkeys(wanted.names, 0), b"", 0, 1, "plain", Counter())
