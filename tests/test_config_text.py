@@ -52,6 +52,16 @@ def test_encodings_and_line_ends(saved, encoding, line_end):
     assert load_config(saved(text.replace("\n", line_end), encoding)) == ShardingConfig(**yaml.safe_load(text))
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32-be", "cp1252"])
+def test_only_a_config_that_is_taken_for_latin_1_is_announced(saved, caplog, encoding):
+    assert read_yaml(saved("piña: 5 €", encoding)) == {"piña": "5 €"}
+    assert caplog.messages == ["c.yaml is not UTF-8, so it is read as Latin-1 (cp1252)"] * (encoding == "cp1252")
+
+
+def test_a_comment_may_be_in_any_encoding(saved):
+    assert load_config(saved("dedup: true  # 大阪、東京", "shift_jis")).dedup
+
+
 @pytest.mark.parametrize(
     ("clean", "written"),
     [

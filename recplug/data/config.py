@@ -1,11 +1,13 @@
 """The `data:` block of a job. docs/data.md describes every key."""
 
+import codecs
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, PositiveInt, field_validator, model_validator
 
+from recplug.errors import quote
 from recplug.schema import Section
 
 SAMPLE_TENSORS = ("label", "prediction", "loss", "weight")
@@ -14,7 +16,7 @@ STREAMED = ("criteo", "files")
 _SOURCES_OF_KEY = {
     "samples": ("synthetic",),
     "positive_rating": ("ratings",),
-    **dict.fromkeys(("separator", "decimal", "verbatim"), ("ratings", *STREAMED)),
+    **dict.fromkeys(("separator", "decimal", "encoding", "verbatim"), ("ratings", *STREAMED)),
     **dict.fromkeys(("hash_rows", "shuffle_rows", "columns"), STREAMED),
     **dict.fromkeys(("label", "label_threshold", "weight", "dense", "ids", "multi_hot", "twa"), ("files",)),
 }
@@ -53,6 +55,7 @@ class Data(Section):
     columns: tuple[str, ...] | None = Field(default=None, min_length=2)
     separator: Separator | None = None
     decimal: Literal[".", ","] | None = None
+    encoding: str | None = None
     verbatim: bool = False
     label: Name | None = None
     label_threshold: float | None = None
@@ -90,6 +93,15 @@ class Data(Section):
         if separator and set(separator) & set('"\r\n'):
             raise ValueError("a separator cannot hold a quote or a line break")
         return separator
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, name: str | None) -> str | None:
+        try:
+            "a".encode(name or "utf-8")  # unlike `lookup`, this refuses codecs that are not for text, such as zlib
+            return name if name is None else codecs.lookup(name).name
+        except (LookupError, ValueError):
+            raise ValueError(f"{quote(name)} is no encoding that Python knows, such as cp1252 or shift_jis") from None
 
     @model_validator(mode="after")
     def _keys_fit_source(self) -> Self:

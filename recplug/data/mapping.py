@@ -24,7 +24,7 @@ class Mapping:
         self.table_rows = {name: entry.rows or size for (name, entry), size in sizes}
         numeric = (self._label, *([config.weight] if config.weight else []), *config.dense, *self._twa.values())
         names = dict.fromkeys((*numeric, *(entry.column or name for name, entry in config.tables.items())))
-        self.wanted = Wanted(tuple(names), numeric, config.columns, config.separator, config.decimal)
+        self.wanted = Wanted(tuple(names), numeric, config.columns, config.separator, config.decimal, config.encoding)
 
     def samples(self, rows: Rows) -> Samples:
         """Adds to the notes of `rows`."""

@@ -34,7 +34,8 @@ def read_ratings(folder: Path, config: Data) -> InMemory:
     ratings_file, movies_file = _find(folder, "ratings"), _find(folder, "movies")
     positive_rating, notes = config.positive_rating, Notes()
     users, movies, stars, seconds = [], [], [], []
-    for rows in _read(ratings_file, Wanted(_RATINGS, _RATINGS[2:], _RATINGS, config.separator, config.decimal), notes):
+    wanted = Wanted(_RATINGS, _RATINGS[2:], _RATINGS, config.separator, config.decimal, config.encoding)
+    for rows in _read(ratings_file, wanted, notes):
         users.append(_ids(rows, "userId", config.verbatim))
         movies.append(_ids(rows, "movieId", config.verbatim))
         stars.append(rows.numbers("rating"))
@@ -48,7 +49,8 @@ def read_ratings(folder: Path, config: Data) -> InMemory:
     if positive_rating is None:
         positive_rating = 8 if ratings.max() > 5 else 4
 
-    catalogue = _catalogue(_read(movies_file, Wanted(_MOVIES, (), _MOVIES, config.separator), notes), config.verbatim)
+    wanted = Wanted(_MOVIES, (), _MOVIES, config.separator, encoding=config.encoding)
+    catalogue = _catalogue(_read(movies_file, wanted, notes), config.verbatim)
     unlisted = sum(movie not in catalogue for movie in movie_ids)
     notes.add(movies_file, {"rated movies not listed, and kept with no genre or year": unlisted})
     rated = [catalogue.get(movie, _Movie()) for movie in movie_ids]

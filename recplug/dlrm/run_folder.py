@@ -22,7 +22,7 @@ _OUTPUTS = (_CHECKPOINTS, "tensorboard", SUMMARY_FILE, _JOB_FILE)
 def identity(job: Job, dataset: Dataset, command: str) -> dict[str, Any]:
     """What makes a run the same run, by dotted key. Its placement, its ranks and its precautions may change."""
     free = {
-        "data": {"path", "columns", "separator", "decimal", "verbatim"},
+        "data": {"path", "columns", "separator", "decimal", "encoding", "verbatim"},
         "train": {"checkpoint_every", "keep_checkpoints", "timeout_seconds"},
     }
     block = job.model_dump(mode="json", exclude={**free, "sharding": True}, exclude_defaults=True)

@@ -1,13 +1,15 @@
 """From a config's name or path to its content."""
 
-import json
+import logging
 import os
+import re
 from typing import Any
 
 from recplug.errors import ConfigError, clip
 from recplug.schema.limits import MAX_BYTES
 from recplug.schema.syntax import parse_yaml
 from recplug.shipped import advice_on_missing, find_config
+from recplug.utils.text import count_undecodable, decode, detect_encoding
 
 
 def read_yaml(source: str | os.PathLike[str]) -> Any:
@@ -23,13 +25,10 @@ def read_yaml(source: str | os.PathLike[str]) -> Any:
         raise ConfigError(f"cannot read config {clip(os.fspath(source))}: {problem}") from None
     if len(raw) > MAX_BYTES:
         raise ConfigError(f"{source} passes the {MAX_BYTES // 10**6} MB that a config may have; is it a data file?")
-    content = parse_yaml(_decode(raw), lambda line: f"{source}, line {line}")
+    encoding = detect_encoding(raw)
+    text = decode(raw, encoding)
+    if count_undecodable(raw, encoding):
+        logging.getLogger("recplug").warning("%s is not UTF-8, so it is read as Latin-1 (cp1252)", source)
+        text = re.sub("[\x80-\x9f]", "\ufffd", text)  # YAML would refuse the gaps of cp1252, even in a comment
+    content = parse_yaml(text, lambda line: f"{source}, line {line}")
     return {} if content is None else content
-
-
-def _decode(raw: bytes) -> str:
-    try:
-        # YAML tells UTF-8, UTF-16 and UTF-32 apart as JSON does, with or without a byte-order mark.
-        return raw.decode(json.detect_encoding(raw))
-    except UnicodeDecodeError:
-        return raw.decode("cp1252", errors="replace")  # Latin-1, as Windows writes it

@@ -102,7 +102,7 @@ SAME = {
     "CRLF": as_text(newline="\r\n"),
     "CR": as_text(newline="\r"),
     "no last line end": CLEAN.rstrip(),
-    **{name: CLEAN.encode(name) for name in ("utf-8-sig", "utf-16", "utf-16-be", "utf-32", "latin-1")},
+    **{name: CLEAN.encode(name) for name in ("utf-8-sig", "utf-16", "utf-16-be", "utf-32", "utf-32-le")},
     "split accents": unicodedata.normalize("NFD", CLEAN),
     **{packer.__name__: packer.compress(CLEAN.encode()) for packer in (gzip, bz2, lzma)},
     "Zstandard": pa.compress(CLEAN.encode(), "zstd", asbytes=True),
@@ -139,6 +139,7 @@ def test_a_log_reads_alike_however_it_is_saved(tmp_path, name):
 
 
 ANNOUNCED = {
+    "bytes that are not UTF-8, taken for Latin-1 (cp1252) since data.encoding is not set: 20": CLEAN.encode("latin-1"),
     "lines above the table skipped: 2": f"Clicks, by city\nsep=,\n{CLEAN}",
     "empty lines skipped: 5": "".join(["\n", *LINES[:9], " \n", ",,,\n", *LINES[9:], "\n,,,,,,,\n"]),
     "repeated headers skipped: 1": "".join([*LINES[:20], "\ufeff", LINES[0], *LINES[20:]]),

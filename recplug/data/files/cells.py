@@ -6,27 +6,23 @@ from contextlib import suppress
 import numpy as np
 import pyarrow as pa
 
-# Windows' Latin-1 has quotes, dashes and the euro sign where the standard's has unused control codes.
-_WINDOWS = {code: bytes([code]).decode("cp1252", "ignore") or chr(code) for code in range(0x80, 0xA0)}
+from recplug.utils.text import decode
+
+TAKEN_FOR_LATIN_1 = "bytes that are not UTF-8, taken for Latin-1 (cp1252) since data.encoding is not set"
 
 
-def decode(cell: bytes) -> str:
-    """UTF-8 if it is that, and else Latin-1, with each accent joined to its letter."""
-    try:
-        return unicodedata.normalize("NFC", cell.decode())
-    except UnicodeDecodeError:
-        return cell.decode("latin-1").translate(_WINDOWS)
+def decode_cell(cell: bytes) -> str:
+    """The text in Unicode NFC, which joins each accent to its letter."""
+    return unicodedata.normalize("NFC", decode(cell))
 
 
 def decode_column(cells: pa.Array) -> pa.Array:
-    """`decode` for each of a binary or string column's cells."""
+    """`decode_cell` for each of a binary or string column's cells."""
     with suppress(pa.ArrowInvalid):
         text = cells.cast(pa.string())
         if unicodedata.is_normalized("NFC", all_bytes(text).decode(errors="replace")):
             return text
-    return pa.array(
-        [cell if cell is None else decode(cell) for cell in cells.cast(pa.binary()).to_pylist()], pa.string()
-    )
+    return pa.array([cell and decode_cell(cell) for cell in cells.cast(pa.binary()).to_pylist()], pa.string())
 
 
 def all_bytes(cells: pa.Array) -> bytes:

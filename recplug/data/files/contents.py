@@ -1,4 +1,4 @@
-"""The bytes of a text file by position, unpacked, and turned into UTF-8 if they are UTF-16 or UTF-32."""
+"""Reads a text file's bytes by position, after decompressing them and converting them to UTF-8."""
 
 import codecs
 import re
@@ -9,35 +9,34 @@ from typing import BinaryIO
 
 from xopen import xopen
 
+from recplug.utils.text import detect_encoding
+
 _BLOCK_BYTES = 1 << 20
 _SAMPLE_BYTES = 1 << 22
-# xopen takes any file that starts with "BZh" for bzip2, but so may the first id of a text file.
+# xopen takes any file that starts with "BZh" for bzip2, but the first id of a text file may start so too.
 _NOT_BZIP2 = re.compile(rb"BZh(?![1-9](1AY&SY|\x17rE8P\x90))")
-# By a byte-order mark, or else by the zeros in the first two characters.
-_ENCODINGS = {
-    rb"\xff\xfe\0\0|\0\0\xfe\xff": "utf-32",
-    rb"\xff\xfe|\xfe\xff": "utf-16",
-    rb"[^\0]\0[^\0]\0": "utf-16-le",
-    rb"\0[^\0]\0[^\0]": "utf-16-be",
-}
-READ_ERRORS = (OSError, UnicodeError)
 
 
 class Contents:
-    """A file that has to be unpacked or decoded is cheap to read only forward from the start of the last read."""
+    """Plain UTF-8 is read in place. Any other file is a stream: a read before the last one's start rewinds it.
 
-    def __init__(self, file: BufferedReader) -> None:
-        self._file = file
-        self._file_bytes = file.seek(0, 2)
-        source = self._unpacked()
-        self._unpack = source is not file
-        magic = _read(source, 4)
-        self._encoding = next((name for pattern, name in _ENCODINGS.items() if re.match(pattern, magic)), None)
+    Bytes that are not valid in the user's `encoding` come out as invalid UTF-8, so that the caller can name their line.
+    """
+
+    def __init__(self, file: BufferedReader, encoding: str | None) -> None:
+        self._file, self._file_bytes = file, file.seek(0, 2)
+        source = self._decompressed()
+        self.sample = _read(source, 1 << 16)  # the first bytes, in the file's own encoding
+        self.detected = detect_encoding(self.sample)
+        # Where the user gives only "utf-16", the file tells the byte order.
+        self._encoding = encoding if encoding and not self.detected.startswith(encoding) else self.detected
+        self._errors = "surrogateescape" if encoding else "strict"
+        self._in_place = source is file and self._encoding.startswith("utf-8")
         self._rewind()
 
     def read(self, start: int, size: int) -> bytes:
-        """Fewer than `size` bytes only at the end."""
-        if not self._unpack and not self._encoding:
+        """Returns fewer than `size` bytes only at the end of the file."""
+        if self._in_place:
             self._file.seek(start)
             return self._file.read(size)
         if start < self._held_from:
@@ -51,26 +50,28 @@ class Contents:
             self._held += block
 
     def estimated_size(self) -> int:
-        """From how much the first bytes grow. It errs high: one rank alone would check all that lies past it."""
-        if not self._unpack and not self._encoding:
+        """Extrapolates from the first megabytes. It errs high, since one rank alone checks all that lies past it."""
+        if self._in_place:
             return self._file_bytes
         self._rewind()
         grown = 0
-        with suppress(StopIteration, *READ_ERRORS):  # whoever reads up to a fault reports it, with its line
+        with suppress(StopIteration, OSError, UnicodeError):  # whoever reads up to a fault reports it, with its line
             while self._file.tell() <= _SAMPLE_BYTES and grown < 16 * _SAMPLE_BYTES:
                 grown += len(next(self._blocks))
         size = int(1.25 * self._file_bytes * grown / max(self._file.tell(), 1))
         self._rewind()
         return size
 
-    def _unpacked(self) -> BinaryIO:
+    def _decompressed(self) -> BinaryIO:
         self._file.seek(0)
         return self._file if _NOT_BZIP2.match(self._file.peek()) else xopen(self._file, "rb", threads=0)
 
     def _rewind(self) -> None:
-        source = self._unpacked()
-        blocks: Iterator[bytes] = iter(lambda: _read(source, _BLOCK_BYTES), b"")
-        self._blocks = map(str.encode, codecs.iterdecode(blocks, self._encoding)) if self._encoding else blocks
+        source = self._decompressed()
+        self._blocks: Iterator[bytes] = iter(lambda: _read(source, _BLOCK_BYTES), b"")
+        if not self._encoding.startswith("utf-8"):
+            texts = codecs.iterdecode(self._blocks, self._encoding, self._errors)
+            self._blocks = (text.encode(errors="surrogatepass") for text in texts)
         self._held, self._held_from = bytearray(), 0
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import islice, pairwise, zip_longest
 from pathlib import Path
 
-from recplug.data.files.cells import decode
+from recplug.data.files.cells import decode_cell
 from recplug.data.files.names import find_columns, loosely
 from recplug.data.files.numbers import Decimal, decimal_mark, is_flag, is_number
 from recplug.data.files.records import MAX_COLUMNS, MAX_LINE_BYTES, cut_one
@@ -19,7 +19,6 @@ EMPTY_LINES = "empty lines skipped"
 TOO_LONG = f"the row is longer than {MAX_LINE_BYTES:,} bytes"
 _SEPARATORS = ("\t", "::", ",", ";", "|", "\x01", " ")
 _LINES_LOOKED_AT = 100
-_BINARY = re.compile(rb"PK\x03\x04|[^\r\n\0]*\0")  # zip and xlsx, or a NUL in the first line
 
 
 @dataclass(frozen=True)
@@ -63,17 +62,15 @@ class _Head:
             for number, start in self.starts:
                 if not lines or start >= lines[-1].end:  # or it is inside the quotes of the line before
                     cells, end = cut_one(self.text, start, separator.encode())
-                    lines.append(_Line(number, start, end, [decode(cell) for cell in cells]))
+                    lines.append(_Line(number, start, end, [decode_cell(cell) for cell in cells]))
         return self._lines[separator]
 
 
-def find_layout(path: Path, text: bytes, wanted: Wanted) -> Layout | None:
-    """`text` is the file's start, in whole lines. A file with nothing in it has no layout."""
+def find_layout(path: Path, text: bytes, wanted: Wanted) -> Layout:
+    """`text` is the file's start, in whole lines."""
     head = _Head(text)
-    if not head.starts:
-        return None
-    if _BINARY.match(text):
-        raise InputError(f"{path} is not text or Parquet; save it as CSV, which may be packed by gzip, bzip2 or xz")
+    if not head.starts:  # an empty file
+        return Layout(b",", 1, dict.fromkeys(wanted.names, 0), b"", 0, 1, "plain", Counter())
     for number, start in head.starts:
         if len(text) - start > MAX_LINE_BYTES and not LINE_END.search(text, start, start + MAX_LINE_BYTES + 1):
             raise InputError(f"{path}, line {number}: {TOO_LONG}")

@@ -10,20 +10,22 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet
 
-from recplug.data.files.cells import decode_column
+from recplug.data.files.cells import TAKEN_FOR_LATIN_1, all_bytes, decode_column
 from recplug.data.files.names import find_columns
 from recplug.data.files.table import Outline, Rows, Wanted
 from recplug.errors import InputError
+from recplug.utils.text import count_undecodable
 
 _BLOCK_ROWS = 1 << 13
 _PART_ROWS = 1 << 17
 # Of each column. Without it Arrow reads a row group's column whole, and a row group may be the whole file.
 _BUFFER_BYTES = 1 << 16
+_LISTS = (pa.ListArray, pa.LargeListArray, pa.FixedSizeListArray)
 
 
 class ParquetFile:
     def __init__(self, path: Path, file: BinaryIO, wanted: Wanted) -> None:
-        self._path, self._decimal = path, wanted.decimal
+        self._path, self._decimal, self._encoding = path, wanted.decimal or "plain", wanted.encoding
         self._file = pyarrow.parquet.ParquetFile(file, buffer_size=_BUFFER_BYTES, pre_buffer=False)
         schema, footer = self._file.schema_arrow, self._file.metadata
         names = schema.names
@@ -45,9 +47,9 @@ class ParquetFile:
             batch = self._from(start).slice(0, stop - start) if start < self._groups[-1] else self._no_rows
         except (pa.ArrowException, OSError, StopIteration) as error:
             raise InputError(f"{self._path}, after row {start}: the file is damaged: {error}") from None
-        cells = {name: _plain(batch.column(own_name)) for name, own_name in self._names.items()}
-        end = start + len(batch)
-        return Rows(self._path, cells, np.arange(start, end) + 1, end, end + 1, "row", self._decimal or "plain")
+        notes, end = Counter[str](), start + len(batch)
+        cells = {name: self._plain(batch.column(own_name), notes) for name, own_name in self._names.items()}
+        return Rows(self._path, cells, np.arange(start, end) + 1, end, end + 1, "row", self._decimal, +notes)
 
     def _from(self, start: int) -> pa.RecordBatch:
         group = int(np.searchsorted(self._groups, start, "right")) - 1
@@ -60,17 +62,25 @@ class ParquetFile:
             self._held = next(self._batches)
         return self._held.slice(start - self._held_from)
 
-
-def _plain(cells: pa.Array) -> pa.Array:
-    """Text as a text file would give it, and every kind of list as the one kind."""
-    if isinstance(cells, pa.ExtensionArray):
-        return _plain(cells.storage)
-    if isinstance(cells, pa.DictionaryArray):
-        return _plain(cells.dictionary_decode())
-    if isinstance(cells, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray) and not pa.types.is_map(cells.type):
-        lengths = pc.list_value_length(cells).fill_null(0).to_numpy()
-        return pa.ListArray.from_arrays(np.cumsum([0, *lengths], dtype=np.int32), _plain(cells.flatten()))
-    if not pa.types.is_nested(cells.type) and ("string" in str(cells.type) or "binary" in str(cells.type)):
-        text = pc.ascii_trim_whitespace(decode_column(cells.cast(pa.binary())))
+    def _plain(self, cells: pa.Array, notes: Counter[str]) -> pa.Array:
+        """Text as a text file would give it, and every kind of list as a ListArray."""
+        if isinstance(cells, pa.ExtensionArray):
+            return self._plain(cells.storage, notes)
+        if isinstance(cells, pa.DictionaryArray):
+            return self._plain(cells.dictionary_decode(), notes)
+        if isinstance(cells, _LISTS) and not pa.types.is_map(cells.type):
+            offsets = np.cumsum([0, *pc.list_value_length(cells).fill_null(0).to_numpy()], dtype=np.int32)
+            return pa.ListArray.from_arrays(offsets, self._plain(cells.flatten(), notes))
+        if pa.types.is_nested(cells.type) or not ("string" in str(cells.type) or "binary" in str(cells.type)):
+            return cells
+        raw = cells.cast(pa.binary())
+        undecodable = count_undecodable(all_bytes(raw))
+        if self._encoding and (undecodable or "binary" in str(cells.type)):  # Parquet's strings are UTF-8 by definition
+            try:
+                raw = pa.array([cell and cell.decode(self._encoding) for cell in raw.to_pylist()], pa.string())
+            except UnicodeError as error:
+                raise InputError(f"{self._path} is not {self._encoding} text: {error}; correct data.encoding") from None
+        else:
+            notes[TAKEN_FOR_LATIN_1] += undecodable
+        text = pc.ascii_trim_whitespace(decode_column(raw))
         return pc.if_else(pc.equal(text, ""), None, text)
-    return cells

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from recplug.data.files.contents import READ_ERRORS
 from recplug.data.files.parquet import ParquetFile
 from recplug.data.files.table import END, Rows, TableFile, Wanted
 from recplug.data.files.text import TextFile
@@ -45,6 +44,6 @@ class Reader(ExitStack):
             file = self.enter_context(open(os.open(path, os.O_RDONLY), "rb"))  # noqa: SIM115
             kind = ParquetFile if file.read(4) == b"PAR1" else TextFile
             return kind(path, file, self._wanted)
-        except (*READ_ERRORS, pa.ArrowException) as error:
+        except (OSError, UnicodeError, pa.ArrowException) as error:
             cause = getattr(error, "strerror", None) or f"the file is damaged or cut short: {error}"
             raise InputError(f"cannot read {path}: {cause}") from None

@@ -23,6 +23,7 @@ class Wanted:
     headless: tuple[str, ...] | None = None  # all the columns of a file that has no header
     separator: str | None = None
     decimal: Literal[".", ","] | None = None
+    encoding: str | None = None
 
 
 @dataclass(frozen=True)

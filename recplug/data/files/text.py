@@ -1,5 +1,6 @@
 """A table in delimited text. A position is a byte of the unpacked text."""
 
+import re
 from collections import Counter
 from io import BufferedReader
 from itertools import islice
@@ -9,27 +10,35 @@ import numpy as np
 import pyarrow as pa
 
 from recplug.data.files import records
-from recplug.data.files.cells import decode_column
-from recplug.data.files.contents import READ_ERRORS, Contents
-from recplug.data.files.layout import EMPTY_LINES, LINE_END, TOO_LONG, Layout, find_layout
+from recplug.data.files.cells import TAKEN_FOR_LATIN_1, decode_column
+from recplug.data.files.contents import Contents
+from recplug.data.files.layout import EMPTY_LINES, LINE_END, TOO_LONG, find_layout
 from recplug.data.files.table import Outline, Rows, Wanted
 from recplug.errors import InputError
+from recplug.utils.text import count_undecodable
 
 _BLOCK_BYTES = 1 << 21
 _BLOCK_ROWS = 1 << 13
 _PART_BYTES = 1 << 25
 _HEAD_BYTES = 1 << 16
 _GUESSES = 100
+_BINARY = re.compile(rb"PK\x03\x04|[^\r\n\0]*\0")  # zip and xlsx, or a NUL in the first line
 
 
 class TextFile:
     def __init__(self, path: Path, file: BufferedReader, wanted: Wanted) -> None:
-        self._path = path
-        self._contents = Contents(file)
-        nothing = Layout(b",", 1, dict.fromkeys(wanted.names, 0), b"", 0, 1, "plain", Counter())
+        self._path, self._encoding = path, wanted.encoding
+        self._contents = Contents(file, wanted.encoding)
+        notes = self._compare_encodings(wanted.encoding) if wanted.encoding else Counter()
         head = self._lines(0, 1)
-        self._layout = find_layout(path, head, wanted) or nothing
-        self.outline = Outline(self._layout.start, self._layout.first_line, self._layout.notes)
+        if _BINARY.match(head):
+            raise InputError(f"{path} is not text or Parquet; save it as CSV, which may be packed by gzip, bzip2 or xz")
+        try:
+            self._layout = find_layout(path, head, wanted)
+        except InputError as error:
+            raise InputError(f"{error}{self._encoding_hint(head)}") from None
+        notes += self._layout.notes + self._check_utf8(head[: self._layout.start], 1)
+        self.outline = Outline(self._layout.start, self._layout.first_line, notes)
         # A rank parses whole blocks, so one of short rows should not hold many times its share of a window.
         line_bytes = len(head) // (len(LINE_END.findall(head)) + 1) + 1
         self._block_bytes = min(_BLOCK_BYTES, _BLOCK_ROWS * line_bytes)
@@ -55,17 +64,21 @@ class TextFile:
                 break
             size *= 2
         if found.status not in (records.DONE, records.NEEDS_MORE):
-            raise InputError(f"{self._path}, line {line + found.line_count}: {self._cause(found, data)}")
-        notes = Counter({EMPTY_LINES: found.empty, "repeated headers skipped": found.headers})
+            row = LINE_END.split(data[found.end :], 1)[0]
+            cause = self._cause(found, row) + ("" if row.isascii() else self._encoding_hint(row))
+            raise InputError(f"{self._path}, line {line + found.line_count}: {cause}")
+        plain = data.isascii()
+        notes = Counter() if plain else self._check_utf8(data[: found.end], line)
+        notes.update({EMPTY_LINES: found.empty, "repeated headers skipped": found.headers})
         notes["rows with a line break inside quotes"] = found.multiline
-        cells = self._columns(data, found.bounds)
+        cells = self._columns(data, found.bounds, plain)
         end, next_line = start + found.end, line + found.line_count
         return Rows(self._path, cells, line + found.lines, end, next_line, "line", self._layout.decimal, +notes)
 
     def _cut(self, data: bytes, stop: int, final: bool) -> records.Records:
         return records.cut_records(data, self._layout.separator, self._layout.width, self._layout.header, stop, final)
 
-    def _cause(self, found: records.Records, data: bytes) -> str:
+    def _cause(self, found: records.Records, row: bytes) -> str:
         layout = self._layout
         if found.status == records.WRONG_WIDTH:
             cause = f"{found.fields} fields, expected {layout.width}"
@@ -73,7 +86,7 @@ class TextFile:
             cause = f"field {found.fields + 1} has no closing quote"
         else:
             cause = f"{TOO_LONG}, or it has no closing quote"
-        if b'\\"' in LINE_END.split(data[found.end :], 1)[0]:
+        if b'\\"' in row:
             return f'{cause}; a quote inside quotes has to be doubled, and not written as \\"'
         if found.status == records.WRONG_WIDTH and found.fields > layout.width:
             if not layout.header:
@@ -82,11 +95,10 @@ class TextFile:
                 return f"{cause}; if each row has one more than the header, give that column a name"
         return cause
 
-    def _columns(self, data: bytes, bounds: np.ndarray) -> dict[str, pa.Array]:
-        places = np.unique(list(self._layout.places.values()))  # a file with no layout has all at 0
+    def _columns(self, data: bytes, bounds: np.ndarray, plain: bool) -> dict[str, pa.Array]:
+        places = np.unique(list(self._layout.places.values()))  # an empty file has all at 0
         text, offsets = records.gather_columns(data, bounds, places)
         filled = np.packbits(offsets[:, 1:] > offsets[:, :-1], axis=1, bitorder="little")
-        plain = data.isascii()
         kind, buffer, columns = pa.string() if plain else pa.binary(), pa.py_buffer(text), {}
         for index, place in enumerate(places.tolist()):
             buffers = [pa.py_buffer(filled[index]), pa.py_buffer(offsets[index]), buffer]
@@ -109,5 +121,34 @@ class TextFile:
     def _bytes(self, start: int, size: int, line: int) -> bytes:
         try:
             return self._contents.read(start, size)
-        except READ_ERRORS as error:
-            raise InputError(f"{self._path}, after line {line}: the file is damaged or cut short: {error}") from None
+        except (OSError, UnicodeError) as error:
+            cause = f"the file is damaged or cut short: {error}"
+            hint = self._encoding_hint(b"") if isinstance(error, UnicodeError) else ""
+            raise InputError(f"{self._path}, after line {line}: {cause}{hint}") from None
+
+    def _compare_encodings(self, given: str) -> Counter[str]:
+        """Refuses a file whose first bytes contradict data.encoding, and notes one that may as well be UTF-8."""
+        detected, lines = self._contents.detected, self._contents.sample.rpartition(b"\n")[0]
+        if detected != "utf-8" and detected.split("-")[:2] != given.split("-")[:2]:
+            raise InputError(f"{self._path} starts as {detected} does, but data.encoding is {given}; correct the key")
+        is_utf8 = not (given.startswith("utf") or lines.isascii() or count_undecodable(lines))
+        return Counter({f"files that look like UTF-8, read as data.encoding {given}": int(is_utf8)})
+
+    def _check_utf8(self, text: bytes, line: int) -> Counter[str]:
+        """Bytes that are not UTF-8 are an error under data.encoding, and else a note. `text` starts at `line`."""
+        try:
+            text.decode()
+        except UnicodeDecodeError as error:
+            if self._encoding:
+                where = f"{self._path}, line {line + len(LINE_END.findall(text, 0, error.start))}"
+                raise InputError(f"{where} is not {self._encoding} text; correct data.encoding") from None
+            return Counter({TAKEN_FOR_LATIN_1: count_undecodable(text)})
+        return Counter()
+
+    def _encoding_hint(self, text: bytes) -> str:
+        """The end of an error about `text` that a wrong encoding may have caused."""
+        if self._encoding:
+            return f"; or correct data.encoding, if the file is not {self._encoding}"
+        if self._contents.detected.endswith(("-le", "-be")):  # no byte-order mark, and binary files have zeros too
+            return f"; the file was taken for {self._contents.detected}, but perhaps it is not text or Parquet"
+        return "; the file is not UTF-8, so set data.encoding unless it is Latin-1" if count_undecodable(text) else ""
