@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from recplug.data.samples import Samples
-from recplug.data.tally import Tally
+from recplug.data.samples import Samples, Tally
 
 
 class Deal(NamedTuple):

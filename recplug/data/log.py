@@ -1,17 +1,28 @@
-"""A log in any number of files, which may be far larger than memory."""
+"""A log in any number of files, which may be far larger than memory. Each epoch reads it a window at a time.
 
+A window is cut into as many lanes of consecutive rows as a step has samples, and each step takes one row from each
+lane, in a random order. A rank's share of every step then comes from the same run of lanes, so it reads only those
+rows and sends none, and yet a step's samples do not depend on the number of ranks.
+"""
+
+import zlib
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 
 from recplug.data.config import Data
-from recplug.data.dataset import InMemory
+from recplug.data.dataset import Dataset, Deal, InMemory
 from recplug.data.files.paths import find_files
 from recplug.data.files.reader import Reader
 from recplug.data.mapping import Mapping
-from recplug.data.samples import Samples, concatenate
+from recplug.data.samples import Samples, Tally, concatenate
 from recplug.errors import InputError
+
+BLOCK = np.dtype([(name, np.int64) for name in ("file", "start", "end", "rows", "fingerprint")])
 
 
 class Log:
@@ -48,3 +59,86 @@ class Log:
         with self.reader() as reader:
             for file in range(len(self.paths)):
                 yield from map(self.mapping.samples, reader.blocks(file))
+
+
+def fingerprint(samples: Samples) -> int:
+    crc = 0
+    for array in samples.arrays():
+        crc = zlib.crc32(array.data, crc)
+    return crc
+
+
+class Streamed(Dataset):
+    def __init__(self, log: Log, blocks: np.ndarray, tally: Tally, notes: tuple[str, ...]) -> None:
+        self.table_rows, self.description, self.notes = log.table_rows, log.describe(tally.count), notes
+        self._log, self._blocks, self._tally = log, blocks, tally
+        self._ends = np.cumsum(blocks["rows"])
+        # One reader, on one thread, serves every pass: evaluation goes on in a packed file where training left off.
+        self._reader, self._thread = log.reader(), ThreadPoolExecutor(1, "recplug-reader")
+        self._block = lru_cache(1)(self._read_block)  # a window mostly starts in the last block of the one before
+
+    @property
+    def tally(self) -> Tally:
+        return self._tally
+
+    @property
+    def no_samples(self) -> Samples:
+        return self._log.no_samples
+
+    def shares(self, deal: Deal) -> Iterator[Samples]:
+        steps = max(1, self._log.config.shuffle_rows // deal.batch_size)
+        first_window, skipped = divmod(deal.first_step, steps)
+        windows = range(first_window, -(-len(deal.rows) // (steps * deal.batch_size)))
+        pending = self._thread.submit(self._window, deal, steps, first_window) if windows else None
+        for window in windows:
+            assert pending is not None
+            samples, sizes = pending.result()
+            if window + 1 in windows:  # read while this one trains
+                pending = self._thread.submit(self._window, deal, steps, window + 1)
+            spans = list(pairwise(np.cumsum([0, *sizes])))[skipped:]
+            yield from (samples.take(slice(*span)) for span in spans if span[0] < span[1])
+            skipped = 0
+
+    def in_memory(self) -> InMemory:
+        samples = self._thread.submit(self._read, 0, self._tally.count).result()
+        return InMemory(samples, self.table_rows, self.description, self.notes)
+
+    def _window(self, deal: Deal, steps: int, window: int) -> tuple[Samples, list[int]]:
+        """This rank's samples of a window, in the order of its steps, and how many each step takes."""
+        size = steps * deal.batch_size
+        rows = deal.rows[window * size : (window + 1) * size]
+        whole_steps, rest = divmod(len(rows), deal.batch_size)
+        lengths = whole_steps + (np.arange(deal.batch_size) < rest)
+        starts = np.cumsum(lengths) - lengths
+        own = np.array_split(np.arange(deal.batch_size), deal.world_size)[deal.rank]
+        if not lengths[own].sum():
+            return self.no_samples, []
+        turns = np.tile(np.arange(lengths[0], dtype=np.int32), (deal.batch_size, 1))
+        if generator := deal.generator(window):
+            for lanes in (turns[:rest], turns[rest:, :whole_steps]):
+                generator.permuted(lanes, axis=1, out=lanes)
+        first = starts[own[0]]
+        order = (starts[own] - first)[:, None] + turns[own]
+        samples = self._read(rows.start + first, rows.start + first + lengths[own].sum())
+        taken = np.arange(lengths[0])[:, None] < lengths[own]
+        return samples.take(order.T[taken]), taken.sum(axis=1).tolist()
+
+    def _read(self, start: int, stop: int) -> Samples:
+        parts = []
+        for index in range(np.searchsorted(self._ends, start, "right"), np.searchsorted(self._ends, stop) + 1):
+            samples = self._block(*self._blocks[index].tolist())
+            first = self._ends[index] - len(samples)
+            if first < start or self._ends[index] > stop:
+                samples = samples.take(slice(max(start - first, 0), stop - first))
+            parts.append(samples)
+        return concatenate(parts)
+
+    def _read_block(self, file: int, start: int, end: int, rows: int, expected: int) -> Samples:
+        table = self._reader.file(file)
+        try:
+            samples = self._log.mapping.samples(table.read(start, end, 0))
+            if (len(samples), fingerprint(samples)) == (rows, expected):
+                return samples
+        except InputError:  # every row was good when the job began
+            pass
+        raise InputError(f"{self._log.paths[file]} has changed since the job checked it, or it differs between nodes")

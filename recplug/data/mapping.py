@@ -7,8 +7,7 @@ import numpy as np
 from recplug.data.bags import bags_of_ids
 from recplug.data.config import BagColumn, Data, DenseColumn, IdColumn
 from recplug.data.files.table import Rows, Wanted
-from recplug.data.hashing import hash_ids
-from recplug.data.ids import single_ids
+from recplug.data.ids import hash_ids, single_ids
 from recplug.data.samples import Samples, SparseColumn
 
 _FLOAT32_MAX = np.finfo(np.float32).max

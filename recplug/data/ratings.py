@@ -11,8 +11,7 @@ import pyarrow as pa
 from recplug.data.config import Data
 from recplug.data.dataset import InMemory
 from recplug.data.files.cells import to_mask
-from recplug.data.files.notes import Notes
-from recplug.data.files.reader import Reader
+from recplug.data.files.reader import Notes, Reader
 from recplug.data.files.table import Rows, Wanted
 from recplug.data.ids import single_ids
 from recplug.data.samples import Samples, SparseColumn

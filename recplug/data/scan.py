@@ -13,12 +13,10 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from recplug.data.files.notes import Notes
-from recplug.data.files.reader import Reader
+from recplug.data.files.reader import Notes, Reader
 from recplug.data.files.table import END, Outline
-from recplug.data.log import Log
-from recplug.data.streamed import BLOCK, Streamed, fingerprint
-from recplug.data.tally import Tally
+from recplug.data.log import BLOCK, Log, Streamed, fingerprint
+from recplug.data.samples import Tally
 from recplug.errors import InputError
 
 _COPIES = "files that repeat an earlier file's samples, read again"

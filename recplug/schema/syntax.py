@@ -4,6 +4,8 @@ It builds them from the parser's events. PyYAML's own loader keeps the last of t
 without bound, and turns `010`, `1:30`, `no` and `2024-01-01` into 8, 90, False and a date.
 """
 
+import logging
+import os
 import re
 from collections.abc import Callable
 from typing import Any
@@ -12,14 +14,38 @@ import yaml
 
 from recplug.errors import ConfigError, clip, quote
 from recplug.schema.blocks import Block
-from recplug.schema.limits import MAX_DEPTH, passed_limit
+from recplug.schema.limits import MAX_BYTES, MAX_DEPTH, passed_limit
 from recplug.schema.yaml_hints import NO_SPACE, slip_in_lines, slip_in_word
+from recplug.shipped import advice_on_missing, find_config
+from recplug.utils.text import count_undecodable, decode, detect_encoding
 
 _Parser = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _WORDS = {"true": True, "false": False} | dict.fromkeys(("", "~", "null", "Null", "NULL"))
 _TAGS = {None, "!", *(f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "null", "seq", "map"))}
 _NUMBER = re.compile(r"-?[0-9]{1,30}(\.[0-9]+)?")
 _LINE_END = re.compile("\r\n|[\n\r\x85\u2028\u2029]")
+
+
+def read_yaml(source: str | os.PathLike[str]) -> Any:
+    """The content of a YAML or JSON file, or of a shipped config; an empty file is an empty block."""
+    path = find_config(source)
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MAX_BYTES + 1)
+    except (OSError, ValueError) as error:  # the second for a name that no file can have
+        problem = getattr(error, "strerror", error)
+        if isinstance(error, FileNotFoundError | IsADirectoryError):
+            problem = f"{problem}; {advice_on_missing(path)}"
+        raise ConfigError(f"cannot read config {clip(os.fspath(source))}: {problem}") from None
+    if len(raw) > MAX_BYTES:
+        raise ConfigError(f"{source} passes the {MAX_BYTES // 10**6} MB that a config may have; is it a data file?")
+    encoding = detect_encoding(raw)
+    text = decode(raw, encoding)
+    if count_undecodable(raw, encoding):
+        logging.getLogger("recplug").warning("%s is not UTF-8, so it is read as Latin-1 (cp1252)", source)
+        text = re.sub("[\x80-\x9f]", "\ufffd", text)  # YAML would refuse the gaps of cp1252, even in a comment
+    content = parse_yaml(text, lambda line: f"{source}, line {line}")
+    return {} if content is None else content
 
 
 def parse_yaml(text: str, place_of: Callable[[int], str]) -> Any:

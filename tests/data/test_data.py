@@ -6,7 +6,7 @@ import pyarrow as pa
 import pytest
 
 from recplug import ConfigError, InputError
-from recplug.data.hashing import hash_ids
+from recplug.data.ids import hash_ids
 from recplug.data.samples import SparseColumn
 from tests.data.files import (
     CRITEO_HEADER,

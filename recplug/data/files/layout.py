@@ -8,10 +8,9 @@ from itertools import islice, pairwise, zip_longest
 from pathlib import Path
 
 from recplug.data.files.cells import decode_cell
-from recplug.data.files.names import find_columns, loosely
 from recplug.data.files.numbers import Decimal, decimal_mark, is_flag, is_number
 from recplug.data.files.records import MAX_COLUMNS, MAX_LINE_BYTES, cut_one
-from recplug.data.files.table import Wanted
+from recplug.data.files.table import Wanted, find_columns, loosely
 from recplug.errors import InputError
 
 LINE_END = re.compile(rb"\r\n|\r|\n")

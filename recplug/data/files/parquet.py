@@ -11,8 +11,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet
 
 from recplug.data.files.cells import TAKEN_FOR_LATIN_1, all_bytes, decode_column
-from recplug.data.files.names import find_columns
-from recplug.data.files.table import Outline, Rows, Wanted
+from recplug.data.files.table import Outline, Rows, Wanted, find_columns
 from recplug.errors import InputError
 from recplug.utils.text import count_undecodable
 

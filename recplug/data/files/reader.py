@@ -2,7 +2,8 @@
 
 import os
 import stat
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -47,3 +48,21 @@ class Reader(ExitStack):
         except (OSError, UnicodeError, pa.ArrowException) as error:
             cause = getattr(error, "strerror", None) or f"the file is damaged or cut short: {error}"
             raise InputError(f"cannot read {path}: {cause}") from None
+
+
+class Notes:
+    """One line for each kind of event, however many files have it."""
+
+    def __init__(self) -> None:
+        self._counts: defaultdict[str, Counter[Path]] = defaultdict(Counter)
+
+    def add(self, path: Path, counts: Mapping[str, int]) -> None:
+        for what, count in counts.items():
+            if count:
+                self._counts[what][path] += count
+
+    def lines(self) -> tuple[str, ...]:
+        return tuple(
+            f"{next(iter(files))}{f' and {len(files) - 1:,} more' if len(files) > 1 else ''}: {what}: {files.total():,}"
+            for what, files in self._counts.items()
+        )

@@ -1,6 +1,8 @@
 """What the readers of every format take and give."""
 
+import unicodedata
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, Protocol
@@ -9,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from recplug.data.files.numbers import AMBIGUOUS, Decimal, parse_column, to_floats
-from recplug.errors import InputError
+from recplug.errors import InputError, did_you_mean
 
 END = 2**62  # a position past the end of any file
 
@@ -97,3 +99,27 @@ class TableFile(Protocol):
 def shown(cell: object) -> str:
     text = str(cell)
     return repr(text if len(text) <= 40 else f"{text[:40]}...")
+
+
+def loosely(name: str) -> str:
+    """Alike for `User ID`, `user_id` and `userId`."""
+    return "".join(filter(str.isalnum, unicodedata.normalize("NFKC", name).casefold())) or name
+
+
+def find_columns(wanted: Sequence[str], names: Sequence[str], where: str) -> dict[str, int]:
+    """The place of each wanted column. `where` says whose the names are, as the subject of an error."""
+    loose = [loosely(name) for name in names]
+    columns: dict[int, str] = {}
+    for column in wanted:
+        key = loosely(column)
+        found = [place for place, name in enumerate(loose) if name == key]
+        found = [place for place in found if names[place] == column] or found
+        if not found:
+            unused = [name[:40] for name in names if name and name not in wanted]
+            hint = f"; {did_you_mean(column, unused)}" if unused else ""
+            raise InputError(f"{where} has no column named {column!r}{hint}")
+        if len(found) > 1:
+            raise InputError(f"{where} has {len(found)} columns named {column!r}; rename all but one")
+        if (other := columns.setdefault(found[0], column)) != column:
+            raise InputError(f"{where} has one column for both {other!r} and {column!r}; spell them alike")
+    return {column: place for place, column in columns.items()}
