@@ -34,15 +34,8 @@ class Dataset(ABC):
     table_rows: dict[str, int]
     description: str
     notes: tuple[str, ...]  # whatever the reader skipped or filled in
-
-    @property
-    @abstractmethod
-    def tally(self) -> Tally: ...
-
-    @property
-    @abstractmethod
-    def no_samples(self) -> Samples:
-        """Every column, at length 0."""
+    tally: Tally
+    no_samples: Samples  # every column, at length 0
 
     @abstractmethod
     def shares(self, deal: Deal) -> Iterator[Samples]:
@@ -58,7 +51,7 @@ class Dataset(ABC):
         return range(boundary), range(boundary, count)
 
 
-@dataclass(frozen=True)
+@dataclass
 class InMemory(Dataset):
     """Every rank holds all the samples, and an epoch shuffles them all."""
 
@@ -69,9 +62,9 @@ class InMemory(Dataset):
 
     @cached_property
     def tally(self) -> Tally:
-        return Tally().with_samples(self.samples)
+        return Tally.of(self.samples)
 
-    @property
+    @cached_property
     def no_samples(self) -> Samples:
         return self.samples.take(np.arange(0))
 

@@ -71,19 +71,11 @@ def fingerprint(samples: Samples) -> int:
 class Streamed(Dataset):
     def __init__(self, log: Log, blocks: np.ndarray, tally: Tally, notes: tuple[str, ...]) -> None:
         self.table_rows, self.description, self.notes = log.table_rows, log.describe(tally.count), notes
-        self._log, self._blocks, self._tally = log, blocks, tally
+        self._log, self._blocks, self.tally, self.no_samples = log, blocks, tally, log.no_samples
         self._ends = np.cumsum(blocks["rows"])
         # One reader, on one thread, serves every pass: evaluation goes on in a packed file where training left off.
         self._reader, self._thread = log.reader(), ThreadPoolExecutor(1, "recplug-reader")
         self._block = lru_cache(1)(self._read_block)  # a window mostly starts in the last block of the one before
-
-    @property
-    def tally(self) -> Tally:
-        return self._tally
-
-    @property
-    def no_samples(self) -> Samples:
-        return self._log.no_samples
 
     def shares(self, deal: Deal) -> Iterator[Samples]:
         steps = max(1, self._log.config.shuffle_rows // deal.batch_size)
@@ -100,7 +92,7 @@ class Streamed(Dataset):
             skipped = 0
 
     def in_memory(self) -> InMemory:
-        samples = self._thread.submit(self._read, 0, self._tally.count).result()
+        samples = self._thread.submit(self._read, 0, self.tally.count).result()
         return InMemory(samples, self.table_rows, self.description, self.notes)
 
     def _window(self, deal: Deal, steps: int, window: int) -> tuple[Samples, list[int]]:

@@ -85,7 +85,7 @@ def _find(folder: Path, stem: str) -> Path:
 
 def _read(path: Path, wanted: Wanted, notes: Notes) -> Iterator[Rows]:
     with Reader([path], wanted) as reader:
-        notes.add(path, reader.file(0).outline.notes)
+        notes.add(path, reader.file(0).notes)
         count = 0
         for rows in reader.blocks(0):
             notes.add(path, rows.notes)

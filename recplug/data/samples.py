@@ -80,28 +80,20 @@ class Tally:
     columns: tuple[tuple[int, int], ...] = ()  # the CRC-32 and the bytes of each
     labels: tuple[tuple[int, ...], ...] = ((), ())  # the first and last sample with weight of label 0, and of label 1
 
-    def with_samples(self, samples: Samples, every_column: bool = False) -> "Tally":
-        """The presets' checksums, which runs' folders hold, cover only the labels and ids."""
+    @classmethod
+    def of(cls, samples: Samples, every_column: bool = False) -> "Tally":
+        """By default the checksum covers only labels and ids, as it does in the folders of the presets' runs."""
         arrays = samples.arrays() if every_column else samples.labels_and_ids()
-        before = self.columns or [(0, 0)] * len(arrays)
-        columns = tuple(
-            (zlib.crc32(np.ascontiguousarray(array).data, crc), size + array.nbytes)
-            for array, (crc, size) in zip(arrays, before, strict=True)
-        )
+        columns = tuple((zlib.crc32(np.ascontiguousarray(array).data), array.nbytes) for array in arrays)
         counted = True if samples.weights is None else samples.weights > 0
-        rows = tuple(_ends(np.flatnonzero((samples.labels == label) & counted)) for label in (0, 1))
-        return self._followed_by(len(samples), columns, rows)
+        labels = tuple(_ends(np.flatnonzero((samples.labels == label) & counted)) for label in (0, 1))
+        return cls(len(samples), columns, labels)
 
     def __add__(self, later: "Tally") -> "Tally":
-        pairs = zip_longest(self.columns, later.columns, fillvalue=(0, 0))
-        return self._followed_by(later.count, tuple(_joined(*pair) for pair in pairs), later.labels)
-
-    def _followed_by(
-        self, count: int, columns: tuple[tuple[int, int], ...], labels: tuple[tuple[int, ...], ...]
-    ) -> "Tally":
-        pairs = zip(self.labels, labels, strict=True)
-        rows = tuple(_ends([*own, *(self.count + row for row in later)]) for own, later in pairs)
-        return Tally(self.count + count, columns, rows)
+        columns = tuple(_joined(*pair) for pair in zip_longest(self.columns, later.columns, fillvalue=(0, 0)))
+        pairs = zip(self.labels, later.labels, strict=True)
+        labels = tuple(_ends([*own, *(self.count + row for row in rows)]) for own, rows in pairs)
+        return Tally(self.count + later.count, columns, labels)
 
     @property
     def checksum(self) -> str:

@@ -7,14 +7,14 @@ since a line may begin inside quotes. The part before tells whether it was right
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from recplug.data.files.reader import Notes, Reader
-from recplug.data.files.table import END, Outline
+from recplug.data.files.table import END
 from recplug.data.log import BLOCK, Log, Streamed, fingerprint
 from recplug.data.samples import Tally
 from recplug.errors import InputError
@@ -38,8 +38,7 @@ class _Part(NamedTuple):
     line: int | None  # None: `start` is only near a row
 
 
-@dataclass(frozen=True)
-class _Found:
+class _Found(NamedTuple):
     start: int
     end: int
     line_count: int
@@ -55,11 +54,8 @@ def scan(log: Log, team: Team, progress: Callable[[float], None] = lambda share:
     for path, note in log.skipped.items():
         notes.add(path, {note: 1})
     with log.reader() as reader:
+        read = partial(_read, log, reader)
         parts = list(_parts(log, reader, team, notes))
-
-        def read(part: _Part) -> _Found:
-            return _read(log, reader, part)
-
         position = line = 0
         for index, (part, found) in enumerate(zip(parts, _shared(read, parts, team), strict=True)):
             if part.line is not None:
@@ -84,16 +80,17 @@ def scan(log: Log, team: Team, progress: Callable[[float], None] = lambda share:
 
 
 def _parts(log: Log, reader: Reader, team: Team, notes: Notes) -> Iterator[_Part]:
-    def look(file: int) -> tuple[Outline, range]:
-        return reader.file(file).outline, reader.file(file).cuts()
+    def look(file: int) -> tuple[Counter[str], int, range]:
+        opened = reader.file(file)
+        return opened.notes, opened.first_line, opened.cuts()
 
     for file, found in enumerate(_shared(look, range(len(log.paths)), team)):
         if isinstance(found, InputError):
             raise found
-        outline, cuts = found
-        notes.add(log.paths[file], outline.notes)
+        counts, first_line, cuts = found
+        notes.add(log.paths[file], counts)
         for index, (start, stop) in enumerate(pairwise([*cuts, END])):
-            yield _Part(file, start, stop, None if index else outline.first_line)
+            yield _Part(file, start, stop, None if index else first_line)
 
 
 def _read(log: Log, reader: Reader, part: _Part) -> _Found:
@@ -104,7 +101,7 @@ def _read(log: Log, reader: Reader, part: _Part) -> _Found:
         if len(rows):
             samples = log.mapping.samples(rows)
             blocks.append((part.file, start, rows.end, len(rows), fingerprint(samples)))
-            tally = tally.with_samples(samples, every_column=log.config.source == "files")
+            tally += Tally.of(samples, every_column=log.config.source == "files")
         notes += rows.notes
         start, line = rows.end, rows.next_line
     return _Found(first, start, line - first_line, np.array(blocks, BLOCK), tally, notes)

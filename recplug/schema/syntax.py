@@ -23,7 +23,6 @@ _Parser = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _WORDS = {"true": True, "false": False} | dict.fromkeys(("", "~", "null", "Null", "NULL"))
 _TAGS = {None, "!", *(f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "null", "seq", "map"))}
 _NUMBER = re.compile(r"-?[0-9]{1,30}(\.[0-9]+)?")
-_LINE_END = re.compile("\r\n|[\n\r\x85\u2028\u2029]")
 
 
 def read_yaml(source: str | os.PathLike[str]) -> Any:
@@ -51,7 +50,7 @@ def read_yaml(source: str | os.PathLike[str]) -> Any:
 def parse_yaml(text: str, place_of: Callable[[int], str]) -> Any:
     """`place_of` names a line, counted from 1. A key is always a string, exactly as written."""
     if control := yaml.reader.Reader.NON_PRINTABLE.search(text):
-        line = len(_LINE_END.findall(text, 0, control.start())) + 1
+        line = len(text[: control.end()].splitlines())
         raise ConfigError(f"{place_of(line)}: not valid YAML: {control[0]!r} is no text; save the config as UTF-8")
     try:
         return _Builder(text, place_of).only_document()
@@ -59,9 +58,8 @@ def parse_yaml(text: str, place_of: Callable[[int], str]) -> Any:
         marks = [mark.line for mark in (error.problem_mark, error.context_mark) if mark]
         if "nesting depth" in str(error.problem):  # libyaml reads ahead, and may meet a limit of its own first
             raise ConfigError(f"{place_of(marks[0] + 1)}: {passed_limit(depth=MAX_DEPTH + 1)}") from None
-        lines = _LINE_END.split(text)
         # A slip often derails the parser on the next line only.
-        line, slip = slip_in_lines(lines, [marks[0], marks[0] - 1, *marks[1:], 0]) or (marks[0], None)
+        line, slip = slip_in_lines(text.splitlines(), [marks[0], marks[0] - 1, *marks[1:], 0]) or (marks[0], None)
         context = f", {error.context} from line {marks[-1] + 1}" if marks[-1] != marks[0] else ""
         problem = slip or clip(f"{error.problem}{context}; check the indentation, brackets and quotes")
         raise ConfigError(f"{place_of(line + 1)}: not valid YAML: {problem}") from None

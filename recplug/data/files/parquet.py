@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet
 
 from recplug.data.files.cells import TAKEN_FOR_LATIN_1, all_bytes, decode_column
-from recplug.data.files.table import Outline, Rows, Wanted, find_columns
+from recplug.data.files.table import Rows, Wanted, find_columns
 from recplug.errors import InputError
 from recplug.utils.text import count_undecodable
 
@@ -30,7 +30,7 @@ class ParquetFile:
         names = schema.names
         self._names = {name: names[place] for name, place in find_columns(wanted.names, names, str(path)).items()}
         self._groups = np.cumsum([0, *(footer.row_group(group).num_rows for group in range(footer.num_row_groups))])
-        self.outline = Outline(0, 1, Counter())
+        self.start, self.first_line, self.notes = 0, 1, Counter[str]()
         self._no_rows = pa.record_batch({name: pa.nulls(0, schema.field(name).type) for name in self._names.values()})
         self._held, self._held_from, self._group = self._no_rows, 0, -1
         self._batches: Iterator[pa.RecordBatch] = iter(())

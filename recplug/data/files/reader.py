@@ -32,7 +32,7 @@ class Reader(ExitStack):
         """The rows of a file that start in a range, or else all of them."""
         file = self.file(index)
         if start is None:
-            start, line = file.outline.start, file.outline.first_line
+            start, line = file.start, file.first_line
         while start < stop and (rows := file.read(start, stop, line)).end > start:
             yield rows
             start, line = rows.end, rows.next_line

@@ -72,19 +72,12 @@ class Rows:
         return values
 
 
-@dataclass(frozen=True)
-class Outline:
-    """What a look at a file's head or footer tells."""
-
-    start: int  # the position and line of the first row
-    first_line: int
-    notes: Counter[str]
-
-
 class TableFile(Protocol):
     """A position is whatever the format seeks by. Reading forward is cheap, and reading backward may not be."""
 
-    outline: Outline
+    start: int  # the position of the first row
+    first_line: int
+    notes: Counter[str]  # what was skipped or guessed above the first row
 
     def cuts(self) -> range:
         """The position of the first row, then rough positions that part the file into equal work."""

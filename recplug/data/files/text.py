@@ -13,7 +13,7 @@ from recplug.data.files import records
 from recplug.data.files.cells import TAKEN_FOR_LATIN_1, decode_column
 from recplug.data.files.contents import Contents
 from recplug.data.files.layout import EMPTY_LINES, LINE_END, TOO_LONG, find_layout
-from recplug.data.files.table import Outline, Rows, Wanted
+from recplug.data.files.table import Rows, Wanted
 from recplug.errors import InputError
 from recplug.utils.text import count_undecodable
 
@@ -37,15 +37,14 @@ class TextFile:
             self._layout = find_layout(path, head, wanted)
         except InputError as error:
             raise InputError(f"{error}{self._encoding_hint(head)}") from None
-        notes += self._layout.notes + self._check_utf8(head[: self._layout.start], 1)
-        self.outline = Outline(self._layout.start, self._layout.first_line, notes)
+        self.start, self.first_line = self._layout.start, self._layout.first_line
+        self.notes = notes + self._layout.notes + self._check_utf8(head[: self.start], 1)
         # A rank parses whole blocks, so one of short rows should not hold many times its share of a window.
         line_bytes = len(head) // (len(LINE_END.findall(head)) + 1) + 1
         self._block_bytes = min(_BLOCK_BYTES, _BLOCK_ROWS * line_bytes)
 
     def cuts(self) -> range:
-        start = self.outline.start
-        return range(start, max(self._contents.estimated_size(), start + 1), _PART_BYTES)
+        return range(self.start, max(self._contents.estimated_size(), self.start + 1), _PART_BYTES)
 
     def row_near(self, position: int) -> int:
         """A line may start inside quotes, so this is the first from which a few rows come out whole."""
