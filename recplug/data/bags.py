@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from recplug.data.files.cells import all_bytes, decode_column, to_mask
-from recplug.data.files.table import Rows
+from recplug.data.files.table import RowBlock
 from recplug.data.ids import as_ids
 
 MAX_BAG_IDS = 100_000
@@ -25,8 +25,8 @@ _JSON_ESCAPES = re.compile(
 _BETWEEN_ITEMS = "\0"
 
 
-def bags_of_ids(rows: Rows, column: str, separator: str | None, verbatim: bool) -> tuple[pa.Array, np.ndarray]:
-    """The ids end to end, and how many each row has. An empty item is no id."""
+def bags_of_ids(rows: RowBlock, column: str, separator: str | None, verbatim: bool) -> tuple[pa.Array, np.ndarray]:
+    """The values and lengths of the column's bags, as in a JaggedTensor. Empty items are dropped."""
     cells = rows.cells[column]
     if pa.types.is_list(cells.type):
         items, owners = cells.flatten(), pc.list_parent_indices(cells).to_numpy()
@@ -44,7 +44,7 @@ def bags_of_ids(rows: Rows, column: str, separator: str | None, verbatim: bool) 
     return items.filter(filled), lengths
 
 
-def _split(rows: Rows, column: str, separator: str | None, verbatim: bool) -> pa.Array:
+def _split(rows: RowBlock, column: str, separator: str | None, verbatim: bool) -> pa.Array:
     cells = rows.cells[column]
     if separator is None:
         expected = "a list; to read text, give the column's `separator` under data.multi_hot"
@@ -64,7 +64,7 @@ def _split(rows: Rows, column: str, separator: str | None, verbatim: bool) -> pa
     return pc.split_pattern(cells, separator)
 
 
-def _find_lists(rows: Rows, column: str, separator: str) -> np.ndarray:
+def _find_lists(rows: RowBlock, column: str, separator: str) -> np.ndarray:
     """Which cells to read as lists. One that looks like a list and cannot be read as one is refused."""
 
     def matching(pattern: str) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""What a job trains on: samples from oldest to newest, dealt out to the ranks a step at a time."""
+"""What a job trains on: samples from oldest to newest, of which each rank reads its own batches."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -12,14 +12,17 @@ from recplug.data.samples import Samples, Tally
 
 
 class Deal(NamedTuple):
-    """One pass over some rows. Which of them make a step does not depend on the number of ranks."""
+    """One rank's pass over a range of rows, with the arguments that a DistributedSampler would take.
+
+    The rows of a global batch do not depend on `world_size`, so a job can resume on another number of ranks.
+    """
 
     rows: range
-    batch_size: int
+    batch_size: int  # global: the samples of one step on all ranks
     rank: int = 0
     world_size: int = 1
     shuffle: tuple[int, int] | None = None  # a seed and an epoch
-    first_step: int = 0
+    first_step: int = 0  # earlier steps are skipped, as on a resume
 
     def generator(self, *keys: int) -> np.random.Generator | None:
         if self.shuffle is None:
@@ -29,7 +32,7 @@ class Deal(NamedTuple):
 
 
 class Dataset(ABC):
-    """Each sparse feature has a table of its name."""
+    """Checked samples. Each sparse feature has an embedding table of the same name."""
 
     table_rows: dict[str, int]
     description: str
@@ -39,7 +42,7 @@ class Dataset(ABC):
 
     @abstractmethod
     def shares(self, deal: Deal) -> Iterator[Samples]:
-        """A rank's share of each step. It ends early if a short last step leaves the rank no share."""
+        """This rank's samples for each step. There is one batch fewer if a short last step leaves the rank none."""
 
     @abstractmethod
     def in_memory(self) -> "InMemory": ...

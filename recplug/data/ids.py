@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from recplug.data.files.cells import all_bytes, to_mask
-from recplug.data.files.table import Rows, shown
+from recplug.data.files.table import RowBlock, shown
 from recplug.errors import InputError
 
 _ROUNDED = "has lost digits as a floating-point number; save the column as text or integers"
@@ -17,14 +17,16 @@ _MAY_BE_ROUNDED = f"{_ROUNDED}, or set data.verbatim"
 _DEFAULT_DIGITS = 6  # to which printf, awk and spreadsheets round a number with an exponent
 
 
-def single_ids(rows: Rows, column: str, verbatim: bool) -> pa.Array:
-    """An empty cell is null."""
+def single_ids(rows: RowBlock, column: str, verbatim: bool) -> pa.Array:
+    """The id of each row, as text. An empty cell is null."""
     if pa.types.is_list(rows.cells[column].type):
         raise InputError(f"{rows.path}: column {column!r} holds lists; move it to data.multi_hot")
     return as_ids(rows, column, rows.cells[column], verbatim, lambda index: index)
 
 
-def as_ids(rows: Rows, column: str, ids: pa.Array, verbatim: bool, row_of: Callable[[int], int]) -> pa.Array:
+def as_ids(rows: RowBlock, column: str, ids: pa.Array, verbatim: bool, row_of: Callable[[int], int]) -> pa.Array:
+    """Ids of any Arrow type as text. `row_of` maps an index of `ids` to its row, for errors."""
+
     def refuse(bad: pa.Array, cause: str) -> None:
         if (found := to_mask(bad)).any():
             index = int(np.argmax(found))
@@ -65,7 +67,7 @@ def _without_float_notation(ids: pa.Array, either_mark: bool, refuse: Callable[[
     stripped = pc.replace_substring_regex(ids, rf"^(-?\d+){zeros}$", r"\1")
     numbers = [int(each) for each in stripped.filter(long).to_pylist()]
     past_floats = [number for number in numbers if abs(number) >= 2**53]
-    if past_floats and all(map(_is_a_float, past_floats)):  # one that no float prints as shows that none was rounded
+    if past_floats and all(map(_is_a_float, past_floats)):  # else the column never was floating-point
         refuse(pc.and_(long, pc.equal(stripped, str(past_floats[0]))))
     return stripped
 

@@ -1,8 +1,8 @@
 """A log in any number of files, which may be far larger than memory. Each epoch reads it a window at a time.
 
-A window is cut into as many lanes of consecutive rows as a step has samples, and each step takes one row from each
-lane, in a random order. A rank's share of every step then comes from the same run of lanes, so it reads only those
-rows and sends none, and yet a step's samples do not depend on the number of ranks.
+A window is divided into `batch_size` lanes of consecutive rows, and each step takes one row from each lane, in a random
+order. Each rank owns a range of lanes, so it reads only consecutive rows and sends none, and yet a step's samples do
+not depend on the number of ranks.
 """
 
 import zlib
@@ -18,7 +18,7 @@ from recplug.data.config import Data
 from recplug.data.dataset import Dataset, Deal, InMemory
 from recplug.data.files.paths import find_files
 from recplug.data.files.reader import Reader
-from recplug.data.mapping import Mapping
+from recplug.data.mapping import ColumnMapping
 from recplug.data.samples import Samples, Tally, concatenate
 from recplug.errors import InputError
 
@@ -26,17 +26,17 @@ BLOCK = np.dtype([(name, np.int64) for name in ("file", "start", "end", "rows", 
 
 
 class Log:
-    """It holds no open file, so it can be sent to the ranks."""
+    """A log's files and columns, before `scan` has checked it. It holds no open file, so it can be pickled."""
 
     def __init__(self, path: Path, config: Data) -> None:
-        self.path, self.config, self.mapping = path, config, Mapping(config)
+        self.path, self.config, self.mapping = path, config, ColumnMapping(config)
         self.paths, self.skipped = find_files(path)
         self.table_rows = self.mapping.table_rows
         # Most mistakes show in the first rows, long before the whole log is checked.
         self.no_samples = self.head(1).no_samples
 
     def reader(self) -> Reader:
-        return Reader(self.paths, self.mapping.wanted)
+        return Reader(self.paths, self.mapping.options)
 
     def describe(self, count: int) -> str:
         kind = "Criteo rows" if self.config.source == "criteo" else "rows"
@@ -68,7 +68,9 @@ def fingerprint(samples: Samples) -> int:
     return crc
 
 
-class Streamed(Dataset):
+class StreamedLog(Dataset):
+    """A checked log. `blocks` lists where each block of rows lies, and its fingerprint, as records of type BLOCK."""
+
     def __init__(self, log: Log, blocks: np.ndarray, tally: Tally, notes: tuple[str, ...]) -> None:
         self.table_rows, self.description, self.notes = log.table_rows, log.describe(tally.count), notes
         self._log, self._blocks, self.tally, self.no_samples = log, blocks, tally, log.no_samples

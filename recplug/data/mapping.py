@@ -1,4 +1,4 @@
-"""Which columns of a table make a sample, and how."""
+"""Turns a file's columns into labels, weights, dense features and hashed ids, as the `data:` block says."""
 
 from itertools import cycle
 
@@ -6,14 +6,14 @@ import numpy as np
 
 from recplug.data.bags import bags_of_ids
 from recplug.data.config import BagColumn, Data, DenseColumn, IdColumn
-from recplug.data.files.table import Rows, Wanted
+from recplug.data.files.table import ReadOptions, RowBlock
 from recplug.data.ids import hash_ids, single_ids
 from recplug.data.samples import Samples, SparseColumn
 
 _FLOAT32_MAX = np.finfo(np.float32).max
 
 
-class Mapping:
+class ColumnMapping:
     def __init__(self, config: Data) -> None:
         self._config = config = _with_criteo_columns(config) if config.source == "criteo" else config
         assert config.label is not None
@@ -23,15 +23,17 @@ class Mapping:
         self.table_rows = {name: entry.rows or size for (name, entry), size in sizes}
         numeric = (self._label, *([config.weight] if config.weight else []), *config.dense, *self._twa.values())
         names = dict.fromkeys((*numeric, *(entry.column or name for name, entry in config.tables.items())))
-        self.wanted = Wanted(tuple(names), numeric, config.columns, config.separator, config.decimal, config.encoding)
+        self.options = ReadOptions(
+            tuple(names), numeric, config.columns, config.separator, config.decimal, config.encoding
+        )
 
-    def samples(self, rows: Rows) -> Samples:
-        """Adds to the notes of `rows`."""
+    def samples(self, rows: RowBlock) -> Samples:
+        """Raises an InputError for a bad cell, and counts what it fills in under `rows.notes`."""
         sparse = {name: self._bags(rows, name, entry) for name, entry in self._config.tables.items()}
         twa = {name: rows.numbers(column, missing=True) for name, column in self._twa.items()}
         return Samples(self._labels(rows), self._dense(rows), sparse, self._weights(rows), twa)
 
-    def _labels(self, rows: Rows) -> np.ndarray:
+    def _labels(self, rows: RowBlock) -> np.ndarray:
         values = rows.numbers(self._label)
         if self._config.label_threshold is not None:
             return (values >= self._config.label_threshold).astype(np.float32)
@@ -39,14 +41,14 @@ class Mapping:
         rows.require((values == 0) | (values == 1), self._label, f"0 or 1{fix}")
         return np.abs(values, dtype=np.float32)  # -0.0 is 0
 
-    def _weights(self, rows: Rows) -> np.ndarray | None:
+    def _weights(self, rows: RowBlock) -> np.ndarray | None:
         if self._config.weight is None:
             return None
         values = rows.numbers(self._config.weight)
         rows.require((values >= 0) & (values <= _FLOAT32_MAX), self._config.weight, "a weight of 0 or more")
         return values.astype(np.float32)
 
-    def _dense(self, rows: Rows) -> np.ndarray:
+    def _dense(self, rows: RowBlock) -> np.ndarray:
         """DLRM needs a dense feature, so a table that has none gets a column of zeros."""
         dense = np.zeros((max(len(self._config.dense), 1), len(rows)), np.float32)
         for index, (column, entry) in enumerate(self._config.dense.items()):
@@ -59,7 +61,7 @@ class Mapping:
             dense[index] = values
         return np.ascontiguousarray(dense.T)
 
-    def _bags(self, rows: Rows, name: str, entry: IdColumn) -> SparseColumn:
+    def _bags(self, rows: RowBlock, name: str, entry: IdColumn) -> SparseColumn:
         column = entry.column or name
         if not isinstance(entry, BagColumn):
             # An empty cell hashes to a row like any other id: that a value is missing is itself a signal.

@@ -12,7 +12,7 @@ from recplug.data.config import Data
 from recplug.data.dataset import InMemory
 from recplug.data.files.cells import to_mask
 from recplug.data.files.reader import Notes, Reader
-from recplug.data.files.table import Rows, Wanted
+from recplug.data.files.table import ReadOptions, RowBlock
 from recplug.data.ids import single_ids
 from recplug.data.samples import Samples, SparseColumn
 from recplug.errors import InputError
@@ -33,8 +33,8 @@ def read_ratings(folder: Path, config: Data) -> InMemory:
     ratings_file, movies_file = _find(folder, "ratings"), _find(folder, "movies")
     positive_rating, notes = config.positive_rating, Notes()
     users, movies, stars, seconds = [], [], [], []
-    wanted = Wanted(_RATINGS, _RATINGS[2:], _RATINGS, config.separator, config.decimal, config.encoding)
-    for rows in _read(ratings_file, wanted, notes):
+    options = ReadOptions(_RATINGS, _RATINGS[2:], _RATINGS, config.separator, config.decimal, config.encoding)
+    for rows in _read(ratings_file, options, notes):
         users.append(_ids(rows, "userId", config.verbatim))
         movies.append(_ids(rows, "movieId", config.verbatim))
         stars.append(rows.numbers("rating"))
@@ -48,8 +48,8 @@ def read_ratings(folder: Path, config: Data) -> InMemory:
     if positive_rating is None:
         positive_rating = 8 if ratings.max() > 5 else 4
 
-    wanted = Wanted(_MOVIES, (), _MOVIES, config.separator, encoding=config.encoding)
-    catalogue = _catalogue(_read(movies_file, wanted, notes), config.verbatim)
+    options = ReadOptions(_MOVIES, (), _MOVIES, config.separator, encoding=config.encoding)
+    catalogue = _catalogue(_read(movies_file, options, notes), config.verbatim)
     unlisted = sum(movie not in catalogue for movie in movie_ids)
     notes.add(movies_file, {"rated movies not listed, and kept with no genre or year": unlisted})
     rated = [catalogue.get(movie, _Movie()) for movie in movie_ids]
@@ -83,8 +83,8 @@ def _find(folder: Path, stem: str) -> Path:
     return found[0]
 
 
-def _read(path: Path, wanted: Wanted, notes: Notes) -> Iterator[Rows]:
-    with Reader([path], wanted) as reader:
+def _read(path: Path, options: ReadOptions, notes: Notes) -> Iterator[RowBlock]:
+    with Reader([path], options) as reader:
         notes.add(path, reader.file(0).notes)
         count = 0
         for rows in reader.blocks(0):
@@ -95,7 +95,7 @@ def _read(path: Path, wanted: Wanted, notes: Notes) -> Iterator[Rows]:
         raise InputError(f"{path} has no rows")
 
 
-def _ids(rows: Rows, column: str, verbatim: bool) -> pa.Array:
+def _ids(rows: RowBlock, column: str, verbatim: bool) -> pa.Array:
     ids = single_ids(rows, column, verbatim)
     rows.require(to_mask(ids.is_valid()), column, "an id")
     return ids
@@ -107,7 +107,7 @@ def _number(blocks: list[pa.Array]) -> tuple[np.ndarray, list[str]]:
     return encoded.indices.to_numpy(), encoded.dictionary.to_pylist()
 
 
-def _catalogue(blocks: Iterable[Rows], verbatim: bool) -> dict[str, _Movie]:
+def _catalogue(blocks: Iterable[RowBlock], verbatim: bool) -> dict[str, _Movie]:
     catalogue: dict[str, _Movie] = {}
     for rows in blocks:
         texts = (single_ids(rows, name, verbatim=True).fill_null("") for name in _MOVIES[1:])

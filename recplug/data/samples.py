@@ -1,4 +1,4 @@
-"""Samples in memory, as columns of NumPy arrays."""
+"""Samples in memory, as columns of NumPy arrays, and their count and checksum."""
 
 import zlib
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from isal import isal_zlib
 
 @dataclass(frozen=True)
 class SparseColumn:
-    """One feature's ids: a bag for each sample, laid end to end."""
+    """One sparse feature: a JaggedTensor's values and lengths, in NumPy."""
 
     ids: np.ndarray
     lengths: np.ndarray | None = None  # None: every bag holds one id
@@ -76,8 +76,10 @@ def concatenate(parts: Sequence[Samples]) -> Samples:
 
 @dataclass(frozen=True)
 class Tally:
+    """The count, checksum and labels of some samples. `a + b` is that of a's samples followed by b's."""
+
     count: int = 0
-    columns: tuple[tuple[int, int], ...] = ()  # the CRC-32 and the bytes of each
+    columns: tuple[tuple[int, int], ...] = ()  # the CRC-32 and the size in bytes of each array
     labels: tuple[tuple[int, ...], ...] = ((), ())  # the first and last sample with weight of label 0, and of label 1
 
     @classmethod
@@ -97,11 +99,11 @@ class Tally:
 
     @property
     def checksum(self) -> str:
-        """Tells these samples from others, wherever and however their files are stored. A run's folder keeps it."""
+        """Depends on the samples alone, not on their files' names or formats. A run's folder stores it."""
         return f"{self.count}, with checksum {reduce(_joined, self.columns, (0, 0))[0]:08x}"
 
     def labels_in(self, rows: range) -> list[int]:
-        """`rows` has to start or end where the samples do."""
+        """The labels that occur, with weight, in `rows`, which has to be a prefix or a suffix of the samples."""
         return [label for label, ends in enumerate(self.labels) if any(row in rows for row in ends)]
 
 

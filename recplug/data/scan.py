@@ -15,7 +15,7 @@ import numpy as np
 
 from recplug.data.files.reader import Notes, Reader
 from recplug.data.files.table import END
-from recplug.data.log import BLOCK, Log, Streamed, fingerprint
+from recplug.data.log import BLOCK, Log, StreamedLog, fingerprint
 from recplug.data.samples import Tally
 from recplug.errors import InputError
 
@@ -26,6 +26,8 @@ Result = TypeVar("Result")
 
 
 class Team(NamedTuple):
+    """The ranks that check a log together, and an all-gather of objects among them. By default, one process alone."""
+
     rank: int = 0
     world_size: int = 1
     gather: Callable[[Any], list[Any]] = lambda value: [value]
@@ -38,7 +40,7 @@ class _Part(NamedTuple):
     line: int | None  # None: `start` is only near a row
 
 
-class _Found(NamedTuple):
+class _ScannedPart(NamedTuple):
     start: int
     end: int
     line_count: int
@@ -47,8 +49,8 @@ class _Found(NamedTuple):
     notes: Counter[str]
 
 
-def scan(log: Log, team: Team, progress: Callable[[float], None] = lambda share: None) -> Streamed:
-    """Every rank of the team has to call this, and all get the same dataset or the same error."""
+def scan(log: Log, team: Team, progress: Callable[[float], None] = lambda share: None) -> StreamedLog:
+    """A collective. All ranks get the same dataset or the same error."""
     _check_same_files(log, team)
     notes, blocks, tallies = Notes(), [], [Tally()] * len(log.paths)
     for path, note in log.skipped.items():
@@ -57,7 +59,7 @@ def scan(log: Log, team: Team, progress: Callable[[float], None] = lambda share:
         read = partial(_read, log, reader)
         parts = list(_parts(log, reader, team, notes))
         position = line = 0
-        for index, (part, found) in enumerate(zip(parts, _shared(read, parts, team), strict=True)):
+        for index, (part, found) in enumerate(zip(parts, _map_on_ranks(read, parts, team), strict=True)):
             if part.line is not None:
                 position, line = part.start, part.line
             if isinstance(found, InputError) or found.start != position:  # now that the line is known
@@ -76,24 +78,24 @@ def scan(log: Log, team: Team, progress: Callable[[float], None] = lambda share:
         if not tally.count or tally in seen:
             notes.add(path, {_COPIES if tally.count else "files with no rows": 1})
         seen.add(tally)
-    return Streamed(log, np.concatenate(blocks), sum(tallies, Tally()), notes.lines())
+    return StreamedLog(log, np.concatenate(blocks), sum(tallies, Tally()), notes.lines())
 
 
 def _parts(log: Log, reader: Reader, team: Team, notes: Notes) -> Iterator[_Part]:
     def look(file: int) -> tuple[Counter[str], int, range]:
         opened = reader.file(file)
-        return opened.notes, opened.first_line, opened.cuts()
+        return opened.notes, opened.first_line, opened.part_starts()
 
-    for file, found in enumerate(_shared(look, range(len(log.paths)), team)):
+    for file, found in enumerate(_map_on_ranks(look, range(len(log.paths)), team)):
         if isinstance(found, InputError):
             raise found
-        counts, first_line, cuts = found
+        counts, first_line, starts = found
         notes.add(log.paths[file], counts)
-        for index, (start, stop) in enumerate(pairwise([*cuts, END])):
+        for index, (start, stop) in enumerate(pairwise([*starts, END])):
             yield _Part(file, start, stop, None if index else first_line)
 
 
-def _read(log: Log, reader: Reader, part: _Part) -> _Found:
+def _read(log: Log, reader: Reader, part: _Part) -> _ScannedPart:
     first = start = reader.file(part.file).row_near(part.start) if part.line is None else part.start
     first_line = line = part.line or 0
     blocks, tally, notes = [], Tally(), Counter[str]()
@@ -104,11 +106,14 @@ def _read(log: Log, reader: Reader, part: _Part) -> _Found:
             tally += Tally.of(samples, every_column=log.config.source == "files")
         notes += rows.notes
         start, line = rows.end, rows.next_line
-    return _Found(first, start, line - first_line, np.array(blocks, BLOCK), tally, notes)
+    return _ScannedPart(first, start, line - first_line, np.array(blocks, BLOCK), tally, notes)
 
 
-def _shared(work: Callable[[Item], Result], items: Sequence[Item], team: Team) -> Iterator[Result | InputError]:
-    """Each item's result on every rank. It goes in rounds, so that no rank waits long, and an error comes early."""
+def _map_on_ranks(work: Callable[[Item], Result], items: Sequence[Item], team: Team) -> Iterator[Result | InputError]:
+    """Runs `work` on the items round-robin, and yields every result on every rank.
+
+    It gathers after each round, so that no rank waits long, and an error shows early.
+    """
     for start in range(0, len(items), team.world_size):
         turn = items[start : start + team.world_size]
         yield from team.gather(_attempt(work, turn[team.rank]) if team.rank < len(turn) else None)[: len(turn)]

@@ -8,7 +8,7 @@ from typing import TypeVar
 from recplug.data.config import STREAMED, Data
 from recplug.data.dataset import Dataset, InMemory
 from recplug.data.log import Log
-from recplug.data.mapping import Mapping
+from recplug.data.mapping import ColumnMapping
 from recplug.data.ratings import read_ratings
 from recplug.data.scan import Team, scan
 from recplug.data.synthetic import make_clicks
@@ -22,11 +22,11 @@ _ALONE = Team()
 
 def table_rows(config: Data) -> dict[str, int]:
     """A log's sizes are in the config, so its files, which may hold a terabyte, are not read."""
-    return (Mapping(config) if config.source in STREAMED else open_source(config)).table_rows
+    return (ColumnMapping(config) if config.source in STREAMED else open_source(config)).table_rows
 
 
 def open_source(config: Data) -> Source:
-    """What one process can do before the ranks start."""
+    """Loads an in-memory source, or finds a log's files and checks its first rows. It needs no process group."""
     if config.source == "synthetic":
         return _checked(make_clicks(config.samples), config)
     if config.path is None:
@@ -38,7 +38,7 @@ def open_source(config: Data) -> Source:
 def load_dataset(
     source: Source | Data, team: Team = _ALONE, progress: Callable[[float], None] = lambda share: None
 ) -> Dataset:
-    """Every rank of the team has to call this. `progress` is told what share of a log has been checked."""
+    """A collective, which checks every row. `progress` is called with the fraction of a log that is done."""
     source = open_source(source) if isinstance(source, Data) else source
     return _checked(scan(source, team, progress), source.config) if isinstance(source, Log) else source
 

@@ -10,7 +10,7 @@ from recplug.config import check_job_keys, load_config
 from recplug.dlrm.config import Job
 from recplug.errors import ConfigError, clip, quote
 from recplug.schema import read_yaml
-from recplug.schema.blocks import Block
+from recplug.schema.blocks import LocatedDict
 from recplug.schema.limits import passed_limit
 from recplug.schema.syntax import parse_yaml, unquoted_value
 from recplug.schema.yaml_hints import NO_SPACE
@@ -62,6 +62,6 @@ def _with_value(block: Any, keys: list[str], value: Any, place: str, depth: int 
     if not isinstance(block, Mapping | None):
         whole, part = clip(".".join(keys)), clip(".".join(keys[:depth]))
         raise ConfigError(f"cannot set {whole}: {part} is {quote(block)}, not a block of keys")
-    changed = Block(block)
+    changed = LocatedDict(block)
     changed.put(keys[depth], _with_value(changed.get(keys[depth]), keys, value, place, depth + 1), place)
     return changed

@@ -1,10 +1,10 @@
-"""A block of keys that remembers where each was written."""
+"""A dict that remembers the file and line of each key, for errors."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 
-class Block(dict[str, Any]):
+class LocatedDict(dict[str, Any]):
     def __init__(self, content: Mapping[str, Any] | None = None) -> None:
         super().__init__()
         self.places: dict[str, str] = {}
@@ -15,14 +15,14 @@ class Block(dict[str, Any]):
 
     def put_all(self, other: Mapping[str, Any]) -> None:
         self.update(other)
-        self.places.update(other.places if isinstance(other, Block) else {})
+        self.places.update(other.places if isinstance(other, LocatedDict) else {})
 
 
 def locate(block: Any, path: Iterable[Any], origin: str) -> tuple[str, list[str]]:
     """Where the deepest key of `path` was written, and the steps of `path` that the config really has."""
     place, steps = origin, []
     for step in path:
-        if isinstance(block, Block):
+        if isinstance(block, LocatedDict):
             place = block.places.get(step, place)
         if isinstance(block, Mapping):
             # A dict's key may be a number where the model's is a string.

@@ -23,7 +23,7 @@ def passed_limit(values: int = 0, depth: int = 0, text: str = "") -> str | None:
 
 
 def check_size(block: Any, origin: str) -> None:
-    """Walks no further than the limits, however often the block repeats or contains its own parts."""
+    """Raises a ConfigError for a block past a limit. It stops there, so a block may even contain itself."""
     values = 0
 
     def walk(value: Any, depth: int) -> None:

@@ -13,9 +13,9 @@ from typing import Any
 import yaml
 
 from recplug.errors import ConfigError, clip, quote
-from recplug.schema.blocks import Block
+from recplug.schema.blocks import LocatedDict
 from recplug.schema.limits import MAX_BYTES, MAX_DEPTH, passed_limit
-from recplug.schema.yaml_hints import NO_SPACE, slip_in_lines, slip_in_word
+from recplug.schema.yaml_hints import NO_SPACE, hint_for_lines, hint_for_word
 from recplug.shipped import advice_on_missing, find_config
 from recplug.utils.text import count_undecodable, decode, detect_encoding
 
@@ -58,15 +58,15 @@ def parse_yaml(text: str, place_of: Callable[[int], str]) -> Any:
         marks = [mark.line for mark in (error.problem_mark, error.context_mark) if mark]
         if "nesting depth" in str(error.problem):  # libyaml reads ahead, and may meet a limit of its own first
             raise ConfigError(f"{place_of(marks[0] + 1)}: {passed_limit(depth=MAX_DEPTH + 1)}") from None
-        # A slip often derails the parser on the next line only.
-        line, slip = slip_in_lines(text.splitlines(), [marks[0], marks[0] - 1, *marks[1:], 0]) or (marks[0], None)
+        # A mistake often derails the parser on the next line only.
+        line, hint = hint_for_lines(text.splitlines(), [marks[0], marks[0] - 1, *marks[1:], 0]) or (marks[0], None)
         context = f", {error.context} from line {marks[-1] + 1}" if marks[-1] != marks[0] else ""
-        problem = slip or clip(f"{error.problem}{context}; check the indentation, brackets and quotes")
+        problem = hint or clip(f"{error.problem}{context}; check the indentation, brackets and quotes")
         raise ConfigError(f"{place_of(line + 1)}: not valid YAML: {problem}") from None
 
 
 def unquoted_value(text: str) -> Any:
-    """A number only if that prints as the same text. So nothing is lost before the key's type is known."""
+    """Converts to a number only if it prints as the same text, so that a name such as `010` is not lost."""
     if text in _WORDS:
         return _WORDS[text]
     if found := _NUMBER.fullmatch(text):
@@ -123,12 +123,12 @@ class _Builder:
     def _scalar(self, event: Any) -> Any:
         if event.style or event.tag == "tag:yaml.org,2002:str":
             return event.value
-        if slip := slip_in_word(event.value):
-            raise self._error(event, slip)
+        if hint := hint_for_word(event.value):
+            raise self._error(event, hint)
         return unquoted_value(event.value)
 
-    def _block(self, depth: int, in_braces: bool) -> Block:
-        own, whole = Block(), Block()
+    def _block(self, depth: int, in_braces: bool) -> LocatedDict:
+        own, whole = LocatedDict(), LocatedDict()
         while not isinstance(event := self._parser.get_event(), yaml.MappingEndEvent):
             key = self._value(event, depth)
             if isinstance(key, dict | list):
@@ -140,7 +140,7 @@ class _Builder:
             value = self._value(self._parser.get_event(), depth)
             if unquoted and key == "<<":
                 for merged in reversed(value) if isinstance(value, list) else [value]:
-                    if not isinstance(merged, Block):
+                    if not isinstance(merged, LocatedDict):
                         raise self._error(event, "`<<` merges blocks of keys; give it an alias of one")
                     whole.put_all(merged)
             elif unquoted and in_braces and value is None and ":" in key:

@@ -15,7 +15,10 @@ _INT64 = 2**63
 
 
 def conform(value: Any, annotation: Any) -> Any:
-    """Leaves whatever it cannot read for pydantic to refuse, and raises a ValueError for what that would misread."""
+    """Converts the spellings that pydantic would refuse, and raises a ValueError for those that it would misread.
+
+    Anything else is returned as it is, for pydantic to validate.
+    """
     options = _options(annotation)
     arguments = {get_origin(each) or each: get_args(each) for each in options}
     if value is None:  # also a key with nothing under it

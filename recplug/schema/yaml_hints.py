@@ -1,4 +1,4 @@
-"""The slips that people and word processors make in YAML, each with its fix."""
+"""Hints for the mistakes that people and word processors commonly make in YAML."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -26,15 +26,15 @@ _IN_LINE = {
 }
 
 
-def slip_in_word(text: str) -> str | None:
-    """For an unquoted key or value, which YAML would take as it stands."""
+def hint_for_word(text: str) -> str | None:
+    """The hint for an unquoted key or value that YAML would accept with its mistake in it."""
     if text.isascii():
         return None
     return next((f"{quote(text)} {fix}" for pattern, fix in _IN_WORD.items() if re.search(pattern, text)), None)
 
 
-def slip_in_lines(lines: Sequence[str], suspects: Iterable[int]) -> tuple[int, str] | None:
-    """For text that does not parse: the first of the suspect lines that has a slip, and the fix."""
+def hint_for_lines(lines: Sequence[str], suspects: Iterable[int]) -> tuple[int, str] | None:
+    """For text that does not parse: the first of the suspect lines that has a known mistake, and its hint."""
     for number in suspects:
         for pattern, fix in _IN_LINE.items():
             if 0 <= number < len(lines) and re.search(pattern, lines[number][:500]):

@@ -10,12 +10,12 @@ import pytest
 
 from recplug import InputError
 from recplug.data.bags import bags_of_ids
-from recplug.data.files.table import Rows
+from recplug.data.files.table import RowBlock
 from recplug.data.ids import single_ids
 
 
 def rows(cells, decimal="plain"):
-    return Rows(Path("log"), {"c": pa.array(cells)}, np.arange(len(cells)) + 1, 0, 0, decimal=decimal)
+    return RowBlock(Path("log"), {"c": pa.array(cells)}, np.arange(len(cells)) + 1, 0, 0, decimal=decimal)
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,7 @@ def test_what_csv_writes_comes_back_with_its_lines_wherever_a_block_ends(rows, s
     found, found_lines, start, line = [], [], 0, 0
     for end, final in ((int(cut * len(data)), False), (len(data), True)):
         block = data[start:end]
-        result = records.cut_records(block, separator.encode(), 3, b"", len(block), final)
+        result = records.split_records(block, separator.encode(), 3, b"", len(block), final)
         assert result.status == records.DONE or (result.status == records.NEEDS_MORE and not final)
         text, offsets = records.gather_columns(block, result.bounds, np.arange(3))
         for first, last in zip(offsets.T[:-1], offsets.T[1:], strict=True):
@@ -42,9 +42,9 @@ def test_what_csv_writes_comes_back_with_its_lines_wherever_a_block_ends(rows, s
 
 
 def test_one_record_is_cut_alike_when_it_is_counted_and_when_it_is_read():
-    assert records.cut_one(b'"a\tb"\t"c\nd\t"\te\n', 0, b"\t") == ([b"a\tb", b"c\nd", b"e"], 14)
+    assert records.split_one(b'"a\tb"\t"c\nd\t"\te\n', 0, b"\t") == ([b"a\tb", b"c\nd", b"e"], 14)
 
 
 def test_stray_quotes_in_raw_rows_do_not_join_them_over_an_empty_line():
     data = b'1\t"a\n\n0\tb"\n'
-    assert records.cut_records(data, b"\t", 2, b"", len(data), True).lines.tolist() == [0, 2]
+    assert records.split_records(data, b"\t", 2, b"", len(data), True).lines.tolist() == [0, 2]

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from recplug import InputError
 from recplug.data.config import Data
 from recplug.data.dataset import Deal
-from recplug.data.mapping import Mapping
+from recplug.data.mapping import ColumnMapping
 from recplug.data.scan import Team
 from recplug.data.sources import load_dataset, open_source
 from recplug.utils import distributed
@@ -67,10 +67,10 @@ def test_each_seed_and_epoch_has_its_own_order(log):
 
 def _read_together(config):
     parsed = []
-    samples = Mapping.samples
+    samples = ColumnMapping.samples
     with small_blocks():
         source = open_source(config)
-        with patch.object(Mapping, "samples", lambda self, rows: parsed.append(len(rows)) or samples(self, rows)):
+        with patch.object(ColumnMapping, "samples", lambda self, rows: parsed.append(len(rows)) or samples(self, rows)):
             dataset = load_dataset(source, Team(distributed.own_rank(), distributed.world_size(), distributed.gather))
             checked = sum(parsed)
             own = numbers(dataset, Deal(range(600), 12, distributed.own_rank(), distributed.world_size(), (0, 0)))

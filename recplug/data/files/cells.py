@@ -1,4 +1,4 @@
-"""A cell's bytes as text, alike however its file was encoded."""
+"""Helpers for Arrow columns of text cells."""
 
 import unicodedata
 from contextlib import suppress
@@ -26,7 +26,7 @@ def decode_column(cells: pa.Array) -> pa.Array:
 
 
 def all_bytes(cells: pa.Array) -> bytes:
-    """The cells end to end: one search in this spares most columns a search in each cell."""
+    """The cells' bytes, concatenated. One search in these is much faster than a search in each cell."""
     _, offsets, data = cells.buffers()
     if not len(cells) or data is None:
         return b""
@@ -35,5 +35,5 @@ def all_bytes(cells: pa.Array) -> bytes:
 
 
 def to_mask(flags: pa.Array) -> np.ndarray:
-    """False for an empty cell."""
+    """A boolean column as a NumPy array, with False for null."""
     return flags.fill_null(False).to_numpy(zero_copy_only=False)

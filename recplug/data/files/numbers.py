@@ -12,8 +12,8 @@ import pyarrow as pa
 
 from recplug.data.files.cells import all_bytes
 
-# A file's decimal mark. Where it is not known, "1.234" is a fraction in a "plain" file, and ambiguous in an "open" one.
-Decimal = Literal[".", ",", "plain", "open"]
+# A file that has not shown its mark is "plain" if 1.234 can be read as a fraction, and "open" if that is ambiguous.
+DecimalMark = Literal[".", ",", "plain", "open"]
 
 NOT_A_NUMBER, AMBIGUOUS = math.inf, -math.inf
 _WORDS = {"true": 1.0, "false": 0.0, "t": 1.0, "f": 0.0, "yes": 1.0, "no": 0.0}
@@ -25,7 +25,7 @@ _THOUSANDS = {
 }
 
 
-def parse_column(cells: pa.Array, decimal: Decimal) -> np.ndarray:
+def parse_column(cells: pa.Array, decimal: DecimalMark) -> np.ndarray:
     """Text cells as float64: NaN for a missing value, and NOT_A_NUMBER or AMBIGUOUS for a bad one."""
     if decimal in (".", "plain") or b"." not in all_bytes(cells):
         with suppress(pa.ArrowInvalid):
@@ -38,7 +38,7 @@ def to_floats(cells: pa.Array) -> np.ndarray:
     return cells.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False, writable=True)
 
 
-def parse(cell: str, decimal: Decimal) -> float:
+def parse(cell: str, decimal: DecimalMark) -> float:
     text = _plain(cell)
     if text in _WORDS:
         return _WORDS[text]
@@ -62,8 +62,8 @@ def is_flag(cell: str) -> bool:
     return parse(cell, "open") in (0, 1)
 
 
-def decimal_mark(cells: Iterable[str], separator: str) -> Decimal:
-    """The mark that most of these cells prove."""
+def decimal_mark(cells: Iterable[str], separator: str) -> DecimalMark:
+    """The decimal mark under which more of these cells are numbers."""
     texts = [_plain(cell) for cell in cells if "." in cell or "," in cell]
     lead = sum((_read(text, ".") != NOT_A_NUMBER) - (_read(text, ",") != NOT_A_NUMBER) for text in texts)
     if lead:

@@ -1,4 +1,4 @@
-"""A table in a Parquet file. A position is a row."""
+"""Reads a Parquet file. A position is a row."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -11,46 +11,47 @@ import pyarrow.compute as pc
 import pyarrow.parquet
 
 from recplug.data.files.cells import TAKEN_FOR_LATIN_1, all_bytes, decode_column
-from recplug.data.files.table import Rows, Wanted, find_columns
+from recplug.data.files.table import ReadOptions, RowBlock, find_columns
 from recplug.errors import InputError
 from recplug.utils.text import count_undecodable
 
 _BLOCK_ROWS = 1 << 13
 _PART_ROWS = 1 << 17
-# Of each column. Without it Arrow reads a row group's column whole, and a row group may be the whole file.
+# The read buffer of each column. Without it Arrow reads a whole row group, which may be the whole file.
 _BUFFER_BYTES = 1 << 16
 _LISTS = (pa.ListArray, pa.LargeListArray, pa.FixedSizeListArray)
 
 
 class ParquetFile:
-    def __init__(self, path: Path, file: BinaryIO, wanted: Wanted) -> None:
-        self._path, self._decimal, self._encoding = path, wanted.decimal or "plain", wanted.encoding
+    def __init__(self, path: Path, file: BinaryIO, options: ReadOptions) -> None:
+        self._path, self._decimal, self._encoding = path, options.decimal or "plain", options.encoding
         self._file = pyarrow.parquet.ParquetFile(file, buffer_size=_BUFFER_BYTES, pre_buffer=False)
         schema, footer = self._file.schema_arrow, self._file.metadata
         names = schema.names
-        self._names = {name: names[place] for name, place in find_columns(wanted.names, names, str(path)).items()}
+        self._names = {name: names[place] for name, place in find_columns(options.names, names, str(path)).items()}
         self._groups = np.cumsum([0, *(footer.row_group(group).num_rows for group in range(footer.num_row_groups))])
         self.start, self.first_line, self.notes = 0, 1, Counter[str]()
         self._no_rows = pa.record_batch({name: pa.nulls(0, schema.field(name).type) for name in self._names.values()})
         self._held, self._held_from, self._group = self._no_rows, 0, -1
         self._batches: Iterator[pa.RecordBatch] = iter(())
 
-    def cuts(self) -> range:
+    def part_starts(self) -> range:
         return range(0, max(self._file.metadata.num_rows, 1), _PART_ROWS)
 
     def row_near(self, position: int) -> int:
         return position
 
-    def read(self, start: int, stop: int, line: int) -> Rows:
+    def read(self, start: int, stop: int, line: int) -> RowBlock:
         try:
             batch = self._from(start).slice(0, stop - start) if start < self._groups[-1] else self._no_rows
         except (pa.ArrowException, OSError, StopIteration) as error:
             raise InputError(f"{self._path}, after row {start}: the file is damaged: {error}") from None
         notes, end = Counter[str](), start + len(batch)
         cells = {name: self._plain(batch.column(own_name), notes) for name, own_name in self._names.items()}
-        return Rows(self._path, cells, np.arange(start, end) + 1, end, end + 1, "row", self._decimal, +notes)
+        return RowBlock(self._path, cells, np.arange(start, end) + 1, end, end + 1, "row", self._decimal, +notes)
 
     def _from(self, start: int) -> pa.RecordBatch:
+        """The rows from `start` to the end of its batch."""
         group = int(np.searchsorted(self._groups, start, "right")) - 1
         if group != self._group or start < self._held_from:
             columns = list(self._names.values())

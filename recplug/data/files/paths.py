@@ -36,7 +36,7 @@ def find_files(path: Path) -> tuple[list[Path], dict[Path, str]]:
 
 
 def _matches(pattern: Path, skipped: dict[Path, str]) -> Iterator[Path]:
-    """A hidden name matches only a part of the pattern that starts as it does."""
+    """The glob's matches. A name that starts with . or _ matches only a part of the pattern that starts so too."""
     asked = [part for part in pattern.parts if part.startswith(_HIDING)]
     for match in map(Path, glob.iglob(str(pattern), recursive=True)):
         for count, name in enumerate(match.parts, 1):

@@ -1,4 +1,4 @@
-"""Reads any of a list of files, whatever its format, with one of them open at a time."""
+"""Reads a list of text and Parquet files, and gathers the notes on them."""
 
 import os
 import stat
@@ -10,15 +10,17 @@ from pathlib import Path
 import pyarrow as pa
 
 from recplug.data.files.parquet import ParquetFile
-from recplug.data.files.table import END, Rows, TableFile, Wanted
+from recplug.data.files.table import END, ReadOptions, RowBlock, TableFile
 from recplug.data.files.text import TextFile
 from recplug.errors import InputError
 
 
 class Reader(ExitStack):
-    def __init__(self, paths: Sequence[Path], wanted: Wanted) -> None:
+    """Opens each file on demand, and closes the one before."""
+
+    def __init__(self, paths: Sequence[Path], options: ReadOptions) -> None:
         super().__init__()
-        self._paths, self._wanted = paths, wanted
+        self._paths, self._options = paths, options
         self._open: dict[int, TableFile] = {}
 
     def file(self, index: int) -> TableFile:
@@ -28,7 +30,7 @@ class Reader(ExitStack):
             self.callback(self._open.clear)
         return self._open[index]
 
-    def blocks(self, index: int, start: int | None = None, stop: int = END, line: int = 0) -> Iterator[Rows]:
+    def blocks(self, index: int, start: int | None = None, stop: int = END, line: int = 0) -> Iterator[RowBlock]:
         """The rows of a file that start in a range, or else all of them."""
         file = self.file(index)
         if start is None:
@@ -44,14 +46,14 @@ class Reader(ExitStack):
             # Logs often have the wrong extension, so the content decides. xopen would trust a name, so it gets none.
             file = self.enter_context(open(os.open(path, os.O_RDONLY), "rb"))  # noqa: SIM115
             kind = ParquetFile if file.read(4) == b"PAR1" else TextFile
-            return kind(path, file, self._wanted)
+            return kind(path, file, self._options)
         except (OSError, UnicodeError, pa.ArrowException) as error:
             cause = getattr(error, "strerror", None) or f"the file is damaged or cut short: {error}"
             raise InputError(f"cannot read {path}: {cause}") from None
 
 
 class Notes:
-    """One line for each kind of event, however many files have it."""
+    """Counts what was skipped or guessed, and prints one line for each kind of event, however many files have it."""
 
     def __init__(self) -> None:
         self._counts: defaultdict[str, Counter[Path]] = defaultdict(Counter)

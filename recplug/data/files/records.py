@@ -1,7 +1,8 @@
-"""Cuts delimited text into records and cells.
+"""Splits delimited text into records and cells.
 
-Arrow's CSV reader would be no slower, but it tells neither a record's line nor its byte position, and errors need the
-one, and ranks that share a file the other. Nor does it take `::`, or a space before an opening quote.
+pyarrow.csv cannot stand in for this. It reports neither a record's line, which errors need, nor its byte position,
+which ranks that share a file need. It refuses `::` and a space before an opening quote, and it joins the rows of
+a raw tab-separated log at a stray quote.
 """
 
 from typing import NamedTuple
@@ -12,7 +13,7 @@ import numpy as np
 MAX_LINE_BYTES = 8 << 20
 MAX_COLUMNS = 20_000
 
-# How cutting ended.
+# Why splitting stopped.
 DONE, NEEDS_MORE, WRONG_WIDTH, OPEN_QUOTE, TOO_LONG = range(5)
 # What a quote at the start of a cell means. Tab-separated logs are often raw, so there it may be just a character.
 NEVER_QUOTES, MAY_QUOTE, QUOTES = range(3)
@@ -27,7 +28,7 @@ _helper = numba.njit(inline="always")
 class Records(NamedTuple):
     bounds: np.ndarray  # [records, width, 2]: where each cell starts and ends, inside its quotes
     lines: np.ndarray  # [records]: the lines before each
-    end: int  # the position after what was cut, where the record that `status` is about starts
+    end: int  # the position after the last record, where the record that `status` is about starts
     line_count: int  # the lines before `end`
     status: int
     fields: int  # of the record at `end`, if its width is wrong
@@ -36,18 +37,18 @@ class Records(NamedTuple):
     multiline: int  # records with a line break inside quotes
 
 
-def cut_records(data: bytes, separator: bytes, width: int, header: bytes, stop: int, final: bool) -> Records:
+def split_records(data: bytes, separator: bytes, width: int, header: bytes, stop: int, final: bool) -> Records:
     """The whole records that start before `stop`, up to the first bad one. `final` says that the file ends here."""
     line_ends = sum(int(np.count_nonzero(_view(data) == end)) for end in (_LF, _CR))
     bounds = np.empty((min(line_ends, len(data) // max(width - 1, 1)) + 2, width, 2), np.int32)
     lines = np.empty(len(bounds), np.int64)
-    count, *rest = _cut(
+    count, *rest = _split(
         _view(data), _view(separator), _quoting(separator), _view(header), stop, final, MAX_LINE_BYTES, bounds, lines
     )
     return Records(bounds[:count], lines[:count], *rest)
 
 
-def cut_one(data: bytes, start: int, separator: bytes) -> tuple[list[bytes], int]:
+def split_one(data: bytes, start: int, separator: bytes) -> tuple[list[bytes], int]:
     """The cells of the record at `start`, and where it ends. One that is broken or too wide has no cells."""
     arguments = _view(data), start, _view(separator), _quoting(separator), True, 0
     status, width, _, _, _ = _record(*arguments, np.empty((0, 2), np.int32))
@@ -188,7 +189,7 @@ def _is_empty(data: np.ndarray, position: int, end: int, separator: np.ndarray) 
 
 
 @_kernel
-def _cut(
+def _split(
     data: np.ndarray,
     separator: np.ndarray,
     quoting: int,

@@ -1,4 +1,4 @@
-"""What the readers of every format take and give."""
+"""What the text and Parquet readers share: their options, their interface, and the blocks of rows that they return."""
 
 import unicodedata
 from collections import Counter
@@ -10,35 +10,35 @@ from typing import Literal, Protocol
 import numpy as np
 import pyarrow as pa
 
-from recplug.data.files.numbers import AMBIGUOUS, Decimal, parse_column, to_floats
+from recplug.data.files.numbers import AMBIGUOUS, DecimalMark, parse_column, to_floats
 from recplug.errors import InputError, did_you_mean
 
 END = 2**62  # a position past the end of any file
 
 
 @dataclass(frozen=True)
-class Wanted:
-    """The columns to read, and what the user has said of the files."""
+class ReadOptions:
+    """The columns to read, and the job's settings for its files. None means that each file tells."""
 
     names: tuple[str, ...]
     numeric: tuple[str, ...]  # those of `names` that hold numbers
-    headless: tuple[str, ...] | None = None  # all the columns of a file that has no header
+    all_columns: tuple[str, ...] | None = None  # all the columns of a file that has no header
     separator: str | None = None
     decimal: Literal[".", ","] | None = None
     encoding: str | None = None
 
 
 @dataclass(frozen=True)
-class Rows:
+class RowBlock:
     """Consecutive rows of a file. An empty cell is null."""
 
     path: Path
     cells: dict[str, pa.Array]
     lines: np.ndarray  # each row's line, from 1
-    end: int  # the position of what follows
+    end: int  # the position after the last row
     next_line: int
     unit: Literal["line", "row"] = "line"
-    decimal: Decimal = "plain"
+    decimal: DecimalMark = "plain"
     notes: Counter[str] = field(default_factory=Counter)  # what was skipped or filled in, and how often
 
     def __len__(self) -> int:
@@ -48,14 +48,14 @@ class Rows:
         return InputError(f"{self.path}, {self.unit} {self.lines[row]}: {cause}")
 
     def require(self, valid: np.ndarray, column: str, expected: str) -> None:
-        """Refuses the first row that is not valid."""
+        """Raises an InputError for the first row whose `valid` is False."""
         if not valid.all():
             row = int(np.argmin(valid))
             cell = self.cells[column][row].as_py()
             raise self.error(row, f"{column} is {'empty' if cell is None else shown(cell)}; expected {expected}")
 
     def numbers(self, column: str, missing: bool = False) -> np.ndarray:
-        """The column as float64, all finite but for NaN where a value is missing, if that is allowed."""
+        """The column as finite float64. An empty cell is NaN if `missing` is set, and else an error."""
         cells = self.cells[column]
         if pa.types.is_string(cells.type):
             values = parse_column(cells, self.decimal)
@@ -73,20 +73,20 @@ class Rows:
 
 
 class TableFile(Protocol):
-    """A position is whatever the format seeks by. Reading forward is cheap, and reading backward may not be."""
+    """An open file. A position is a byte of text or a row of Parquet. Reading backward may restart the file."""
 
     start: int  # the position of the first row
     first_line: int
     notes: Counter[str]  # what was skipped or guessed above the first row
 
-    def cuts(self) -> range:
-        """The position of the first row, then rough positions that part the file into equal work."""
+    def part_starts(self) -> range:
+        """Positions that divide the file into parts of equal work. Only the first is sure to start a row."""
 
     def row_near(self, position: int) -> int:
-        """A good guess at the position of the first row from here on."""
+        """A guess at where the first row at or after `position` starts."""
 
-    def read(self, start: int, stop: int, line: int) -> Rows:
-        """A block of the rows that start in this range; `line` is the first one's. Its end is `start` if none does."""
+    def read(self, start: int, stop: int, line: int) -> RowBlock:
+        """The next block of rows that start in [start, stop), the first at `line`. Its `end` is `start` if none do."""
 
 
 def shown(cell: object) -> str:
@@ -94,17 +94,17 @@ def shown(cell: object) -> str:
     return repr(text if len(text) <= 40 else f"{text[:40]}...")
 
 
-def loosely(name: str) -> str:
-    """Alike for `User ID`, `user_id` and `userId`."""
+def name_key(name: str) -> str:
+    """The same key for `User ID`, `user_id` and `userId`."""
     return "".join(filter(str.isalnum, unicodedata.normalize("NFKC", name).casefold())) or name
 
 
 def find_columns(wanted: Sequence[str], names: Sequence[str], where: str) -> dict[str, int]:
-    """The place of each wanted column. `where` says whose the names are, as the subject of an error."""
-    loose = [loosely(name) for name in names]
+    """The index in `names` of each wanted column. `where` starts an error's sentence, as in "a.csv: the header"."""
+    loose = [name_key(name) for name in names]
     columns: dict[int, str] = {}
     for column in wanted:
-        key = loosely(column)
+        key = name_key(column)
         found = [place for place, name in enumerate(loose) if name == key]
         found = [place for place in found if names[place] == column] or found
         if not found:

@@ -1,4 +1,4 @@
-"""A table in delimited text. A position is a byte of the unpacked text."""
+"""Reads delimited text. A position is a byte of the text, after it is decompressed and converted to UTF-8."""
 
 import re
 from collections import Counter
@@ -12,8 +12,8 @@ import pyarrow as pa
 from recplug.data.files import records
 from recplug.data.files.cells import TAKEN_FOR_LATIN_1, decode_column
 from recplug.data.files.contents import Contents
-from recplug.data.files.layout import EMPTY_LINES, LINE_END, TOO_LONG, find_layout
-from recplug.data.files.table import Rows, Wanted
+from recplug.data.files.dialect import EMPTY_LINES, LINE_END, TOO_LONG, sniff_dialect
+from recplug.data.files.table import ReadOptions, RowBlock
 from recplug.errors import InputError
 from recplug.utils.text import count_undecodable
 
@@ -26,39 +26,39 @@ _BINARY = re.compile(rb"PK\x03\x04|[^\r\n\0]*\0")  # zip and xlsx, or a NUL in t
 
 
 class TextFile:
-    def __init__(self, path: Path, file: BufferedReader, wanted: Wanted) -> None:
-        self._path, self._encoding = path, wanted.encoding
-        self._contents = Contents(file, wanted.encoding)
-        notes = self._compare_encodings(wanted.encoding) if wanted.encoding else Counter()
+    def __init__(self, path: Path, file: BufferedReader, options: ReadOptions) -> None:
+        self._path, self._encoding = path, options.encoding
+        self._contents = Contents(file, options.encoding)
+        notes = self._compare_encodings(options.encoding) if options.encoding else Counter()
         head = self._lines(0, 1)
         if _BINARY.match(head):
             raise InputError(f"{path} is not text or Parquet; save it as CSV, which may be packed by gzip, bzip2 or xz")
         try:
-            self._layout = find_layout(path, head, wanted)
+            self._dialect = sniff_dialect(path, head, options)
         except InputError as error:
             raise InputError(f"{error}{self._encoding_hint(head)}") from None
-        self.start, self.first_line = self._layout.start, self._layout.first_line
-        self.notes = notes + self._layout.notes + self._check_utf8(head[: self.start], 1)
-        # A rank parses whole blocks, so one of short rows should not hold many times its share of a window.
+        self.start, self.first_line = self._dialect.start, self._dialect.first_line
+        self.notes = notes + self._dialect.notes + self._check_utf8(head[: self.start], 1)
+        # A rank parses whole blocks, so one of short rows should not hold many times its rows of a window.
         line_bytes = len(head) // (len(LINE_END.findall(head)) + 1) + 1
         self._block_bytes = min(_BLOCK_BYTES, _BLOCK_ROWS * line_bytes)
 
-    def cuts(self) -> range:
+    def part_starts(self) -> range:
         return range(self.start, max(self._contents.estimated_size(), self.start + 1), _PART_BYTES)
 
     def row_near(self, position: int) -> int:
-        """A line may start inside quotes, so this is the first from which a few rows come out whole."""
+        """A line may start inside quotes, so this takes the first line from which the next rows parse."""
         text = self._lines(position - 1, 0)
         for end in islice(LINE_END.finditer(text), _GUESSES):
-            if self._cut(text[end.end() :], len(text), final=False).status in (records.DONE, records.NEEDS_MORE):
+            if self._split(text[end.end() :], len(text), final=False).status in (records.DONE, records.NEEDS_MORE):
                 return position - 1 + end.end()
         return position
 
-    def read(self, start: int, stop: int, line: int) -> Rows:
+    def read(self, start: int, stop: int, line: int) -> RowBlock:
         size = self._block_bytes
         while True:
             data = self._bytes(start, size, line)
-            found = self._cut(data, stop - start, final=len(data) < size)
+            found = self._split(data, stop - start, final=len(data) < size)
             if found.end or found.status != records.NEEDS_MORE:
                 break
             size *= 2
@@ -72,30 +72,32 @@ class TextFile:
         notes["rows with a line break inside quotes"] = found.multiline
         cells = self._columns(data, found.bounds, plain)
         end, next_line = start + found.end, line + found.line_count
-        return Rows(self._path, cells, line + found.lines, end, next_line, "line", self._layout.decimal, +notes)
+        return RowBlock(self._path, cells, line + found.lines, end, next_line, "line", self._dialect.decimal, +notes)
 
-    def _cut(self, data: bytes, stop: int, final: bool) -> records.Records:
-        return records.cut_records(data, self._layout.separator, self._layout.width, self._layout.header, stop, final)
+    def _split(self, data: bytes, stop: int, final: bool) -> records.Records:
+        return records.split_records(
+            data, self._dialect.separator, self._dialect.width, self._dialect.header, stop, final
+        )
 
     def _cause(self, found: records.Records, row: bytes) -> str:
-        layout = self._layout
+        dialect = self._dialect
         if found.status == records.WRONG_WIDTH:
-            cause = f"{found.fields} fields, expected {layout.width}"
+            cause = f"{found.fields} fields, expected {dialect.width}"
         elif found.status == records.OPEN_QUOTE:
             cause = f"field {found.fields + 1} has no closing quote"
         else:
             cause = f"{TOO_LONG}, or it has no closing quote"
         if b'\\"' in row:
             return f'{cause}; a quote inside quotes has to be doubled, and not written as \\"'
-        if found.status == records.WRONG_WIDTH and found.fields > layout.width:
-            if not layout.header:
+        if found.status == records.WRONG_WIDTH and found.fields > dialect.width:
+            if not dialect.header:
                 return f"{cause}; check data.columns"
-            if not len(found.bounds) and found.fields == layout.width + 1:
+            if not len(found.bounds) and found.fields == dialect.width + 1:
                 return f"{cause}; if each row has one more than the header, give that column a name"
         return cause
 
     def _columns(self, data: bytes, bounds: np.ndarray, plain: bool) -> dict[str, pa.Array]:
-        places = np.unique(list(self._layout.places.values()))  # an empty file has all at 0
+        places = np.unique(list(self._dialect.places.values()))  # an empty file has all at 0
         text, offsets = records.gather_columns(data, bounds, places)
         filled = np.packbits(offsets[:, 1:] > offsets[:, :-1], axis=1, bitorder="little")
         kind, buffer, columns = pa.string() if plain else pa.binary(), pa.py_buffer(text), {}
@@ -103,10 +105,10 @@ class TextFile:
             buffers = [pa.py_buffer(filled[index]), pa.py_buffer(offsets[index]), buffer]
             cells = pa.Array.from_buffers(kind, len(bounds), buffers)
             columns[place] = cells if plain else decode_column(cells)
-        return {name: columns[place] for name, place in self._layout.places.items()}
+        return {name: columns[place] for name, place in self._dialect.places.items()}
 
     def _lines(self, start: int, line: int) -> bytes:
-        """Several whole lines, unless they are past the limit of a line's length."""
+        """At least four whole lines from `start` on, unless the file ends or a line is too long."""
         size = _HEAD_BYTES
         while len(text := self._bytes(start, size, line)) == size:
             whole = text[: max(text.rfind(b"\n"), text.rfind(b"\r", 0, -1)) + 1]
