@@ -2,7 +2,7 @@
 
     .venv/bin/python scripts/bench-reader.py LOG
 
-The check is the pass before training, and the epoch deals out every row, shuffled, in steps of 2,048.
+The check is the pass before training, and the epoch reads every row, shuffled, in steps of 2,048.
 """
 
 import os
@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 from recplug.data.config import Data
-from recplug.data.dataset import Deal
+from recplug.data.dataset import EpochSpec
 from recplug.data.sources import load_dataset, open_source
 
 if len(sys.argv) != 2:
@@ -22,7 +22,7 @@ source = open_source(Data(source="criteo", path=Path(sys.argv[1])))  # which als
 started = time.perf_counter()
 dataset = load_dataset(source)
 checked = time.perf_counter()
-rows = sum(map(len, dataset.shares(Deal(range(dataset.tally.count), 2048, shuffle=(0, 0)))))
+rows = sum(map(len, dataset.local_batches(EpochSpec(range(dataset.stats.count), 2048, shuffle=(0, 0)))))
 rates = rows / (checked - started), rows / (time.perf_counter() - checked)
 peak_mb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6
 print(f"{dataset.description}: check {rates[0]:,.0f} rows/s, epoch {rates[1]:,.0f} rows/s, peak {peak_mb:,.0f} MB")

@@ -30,13 +30,13 @@ class Start:
 
     def on_rank(self) -> tuple["Dataset", Path]:
         """A collective, which checks the data and claims the run's folder."""
-        from recplug.data.scan import Team
+        from recplug.data.scan import ReaderGroup
         from recplug.data.sources import load_dataset
         from recplug.dlrm import run_folder
         from recplug.utils import distributed
 
-        team = Team(distributed.own_rank(), distributed.world_size(), distributed.gather)
-        dataset = load_dataset(self.source, team, _progress_lines(silent=team.rank > 0))
+        group = ReaderGroup(distributed.own_rank(), distributed.world_size(), distributed.gather)
+        dataset = load_dataset(self.source, group, _progress_lines(silent=group.rank > 0))
         run = run_folder.identity(self.job, dataset, self.command)
         out = distributed.from_rank_0(self.out or Path("runs", f"{self.name}-{self._tag(run)}"))
 

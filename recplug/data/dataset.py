@@ -3,15 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from recplug.data.samples import Samples, Tally
+from recplug.data.samples import Samples, SampleStats
 
 
-class Deal(NamedTuple):
+class EpochSpec(NamedTuple):
     """One rank's pass over a range of rows, with the arguments that a DistributedSampler would take.
 
     The rows of a global batch do not depend on `world_size`, so a job can resume on another number of ranks.
@@ -37,11 +36,11 @@ class Dataset(ABC):
     table_rows: dict[str, int]
     description: str
     notes: tuple[str, ...]  # whatever the reader skipped or filled in
-    tally: Tally
+    stats: SampleStats
     no_samples: Samples  # every column, at length 0
 
     @abstractmethod
-    def shares(self, deal: Deal) -> Iterator[Samples]:
+    def local_batches(self, spec: EpochSpec) -> Iterator[Samples]:
         """This rank's samples for each step. There is one batch fewer if a short last step leaves the rank none."""
 
     @abstractmethod
@@ -49,7 +48,7 @@ class Dataset(ABC):
 
     def split(self, eval_fraction: float) -> tuple[range, range]:
         """The rows to train on, and the newest rows, to evaluate on."""
-        count = self.tally.count
+        count = self.stats.count
         boundary = count - round(count * eval_fraction)
         return range(boundary), range(boundary, count)
 
@@ -63,21 +62,16 @@ class InMemory(Dataset):
     description: str
     notes: tuple[str, ...] = ()
 
-    @cached_property
-    def tally(self) -> Tally:
-        return Tally.of(self.samples)
+    def __post_init__(self) -> None:
+        self.stats, self.no_samples = SampleStats.of(self.samples), self.samples.take(np.arange(0))
 
-    @cached_property
-    def no_samples(self) -> Samples:
-        return self.samples.take(np.arange(0))
-
-    def shares(self, deal: Deal) -> Iterator[Samples]:
-        rows = np.arange(deal.rows.start, deal.rows.stop)
-        if generator := deal.generator():
+    def local_batches(self, spec: EpochSpec) -> Iterator[Samples]:
+        rows = np.arange(spec.rows.start, spec.rows.stop)
+        if generator := spec.generator():
             rows = generator.permutation(rows)
-        for start in range(deal.first_step * deal.batch_size, len(rows), deal.batch_size):
-            if len(share := np.array_split(rows[start : start + deal.batch_size], deal.world_size)[deal.rank]):
-                yield self.samples.take(share)
+        for start in range(spec.first_step * spec.batch_size, len(rows), spec.batch_size):
+            if len(own := np.array_split(rows[start : start + spec.batch_size], spec.world_size)[spec.rank]):
+                yield self.samples.take(own)
 
     def in_memory(self) -> "InMemory":
         return self

@@ -15,11 +15,11 @@ from pathlib import Path
 import numpy as np
 
 from recplug.data.config import Data
-from recplug.data.dataset import Dataset, Deal, InMemory
+from recplug.data.dataset import Dataset, EpochSpec, InMemory
 from recplug.data.files.paths import find_files
 from recplug.data.files.reader import Reader
 from recplug.data.mapping import ColumnMapping
-from recplug.data.samples import Samples, Tally, concatenate
+from recplug.data.samples import Samples, SampleStats, concatenate
 from recplug.errors import InputError
 
 BLOCK = np.dtype([(name, np.int64) for name in ("file", "start", "end", "rows", "fingerprint")])
@@ -71,44 +71,44 @@ def fingerprint(samples: Samples) -> int:
 class StreamedLog(Dataset):
     """A checked log. `blocks` lists where each block of rows lies, and its fingerprint, as records of type BLOCK."""
 
-    def __init__(self, log: Log, blocks: np.ndarray, tally: Tally, notes: tuple[str, ...]) -> None:
-        self.table_rows, self.description, self.notes = log.table_rows, log.describe(tally.count), notes
-        self._log, self._blocks, self.tally, self.no_samples = log, blocks, tally, log.no_samples
+    def __init__(self, log: Log, blocks: np.ndarray, stats: SampleStats, notes: tuple[str, ...]) -> None:
+        self.table_rows, self.description, self.notes = log.table_rows, log.describe(stats.count), notes
+        self._log, self._blocks, self.stats, self.no_samples = log, blocks, stats, log.no_samples
         self._ends = np.cumsum(blocks["rows"])
         # One reader, on one thread, serves every pass: evaluation goes on in a packed file where training left off.
         self._reader, self._thread = log.reader(), ThreadPoolExecutor(1, "recplug-reader")
         self._block = lru_cache(1)(self._read_block)  # a window mostly starts in the last block of the one before
 
-    def shares(self, deal: Deal) -> Iterator[Samples]:
-        steps = max(1, self._log.config.shuffle_rows // deal.batch_size)
-        first_window, skipped = divmod(deal.first_step, steps)
-        windows = range(first_window, -(-len(deal.rows) // (steps * deal.batch_size)))
-        pending = self._thread.submit(self._window, deal, steps, first_window) if windows else None
+    def local_batches(self, spec: EpochSpec) -> Iterator[Samples]:
+        steps = max(1, self._log.config.shuffle_rows // spec.batch_size)
+        first_window, skipped = divmod(spec.first_step, steps)
+        windows = range(first_window, -(-len(spec.rows) // (steps * spec.batch_size)))
+        pending = self._thread.submit(self._window, spec, steps, first_window) if windows else None
         for window in windows:
             assert pending is not None
             samples, sizes = pending.result()
             if window + 1 in windows:  # read while this one trains
-                pending = self._thread.submit(self._window, deal, steps, window + 1)
+                pending = self._thread.submit(self._window, spec, steps, window + 1)
             spans = list(pairwise(np.cumsum([0, *sizes])))[skipped:]
             yield from (samples.take(slice(*span)) for span in spans if span[0] < span[1])
             skipped = 0
 
     def in_memory(self) -> InMemory:
-        samples = self._thread.submit(self._read, 0, self.tally.count).result()
+        samples = self._thread.submit(self._read, 0, self.stats.count).result()
         return InMemory(samples, self.table_rows, self.description, self.notes)
 
-    def _window(self, deal: Deal, steps: int, window: int) -> tuple[Samples, list[int]]:
+    def _window(self, spec: EpochSpec, steps: int, window: int) -> tuple[Samples, list[int]]:
         """This rank's samples of a window, in the order of its steps, and how many each step takes."""
-        size = steps * deal.batch_size
-        rows = deal.rows[window * size : (window + 1) * size]
-        whole_steps, rest = divmod(len(rows), deal.batch_size)
-        lengths = whole_steps + (np.arange(deal.batch_size) < rest)
+        size = steps * spec.batch_size
+        rows = spec.rows[window * size : (window + 1) * size]
+        whole_steps, rest = divmod(len(rows), spec.batch_size)
+        lengths = whole_steps + (np.arange(spec.batch_size) < rest)
         starts = np.cumsum(lengths) - lengths
-        own = np.array_split(np.arange(deal.batch_size), deal.world_size)[deal.rank]
+        own = np.array_split(np.arange(spec.batch_size), spec.world_size)[spec.rank]
         if not lengths[own].sum():
             return self.no_samples, []
-        turns = np.tile(np.arange(lengths[0], dtype=np.int32), (deal.batch_size, 1))
-        if generator := deal.generator(window):
+        turns = np.tile(np.arange(lengths[0], dtype=np.int32), (spec.batch_size, 1))
+        if generator := spec.generator(window):
             for lanes in (turns[:rest], turns[rest:, :whole_steps]):
                 generator.permuted(lanes, axis=1, out=lanes)
         first = starts[own[0]]

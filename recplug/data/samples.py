@@ -75,7 +75,7 @@ def concatenate(parts: Sequence[Samples]) -> Samples:
 
 
 @dataclass(frozen=True)
-class Tally:
+class SampleStats:
     """The count, checksum and labels of some samples. `a + b` is that of a's samples followed by b's."""
 
     count: int = 0
@@ -83,7 +83,7 @@ class Tally:
     labels: tuple[tuple[int, ...], ...] = ((), ())  # the first and last sample with weight of label 0, and of label 1
 
     @classmethod
-    def of(cls, samples: Samples, every_column: bool = False) -> "Tally":
+    def of(cls, samples: Samples, every_column: bool = False) -> "SampleStats":
         """By default the checksum covers only labels and ids, as it does in the folders of the presets' runs."""
         arrays = samples.arrays() if every_column else samples.labels_and_ids()
         columns = tuple((zlib.crc32(np.ascontiguousarray(array).data), array.nbytes) for array in arrays)
@@ -91,11 +91,11 @@ class Tally:
         labels = tuple(_ends(np.flatnonzero((samples.labels == label) & counted)) for label in (0, 1))
         return cls(len(samples), columns, labels)
 
-    def __add__(self, later: "Tally") -> "Tally":
+    def __add__(self, later: "SampleStats") -> "SampleStats":
         columns = tuple(_joined(*pair) for pair in zip_longest(self.columns, later.columns, fillvalue=(0, 0)))
         pairs = zip(self.labels, later.labels, strict=True)
         labels = tuple(_ends([*own, *(self.count + row for row in rows)]) for own, rows in pairs)
-        return Tally(self.count + later.count, columns, labels)
+        return SampleStats(self.count + later.count, columns, labels)
 
     @property
     def checksum(self) -> str:

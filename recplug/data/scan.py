@@ -16,7 +16,7 @@ import numpy as np
 from recplug.data.files.reader import Notes, Reader
 from recplug.data.files.table import END
 from recplug.data.log import BLOCK, Log, StreamedLog, fingerprint
-from recplug.data.samples import Tally
+from recplug.data.samples import SampleStats
 from recplug.errors import InputError
 
 _COPIES = "files that repeat an earlier file's samples, read again"
@@ -25,7 +25,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
-class Team(NamedTuple):
+class ReaderGroup(NamedTuple):
     """The ranks that check a log together, and an all-gather of objects among them. By default, one process alone."""
 
     rank: int = 0
@@ -45,48 +45,48 @@ class _ScannedPart(NamedTuple):
     end: int
     line_count: int
     blocks: np.ndarray
-    tally: Tally
+    stats: SampleStats
     notes: Counter[str]
 
 
-def scan(log: Log, team: Team, progress: Callable[[float], None] = lambda share: None) -> StreamedLog:
+def scan(log: Log, group: ReaderGroup, progress: Callable[[float], None] = lambda done: None) -> StreamedLog:
     """A collective. All ranks get the same dataset or the same error."""
-    _check_same_files(log, team)
-    notes, blocks, tallies = Notes(), [], [Tally()] * len(log.paths)
+    _check_same_files(log, group)
+    notes, blocks, file_stats = Notes(), [], [SampleStats()] * len(log.paths)
     for path, note in log.skipped.items():
         notes.add(path, {note: 1})
     with log.reader() as reader:
         read = partial(_read, log, reader)
-        parts = list(_parts(log, reader, team, notes))
+        parts = list(_parts(log, reader, group, notes))
         position = line = 0
-        for index, (part, found) in enumerate(zip(parts, _map_on_ranks(read, parts, team), strict=True)):
+        for index, (part, found) in enumerate(zip(parts, _map_on_ranks(read, parts, group), strict=True)):
             if part.line is not None:
                 position, line = part.start, part.line
             if isinstance(found, InputError) or found.start != position:  # now that the line is known
-                owner = index % team.world_size
+                owner = index % group.world_size
                 again = part._replace(start=position, line=line)
-                found = team.gather(_attempt(read, again) if team.rank == owner else None)[owner]
+                found = group.gather(_attempt(read, again) if group.rank == owner else None)[owner]
                 if isinstance(found, InputError):
                     raise found
             position, line = found.end, line + found.line_count
-            tallies[part.file] += found.tally
+            file_stats[part.file] += found.stats
             blocks.append(found.blocks)
             notes.add(log.paths[part.file], found.notes)
             progress((index + 1) / len(parts))
     seen = set()
-    for path, tally in zip(log.paths, tallies, strict=True):
-        if not tally.count or tally in seen:
-            notes.add(path, {_COPIES if tally.count else "files with no rows": 1})
-        seen.add(tally)
-    return StreamedLog(log, np.concatenate(blocks), sum(tallies, Tally()), notes.lines())
+    for path, stats in zip(log.paths, file_stats, strict=True):
+        if not stats.count or stats in seen:
+            notes.add(path, {_COPIES if stats.count else "files with no rows": 1})
+        seen.add(stats)
+    return StreamedLog(log, np.concatenate(blocks), sum(file_stats, SampleStats()), notes.lines())
 
 
-def _parts(log: Log, reader: Reader, team: Team, notes: Notes) -> Iterator[_Part]:
+def _parts(log: Log, reader: Reader, group: ReaderGroup, notes: Notes) -> Iterator[_Part]:
     def look(file: int) -> tuple[Counter[str], int, range]:
         opened = reader.file(file)
         return opened.notes, opened.first_line, opened.part_starts()
 
-    for file, found in enumerate(_map_on_ranks(look, range(len(log.paths)), team)):
+    for file, found in enumerate(_map_on_ranks(look, range(len(log.paths)), group)):
         if isinstance(found, InputError):
             raise found
         counts, first_line, starts = found
@@ -98,25 +98,27 @@ def _parts(log: Log, reader: Reader, team: Team, notes: Notes) -> Iterator[_Part
 def _read(log: Log, reader: Reader, part: _Part) -> _ScannedPart:
     first = start = reader.file(part.file).row_near(part.start) if part.line is None else part.start
     first_line = line = part.line or 0
-    blocks, tally, notes = [], Tally(), Counter[str]()
+    blocks, stats, notes = [], SampleStats(), Counter[str]()
     for rows in reader.blocks(part.file, start, part.stop, line):
         if len(rows):
             samples = log.mapping.samples(rows)
             blocks.append((part.file, start, rows.end, len(rows), fingerprint(samples)))
-            tally += Tally.of(samples, every_column=log.config.source == "files")
+            stats += SampleStats.of(samples, every_column=log.config.source == "files")
         notes += rows.notes
         start, line = rows.end, rows.next_line
-    return _ScannedPart(first, start, line - first_line, np.array(blocks, BLOCK), tally, notes)
+    return _ScannedPart(first, start, line - first_line, np.array(blocks, BLOCK), stats, notes)
 
 
-def _map_on_ranks(work: Callable[[Item], Result], items: Sequence[Item], team: Team) -> Iterator[Result | InputError]:
+def _map_on_ranks(
+    work: Callable[[Item], Result], items: Sequence[Item], group: ReaderGroup
+) -> Iterator[Result | InputError]:
     """Runs `work` on the items round-robin, and yields every result on every rank.
 
     It gathers after each round, so that no rank waits long, and an error shows early.
     """
-    for start in range(0, len(items), team.world_size):
-        turn = items[start : start + team.world_size]
-        yield from team.gather(_attempt(work, turn[team.rank]) if team.rank < len(turn) else None)[: len(turn)]
+    for start in range(0, len(items), group.world_size):
+        turn = items[start : start + group.world_size]
+        yield from group.gather(_attempt(work, turn[group.rank]) if group.rank < len(turn) else None)[: len(turn)]
 
 
 def _attempt(work: Callable[[Item], Result], item: Item) -> Result | InputError:
@@ -126,9 +128,9 @@ def _attempt(work: Callable[[Item], Result], item: Item) -> Result | InputError:
         return error
 
 
-def _check_same_files(log: Log, team: Team) -> None:
+def _check_same_files(log: Log, group: ReaderGroup) -> None:
     listed = [(path.name, path.stat().st_size if path.is_file() else None) for path in log.paths]
-    found = team.gather((len(listed), zlib.crc32(ascii(listed).encode())))
+    found = group.gather((len(listed), zlib.crc32(ascii(listed).encode())))
     for rank, own in enumerate(found):
         if own != found[0]:
             raise InputError(

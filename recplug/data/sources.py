@@ -10,14 +10,14 @@ from recplug.data.dataset import Dataset, InMemory
 from recplug.data.log import Log
 from recplug.data.mapping import ColumnMapping
 from recplug.data.ratings import read_ratings
-from recplug.data.scan import Team, scan
+from recplug.data.scan import ReaderGroup, scan
 from recplug.data.synthetic import make_clicks
 from recplug.errors import ConfigError, InputError
 
 Source = InMemory | Log
 Checked = TypeVar("Checked", bound=Dataset)
 
-_ALONE = Team()
+_ALONE = ReaderGroup()
 
 
 def table_rows(config: Data) -> dict[str, int]:
@@ -36,16 +36,16 @@ def open_source(config: Data) -> Source:
 
 
 def load_dataset(
-    source: Source | Data, team: Team = _ALONE, progress: Callable[[float], None] = lambda share: None
+    source: Source | Data, group: ReaderGroup = _ALONE, progress: Callable[[float], None] = lambda done: None
 ) -> Dataset:
     """A collective, which checks every row. `progress` is called with the fraction of a log that is done."""
     source = open_source(source) if isinstance(source, Data) else source
-    return _checked(scan(source, team, progress), source.config) if isinstance(source, Log) else source
+    return _checked(scan(source, group, progress), source.config) if isinstance(source, Log) else source
 
 
 def _checked(dataset: Checked, config: Data) -> Checked:
     for part, rows in zip(("training", "evaluation"), dataset.split(config.eval_fraction), strict=True):
-        if len(labels := dataset.tally.labels_in(rows)) < 2:
+        if len(labels := dataset.stats.labels_in(rows)) < 2:
             found = f"only the label {labels[0]}" if labels else "no samples"
             raise InputError(
                 f"{dataset.description}: the {part} part has {found}{' with weight' if config.weight else ''}, and it "

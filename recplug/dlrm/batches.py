@@ -9,7 +9,7 @@ import torch
 from torchrec import KeyedJaggedTensor
 from torchrec.streamable import Pipelineable
 
-from recplug.data.dataset import Dataset, Deal
+from recplug.data.dataset import Dataset, EpochSpec
 from recplug.data.samples import Samples
 
 
@@ -34,11 +34,11 @@ class Batch(Pipelineable):
         return self.dense, self.sparse, self.labels, self.weights, *self.twa.values()
 
 
-def batches(dataset: Dataset, deal: Deal) -> Iterator[Batch]:
+def batches(dataset: Dataset, spec: EpochSpec) -> Iterator[Batch]:
     # Ranks average their gradients, so this weighs every sample alike, however unevenly the ranks share a step.
     # A mean over a short last step would let a few samples move the model as far as a whole batch does.
-    loss_scale = deal.world_size / min(deal.batch_size, len(deal.rows))
-    return (as_batch(share, loss_scale) for share in dataset.shares(deal))
+    loss_scale = spec.world_size / min(spec.batch_size, len(spec.rows))
+    return (as_batch(share, loss_scale) for share in dataset.local_batches(spec))
 
 
 def as_batch(share: Samples, loss_scale: float) -> Batch:

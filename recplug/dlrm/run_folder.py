@@ -31,7 +31,7 @@ def identity(job: Job, dataset: Dataset, command: str) -> dict[str, Any]:
     comms = {name: job.sharding.comm_of(name).model_dump(exclude_defaults=True) for name in dataset.table_rows}
     optimizer = job.sharding.optimizer and job.sharding.optimizer.model_dump(exclude_defaults=True)
     block["sharding"] = {"optimizer": optimizer, "comm": comms}
-    return {"command": command, **columns, "samples": dataset.tally.checksum, **_flat(block)}
+    return {"command": command, **columns, "samples": dataset.stats.checksum, **_flat(block)}
 
 
 def _flat(block: dict[str, Any], prefix: str = "") -> dict[str, Any]:

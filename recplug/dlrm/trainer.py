@@ -14,7 +14,7 @@ from torchrec.distributed.train_pipeline import TrainPipelineSparseDist
 from torchrec.optim.optimizers import in_backward_optimizer_filter
 
 import recplug
-from recplug.data.dataset import Dataset, Deal
+from recplug.data.dataset import Dataset, EpochSpec
 from recplug.dlrm.averages import Averages
 from recplug.dlrm.batches import as_batch, batches
 from recplug.dlrm.config import Job
@@ -133,7 +133,7 @@ class Trainer:
     ) -> Iterator[Output]:
         train = self._job.train
         own = batches(
-            dataset, Deal(rows, train.batch_size, dist.get_rank(), dist.get_world_size(), shuffle, first_step)
+            dataset, EpochSpec(rows, train.batch_size, dist.get_rank(), dist.get_world_size(), shuffle, first_step)
         )
         source = recplug.in_step(own, lambda: as_batch(dataset.no_samples, 0.0), look_ahead=_STEPS_PER_CHECK)
         while True:

@@ -87,13 +87,13 @@ def test_an_extra_column_that_may_be_anywhere_is_refused(tmp_path):
     path = write_rows(tmp_path / "log", [[*row, "x"] for row in criteo_rows(20)])
     with pytest.raises(InputError, match=r"line 1: 41 fields, expected 40; check data\.columns"):
         load("criteo", path)
-    assert load("criteo", path, columns=[*CRITEO_HEADER, "more"]).tally.count == 20
+    assert load("criteo", path, columns=[*CRITEO_HEADER, "more"]).stats.count == 20
 
 
 def test_empty_lines_are_announced(tmp_path):
     rows = criteo_rows(20)
     dataset = load("criteo", write_rows(tmp_path / "log", [[], *rows[:5], [], *rows[5:], []]))
-    assert dataset.tally.count == 20
+    assert dataset.stats.count == 20
     assert dataset.notes == (f"{tmp_path / 'log'}: empty lines skipped: 3",)
 
 

@@ -15,9 +15,9 @@ from hypothesis import strategies as st
 
 from recplug import InputError
 from recplug.data.config import Data
-from recplug.data.dataset import Deal
+from recplug.data.dataset import EpochSpec
 from recplug.data.mapping import ColumnMapping
-from recplug.data.scan import Team
+from recplug.data.scan import ReaderGroup
 from recplug.data.sources import load_dataset, open_source
 from recplug.utils import distributed
 from tests.data.files import row_of, small_blocks, write_rows
@@ -36,12 +36,12 @@ def numbered(path, count=600, form="text", remark="x", **keys):
     return Data(source="files", path=path, label="y", dense={"n": {"transform": "raw"}}, ids="user", **keys)
 
 
-def numbers(dataset, deal):
-    return [share.dense[:, 0].astype(int).tolist() for share in dataset.shares(deal)]
+def numbers(dataset, spec):
+    return [share.dense[:, 0].astype(int).tolist() for share in dataset.local_batches(spec)]
 
 
-def steps(dataset, deal):
-    by_rank = [numbers(dataset, deal._replace(rank=rank)) for rank in range(deal.world_size)]
+def steps(dataset, spec):
+    by_rank = [numbers(dataset, spec._replace(rank=rank)) for rank in range(spec.world_size)]
     return [[row for share in step for row in share] for step in zip_longest(*by_rank, fillvalue=[])]
 
 
@@ -53,15 +53,17 @@ def log(tmp_path_factory):
 @given(st.integers(1, 90), st.integers(1, 20), st.integers(1, 60), st.integers(2, 5), st.integers(0, 9))
 def test_steps_hold_each_row_once_on_any_ranks_and_from_any_step(log, count, batch, window, world_size, first_step):
     dataset = load_dataset(log.model_copy(update={"shuffle_rows": window}))
-    deal = Deal(range(30, 30 + count), batch, shuffle=(1, 2))
-    alone = steps(dataset, deal)
-    assert sorted(row for step in alone for row in step) == list(deal.rows)
+    spec = EpochSpec(range(30, 30 + count), batch, shuffle=(1, 2))
+    alone = steps(dataset, spec)
+    assert sorted(row for step in alone for row in step) == list(spec.rows)
     assert [len(step) for step in alone[:-1]] == [batch] * ((count - 1) // batch)
-    assert steps(dataset, deal._replace(world_size=world_size, first_step=first_step)) == alone[first_step:]
+    assert steps(dataset, spec._replace(world_size=world_size, first_step=first_step)) == alone[first_step:]
 
 
 def test_each_seed_and_epoch_has_its_own_order(log):
-    orders = [steps(load_dataset(log), Deal(range(100), 10, shuffle=each)) for each in ((0, 0), (0, 0), (0, 1), (1, 0))]
+    orders = [
+        steps(load_dataset(log), EpochSpec(range(100), 10, shuffle=each)) for each in ((0, 0), (0, 0), (0, 1), (1, 0))
+    ]
     assert orders[0] == orders[1] != orders[2] != orders[3] != orders[0]
 
 
@@ -71,10 +73,12 @@ def _read_together(config):
     with small_blocks():
         source = open_source(config)
         with patch.object(ColumnMapping, "samples", lambda self, rows: parsed.append(len(rows)) or samples(self, rows)):
-            dataset = load_dataset(source, Team(distributed.own_rank(), distributed.world_size(), distributed.gather))
+            dataset = load_dataset(
+                source, ReaderGroup(distributed.own_rank(), distributed.world_size(), distributed.gather)
+            )
             checked = sum(parsed)
-            own = numbers(dataset, Deal(range(600), 12, distributed.own_rank(), distributed.world_size(), (0, 0)))
-    return dataset.tally.checksum, own, checked, sum(parsed) - checked
+            own = numbers(dataset, EpochSpec(range(600), 12, distributed.own_rank(), distributed.world_size(), (0, 0)))
+    return dataset.stats.checksum, own, checked, sum(parsed) - checked
 
 
 @pytest.mark.parametrize("form", ["text", "gzip", "parquet"])
@@ -91,7 +95,7 @@ def test_a_part_that_starts_inside_quotes_is_read_again(tmp_path):
     # Each remark holds more lines that pass for rows than a rank looks at to find its start.
     config = numbered(tmp_path / "log", remark='"' + "\n1,1,1,1" * 5 + '"')
     with patch("recplug.data.files.text.TextFile.row_near", lambda self, position: position), small_blocks():
-        assert steps(load_dataset(config), Deal(range(600), 600)) == [list(range(600))]
+        assert steps(load_dataset(config), EpochSpec(range(600), 600)) == [list(range(600))]
     results = on_ranks(2, _read_together, config)
     assert sorted(row for _, own, _, _ in results for step in own for row in step) == list(range(600))
 
@@ -118,7 +122,7 @@ def test_a_file_that_changes_under_a_job_is_noticed(tmp_path):
     dataset = load_dataset(config := numbered(tmp_path / "log"))
     config.path.write_text(config.path.read_text().replace(",300,", ",301,"))
     with pytest.raises(InputError, match="log has changed since the job checked it"):
-        steps(dataset, Deal(range(600), 10))
+        steps(dataset, EpochSpec(range(600), 10))
 
 
 @pytest.mark.parametrize("form", ["text", "gzip"])
@@ -127,7 +131,9 @@ def test_memory_does_not_grow_with_the_log(tmp_path, form):
         config = numbered(tmp_path / str(count), count, form, shuffle_rows=2000)
         tracemalloc.start()
         try:
-            assert sum(map(len, load_dataset(config).shares(Deal(range(count), 500, shuffle=(0, 0))))) == count
+            assert (
+                sum(map(len, load_dataset(config).local_batches(EpochSpec(range(count), 500, shuffle=(0, 0))))) == count
+            )
             return tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()

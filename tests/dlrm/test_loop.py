@@ -11,7 +11,7 @@ import torch.distributed as dist
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from recplug import ConfigError
-from recplug.data.dataset import Deal
+from recplug.data.dataset import EpochSpec
 from recplug.data.sources import load_dataset
 from recplug.dlrm import run_folder
 from recplug.dlrm.batches import as_batch, batches
@@ -81,7 +81,7 @@ def test_ranks_share_each_step():
     samples, rows = dataset.samples, epoch_order(range(30, 38), 5, 1)
     steps = list(
         zip_longest(
-            *(batches(dataset, Deal(range(30, 38), 7, rank, 3, (5, 1))) for rank in range(3)),
+            *(batches(dataset, EpochSpec(range(30, 38), 7, rank, 3, (5, 1))) for rank in range(3)),
             fillvalue=as_batch(dataset.no_samples, 0),
         )
     )
@@ -105,13 +105,13 @@ def train_unsharded(job):
     tables = model.dlrm.sparse_arch.parameters()
     optimizer = torch.optim.SGD([{"params": dense}, {"params": tables}], job.train.optimizer.lr)
     for epoch in range(job.train.epochs):
-        for batch in batches(dataset, Deal(train_rows, 53, shuffle=(job.train.seed, epoch))):
+        for batch in batches(dataset, EpochSpec(train_rows, 53, shuffle=(job.train.seed, epoch))):
             optimizer.param_groups[0]["lr"] = next(rates)
             optimizer.zero_grad()
             logits = model.dlrm(batch.dense, batch.sparse).squeeze(1)
             (torch.nn.BCEWithLogitsLoss(reduction="none")(logits, batch.labels) @ batch.weights / 53).backward()
             optimizer.step()
-    (batch,) = batches(dataset, Deal(eval_rows, len(eval_rows)))
+    (batch,) = batches(dataset, EpochSpec(eval_rows, len(eval_rows)))
     return numpy_scores(model.dlrm(batch.dense, batch.sparse).squeeze(1).detach(), batch.labels, batch.weights)
 
 
@@ -258,7 +258,7 @@ def _loss_on_threads(threads):
         model = ClickModel(job.model, dataset, table_device="cpu")
     finally:
         torch.set_num_threads(1)
-    (batch,) = batches(dataset, Deal(range(50), 50))
+    (batch,) = batches(dataset, EpochSpec(range(50), 50))
     torch.testing.assert_close(model(batch)[1][1], model.dlrm(batch.dense, batch.sparse).squeeze(1))
 
 

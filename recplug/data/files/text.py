@@ -39,7 +39,7 @@ class TextFile:
             raise InputError(f"{error}{self._encoding_hint(head)}") from None
         self.start, self.first_line = self._dialect.start, self._dialect.first_line
         self.notes = notes + self._dialect.notes + self._check_utf8(head[: self.start], 1)
-        # A rank parses whole blocks, so one of short rows should not hold many times its rows of a window.
+        # A rank parses whole blocks, so a block of short rows must not dwarf the rank's part of a window.
         line_bytes = len(head) // (len(LINE_END.findall(head)) + 1) + 1
         self._block_bytes = min(_BLOCK_BYTES, _BLOCK_ROWS * line_bytes)
 
@@ -75,9 +75,8 @@ class TextFile:
         return RowBlock(self._path, cells, line + found.lines, end, next_line, "line", self._dialect.decimal, +notes)
 
     def _split(self, data: bytes, stop: int, final: bool) -> records.Records:
-        return records.split_records(
-            data, self._dialect.separator, self._dialect.width, self._dialect.header, stop, final
-        )
+        dialect = self._dialect
+        return records.split_records(data, dialect.separator, dialect.width, dialect.header, stop, final)
 
     def _cause(self, found: records.Records, row: bytes) -> str:
         dialect = self._dialect
