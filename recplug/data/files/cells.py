@@ -18,9 +18,11 @@ def decode_cell(cell: bytes) -> str:
 
 def decode_column(cells: pa.Array) -> pa.Array:
     """`decode_cell` for each of a binary or string column's cells."""
+    if (data := all_bytes(cells)).isascii():
+        return cells.view(pa.string())
     with suppress(pa.ArrowInvalid):
         text = cells.cast(pa.string())
-        if unicodedata.is_normalized("NFC", all_bytes(text).decode(errors="replace")):
+        if unicodedata.is_normalized("NFC", data.decode(errors="replace")):
             return text
     return pa.array([cell and decode_cell(cell) for cell in cells.cast(pa.binary()).to_pylist()], pa.string())
 

@@ -74,7 +74,7 @@ class ParquetFile:
         if pa.types.is_nested(cells.type) or not ("string" in str(cells.type) or "binary" in str(cells.type)):
             return cells
         raw = cells.cast(pa.binary())
-        undecodable = count_undecodable(all_bytes(raw))
+        undecodable = 0 if (data := all_bytes(raw)).isascii() else count_undecodable(data)
         if self._encoding and (undecodable or "binary" in str(cells.type)):  # Parquet's strings are UTF-8 by definition
             try:
                 raw = pa.array([cell and cell.decode(self._encoding) for cell in raw.to_pylist()], pa.string())
