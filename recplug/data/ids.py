@@ -39,7 +39,8 @@ def as_ids(rows: RowBlock, column: str, ids: pa.Array, verbatim: bool, row_of: C
         whole = pc.if_else(pc.equal(pc.floor(values), values), values, None).cast(pa.int64())
         return pc.coalesce(whole.cast(pa.string()), pc.if_else(pc.is_nan(values), None, ids.cast(pa.string())))
     if pa.types.is_decimal(ids.type):
-        return pc.replace_substring_regex(ids.cast(pa.string()), r"^(-?\d+)(\.0+|E-\d+)$", r"\1")  # 0E-9 is a zero
+        # Arrow prints a zero as 0E-9, and its version 17 as 0.E-9.
+        return pc.replace_substring_regex(ids.cast(pa.string()), r"^(-?\d+)(\.0+|\.?E-\d+)$", r"\1")
     if not pa.types.is_string(ids.type):
         try:
             return ids.cast(pa.string())
