@@ -74,7 +74,7 @@ def _find(folder: Path, stem: str) -> Path:
         raise InputError(f"cannot read the folder of ratings and movies {folder}: {error.strerror}") from None
     # As they are published, or else as someone has saved them again.
     found = [path for path in paths if path.name in (f"{stem}.dat", f"{stem}.csv")]
-    pattern = rf"{stem}\.(dat|csv|tsv|txt|parquet)(\.(gz|bz2|xz))?"
+    pattern = rf"{stem}\.(dat|csv|tsv|txt|parquet)(\.(gz|bz2|xz|zst))?"
     found = found or [path for path in paths if re.fullmatch(pattern, path.name.lower())]
     if not found:
         raise InputError(f"{folder} has no {stem}.dat or {stem}.csv")

@@ -27,6 +27,7 @@ def encode_groups(groups: Tensor) -> tuple[Tensor, Tensor]:
     """[..., group_size] fp32 to [..., group_size / 2] code bytes and [..., 1] scale bytes."""
     largest = largest_bits(groups)
     finite = largest < INF_BITS
+    # The scale brings the largest magnitude into (3.5, 7]: a mantissa above 1.75 carries into the exponent.
     exponents = (((largest + 2**21 - 1) >> 23) - 127 - 2).clamp(-127, 125)
     scaled = groups.abs() * power_of_two(-exponents)
     magnitudes = groups.new_tensor(_MAGNITUDES)

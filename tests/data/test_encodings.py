@@ -106,6 +106,7 @@ def test_both_files_of_ratings_take_the_encoding(tmp_path):
         ("shift_jis", "euc_jp", "log, line 302 is not euc_jp text; correct data.encoding"),
         ("utf-8", "ascii", "log, line 302 is not ascii text; correct data.encoding"),
         ("utf-8-sig", "cp1252", "log starts as utf-8-sig does, but data.encoding is cp1252"),
+        ("utf-16", "utf-16-be", "log starts as utf-16 does, but data.encoding is utf-16-be"),
         ("utf-16", "shift_jis", "log starts as utf-16 does, but data.encoding is shift_jis"),
         ("utf-8", "utf-16", "correct data.encoding, if the file is not utf-16"),
         ("utf-8", "utf-16-le", "correct data.encoding, if the file is not utf-16-le"),

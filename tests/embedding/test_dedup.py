@@ -64,10 +64,14 @@ def _send_repeats(make):
 
 
 def test_bytes_of_bags():
-    asker, owner = on_ranks(2, _send_repeats, collection)
+    requester, owner = on_ranks(2, _send_repeats, collection)
     # The 5 bags are [1, 2], [] and [2, 1].
-    assert (asker.wire_bytes, asker.fp32_wire_bytes) == (owner.wire_bytes, owner.fp32_wire_bytes) == (8 * 32, 10 * 32)
-    assert (asker.id_bytes, asker.int64_id_bytes) == (4 * (3 + 4) + 4 * (5 + 6), 2 * (4 * 5 + 8 * 6))
+    assert (
+        (requester.wire_bytes, requester.fp32_wire_bytes)
+        == (owner.wire_bytes, owner.fp32_wire_bytes)
+        == (8 * 32, 10 * 32)
+    )
+    assert (requester.id_bytes, requester.int64_id_bytes) == (4 * (3 + 4) + 4 * (5 + 6), 2 * (4 * 5 + 8 * 6))
 
 
 def test_bytes_of_sequences():

@@ -109,9 +109,9 @@ def _count_bytes():
 
 
 def test_wire_stats_count_what_leaves_the_rank():
-    asker, owner = on_ranks(2, _count_bytes)
-    assert (asker.wire_bytes, asker.fp32_wire_bytes) == (3 * 40 * 2, 3 * 40 * 4)
-    assert (asker.id_bytes, asker.int64_id_bytes) == (3 * 4 + 6 * 4, 3 * 4 + 6 * 8)
+    requester, owner = on_ranks(2, _count_bytes)
+    assert (requester.wire_bytes, requester.fp32_wire_bytes) == (3 * 40 * 2, 3 * 40 * 4)
+    assert (requester.id_bytes, requester.int64_id_bytes) == (3 * 4 + 6 * 4, 3 * 4 + 6 * 8)
     assert (owner.wire_bytes, owner.fp32_wire_bytes) == (3 * (17 + 5), 3 * 40 * 4)
     assert owner.id_bytes == 0
 

@@ -32,7 +32,7 @@ class TextFile:
         notes = self._compare_encodings(options.encoding) if options.encoding else Counter()
         head = self._lines(0, 1)
         if _BINARY.match(head):
-            raise InputError(f"{path} is not text or Parquet; save it as CSV, which may be packed by gzip, bzip2 or xz")
+            raise InputError(f"{path} is not text or Parquet; save it as CSV, plain or as gzip, bzip2, xz or Zstandard")
         try:
             self._dialect = sniff_dialect(path, head, options)
         except InputError as error:
@@ -129,7 +129,8 @@ class TextFile:
     def _compare_encodings(self, given: str) -> Counter[str]:
         """Refuses a file whose first bytes contradict data.encoding, and notes one that may as well be UTF-8."""
         detected, lines = self._contents.detected, self._contents.sample.rpartition(b"\n")[0]
-        if detected != "utf-8" and detected.split("-")[:2] != given.split("-")[:2]:
+        is_swapped = self._contents.sample.decode(given, "replace").startswith("\ufffe")  # a byte-order mark
+        if is_swapped or (detected != "utf-8" and detected.split("-")[:2] != given.split("-")[:2]):
             raise InputError(f"{self._path} starts as {detected} does, but data.encoding is {given}; correct the key")
         is_utf8 = not (given.startswith("utf") or lines.isascii() or count_undecodable(lines))
         return Counter({f"files that look like UTF-8, read as data.encoding {given}": int(is_utf8)})

@@ -51,7 +51,7 @@ class Bags:
 
 @dataclass(frozen=True)
 class LocalBatch:
-    """The bags that a rank has to have looked up, and the rows of its result that each bag fills."""
+    """This rank's bags, and the rows of its result that each of them fills."""
 
     bags: Bags
     result_rows: Ints  # [outputs]
@@ -70,6 +70,10 @@ class LocalBatch:
         return cls.plain(Bags(nothing, nothing, nothing.float() if weighted else None, counts, counts))
 
     def with_bags(self, bags: Bags, place: torch.Tensor, moved: NDArray[np.bool_]) -> "LocalBatch":
-        """`place` has each old bag's index among the new ones, and `moved` the outputs whose order that changes."""
+        """The same result rows, filled from other bags.
+
+        `place`, [old bags] int64, has each old bag's index among the new ones. `moved`, [outputs], marks the outputs
+        whose bags have changed.
+        """
         inverse = place if self.inverse is None else place[self.inverse]
         return LocalBatch(bags, self.result_rows, inverse, self.mapped | moved)
