@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from recplug.checkpoint.api import load_checkpoint as load_checkpoint
     from recplug.checkpoint.api import save_checkpoint as save_checkpoint
+    from recplug.checkpoint.full import full_state_dict as full_state_dict
     from recplug.config import ShardingConfig as ShardingConfig
     from recplug.embedding.sharder import RecplugSequenceSharder as RecplugSequenceSharder
     from recplug.embedding.sharder import RecplugSharder as RecplugSharder
@@ -39,6 +40,7 @@ _MODULE_OF = {
     "codec_registry": "exchange.codec",
     "decode": "formats.rows",
     "encode": "formats.rows",
+    "full_state_dict": "checkpoint.full",
     "in_step": "lockstep",
     "load_checkpoint": "checkpoint.api",
     "plan": "planning.planner",

@@ -1,6 +1,7 @@
 """The sharding config. docs/config.md describes every key."""
 
 import os
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal, Self
 
@@ -20,10 +21,11 @@ class Comm(Section):
     forward: FormatName = "fp32"
     backward: FormatName = "fp32"
     group_size: GroupSize = 32
+    eval: FormatName | None = None
 
     @property
     def lossy(self) -> bool:
-        return {self.forward, self.backward} != {"fp32"}
+        return bool({self.forward, self.backward, self.eval} - {None, "fp32"})
 
     @property
     def forward_format(self) -> WireFormat:
@@ -33,6 +35,10 @@ class Comm(Section):
     def backward_format(self) -> WireFormat:
         return WireFormat(self.backward, self.group_size)
 
+    @property
+    def eval_format(self) -> WireFormat:
+        return WireFormat(self.eval or self.forward, self.group_size)
+
 
 class TableComm(Section):
     """A table's exceptions to the config's `comm`."""
@@ -40,10 +46,11 @@ class TableComm(Section):
     forward: FormatName | None = None
     backward: FormatName | None = None
     group_size: GroupSize | None = None
+    eval: FormatName | None = None
 
     @property
     def lossy(self) -> bool:
-        return bool({self.forward, self.backward} - {None, "fp32"})
+        return bool({self.forward, self.backward, self.eval} - {None, "fp32"})
 
     def over(self, defaults: Comm) -> Comm:
         return defaults.model_copy(update=self.model_dump(exclude_none=True))
@@ -131,6 +138,13 @@ class ShardingConfig(Section):
     optimizer: Optimizer | None = None
     cluster: Cluster = Cluster()
     tables: dict[str, Table] = Field(default_factory=dict)
+    output_order: tuple[str, ...] = ()
+
+    @model_validator(mode="after")
+    def _keys_are_ordered_once(self) -> Self:
+        if repeated := [key for key, count in Counter(self.output_order).items() if count > 1]:
+            raise ValueError(f"output_order has {quote(repeated[0])} more than once")
+        return self
 
     @model_validator(mode="after")
     def _bad_ids_need_checks(self) -> Self:

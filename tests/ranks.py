@@ -1,6 +1,8 @@
 """Real ranks for tests: processes that live across tests."""
 
+import contextlib
 import datetime
+import logging
 import multiprocessing
 import os
 import pickle
@@ -8,7 +10,7 @@ import tempfile
 import traceback
 from multiprocessing.connection import wait
 
-TIMEOUT_SECONDS = 180
+TIMEOUT_SECONDS = int(os.environ.get("RECPLUG_TEST_TIMEOUT", 180))
 
 _context = multiprocessing.get_context("forkserver")
 # Importing TorchRec takes seconds, so the fork server does it once.
@@ -86,6 +88,18 @@ def on_ranks(world_size, function, *args, backend="gloo", **kwargs):
         raise
 
 
-def close_ranks():
-    while _groups:
-        _groups.popitem()[1].close()
+def close_ranks(world_size=None):
+    for key in [key for key in _groups if world_size in (None, key[0])]:
+        _groups.pop(key).close()
+
+
+@contextlib.contextmanager
+def logged_warnings():
+    """Gives the list of what recplug warns of inside, since pytest's caplog does not reach a rank."""
+    said, handler = [], logging.Handler(logging.WARNING)
+    handler.emit = lambda record: said.append(record.getMessage())
+    logging.getLogger("recplug").addHandler(handler)
+    try:
+        yield said
+    finally:
+        logging.getLogger("recplug").removeHandler(handler)

@@ -67,7 +67,7 @@ def _stock_internals():
     kernels = list(compat.kernels(sharded))
     assert sorted(kernel.config.table_names() for kernel in kernels) == [["a", "c"], ["b"]]
     tbe = kernels[0].emb_module
-    assert compat.tbe_storage(tbe, torch.device("cpu")).data_ptr() == tbe.split_embedding_weights()[0].data_ptr()
+    assert compat.tbe_storage(tbe).data_ptr() == tbe.split_embedding_weights()[0].data_ptr()
 
     before = set(vars(sharded))
     compat.mark_input_dist_ready(sharded)

@@ -1,6 +1,7 @@
 """save_checkpoint and load_checkpoint."""
 
 import io
+import logging
 import os
 import pickle
 import shutil
@@ -12,17 +13,19 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.optim import Optimizer
-from torchrec.distributed.types import ShardedModule
+from torchrec.distributed.model_parallel import get_unwrapped_module
 
 from recplug.checkpoint import folder as disk
 from recplug.checkpoint.contents import ModelState
 from recplug.checkpoint.dense import to_own_device
-from recplug.checkpoint.fused import regroupings
+from recplug.checkpoint.fused import hand_over_learning_rates, make_room_for_state, regroupings
 from recplug.checkpoint.hooks import run_load_hooks
 from recplug.checkpoint.local_shards import in_small_chunks
 from recplug.checkpoint.planners import LoadPlanner, SavePlanner
 from recplug.checkpoint.ranks import Participants
 from recplug.errors import ConfigError
+
+logger = logging.getLogger("recplug")
 
 _STATE_FILE = "state.pt"
 
@@ -98,10 +101,13 @@ def load_checkpoint(
         assert recplug.load_checkpoint("ckpt", model, optimizer) == {"step": 7}
     """
     folder, ranks = Path(folder), Participants(model)
+    manifest = ranks.first(lambda: disk.read_manifest(folder))
+    if not weights_only:
+        ranks.each(lambda: make_room_for_state(get_unwrapped_module(model), manifest["tables"]))
     contents = ranks.each(
         lambda: ModelState.of(model, None if weights_only else optimizer, with_fused=not weights_only)
     )
-    manifest = ranks.first(lambda: disk.read_manifest(folder))
+    every_table, contents = contents.tables, contents.without_untrained(manifest["tables"])
     data, files = folder / manifest["data"], sorted(manifest["files"].items())
 
     def check() -> None:
@@ -125,9 +131,11 @@ def load_checkpoint(
         regrouping.apply()
     for key, saved in saved_tables.items():
         contents.tables[key].param_group["lr"] = saved["lr"]
-    for module in model.modules():
-        if isinstance(module, ShardedModule) and hasattr(module, "fused_optimizer"):
-            module.fused_optimizer.step()  # only hands the learning rates to the TBEs
+    for key in sorted(every_table.keys() - contents.tables.keys()):
+        if every_table[key].state:
+            every_table[key].clear()
+            logger.warning("Checkpoint %s has no optimizer state for %s, which starts with none.", folder, key)
+    hand_over_learning_rates(contents.module)
     if contents.dense:
         contents.dense.load(state["dense"])
     return state["extra"]

@@ -1,6 +1,7 @@
 """What a checkpoint holds of a model, and whether a saved one fits it."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +27,7 @@ class ModelState:
     @classmethod
     def of(cls, model: nn.Module, optimizer: Optimizer | None, with_fused: bool = True) -> "ModelState":
         module = get_unwrapped_module(model)
-        state = module.state_dict()
+        state = module.state_dict(keep_vars=True)  # which spares a padded table its contiguous copy
         weights = {key: LocalShards.of(key, tensor) for key, tensor in state.items()}
         sharded = {key for key, tensor in state.items() if isinstance(tensor, ShardedTensor)}
         tables = dict(fused_tables(module)) if with_fused else {}
@@ -42,9 +43,26 @@ class ModelState:
 
     def describe_tables(self) -> dict[str, Any]:
         return {
-            key: {"state": sorted(table.state), "columns": table.column_bounds, "lr": float(table.param_group["lr"])}
+            key: {
+                "state": sorted(table.state),
+                "columns": table.column_bounds,
+                "lr": float(table.param_group["lr"]) * table.trained,
+            }
             for key, table in self.tables.items()
         }
+
+    def without_untrained(self, saved: Mapping[str, Any]) -> "ModelState":
+        """Leaves out the optimizers of the tables that were frozen in the saved model, which has no state for them.
+
+        Such a table has a rate of 0 and no state, or, if it was data-parallel, no entry beside those of the others.
+        """
+        frozen = {"lr": 0, "state": []}
+        kept = {
+            key: table
+            for key, table in self.tables.items()
+            if not saved or not frozen.items() <= saved.get(key, frozen).items()
+        }
+        return replace(self, tables=kept)
 
     def check_fits(self, manifest: dict[str, Any], folder: Path) -> None:
         if problem := self._misfit(manifest):

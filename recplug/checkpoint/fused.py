@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import nn
 from torchrec.optim.fused import FusedOptimizerModule
+from torchrec.optim.keyed import CombinedOptimizer
 
 from recplug.checkpoint.local_shards import LocalShards, ShardsByOffset
 from recplug.errors import ConfigError
@@ -25,20 +26,55 @@ class FusedTable(NamedTuple):
     state: dict[str, LocalShards]  # by the name in the checkpoint
     column_bounds: list[int]
     param_group: dict[str, Any]
+    trained: bool  # false if it was frozen when it was sharded, and has been ever since
+
+    def clear(self) -> None:
+        for shards in self.state.values():
+            for shard in shards.local.values():
+                shard.zero_()
 
 
-def fused_tables(module: nn.Module, path: str = "") -> Iterator[tuple[str, FusedTable]]:
-    """By the key of the table's weight."""
-    if not isinstance(module, FusedOptimizerModule):
-        for name, child in module.named_children():
-            yield from fused_tables(child, f"{path}{name}.")
+def _optimizers(module: nn.Module, path: str = "") -> Iterator[tuple[str, Any]]:
+    """The fused optimizer of each TBE, and what comes before its keys in the model's."""
+    if isinstance(module, FusedOptimizerModule):
+        yield from _parts(module.fused_optimizer, path)
         return
-    optimizer = module.fused_optimizer
-    states, groups = optimizer.state, {id(each): group for group in optimizer.param_groups for each in group["params"]}
-    for key, weight in optimizer.params.items():
-        bounds = _column_bounds(weight)
-        entries = (_entry(path + key, name, each, weight, bounds) for name, each in states.get(weight, {}).items())
-        yield path + key, FusedTable(dict(entries), bounds, groups[id(weight)])
+    for name, child in module.named_children():
+        yield from _optimizers(child, f"{path}{name}.")
+
+
+def _parts(optimizer: Any, path: str) -> Iterator[tuple[str, Any]]:
+    if not isinstance(optimizer, CombinedOptimizer):
+        yield path, optimizer
+        return
+    for name, part in optimizer.optimizers:
+        yield from _parts(part, f"{path}{name}." if name else path)
+
+
+def fused_tables(module: nn.Module) -> Iterator[tuple[str, FusedTable]]:
+    """By the key of the table's weight."""
+    for path, optimizer in _optimizers(module):
+        groups = {id(each): group for group in optimizer.param_groups for each in group["params"]}
+        for key, weight in optimizer.params.items():
+            bounds, state = _column_bounds(weight), optimizer.state.get(weight, {})
+            entries = (_entry(path + key, name, each, weight, bounds) for name, each in state.items())
+            yield (
+                path + key,
+                FusedTable(dict(entries), bounds, groups[id(weight)], getattr(optimizer, "has_state", True)),
+            )
+
+
+def make_room_for_state(module: nn.Module, saved: Mapping[str, Any]) -> None:
+    """A table that was sharded while it was frozen has no optimizer state yet, and a checkpoint may have some."""
+    for path, optimizer in _optimizers(module):
+        if any(saved.get(path + key, {}).get("state") for key in getattr(optimizer, "table_keys", ())):
+            optimizer.allocate_state()
+
+
+def hand_over_learning_rates(module: nn.Module) -> None:
+    """TorchRec's own fused optimizers pass their rate on to the TBE in `zero_grad`."""
+    for _, optimizer in _optimizers(module):
+        optimizer.zero_grad()
 
 
 def _column_bounds(weight: Any) -> list[int]:

@@ -1,37 +1,35 @@
 """A step of a sharded collection, from top to bottom: `input_dist`, `compute` and `output_dist`.
 
-TorchRec's own classes build the TBEs, their optimizers and the state dict. The mixin here replaces what runs in a step,
-for the EmbeddingBagCollection (embeddingbag.py) and the EmbeddingCollection (sequence.py) alike.
+The mixin here replaces what runs in a step, for the EmbeddingBagCollection (embeddingbag.py) and the
+EmbeddingCollection (sequence.py) alike. sharded_tables.py builds the tables that it runs on.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, NoReturn
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from torchrec import KeyedJaggedTensor
-from torchrec.distributed.embedding_sharding import EmbeddingShardingInfo, KJTListSplitsAwaitable
-from torchrec.distributed.embedding_types import KJTList, ShardedEmbeddingModule
+from torchrec.distributed.embedding_sharding import KJTListSplitsAwaitable
+from torchrec.distributed.embedding_types import KJTList
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionContext
 from torchrec.distributed.types import Awaitable, LazyAwaitable, ParameterSharding, ShardingEnv, ShardingEnv2D
 
 from recplug.config import ShardingConfig
+from recplug.embedding.conventions import gradient_divisor
 from recplug.embedding.input.bags import LocalBatch
 from recplug.embedding.input.ids_all_to_all import ReceivedBags
 from recplug.embedding.input.input_dist import InputDist
 from recplug.embedding.input.validate import BatchValidator
 from recplug.embedding.layout import Layout
-from recplug.embedding.lookup import padding, storage
-from recplug.embedding.lookup.data_parallel import ReplicatedLookup
-from recplug.embedding.lookup.tbe import Tbe
 from recplug.embedding.output.output_dist import OutputDist
 from recplug.embedding.resolve import Module, resolve
+from recplug.embedding.sharded_tables import ShardedTables
 from recplug.errors import ConfigError, InputError
 from recplug.exchange.route import BlockRows
 from recplug.utils import compat, distributed
 from recplug.utils.arrays import Ints
-from recplug.utils.log_filters import quiet_torchrec
 from recplug.utils.profiling import phase
 
 
@@ -54,7 +52,7 @@ class StepContext(EmbeddingBagCollectionContext):
             tensor.record_stream(stream)
 
 
-class ShardedCollection(ShardedEmbeddingModule):
+class ShardedCollection(ShardedTables):
     """Mixin that overrides `input_dist`, `compute` and `output_dist`. List it before TorchRec's class."""
 
     def __init__(
@@ -70,33 +68,31 @@ class ShardedCollection(ShardedEmbeddingModule):
         if env.process_group is None or isinstance(env, ShardingEnv2D):
             raise ConfigError("recplug shards over one process group; it cannot run without one, or in 2D")
         group = env.process_group
-        self._own_rank = rank = group.rank()
+        rank = group.rank()
         self.sharding_config = config
         self.resolved = distributed.all_or_none(lambda: resolve(module, plan, config, fused_params, device.type), group)
         distributed.agree(self.resolved.facts(), group)
         tables = self.resolved.tables
-        self.layout = layout = Layout(list(tables.values()), group.size())
+        self.layout = layout = Layout(list(tables.values()), group.size(), self.resolved.output_order)
         if env.output_dtensor and (odd := [table.name for table in layout.tables if table.padded or table.two_level]):
             raise ConfigError(f"table {odd[0]!r} is padded or two-level, and has no DTensor; leave output_dtensor off")
-        padded_plan = {name: padding.padded_placement(plan[name], table) for name, table in tables.items()}
-        grids = [
-            len({shard.rank for shard in table.shards if shard.column == 0})
-            for table in layout.tables
-            if table.two_level
-        ]
-        with quiet_torchrec(), compat.ranks_per_host(grids[0] if grids else None):
-            super().__init__(storage.stand_in(module, tables), padded_plan, env, device=device, **options)
-        self.module_sharding_plan = {name: plan[name] for name in tables}
+        self.group, self.device = group, device
+        self._has_eval_formats = any(table.eval != table.forward for table in layout.tables)
+        self._build(module, plan, env, options)
 
-        incoming = layout.incoming(rank)
         index_types = {name: choice.dtype for name, choice in self.resolved.index_types.items()}
         self.validator = BatchValidator(layout.outputs, config, rank, device)
         self._input_dist = InputDist(layout, index_types, group, device)
-        self.tbes = [Tbe(kernel, layout, incoming, rank, index_types) for kernel in compat.kernels(self)]
         self._output_dist = OutputDist(layout, self.tbes, group, device)
         self.ids_all_to_all, self.exchanges = self._input_dist.all_to_all, self._output_dist.exchanges
-        storage.finish(self, module, tables, self.tbes, group)
         compat.mark_input_dist_ready(self)
+        distributed.remember_model_group(group)
+        self.train(module.training)
+
+    @torch.compiler.disable
+    def forward(self, *args: Any, **kwargs: Any) -> LazyAwaitable:
+        """TorchRec's forward runs the three stages below. To torch.compile it is one opaque call."""
+        return super().forward(*args, **kwargs)
 
     def create_context(self) -> StepContext:
         return StepContext()
@@ -111,12 +107,14 @@ class ShardedCollection(ShardedEmbeddingModule):
                 batch = LocalBatch.empty(len(self.layout.outputs), self.layout.tables[0].weighted, self._device)
                 problem = error
         with phase("recplug.send_ids"):
+            self.ids_all_to_all.settings = self._live_settings()
             batch = self._one_row_a_bag(ctx, batch)
             header, ctx.expected = self._input_dist.start(batch, problem)
             ctx.result_rows = batch.result_rows
         return KJTListSplitsAwaitable([header], ctx)
 
     def prefetch(self, dist_input: KJTList, forward_stream: torch.Stream | None = None, ctx: Any = None) -> None:
+        self.padding.restore()
         for tbe in self.tbes:
             tbe.prefetch(dist_input[0], forward_stream)
 
@@ -127,9 +125,9 @@ class ShardedCollection(ShardedEmbeddingModule):
             raise ConfigError("recplug's sharders cannot run inside another sharder; use recplug.sharders(config)")
         outputs, first_rows = [], np.empty_like(received.bag_counts)
         with phase("recplug.lookup"):
-            for tbe in self.tbes:
-                output, first_rows[tbe.links] = tbe.look_up(received)
-                outputs.append(output)
+            for tbe, optimizer in zip(self.tbes, self.optimizers, strict=True):
+                bags, first_rows[tbe.links] = tbe.arrange(received)
+                outputs.append(optimizer.look_up(bags))
         ctx.looked_up = BlockRows(received.bag_counts, first_rows, received.plain_bag_counts)
         if received.weights is not None and received.weights.requires_grad:
             ctx.learned_weights = received.weights
@@ -138,6 +136,7 @@ class ShardedCollection(ShardedEmbeddingModule):
     def output_dist(self, ctx: StepContext, output: list[torch.Tensor]) -> LazyAwaitable:
         """Encodes the rows, and starts to send them back. Waiting on the result decodes them into their columns."""
         assert ctx.looked_up and ctx.expected and ctx.result_rows is not None, "input_dist and compute come first"
+        self.exchanges[0].training = self.training
         rows = self._output_dist.start(output, ctx.looked_up, ctx.expected, ctx.result_rows, ctx.learned_weights)
         return self._result(ctx, rows)
 
@@ -152,43 +151,7 @@ class ShardedCollection(ShardedEmbeddingModule):
         """Wraps the output dist's matrices in the type that the unsharded module returns."""
         raise NotImplementedError
 
-    # The methods below are TorchRec's hooks for building, loading and printing the module.
-
-    def create_grouped_sharding_infos(self, *args: Any) -> dict[str, list[EmbeddingShardingInfo]]:
-        return {
-            sharding: [
-                replace(info, fused_params=self.resolved.tbe_params(info.embedding_config.name, self._own_rank))
-                for info in infos
-            ]
-            for sharding, infos in super().create_grouped_sharding_infos(*args).items()
-        }
-
-    def init_data_parallel(self) -> None:
-        lookups = compat.lookups(self)
-        for index, lookup in enumerate(lookups):
-            if any(group.compute_kernel.value == "dense" for group in getattr(lookup, "grouped_configs", ())):
-                lookups[index] = ReplicatedLookup(lookup)
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        state_dict |= {
-            key: padding.with_dense_shards(each) for key, each in state_dict.items() if key.startswith(prefix)
-        }
-        super()._load_from_state_dict(state_dict, prefix, *args)
-
-    def extra_repr(self) -> str:
-        """Printing the model shows what was chosen for each table, and why."""
-        lines = []
-        for table in self.layout.tables:
-            index_type = self.resolved.index_types[table.name]
-            lines.append(
-                f"{table.name}: {table.sharding}, {table.forward.name} forward, {table.backward.name} backward, "
-                f"{'dedup, ' if table.dedup else ''}"
-                f"{index_type.name} ({index_type.reason}), {table.kernel.name} kernel ({table.kernel.reason})"
-            )
-        return "\n".join(lines)
-
-    def update_shards(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise ConfigError("recplug cannot reshard a live model; save it, and load it under the new plan")
-
-    def register_post_lookup_tracker_fn(self, record_fn: Callable[..., None]) -> NoReturn:
-        raise ConfigError("recplug does not feed TorchRec's model trackers; use TorchRec's own sharder with them")
+    def _live_settings(self) -> dict[str, str]:
+        """What a program can change between steps, and all ranks must have alike."""
+        settings = {"the frozen tables": self.frozen_tables, "gradient division": str(gradient_divisor(self.group) > 1)}
+        return settings | ({"the mode": "train()" if self.training else "eval()"} if self._has_eval_formats else {})

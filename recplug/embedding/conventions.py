@@ -1,10 +1,13 @@
 """TorchRec's conventions that the input dist and the output dist both follow."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torchrec.distributed import comm_ops
-from torchrec.distributed.types import Awaitable
+from torchrec.distributed.types import Awaitable, GetItemLazyAwaitable, LazyAwaitable
 
 
 class BareAwaitable(Awaitable):
@@ -17,3 +20,28 @@ class BareAwaitable(Awaitable):
 def gradient_divisor(group: dist.ProcessGroup) -> int:
     """What turns the sum of the ranks' gradients into the gradient of their mean loss, if TorchRec is set to."""
     return group.size() if comm_ops.get_gradient_division() else 1
+
+
+@contextmanager
+def with_gradients() -> Iterator[None]:
+    """For work that a result defers and then keeps. A first read under no_grad must not cut it from the graph."""
+    with torch.inference_mode(False), torch.enable_grad():
+        yield
+
+
+class LazyResult(LazyAwaitable):
+    """Mixin for a collection's result. torch.compile does not look inside, and `result[key]` keeps its gradient."""
+
+    @torch.compiler.disable
+    def wait(self) -> Any:
+        return self._wait_impl() if not self.callbacks else super().wait()
+
+    def __getitem__(self, key: str) -> LazyAwaitable:
+        return _LazyItem(self, key)
+
+
+class _LazyItem(GetItemLazyAwaitable):
+    @torch.compiler.disable
+    def wait(self) -> Any:
+        with with_gradients():
+            return super().wait()

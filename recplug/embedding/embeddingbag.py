@@ -1,5 +1,6 @@
 """The sharded EmbeddingBagCollection. Its step is in base.py, and this file adds what is particular to pooling."""
 
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torchrec.distributed.sharding.cw_sharding import CwPooledEmbeddingSharding
 from torchrec.distributed.types import Awaitable, ShardingEnv
 
 from recplug.embedding.base import ShardedCollection, StepContext
+from recplug.embedding.conventions import LazyResult
 from recplug.embedding.tables import TWO_LEVEL
 
 
@@ -24,11 +26,16 @@ class RecplugEmbeddingBagCollection(ShardedCollection, ShardedEmbeddingBagCollec
             return _PlacedSharding(sharding_infos, env, device)
         return super().create_embedding_bag_sharding(sharding_infos, env, device, **options)
 
+    @cached_property
+    def _dims(self) -> list[int]:
+        dims = dict(zip(self.layout.names, self.layout.dims, strict=True))
+        return [dims[name] for name in self.layout.output_order]
+
     def _result(self, ctx: StepContext, rows: Awaitable) -> EmbeddingBagCollectionAwaitable:
-        return _PooledAwaitable([rows], self.layout.dims, self.layout.names)
+        return _PooledAwaitable([rows], self._dims, self.layout.output_order)
 
 
-class _PooledAwaitable(EmbeddingBagCollectionAwaitable):
+class _PooledAwaitable(LazyResult, EmbeddingBagCollectionAwaitable):
     def _wait_impl(self) -> KeyedTensor:
         (values,) = self._awaitables[0].wait()
         return KeyedTensor(self._embedding_names, self._embedding_dims, values)

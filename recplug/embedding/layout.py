@@ -29,19 +29,16 @@ class Link(NamedTuple):
     slot: int  # an index into Layout.slots
 
 
-def alignments_of(tables: Sequence[TableSpec]) -> tuple[int, int]:
-    """The bytes to which blocks are rounded up in forward and in backward, so that every format starts aligned."""
-    sent = [table for table in tables if not table.replicated]
-    return (
-        max((table.forward.alignment for table in sent), default=1),
-        max((table.backward.alignment for table in sent), default=1),
-    )
+def alignments_of(tables: Sequence[TableSpec]) -> list[int]:
+    """For each pass of the exchange, the bytes to which blocks are rounded up, so that every format starts aligned."""
+    sent = [table.formats for table in tables if not table.replicated]
+    return [max((formats[direction].alignment for formats in sent), default=1) for direction in range(3)]
 
 
 class Layout:
     """A collection's outputs and slots, in the unsharded module's order. Every rank has the same layout."""
 
-    def __init__(self, tables: Sequence[TableSpec], world_size: int) -> None:
+    def __init__(self, tables: Sequence[TableSpec], world_size: int, output_order: Sequence[str] | None = None) -> None:
         self.tables = tables
         self.world_size = world_size
         self.pooled = tables[0].pooled
@@ -52,6 +49,7 @@ class Layout:
         ]
         self.names = [output.name for output in self.outputs]
         self.dims = [output.table.dim for output in self.outputs]
+        self.output_order = list(output_order or self.names)  # the keys as they stand in a pooled result
         self.slots = [
             Slot(index, output.table, shard)
             for index, output in enumerate(self.outputs)

@@ -1,10 +1,13 @@
 """Settles how each table of a collection runs, from the module, the plan and the config."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import astuple, dataclass
 from typing import Any, TypeAlias
 
+import torch
+from fbgemm_gpu.split_embedding_configs import EmbOptimType
 from fbgemm_gpu.split_table_batched_embeddings_ops_common import BoundsCheckMode
+from torch import nn
 from torchrec import EmbeddingBagCollection, EmbeddingCollection
 from torchrec.distributed.embedding import ShardedEmbeddingCollection
 from torchrec.distributed.embeddingbag import ShardedEmbeddingBagCollection
@@ -13,7 +16,9 @@ from torchrec.distributed.types import ParameterSharding
 from recplug.config import ShardingConfig
 from recplug.embedding.lookup.int32 import IndexType, choose_index_types
 from recplug.embedding.tables import TableSpec, describe_table
+from recplug.errors import ConfigError
 from recplug.utils import compat
+from recplug.utils.compat import has_hooks
 from recplug.utils.log_filters import quiet_torchrec
 
 Module: TypeAlias = EmbeddingBagCollection | EmbeddingCollection
@@ -23,11 +28,11 @@ Module: TypeAlias = EmbeddingBagCollection | EmbeddingCollection
 class Resolved:
     tables: dict[str, TableSpec]  # in the module's order
     index_types: dict[str, IndexType]
-    checked: bool
+    output_order: list[str] | None
 
     def facts(self) -> dict[str, str]:
         """The settings that all ranks must have alike, by the name under which a difference is reported."""
-        facts = {"the tables": str(list(self.tables)), "check_inputs": str(self.checked)}
+        facts = {"the tables": str(list(self.tables)), "output_order": str(self.output_order)}
         for name, table in self.tables.items():
             found = {
                 "the shape": (table.rows, table.dim),
@@ -39,7 +44,9 @@ class Resolved:
                     f"{each.name}/{each.group_size}" if each.grouped else each.name for each in table.formats
                 ],
                 "the index type": self.index_types[name].name,
-                "the optimizer": {key: table.fused_params.get(key) for key in ("optimizer", "learning_rate")},
+                "the dtypes": (table.dtype, table.output_dtype),
+                "the freezing": "frozen" if table.frozen else "trained",
+                "the optimizer": table.tbe_key,
             }
             facts |= {f"{what} of table {name!r}": str(value) for what, value in found.items()}
         return facts
@@ -47,12 +54,12 @@ class Resolved:
     def tbe_params(self, name: str, rank: int) -> dict[str, Any]:
         """The fused parameters from which TorchRec builds the table's TBE on a rank."""
         # FBGEMM's CPU backward takes a table without rows for a part of the next one.
-        has_rows = self.tables[name].rows_on(rank) > 0
+        table = self.tables[name]
         return {
-            # Where the sender has not checked the ids, FBGEMM's own check keeps them inside the table's memory.
-            "bounds_check_mode": BoundsCheckMode.NONE if self.checked else BoundsCheckMode.WARNING,
-            **self.tables[name].fused_params,
-            compat.TBE_GROUP_KEY: (self.tables[name].tbe_key, has_rows),
+            "bounds_check_mode": BoundsCheckMode.NONE,  # the sender has checked the ids
+            **table.fused_params,
+            **({"optimizer": EmbOptimType.EXACT_SGD} if table.frozen else {}),  # which has no state
+            compat.TBE_GROUP_KEY: (table.tbe_key, table.rows_on(rank) > 0),
             "embedding_table_index_type": self.index_types[name].dtype,
             "embedding_table_offset_type": self.index_types[name].dtype,
         }
@@ -60,6 +67,53 @@ class Resolved:
 
 def table_configs(module: Module) -> list[Any]:
     return module.embedding_bag_configs() if isinstance(module, EmbeddingBagCollection) else module.embedding_configs()
+
+
+def holder_name(module: Module) -> str:
+    """The child that has a module for each table, in the unsharded collection and the sharded one alike."""
+    return "embedding_bags" if isinstance(module, EmbeddingBagCollection) else "embeddings"
+
+
+def refuse_tied_tables(model: nn.Module, tables: Iterable[tuple[str, torch.Tensor]]) -> None:
+    """A TBE has memory of its own, so a table that shares its weights would become a copy, and drift apart."""
+
+    def memory(weight: torch.Tensor) -> int:
+        return weight.data_ptr() or id(weight)
+
+    names: dict[int, list[str]] = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        names.setdefault(memory(parameter), []).append(name)
+    for table, weight in tables:
+        if len(tied := names.get(memory(weight), [])) > 1:
+            raise ConfigError(
+                f"table {table!r} is tied: {' and '.join(tied)} are the same weights, which a sharded table cannot "
+                "share; give one table several feature_names, or use one collection in both places"
+            )
+
+
+def _refuse_changed_modules(module: Module) -> None:
+    """The sharded collection replaces these modules, and runs nothing that was added to them."""
+    if has_hooks(module):
+        raise ConfigError("the collection has hooks, which sharding would drop; register them on the sharded one")
+    holders = module.get_submodule(holder_name(module))
+    for name, holder in holders.items():
+        problem = None
+        if has_hooks(holder) or not isinstance(holder.weight, nn.Parameter):
+            problem = "has a hook or a parametrization"
+        elif holder.padding_idx is not None or holder.max_norm is not None or holder.scale_grad_by_freq:
+            problem = "has padding_idx, max_norm or scale_grad_by_freq"
+        if problem:
+            raise ConfigError(f"table {name!r} {problem}, which a sharded table would ignore; remove it")
+    refuse_tied_tables(module, [(name, holder.weight) for name, holder in holders.items()])
+
+
+def _output_order(tables: Iterable[TableSpec], config: ShardingConfig) -> list[str] | None:
+    """The keys of a pooled collection as the config orders them, if it does."""
+    names = [name for table in tables if table.pooled for name in table.outputs]
+    order = [name for name in config.output_order if name in names]
+    if order and (missing := [name for name in names if name not in order]):
+        raise ConfigError(f"output_order lacks {missing[0]!r}; list all the keys of a collection, or none")
+    return order or None
 
 
 def resolve(
@@ -70,6 +124,7 @@ def resolve(
     device_type: str,
 ) -> Resolved:
     """Merges the module, the plan, the config and the sharder's fused parameters, or raises a ConfigError."""
+    _refuse_changed_modules(module)
     with quiet_torchrec():
         if isinstance(module, EmbeddingBagCollection):
             infos = ShardedEmbeddingBagCollection.create_grouped_sharding_infos(
@@ -79,4 +134,8 @@ def resolve(
             infos = ShardedEmbeddingCollection.create_grouped_sharding_infos(module, plan, fused_params)
     info_of = {info.embedding_config.name: info for group in infos.values() for info in group}
     tables = {each.name: describe_table(info_of[each.name], config, device_type) for each in table_configs(module)}
-    return Resolved(tables, choose_index_types(list(tables.values()), config.indices), config.check_inputs)
+    for table in tables.values():
+        if not table.frozen:
+            table.check_trainable()
+    index_types = choose_index_types(list(tables.values()), config.indices)
+    return Resolved(tables, index_types, _output_order(tables.values(), config))

@@ -7,10 +7,11 @@ import numpy as np
 import torch
 from torchrec import EmbeddingCollection, JaggedTensor
 from torchrec.distributed.embedding import ShardedEmbeddingCollection
-from torchrec.distributed.types import Awaitable, LazyAwaitable, LazyGetItemMixin
+from torchrec.distributed.types import Awaitable, LazyAwaitable
 
 from recplug.config import ShardingConfig
 from recplug.embedding.base import ShardedCollection, StepContext
+from recplug.embedding.conventions import LazyResult
 from recplug.embedding.input.bags import Bags, LocalBatch
 from recplug.utils import segments
 from recplug.utils.arrays import bounds_of
@@ -47,7 +48,7 @@ class RecplugEmbeddingCollection(ShardedCollection, ShardedEmbeddingCollection):
         )
 
 
-class _SequenceAwaitable(LazyGetItemMixin, LazyAwaitable):
+class _SequenceAwaitable(LazyResult):
     def __init__(
         self, rows: Awaitable, names: Sequence[str], lengths: Sequence[torch.Tensor], ids: torch.Tensor | None
     ) -> None:

@@ -1,5 +1,6 @@
 """The sharders that TorchRec calls."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torchrec.distributed.pec_embedding import PECEmbeddingCollectionSharder
 from torchrec.distributed.sharding_plan import get_default_sharders
 from torchrec.distributed.types import ModuleSharder, ParameterSharding, ShardingEnv
 
-from recplug.config import ConfigSource, load_config
+from recplug.config import ConfigSource, ShardingConfig, load_config
 from recplug.embedding.base import ShardedCollection
 from recplug.embedding.embeddingbag import RecplugEmbeddingBagCollection
 from recplug.embedding.lookup.optimizers import optimizer_params
@@ -32,7 +33,7 @@ class _Sharder(BaseEmbeddingSharder):
 
     def __init__(self, config: ConfigSource, fused_params: dict[str, Any] | None, **options: Any) -> None:
         super().__init__(fused_params)
-        self._config = load_config(config)
+        self.config = load_config(config)
         self._options = options
 
     def shard(
@@ -43,12 +44,12 @@ class _Sharder(BaseEmbeddingSharder):
         device: torch.device | None = None,
         module_fqn: str | None = None,
     ) -> ShardedCollection:
-        device = torch.device(device or "cpu")
+        device = torch.empty(0, device=device or "cpu").device  # with the index of a GPU
         for placement in params.values():
             if device.type != "meta" and (reason := getattr(placement, TOO_LARGE, None)):
                 raise ConfigError(reason)
         return self.sharded_module_type(
-            self._config, module, params, env, device, self.fused_params, module_fqn=module_fqn, **self._options
+            self.config, module, params, env, device, self.fused_params, module_fqn=module_fqn, **self._options
         )
 
     def compute_kernels(self, sharding_type: str, compute_device_type: str) -> list[str]:
@@ -132,15 +133,37 @@ def sharders(config: ConfigSource = None) -> list[ModuleSharder]:
     Example:
         model = DistributedModelParallel(model, sharders=recplug.sharders(config), plan=recplug.plan(model, config))
     """
-    config = load_config(config)
-    params = optimizer_params(config.optimizer, "cuda") if config.optimizer else None  # other modules get it too
+    return all_sharders(load_config(config))
+
+
+def all_sharders(
+    config: ShardingConfig, fused_params: dict[str, Any] | None = None, given: Sequence[ModuleSharder] = ()
+) -> list[ModuleSharder]:
+    """The sharders of `recplug.shard`. Those that the user has `given` come first for their modules."""
+    from_config = optimizer_params(config.optimizer, "cuda") if config.optimizer else {}
+    params = (fused_params or {}) | from_config or None  # other modules get the config's optimizer too
     chosen = [
-        RecplugSharder(config),
-        RecplugSequenceSharder(config),
+        RecplugSharder(config, fused_params),
+        RecplugSequenceSharder(config, fused_params),
         FeatureProcessedEmbeddingBagCollectionSharder(EmbeddingBagCollectionSharder(params)),
         ManagedCollisionEmbeddingBagCollectionSharder(_RowWiseOnCpu(params)),
         ManagedCollisionEmbeddingCollectionSharder(EmbeddingCollectionSharder(params)),
         PECEmbeddingCollectionSharder(EmbeddingCollectionSharder(params)),  # a default from TorchRec 1.9 on
     ]
     by_type = {sharder.module_type: sharder for sharder in chosen}
-    return [by_type.get(sharder.module_type, sharder) for sharder in get_default_sharders()]
+    defaults = {sharder.module_type: by_type.get(sharder.module_type, sharder) for sharder in get_default_sharders()}
+    return list((defaults | {each.module_type: _as_recplugs(each, config, fused_params) for each in given}).values())
+
+
+def _as_recplugs(sharder: ModuleSharder, config: ShardingConfig, fused_params: dict[str, Any] | None) -> ModuleSharder:
+    """A script that names TorchRec's sharder for a plain collection does so for its fused parameters."""
+    name = type(sharder).__name__
+    if isinstance(sharder, _Sharder) and sharder.config not in (config, ShardingConfig()):
+        raise ConfigError(f"sharders has a {name} with another config; give the config to recplug.shard alone")
+    pooled = type(sharder) in (EmbeddingBagCollectionSharder, RecplugSharder)
+    if not pooled and type(sharder) not in (EmbeddingCollectionSharder, RecplugSequenceSharder):
+        return sharder
+    if sharder.qcomm_codecs_registry:
+        raise ConfigError(f"sharders has a {name} with codecs; leave them out, and set `comm` in the config")
+    params = (fused_params or {}) | (sharder.fused_params or {})
+    return (RecplugSharder if pooled else RecplugSequenceSharder)(config, params)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch.distributed as dist
 from torch import nn
+from torchrec.distributed.types import ShardedModule
 
 from recplug.embedding.base import ShardedCollection
 from recplug.errors import ConfigError
@@ -120,5 +121,10 @@ def bad_id_counts(model: nn.Module) -> dict[str, int]:
 def _collections(model: nn.Module) -> list[ShardedCollection]:
     collections = [module for module in model.modules() if isinstance(module, ShardedCollection)]
     if not collections:
+        if stock := next((type(each).__name__ for each in model.modules() if isinstance(each, ShardedModule)), None):
+            raise ConfigError(
+                f"recplug has sharded no collection in this model: it has TorchRec's own {stock}. recplug.register "
+                "changes only the default sharders, so remove `sharders=`, or pass recplug.sharders(config)"
+            )
         raise ConfigError("recplug has sharded no collection in this model; pass the model that recplug.shard returned")
     return collections

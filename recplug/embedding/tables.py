@@ -1,19 +1,21 @@
 """A collection's tables as plain values: what the module, the plan and the config say about each."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from fbgemm_gpu.split_embedding_configs import SparseType
-from torchrec import PoolingType
+from torchrec import DataType, PoolingType
 from torchrec.distributed.embedding_sharding import EmbeddingShardingInfo
 from torchrec.distributed.types import ParameterSharding
 
-from recplug.config import ShardingConfig
-from recplug.embedding.lookup.optimizers import padding_correction, table_params
+from recplug.config import Comm, ShardingConfig
+from recplug.embedding.lookup.optimizers import optimizer_problem, padding_correction, table_params
 from recplug.embedding.lookup.subwarp import Kernel, choose_kernel
 from recplug.errors import ConfigError
+from recplug.formats.reference import FLOAT_DTYPES
 from recplug.formats.spec import WireFormat
 
 SEQUENCE_SHARDINGS = ("table_wise", "column_wise", "row_wise", "data_parallel")
@@ -21,6 +23,7 @@ TWO_LEVEL = ("table_row_wise", "grid_shard")  # the shardings that split rows in
 _ROW_SPLIT = ("row_wise", *TWO_LEVEL)
 POOLED_SHARDINGS = (*SEQUENCE_SHARDINGS, "table_column_wise", *TWO_LEVEL)
 FUSED_KERNELS = ("fused", "fused_uvm", "fused_uvm_caching")
+_WEIGHT_DTYPES = {DataType.FP32: torch.float32, DataType.FP16: torch.float16}
 
 
 @dataclass(frozen=True)
@@ -52,12 +55,21 @@ class TableSpec:
     shards: tuple[TableShard, ...]
     forward: WireFormat
     backward: WireFormat
+    eval: WireFormat  # the forward format under model.eval()
+    data_type: DataType
+    output_dtype: torch.dtype
     fused_params: Mapping[str, Any]
+    max_output_gradient: float | None  # FBGEMM's gradient_clipping, which bounds each value of a bag's gradient
+    optimizer_problem: str | None
     dedup: bool
     kernel: Kernel
-    frozen: bool
+    frozen: bool  # when it was sharded
     gradient_scale: float  # see optimizers.padding_correction
     tbe_key: str  # on a rank, the shards with equal keys share a TBE
+
+    def check_trainable(self) -> None:
+        if self.optimizer_problem:
+            raise ConfigError(f"table {self.name!r}: {self.optimizer_problem}")
 
     def shards_on(self, rank: int) -> list[TableShard]:
         return [shard for shard in self.shards if shard.owner(rank) == rank]
@@ -66,8 +78,9 @@ class TableSpec:
         return sum(shard.rows for shard in self.shards_on(rank))
 
     @property
-    def formats(self) -> tuple[WireFormat, WireFormat]:
-        return self.forward, self.backward
+    def formats(self) -> tuple[WireFormat, WireFormat, WireFormat]:
+        """In the order of the exchange's passes."""
+        return self.forward, self.backward, self.eval
 
     @property
     def replicated(self) -> bool:
@@ -99,8 +112,13 @@ class TableSpec:
         return self.width != self.padded_width
 
     @property
-    def output_dtype(self) -> torch.dtype:
-        return self.fused_params.get("output_dtype", SparseType.FP32).as_dtype()
+    def dtype(self) -> torch.dtype:
+        return _WEIGHT_DTYPES[self.data_type]
+
+    @property
+    def ranks_per_host(self) -> int | None:
+        """As a two-level table's placement shows it."""
+        return len({shard.rank for shard in self.shards if shard.column == 0}) if self.two_level else None
 
 
 def tbe_width(width: int) -> int:
@@ -116,14 +134,13 @@ def describe_table(info: EmbeddingShardingInfo, config: ShardingConfig, device_t
         raise ConfigError(f"table {table.name!r} is virtual or pruned; only TorchRec's own sharder handles that")
     if placement.sharding_type == "data_parallel":
         shards: Sequence[TableShard] = [TableShard(None, 0, table.num_embeddings, 0, table.embedding_dim)]
-        forward = backward = WireFormat()
+        comm = Comm()
     else:
         shards = [
             TableShard(rank, shard.shard_offsets[0], shard.shard_sizes[0], shard.shard_offsets[1], shard.shard_sizes[1])
             for rank, shard in zip(placement.ranks, placement.sharding_spec.shards, strict=True)
         ]
         comm = config.comm_of(table.name)
-        forward, backward = comm.forward_format, comm.backward_format
     width = shards[0].width
     _check_shards(table.name, placement.sharding_type, shards, pooled)
     mean = table.pooling == PoolingType.MEAN
@@ -144,10 +161,16 @@ def describe_table(info: EmbeddingShardingInfo, config: ShardingConfig, device_t
         kernel = Kernel(True, "fused_params ask for v2")
     if kernel.v2:
         fused_params["use_experimental_tbe"] = True
-    gradient_scale, fused_params = padding_correction(table.name, fused_params, width, tbe_width(width))
-    frozen = not info.param.requires_grad
-    own_width = width if width % 4 or not pooled else None  # a sequence TBE has one width, and a padded one one mask
-    tbe_key = placement.sharding_type, table.data_type, tbe_pooling, frozen, own_width, sorted(fused_params.items())
+    # The exchange casts the output and the optimizer clips its gradient, so that the TBE itself always works in fp32.
+    output_dtype = fused_params.pop("output_dtype", SparseType.FP32).as_dtype()
+    if output_dtype not in FLOAT_DTYPES.values():
+        raise ConfigError(f"table {table.name!r} has an output_dtype of {output_dtype}; use FP32, FP16 or BF16")
+    max_output_gradient = fused_params.pop("max_gradient", 1.0) if fused_params.pop("gradient_clipping", 0) else None
+    gradient_scale, fused_params = padding_correction(fused_params, width, tbe_width(width))
+    frozen, data_type = not info.param.requires_grad, _data_type(info)
+    # Tables share a TBE whatever their widths, unless its rows are handled one by one.
+    one_width = width % 4 or not pooled or table.is_weighted or placement.sharding_type == "data_parallel"
+    shared = placement.sharding_type, data_type, tbe_pooling, frozen, max_output_gradient, sorted(fused_params.items())
     return TableSpec(
         name=table.name,
         rows=table.num_embeddings,
@@ -159,15 +182,30 @@ def describe_table(info: EmbeddingShardingInfo, config: ShardingConfig, device_t
         tbe_pooling=tbe_pooling,
         sharding=placement.sharding_type,
         shards=tuple(shards),
-        forward=forward,
-        backward=backward,
+        forward=comm.forward_format,
+        backward=comm.backward_format,
+        eval=comm.eval_format,
+        data_type=data_type,
+        output_dtype=output_dtype,
+        max_output_gradient=max_output_gradient,
+        optimizer_problem=optimizer_problem(fused_params, device_type, _WEIGHT_DTYPES[data_type], width),
         fused_params=fused_params,
         dedup=config.dedup_of(table.name),
         kernel=kernel,
         frozen=frozen,
         gradient_scale=gradient_scale,
-        tbe_key=repr(tbe_key),
+        tbe_key=re.sub(" at 0x[0-9a-f]+", "", repr((*shared, one_width and width))),  # ranks compare it
     )
+
+
+def _data_type(info: EmbeddingShardingInfo) -> DataType:
+    """The table's `data_type`, unless the user has cast its weights since."""
+    table, dtype = info.embedding_config, info.param.dtype
+    found = next((data_type for data_type, each in _WEIGHT_DTYPES.items() if each == dtype), None)
+    if table.data_type not in _WEIGHT_DTYPES or found is None:
+        kind = table.data_type.value if found else dtype
+        raise ConfigError(f"table {table.name!r} has weights of type {kind}, and FBGEMM trains FP32 and FP16 tables")
+    return found
 
 
 def _check_placement(name: str, placement: ParameterSharding, config: ShardingConfig, pooled: bool) -> None:

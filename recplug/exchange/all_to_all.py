@@ -1,7 +1,9 @@
 """The one collective: pack, all_to_all_single, unpack, and the same in reverse for gradients."""
 
+import itertools
+import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -9,8 +11,9 @@ from torch.autograd.function import once_differentiable
 
 from recplug.exchange.buffers import BufferPool
 from recplug.exchange.meter import ErrorMeter
-from recplug.exchange.route import BlockRows, Route, Transfer
+from recplug.exchange.route import BACKWARD, EVAL, FORWARD, BlockRows, Route, Transfer
 from recplug.formats.kernels import pack, unpack
+from recplug.utils import compat
 from recplug.utils.profiling import phase
 
 Layouts = Sequence[tuple[Sequence[int], torch.dtype]]  # the shape and dtype of each matrix
@@ -25,6 +28,7 @@ class Exchange:
         self.device = device
         self.wire_bytes = 0
         self.fp32_wire_bytes = 0
+        self.training = True  # whether forward sends in the training formats, or else in those for evaluation
         self.meter: ErrorMeter | None = None
         self.wires = BufferPool(capacity=2)
         self.matrices = BufferPool(capacity=2)
@@ -40,6 +44,7 @@ class Exchange:
         target_rows: BlockRows,
         gradient_divisor: float = 1.0,
         after: torch.Tensor | None = None,
+        more_collectives: bool = False,
     ) -> "AllToAllRequest":
         """Packs the sources into one uint8 buffer, starts its all-to-all, and returns at once.
 
@@ -51,37 +56,71 @@ class Exchange:
             target_rows: Which of their rows each block fills.
             gradient_divisor: What backward divides the gradients by, in fp32, after it has decoded them.
             after: A tensor whose autograd node has to run on every rank, even one whose sources do not depend on it.
+            more_collectives: Whether the backward of the sources takes collectives of its own.
         """
         layouts = [(source.shape, source.dtype) for source in sources], [(shape, dtype) for shape in shapes]
-        request = AllToAllRequest(self, (source_rows, target_rows), layouts, gradient_divisor)
+        transit = _Transit(self, (source_rows, target_rows), layouts, gradient_divisor, more_collectives)
         self.matrices.hold(2 * (len(sources) + len(shapes)))
-        request.token = _Send.apply(request, self._anchor if after is None else after, *sources)
-        return request
+        return AllToAllRequest(transit, _Send.apply(transit, self._anchor if after is None else after, *sources))
 
 
-class AllToAllRequest:
-    """One step's exchange, from `Exchange.start` to the end of backward."""
-
-    def __init__(
-        self, exchange: Exchange, rows: tuple[BlockRows, BlockRows], layouts: tuple[Layouts, Layouts], divisor: float
-    ) -> None:
-        """`rows` and `layouts` have the source's first, and then the target's."""
-        self.token: torch.Tensor | None = None
-        self._exchange = exchange
-        self._rows = rows
-        self._layouts = layouts
-        self._gradient_divisor = divisor
-        self._pending: tuple[Transfer, torch.Tensor, dist.Work | None] | None = None
+class AllToAllRequest(NamedTuple):
+    transit: "_Transit"
+    token: torch.Tensor  # joins the two autograd nodes
 
     def wait(self) -> tuple[torch.Tensor, ...]:
-        """Waits for the all-to-all, and unpacks it into the target matrices. Call it once."""
-        token, self.token = self.token, None  # the token's graph refers to this request
-        return _Receive.apply(self, token)
+        """Waits for the all-to-all, and unpacks it into the target matrices. Call it once.
 
-    def send(self, matrices: Sequence[torch.Tensor], backward: bool) -> None:
-        exchange = self._exchange
+        They carry gradients if the sources did, whatever the mode in which they are first read.
+        """
+        with torch.inference_mode(False), torch.set_grad_enabled(self.token.requires_grad):
+            return _Receive.apply(self.transit, self.token)
+
+
+class _Transit:
+    """One step's exchange, from `Exchange.start` to the end of backward.
+
+    All ranks have to start their collectives in one order, whenever each of them has read a result. That order is the
+    reverse of the order of `start`, which is that in which autograd runs the `_Send` nodes. Gradients leave earlier,
+    as soon as they are complete, only where that cannot change it.
+    """
+
+    _numbers = itertools.count()
+    nodes: ClassVar[weakref.WeakSet[Any]] = weakref.WeakSet()  # the `_Send` nodes that are alive
+
+    def __init__(
+        self,
+        exchange: Exchange,
+        rows: tuple[BlockRows, BlockRows],
+        layouts: tuple[Layouts, Layouts],
+        divisor: float,
+        more_collectives: bool,
+    ) -> None:
+        """`rows` and `layouts` have the source's first, and then the target's."""
+        self.exchange, self.number, self.more_collectives = exchange, next(self._numbers), more_collectives
+        self.gradients: Sequence[torch.Tensor] | None = None  # that have yet to be sent
+        self.sent_back_in = -1  # a call of backward
+        self._rows, self._layouts, self._gradient_divisor = rows, layouts, divisor
+        self._pending: tuple[Transfer, torch.Tensor, dist.Work | None] | None = None
+
+    def may_send_back(self) -> bool:
+        backward = compat.current_backward()
+        others = (node.transit for node in self.nodes if node.transit is not self and compat.will_run(node))
+        return all(
+            other.exchange is not self.exchange
+            and (other.number < self.number or (other.sent_back_in == backward and not other.more_collectives))
+            for other in others
+        )
+
+    def send_back(self) -> None:
+        if self.gradients is not None:
+            gradients, self.gradients, self.sent_back_in = self.gradients, None, compat.current_backward()
+            self.send(gradients, BACKWARD)
+
+    def send(self, matrices: Sequence[torch.Tensor], direction: int) -> None:
+        exchange, backward = self.exchange, direction == BACKWARD
         route = exchange.route
-        transfer = route.transfer(*self._rows, backward)
+        transfer = route.transfer(*self._rows, direction)
         wire = exchange.wires.empty((transfer.receive.stop,), torch.uint8, exchange.device)
         sender, rows = route.target if backward else route.source, self._rows[backward]
         with phase("recplug.pack"):
@@ -106,8 +145,10 @@ class AllToAllRequest:
     def receive(self, backward: bool) -> tuple[torch.Tensor, ...]:
         assert self._pending is not None
         (transfer, wire, work), self._pending = self._pending, None
-        exchange = self._exchange
+        exchange = self.exchange
         matrices = [exchange.matrices.empty(*layout, exchange.device) for layout in self._layouts[not backward]]
+        if backward and torch.is_anomaly_enabled():  # it looks at padding too, which no block writes
+            matrices = [matrix.zero_() for matrix in matrices]
         if work is not None:
             with phase("recplug.wait"):
                 work.wait()
@@ -128,26 +169,31 @@ def _with_dense_rows(matrix: torch.Tensor) -> torch.Tensor:
 # Two nodes, so that whatever the model computes between them overlaps with the collective, in backward too.
 class _Send(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, request: AllToAllRequest, anchor: torch.Tensor, *sources: torch.Tensor) -> torch.Tensor:
-        ctx.request = request
-        request.send(sources, backward=False)
+    def forward(ctx: Any, transit: _Transit, anchor: torch.Tensor, *sources: torch.Tensor) -> torch.Tensor:
+        ctx.transit = transit
+        _Transit.nodes.add(ctx)
+        transit.send(sources, FORWARD if transit.exchange.training else EVAL)
         return anchor.new_empty(0)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, _: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        return None, None, *ctx.request.receive(backward=True)
+        ctx.transit.send_back()
+        return None, None, *ctx.transit.receive(backward=True)
 
 
 class _Receive(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, request: AllToAllRequest, token: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        ctx.request = request
+    def forward(ctx: Any, transit: _Transit, token: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        ctx.transit = transit
         ctx.token_gradient = torch.empty_like(token)
-        return request.receive(backward=False)
+        compat.run_as_soon_as_ready(ctx, transit.number)
+        return transit.receive(backward=False)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[None, torch.Tensor]:
-        ctx.request.send(gradients, backward=True)
+        ctx.transit.gradients = gradients
+        if ctx.transit.may_send_back():
+            ctx.transit.send_back()
         return None, ctx.token_gradient

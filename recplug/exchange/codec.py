@@ -40,6 +40,8 @@ def codec_registry(config: ConfigSource) -> Mapping[str, QuantizedCommCodecs]:
         sharder = EmbeddingBagCollectionSharder(qcomm_codecs_registry=recplug.codec_registry("smallest"))
     """
     loaded = load_config(config)
+    if loaded.comm.eval_format != loaded.comm.forward_format:
+        raise ConfigError("comm.eval cannot reach a stock sharder's codec; remove it, or use recplug.sharders")
     for pattern, table in loaded.tables.items():
         if table.comm.over(loaded.comm) != loaded.comm and table.sharding != "data_parallel":
             raise ConfigError(

@@ -12,6 +12,8 @@ from recplug.formats.spec import WireFormat
 from recplug.utils.arrays import Ints, ints
 
 _SECTION_ALIGNMENT = 64
+# The passes over a route, each with formats of its own. EVAL is the forward pass under model.eval().
+FORWARD, BACKWARD, EVAL = range(3)
 
 
 @dataclass(frozen=True)
@@ -22,8 +24,7 @@ class Block:
     matrix: int
     column: int
     width: int
-    forward: WireFormat
-    backward: WireFormat
+    formats: Sequence[WireFormat]  # for each pass
     entry: int  # the entry of a step's BlockRows that has this block's rows
     add: bool = False  # whether unpack adds it to what an earlier block wrote
     label: str = ""  # under which its error is reported
@@ -56,19 +57,19 @@ class Endpoint:
         self._fp32_row_bytes = ints(4 * block.width * (block.peer != rank) for block in blocks)
         self._entries = ints(block.entry for block in blocks)
         self.labels = [block.label for block in blocks]
-        self._tables = [_table(blocks, backward=False), _table(blocks, backward=True)]
+        self._tables = [_table(blocks, direction) for direction in (FORWARD, BACKWARD, EVAL)]
 
     def fp32_bytes(self, counts: Ints) -> int:
         """What the blocks of other ranks would take in fp32."""
         return int(counts[self._entries] @ self._fp32_row_bytes)
 
-    def lay_out(self, rows: BlockRows, backward: bool, alignment: int, start: int) -> tuple[b.Blocks, list[int], int]:
+    def lay_out(self, rows: BlockRows, direction: int, alignment: int, start: int) -> tuple[b.Blocks, list[int], int]:
         """The kernel's blocks, the bytes for each peer, and where they end in the buffer.
 
         This rank's own blocks open the buffer, and those of other ranks follow from `start`, or from the end of the
         own blocks if that is later.
         """
-        table = self._tables[backward].copy()
+        table = self._tables[direction].copy()
         if rows.maps is not None and rows.divisors is not None:
             table[:, b.MAP] = rows.maps[self._entries]
             table[:, b.DIVISOR] = rows.divisors[self._entries]
@@ -99,12 +100,11 @@ def _place(
     return splits, end
 
 
-def _table(blocks: Sequence[Block], backward: bool) -> b.Blocks:
+def _table(blocks: Sequence[Block], direction: int) -> b.Blocks:
     """Each step fills in the rows and offsets."""
-    formats = (each.backward if backward else each.forward for each in blocks)
     return b.work_list(
-        b.block(wire_format, 0, each.width, matrix=each.matrix, column=each.column, add=each.add)
-        for each, wire_format in zip(blocks, formats, strict=True)
+        b.block(each.formats[direction], 0, each.width, matrix=each.matrix, column=each.column, add=each.add)
+        for each in blocks
     )
 
 
@@ -128,16 +128,16 @@ class Route:
 
     source: Endpoint
     target: Endpoint
-    # For forward and for backward, what every block's size is rounded up to, so that formats can follow each other.
+    # For each pass, what every block's size is rounded up to, so that formats can follow each other.
     # All ranks have the same.
-    alignments: tuple[int, int]
+    alignments: Sequence[int]
 
-    def transfer(self, source_rows: BlockRows, target_rows: BlockRows, backward: bool) -> Transfer:
+    def transfer(self, source_rows: BlockRows, target_rows: BlockRows, direction: int) -> Transfer:
         ends = [(self.source, source_rows), (self.target, target_rows)]
-        (sender, sent_rows), (receiver, received_rows) = reversed(ends) if backward else ends
-        alignment = self.alignments[backward]
-        pack, send_splits, send_end = sender.lay_out(sent_rows, backward, alignment, 0)
-        unpack, receive_splits, receive_end = receiver.lay_out(received_rows, backward, alignment, send_end)
+        (sender, sent_rows), (receiver, received_rows) = reversed(ends) if direction == BACKWARD else ends
+        alignment = self.alignments[direction]
+        pack, send_splits, send_end = sender.lay_out(sent_rows, direction, alignment, 0)
+        unpack, receive_splits, receive_end = receiver.lay_out(received_rows, direction, alignment, send_end)
         send = slice(send_end - sum(send_splits), send_end)
         receive = slice(receive_end - sum(receive_splits), receive_end)
         return Transfer(pack, unpack, send, receive, send_splits, receive_splits)

@@ -15,7 +15,7 @@ from recplug.errors import ConfigError
 from recplug.metrics import state
 from recplug.metrics.computation import TWAComputation
 from recplug.metrics.inputs import ByTask, read_inputs
-from recplug.utils import compat
+from recplug.utils import compat, distributed
 from recplug.utils.profiling import phase
 
 
@@ -41,6 +41,8 @@ class TWAMetric(RecMetric):
         tasks: Each names its tensor by `tensor_name`.
         compute_mode: Fused, which stacks all tasks, or per task. Both give the same values.
         window_size: The samples in the window, over all ranks.
+        process_group: The ranks whose samples count. By default those of the model that recplug has sharded last, if
+            it has `world_size` ranks, and otherwise all.
 
     Raises:
         ConfigError: If there is no task, a task has no `tensor_name`, or two have one name.
@@ -73,6 +75,8 @@ class TWAMetric(RecMetric):
     ) -> None:
         """Updates are checked and applied at once, whatever `fused_update_limit` and `should_validate_update` say."""
         _check_tasks(tasks)
+        if process_group is None and world_size == distributed.world_size(distributed.model_group()):
+            process_group = distributed.model_group()
         options = {"compute_on_all_ranks": compute_on_all_ranks, "process_group": process_group, **kwargs}
         super().__init__(world_size, my_rank, batch_size, list(tasks), compute_mode, window_size, **options)
         self._reports = compute_on_all_ranks or my_rank == 0

@@ -28,14 +28,14 @@ class MemoryLimit(NamedTuple):
 RanksByLimit = dict[MemoryLimit, list[int]]
 
 
-def gather_limits(device: torch.device) -> RanksByLimit:
+def gather_limits(device: torch.device, group: distributed.Group = None) -> RanksByLimit:
     """Every rank has to call this."""
     own = host_limits()
     if device.type == "cuda":
         size = torch.cuda.get_device_properties(device).total_memory
-        own.append(MemoryLimit(f"the GPU of rank {distributed.own_rank()}", size, "", on_gpu=True))
+        own.append(MemoryLimit(f"the GPU of rank {distributed.own_rank(group)}", size, "", on_gpu=True))
     ranks = defaultdict(list)
-    for rank, limits in enumerate(distributed.gather(own)):
+    for rank, limits in enumerate(distributed.gather(own, group)):
         for limit in limits:
             ranks[limit].append(rank)
     return dict(ranks)

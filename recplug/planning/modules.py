@@ -1,14 +1,14 @@
 """The modules of a model that some sharder takes, and their tables."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from torchrec.distributed.types import ModuleSharder
 
 from recplug.config import Comm, ShardingConfig
-from recplug.embedding.lookup.optimizers import in_backward_name
+from recplug.embedding.lookup.optimizers import optimizer_name
 from recplug.embedding.sharder import RecplugSequenceSharder, RecplugSharder
 from recplug.planning.costs import Load
 
@@ -20,6 +20,11 @@ class Shardable(NamedTuple):
     pooled: bool
     weights: dict[str, torch.Tensor]  # by table
     features: dict[str, int]
+    fused_params: dict[str, Any] | None  # its sharder's
+
+    def is_frozen(self, table: str) -> bool:
+        """Some sharders show a table by its state dict entry, which never requires a gradient."""
+        return isinstance(weight := self.weights[table], nn.Parameter) and not weight.requires_grad
 
     def load(self, table: str, config: ShardingConfig) -> Load:
         comm, weight = config.comm_of(table) if self.ours else Comm(), self.weights[table]
@@ -28,8 +33,8 @@ class Shardable(NamedTuple):
             pooled=self.pooled,
             pooling_factor=config.table(table).pooling_factor or 1.0,
             value_bytes=weight.element_size(),
-            optimizer=config.optimizer.name if config.optimizer else in_backward_name(weight),
-            frozen=not weight.requires_grad,
+            optimizer=config.optimizer.name if config.optimizer else optimizer_name(weight, self.fused_params),
+            frozen=self.is_frozen(table),
             forward=comm.forward_format,
             backward=comm.backward_format,
         )
@@ -49,4 +54,12 @@ def shardable_modules(module: nn.Module, sharders: Sequence[ModuleSharder], path
     }
     ours = isinstance(sharder, RecplugSharder | RecplugSequenceSharder)
     pooled = any(hasattr(inner, "embedding_bag_configs") for inner in module.modules())
-    yield Shardable(path, module, ours, pooled, sharder.shardable_parameters(module), features)
+    yield Shardable(
+        path,
+        module,
+        ours,
+        pooled,
+        sharder.shardable_parameters(module),
+        features,
+        getattr(sharder, "fused_params", None),
+    )

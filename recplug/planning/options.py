@@ -44,7 +44,7 @@ class Enumerator(EmbeddingEnumerator):
         problem = None
         if not module.ours and entry.comm.lossy:
             problem = f"cannot have a `comm` of its own: recplug does not shard a {kind}"
-        elif not module.ours and not module.weights[name].requires_grad:
+        elif not module.ours and module.is_frozen(name):
             problem = f"is frozen, but TorchRec's sharder would train it: recplug does not shard a {kind}"
         elif not module.ours and module.weights[name].size(1) % 4:
             problem = f"needs a dim that is a multiple of 4: recplug does not shard a {kind}"

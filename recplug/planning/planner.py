@@ -7,23 +7,27 @@ from contextlib import suppress
 import torch
 from torch import nn
 from torchrec.distributed.planner.constants import DDR_CAP, HBM_CAP
-from torchrec.distributed.types import ShardingPlan
+from torchrec.distributed.types import ModuleSharder, ShardingPlan
 
 from recplug.config import ConfigSource, ShardingConfig, load_config
 from recplug.embedding.sharder import TOO_LARGE, sharders
 from recplug.errors import ConfigError
 from recplug.planning import memory, world
 from recplug.planning.memory_limits import RanksByLimit, gather_limits
+from recplug.planning.model_checks import check_model, warn_of_subclasses
 from recplug.planning.modules import Shardable, shardable_modules
 from recplug.planning.search import Search
 from recplug.utils import distributed
+from recplug.utils.distributed import Group
 
 logger = logging.getLogger("recplug")
 
 _FOR_TABLES = 0.85  # of a rank's memory; the rest is for the dense model, its activations and the batches
 
 
-def plan(model: nn.Module, config: ConfigSource = None, *, world_size: int | None = None) -> ShardingPlan:
+def plan(
+    model: nn.Module, config: ConfigSource = None, *, world_size: int | None = None, process_group: Group = None
+) -> ShardingPlan:
     """Places the tables that the config places, and has TorchRec's planner place the rest. It allocates no table.
 
     In a process group every rank has to call it, and all get rank 0's plan. If their memory cannot hold that plan, it
@@ -33,6 +37,7 @@ def plan(model: nn.Module, config: ConfigSource = None, *, world_size: int | Non
         model: The unsharded model.
         config: The sharding config.
         world_size: Plans alone, for this many ranks of the config's `cluster`.
+        process_group: The ranks to plan for; by default all.
 
     Returns:
         TorchRec's `ShardingPlan`.
@@ -45,37 +50,48 @@ def plan(model: nn.Module, config: ConfigSource = None, *, world_size: int | Non
     """
     if world_size is not None:
         return plan_for(model, load_config(config), world_size, world.device_for(model))
-    return collective_plan(model, config, must_fit=False)
+    loaded = distributed.all_or_none(lambda: load_config(config), process_group)
+    chosen = distributed.all_or_none(lambda: sharders(loaded), process_group)
+    return collective_plan(model, loaded, chosen, process_group, must_fit=False)
 
 
-def collective_plan(model: nn.Module, config: ConfigSource, must_fit: bool) -> ShardingPlan:
-    device = world.device_for(model)
-    loaded = distributed.all_or_none(lambda: load_config(config))
-    modules = shardable_modules(model, distributed.all_or_none(lambda: sharders(loaded)))
-    distributed.agree({f"the tables of {each.path or 'the model'}": list(each.weights) for each in modules})
-    limits = gather_limits(device)
+def collective_plan(
+    model: nn.Module, config: ShardingConfig, sharders: Sequence[ModuleSharder], group: Group, must_fit: bool
+) -> ShardingPlan:
+    device, world_size = world.device_for(model, group), distributed.world_size(group)
+    modules = shardable_modules(model, sharders)
+    distributed.agree({f"the tables of {each.path or 'the model'}": list(each.weights) for each in modules}, group)
+    limits = gather_limits(device, group)
 
     def find() -> ShardingPlan:
         try:
-            return plan_for(model, loaded, distributed.world_size(), device, limits)
+            return plan_for(model, config, world_size, device, limits, sharders)
         except memory.TooLarge as refusal:
             if must_fit:
                 raise
-            found = plan_for(model, loaded, distributed.world_size(), device)
+            found = plan_for(model, config, world_size, device, None, sharders)
             logger.warning("This plan serves only the meta device: %s", refusal)
             for placements in found.plan.values():
                 for placement in placements.values():
                     setattr(placement, TOO_LARGE, str(refusal))
             return found
 
-    return distributed.on_rank_0(find)
+    return distributed.on_rank_0(find, group)
 
 
 def plan_for(
-    model: nn.Module, config: ShardingConfig, world_size: int, device: torch.device, limits: RanksByLimit | None = None
+    model: nn.Module,
+    config: ShardingConfig,
+    world_size: int,
+    device: torch.device,
+    limits: RanksByLimit | None = None,
+    chosen: Sequence[ModuleSharder] | None = None,
 ) -> ShardingPlan:
     """`limits` is the memory of the ranks that will run the plan, where they exist already."""
-    search = Search(model, config, world_size, device.type)
+    chosen = chosen or sharders(config)
+    check_model(model, chosen)
+    warn_of_subclasses(model, chosen)
+    search = Search(model, config, world_size, device.type, chosen)
     if config.cluster.memory_per_rank_gb:
         stated = config.cluster.memory_per_rank_gb * 1e9
     elif device.type == "cuda":

@@ -1,15 +1,18 @@
 """TorchRec's planner, fitted with the enumerator, costs, proposer and partitioner that follow the config."""
 
+from collections.abc import Sequence
+
 from torch import nn
 from torchrec.distributed.planner import EmbeddingShardingPlanner, Topology
 from torchrec.distributed.planner.storage_reservations import FixedPercentageStorageReservation
 from torchrec.distributed.planner.types import PlannerError
-from torchrec.distributed.types import ShardingPlan
+from torchrec.distributed.types import ModuleSharder, ShardingPlan
+from torchrec.modules.embedding_modules import get_embedding_names_by_table
 
 from recplug.config import ShardingConfig
 from recplug.embedding.lookup.optimizers import optimizer_params
-from recplug.embedding.sharder import sharders
-from recplug.errors import ConfigError
+from recplug.embedding.resolve import table_configs
+from recplug.errors import ConfigError, did_you_mean, quote
 from recplug.planning.costs import Costs, gigabytes
 from recplug.planning.modules import shardable_modules
 from recplug.planning.options import Enumerator
@@ -20,10 +23,17 @@ from recplug.utils.log_filters import quiet_torchrec
 
 
 class Search:
-    def __init__(self, model: nn.Module, config: ShardingConfig, world_size: int, device_type: str) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        config: ShardingConfig,
+        world_size: int,
+        device_type: str,
+        sharders: Sequence[ModuleSharder],
+    ) -> None:
         self.config, self.device_type = config, device_type
         self.ranks = ranks_for(config.cluster, world_size)
-        self._model, self._sharders = model, sharders(config)
+        self._model, self._sharders = model, list(sharders)
         self.modules = list(shardable_modules(model, self._sharders))
         if not self.modules:
             raise ConfigError(
@@ -32,6 +42,12 @@ class Search:
         if config.optimizer:
             optimizer_params(config.optimizer, device_type)  # refuses one that the device lacks
         config.check_patterns(dict.fromkeys(name for module in self.modules for name in module.weights))
+        pooled = [table_configs(each.module) for each in self.modules if each.ours and each.pooled]
+        keys = [key for tables in pooled for names in get_embedding_names_by_table(tables) for key in names]
+        if unknown := [key for key in config.output_order if key not in keys]:
+            raise ConfigError(
+                f"output_order: no pooled output has {quote(unknown[0])}; {did_you_mean(unknown[0], keys)}"
+            )
 
     def within(self, cap_bytes: float) -> ShardingPlan:
         """The fastest plan in which no rank's tables and lookups take more than this of its device's memory."""

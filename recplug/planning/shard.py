@@ -1,30 +1,51 @@
 """The one line that shards a model."""
 
 import re
+from collections.abc import Sequence
+from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor, nn
 from torchrec.distributed import DistributedModelParallel
+from torchrec.distributed.model_parallel import DataParallelWrapper
+from torchrec.distributed.types import ModuleSharder, ShardingEnv
 
-from recplug.config import ConfigSource
-from recplug.embedding.sharder import sharders
+from recplug.config import ConfigSource, load_config
+from recplug.embedding.sharder import all_sharders
+from recplug.errors import ConfigError
 from recplug.planning import world
+from recplug.planning.model_checks import one_name_each, ties_kept
 from recplug.planning.modules import shardable_modules
 from recplug.planning.planner import collective_plan
+from recplug.utils import compat, distributed
 from recplug.utils.log_filters import quiet_torchrec
 
 
-def shard(model: nn.Module, config: ConfigSource = None) -> DistributedModelParallel:
+def shard(
+    model: nn.Module,
+    config: ConfigSource = None,
+    *,
+    fused_params: dict[str, Any] | None = None,
+    sharders: Sequence[ModuleSharder] | None = None,
+    process_group: dist.ProcessGroup | None = None,
+    data_parallel_wrapper: DataParallelWrapper | None = None,
+) -> DistributedModelParallel:
     """Shards the model's embedding collections over all ranks, in place, and replicates the rest of it.
 
-    Use it in place of `DistributedModelParallel(model)`. Every rank has to call it.
+    Use it in place of `DistributedModelParallel(model)`. Every rank of the group has to call it.
 
     Args:
         model: Any module with TorchRec collections inside. It may be on the meta device, or hold weights, which are
             kept.
         config: The sharding config: a file, a shipped config's name, a dict or a `ShardingConfig`.
+        fused_params: Arguments for FBGEMM's TBEs, as TorchRec's sharders take them.
+        sharders: Sharders for other kinds of module. Of TorchRec's own for the plain collections, only the
+            `fused_params` are taken.
+        process_group: The ranks to shard over; by default all.
+        data_parallel_wrapper: What wraps the dense layers; by default DDP with a static graph, as in TorchRec.
 
     Returns:
-        TorchRec's `DistributedModelParallel`.
+        TorchRec's `DistributedModelParallel`. If its dense layers are under DDP, it also has DDP's `no_sync()`.
 
     Raises:
         ConfigError: On every rank, if the config is wrong, the ranks differ, or the tables do not fit in memory.
@@ -32,26 +53,42 @@ def shard(model: nn.Module, config: ConfigSource = None) -> DistributedModelPara
     Example:
         model = recplug.shard(model, "balanced")
     """
-    device = world.device_for(model)
+    if process_group is dist.GroupMember.NON_GROUP_MEMBER:
+        raise ConfigError(f"rank {dist.get_rank()} is not in the process_group; call recplug.shard on its ranks only")
+    device = world.device_for(model, process_group)
     world.join(device)
-    # First, since it raises a mistake in any rank's config on all of them.
-    placed = collective_plan(model, config, must_fit=True)
-    all_sharders = sharders(config)
-    # TorchRec's sharders discard the tables of a module on the CPU.
-    tables = {
-        each.path: {key: weight for key, weight in each.module.state_dict().items() if _is_held_table(key, weight)}
-        for each in shardable_modules(model, all_sharders)
-        if not each.ours
-    }
-    sharded = DistributedModelParallel(
-        model, device=device, plan=placed, sharders=all_sharders, init_data_parallel=False
-    )
+    group: Any = process_group or dist.group.WORLD
+    loaded = distributed.all_or_none(lambda: load_config(config), group)
+    chosen = distributed.all_or_none(lambda: all_sharders(loaded, fused_params, sharders or ()), group)
+    with one_name_each(model, chosen), ties_kept(model):
+        placed = collective_plan(model, loaded, chosen, group, must_fit=True)
+        # TorchRec's sharders discard the tables of a module on the CPU.
+        tables = {
+            each.path: {key: weight for key, weight in each.module.state_dict().items() if _is_held_table(key, weight)}
+            for each in shardable_modules(model, chosen)
+            if not each.ours
+        }
+        # Given a group, ShardingEnv makes a device mesh for DTensors, in which the ranks outside would have to join.
+        env = ShardingEnv(group.size(), group.rank())
+        env.process_group = group
+        sharded = DistributedModelParallel(
+            model, env, device, placed, chosen, init_data_parallel=False, data_parallel_wrapper=data_parallel_wrapper
+        )
     with quiet_torchrec():
         sharded.init_data_parallel()
+    if isinstance(ddp := compat.data_parallel_module(sharded), nn.parallel.DistributedDataParallel):
+        sharded.no_sync = ddp.no_sync
+        ddp.register_forward_pre_hook(_sync_first_backward)
     for path, weights in tables.items():
         if weights:
             sharded.module.get_submodule(path).load_state_dict(weights, strict=False)
     return sharded
+
+
+def _sync_first_backward(ddp: nn.parallel.DistributedDataParallel, _: Any) -> None:
+    """A static graph fails under `no_sync` until it is recorded. An all-reduce too many changes no gradient."""
+    if compat.awaits_first_backward(ddp):
+        ddp.require_backward_grad_sync = True  # `no_sync` restores it as it ends
 
 
 def _is_held_table(key: str, weight: Tensor) -> bool:

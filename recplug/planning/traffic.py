@@ -35,7 +35,7 @@ def wire_bytes(tables: list[TableSpec], config: ShardingConfig, samples: Ints) -
                 senders, rows = reducers[None], rows[:1]
             forward, backward = (
                 -(-rows * wire.row_bytes(width) // alignment) * alignment
-                for wire, alignment in zip(table.formats, alignments, strict=True)
+                for wire, alignment in zip(table.formats[:2], alignments, strict=False)
             )
             _add(sent, senders, everyone, forward, backward)
         sent_by_table[table.name] = len(table.features) * sent

@@ -15,12 +15,12 @@ from recplug.planning.shard_sizes import World
 logger = logging.getLogger("recplug")
 
 
-def device_for(model: nn.Module) -> torch.device:
+def device_for(model: nn.Module, group: dist.ProcessGroup | None = None) -> torch.device:
     """The model's GPU if it is on one; else a GPU if the process group serves only those; else the CPU."""
     for parameter in model.parameters():
         if parameter.is_cuda:
             return parameter.device
-    if not torch.cuda.is_available() or (dist.is_initialized() and "nccl" not in dist.get_backend_config()):
+    if not torch.cuda.is_available() or (dist.is_initialized() and "nccl" not in dist.get_backend_config(group)):
         return torch.device("cpu")
     return torch.device("cuda", int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())))
 

@@ -4,7 +4,7 @@ tests/test_compat.py checks them. Importing this module imports torch alone, so 
 """
 
 import importlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,6 +14,7 @@ from torch.distributed._shard.sharded_tensor import Shard as Shard
 from torch.distributed._shard.sharded_tensor import ShardedTensor as ShardedTensor
 from torch.distributed._shard.sharded_tensor import ShardedTensorMetadata
 from torch.distributed._shard.sharded_tensor import ShardMetadata as ShardMetadata
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 # The modules that each hold their own binding of `get_default_sharders`.
 DEFAULT_SHARDER_MODULES = (
@@ -68,14 +69,73 @@ def is_fused(parameter: Any) -> bool:
     return hasattr(parameter, "_in_backward_optimizers")
 
 
-def copy_in_backward_marks(source: Any, parameter: Any) -> None:
-    if is_fused(source):
-        parameter._in_backward_optimizers = source._in_backward_optimizers
+def tbe_storage(tbe: Any) -> torch.Tensor:
+    """The flat tensor in which a dense or fused TBE keeps its tables."""
+    if hasattr(tbe, "weights"):
+        return tbe.weights
+    return max(tbe.weights_dev, tbe.weights_host, tbe.weights_uvm, key=torch.numel)
 
 
-def tbe_storage(tbe: Any, device: torch.device) -> nn.Parameter:
-    """The flat tensor in which a fused TBE keeps its tables."""
-    return tbe.weights_host if device.type == "cpu" else tbe.weights_dev
+def set_tbe(kernel: Any, tbe: Any) -> None:
+    kernel._emb_module = tbe
+
+
+def without_group_key(fused_params: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in fused_params.items() if key != TBE_GROUP_KEY}
+
+
+def set_step_count(tbe: Any, steps: int) -> None:
+    """The count behind Adam's bias correction. A TBE adds one at each forward, on the host and on the device."""
+    if int(tbe.iter_cpu) != steps and tbe.optimizer.name not in ("EXACT_SGD", "EXACT_ADAGRAD"):
+        tbe.iter_cpu.fill_(steps)
+        tbe.iter.fill_(steps)
+
+
+def row_dots(
+    left: torch.Tensor, left_rows: torch.Tensor, right: torch.Tensor, right_rows: torch.Tensor
+) -> torch.Tensor:
+    """`(left[left_rows] * right[right_rows]).sum(1)` in one kernel, without the two copies."""
+    no_offsets = right_rows.new_zeros(1)
+    return torch.ops.aten._embedding_bag_per_sample_weights_backward(left, right, right_rows, no_offsets, left_rows, 0)
+
+
+def current_backward() -> int:
+    """A number that is different for each call of backward."""
+    return torch._C._current_graph_task_id()
+
+
+def will_run(node: Any) -> bool:
+    """Whether an autograd node is part of the current backward."""
+    return torch._C._will_engine_execute_node(node)
+
+
+def run_as_soon_as_ready(node: Any, order: int) -> None:
+    """Autograd runs the youngest node first. This one comes before all ordinary ones, whenever it was made."""
+    node._set_sequence_nr(2**62 + order)
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return any((module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks))
+
+
+def group_of_model(model: nn.Module) -> Any:
+    """The process group of a sharded or replicated model, or None for any other."""
+    for module in model.modules():
+        if (env := getattr(module, "_env", None)) and hasattr(env, "process_group"):
+            return env.process_group
+        if isinstance(module, nn.parallel.DistributedDataParallel):
+            return module.process_group
+    return None
+
+
+def data_parallel_module(sharded: Any) -> Any:
+    """What a DistributedModelParallel has wrapped its dense layers in."""
+    return sharded._dmp_wrapped_module
+
+
+def awaits_first_backward(ddp: Any) -> bool:
+    """Whether a DistributedDataParallel has yet to record its static graph."""
+    return ddp.static_graph and not ddp._static_graph_delay_allreduce_enqueued
 
 
 def is_aggregated(computation: Any) -> bool:

@@ -3,12 +3,15 @@
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 
 from recplug.errors import ConfigError, InputError
 
 Result = TypeVar("Result")
 Group = dist.ProcessGroup | None
+
+_model_group: list[tuple[Group, Group]] = []  # with the world that it was a part of
 
 
 def own_rank(group: Group = None) -> int:
@@ -19,9 +22,28 @@ def world_size(group: Group = None) -> int:
     return dist.get_world_size(group) if dist.is_initialized() else 1
 
 
+def _is_alone(group: Group) -> bool:
+    """torch's fake backend has one real rank, which stands for all."""
+    return world_size(group) == 1 or dist.get_backend(group) == "fake"
+
+
+def collective_device(group: Group = None) -> torch.device:
+    """Where a tensor has to be for the group to send it."""
+    return torch.device("cpu" if not dist.is_initialized() or "cpu" in dist.get_backend_config(group) else "cuda")
+
+
+def remember_model_group(group: dist.ProcessGroup) -> None:
+    _model_group[:] = [(dist.group.WORLD, group)]
+
+
+def model_group() -> Group:
+    """The group of the model that recplug has sharded last in this process, or None, which means all ranks."""
+    return next((group for world, group in _model_group if world is dist.group.WORLD), None)
+
+
 def gather(value: Result, group: Group = None) -> list[Result]:
-    if world_size(group) == 1:
-        return [value]
+    if _is_alone(group):
+        return [value] * world_size(group)
     values: list[Any] = [None] * world_size(group)
     dist.all_gather_object(values, value, group)
     return values
@@ -29,7 +51,7 @@ def gather(value: Result, group: Group = None) -> list[Result]:
 
 def from_rank_0(value: Result, group: Group = None) -> Result:
     values = [value]
-    if world_size(group) > 1:
+    if not _is_alone(group):
         dist.broadcast_object_list(values, group=group, group_src=0)
     return values[0]
 
@@ -49,10 +71,10 @@ def all_or_none(work: Callable[[], Result], group: Group = None) -> Result:
     return result
 
 
-def on_rank_0(work: Callable[[], Result]) -> Result:
+def on_rank_0(work: Callable[[], Result], group: Group = None) -> Result:
     """Rank 0 alone calls `work`, which takes no collective. All ranks get its result, or its error."""
-    result: Any = all_or_none(lambda: None if own_rank() else work())
-    return from_rank_0(result)
+    result: Any = all_or_none(lambda: None if own_rank(group) else work(), group)
+    return from_rank_0(result, group)
 
 
 def agree(facts: Mapping[str, Any], group: Group = None) -> None:

@@ -38,11 +38,6 @@ def quiet_torchrec() -> Iterator[None]:
             logging.getLogger(name).removeFilter(_is_news)
 
 
-def quiet_dense_tbe() -> None:
-    """FBGEMM's dense lookup on CPU does have a backward, but registers it where torch does not look."""
-    warnings.filterwarnings("ignore", "fbgemm::dense_embedding_codegen_lookup_function: an autograd kernel was not")
-
-
 def hide_routine_warnings() -> None:
     """TorchRec and FBGEMM log routine events as warnings. LOGLEVEL, which torchrun also reads, brings them back."""
     if os.environ.get("LOGLEVEL", "").upper() not in ("INFO", "DEBUG"):

@@ -119,14 +119,3 @@ def _going_on(setting, make, weighted):
 @pytest.mark.parametrize(("make", "weighted"), [(collection, False), (collection, True), (sequences, False)])
 def test_bad_ids_can_be_mended_and_are_counted(setting, make, weighted):
     assert on_ranks(2, _going_on, setting, make, weighted) == [{"a": 1, "b": 1, "c": 1}] * 2
-
-
-def _unchecked():
-    module = collection(TABLES)
-    expected = module(batch(ids=(1, 0, 3))).values()
-    model = recplug.shard(module, {"check_inputs": False})
-    torch.testing.assert_close(model(batch(ids=(1, 10**6, 3))).values(), expected)
-
-
-def test_without_checks_fbgemm_reads_row_0():
-    on_ranks(1, _unchecked)

@@ -36,7 +36,9 @@ def _features_with_gradient():
     model = recplug.shard(collection(TABLES, weighted=True), case.config)
     asked = []
     for tbe in model.module.tbes:
-        tbe.module.register_forward_pre_hook(lambda _, args: asked.append(int(args[3].sum())))
+        tbe.module.register_forward_pre_hook(
+            lambda _, args: None if args[2] is None else asked.append(int(args[3].sum()))
+        )
     model(batch_of(case, dist.get_rank(), 0)).values().sum().backward()
     return set(asked)
 

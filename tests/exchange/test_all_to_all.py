@@ -17,8 +17,8 @@ ROWS, WIDTH = 8192, 256
 
 def _bytes_allocated_by_a_step(name):
     wire, rank = WireFormat(name), dist.get_rank()
-    source = Endpoint([Block(peer, 0, 0, WIDTH, wire, wire, peer) for peer in (0, 1)], rank, 2)
-    target = Endpoint([Block(peer, 0, WIDTH * (1 - peer), WIDTH, wire, wire, peer) for peer in (0, 1)], rank, 2)
+    source = Endpoint([Block(peer, 0, 0, WIDTH, 3 * [wire], peer) for peer in (0, 1)], rank, 2)
+    target = Endpoint([Block(peer, 0, WIDTH * (1 - peer), WIDTH, 3 * [wire], peer) for peer in (0, 1)], rank, 2)
     looked_up, gradient = torch.ones(2 * ROWS, WIDTH, requires_grad=True), torch.ones(ROWS, 2 * WIDTH)
     rows = ints([ROWS, ROWS])
 

@@ -4,6 +4,7 @@ A header of splits goes first, with each link's counts and the sender's status. 
 int32 words, whatever shardings the collection mixes, and per-sample weights as another.
 """
 
+import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, NoReturn
@@ -30,6 +31,7 @@ class _Status(NamedTuple):
     refused: int
     weights_need_gradient: int
     int32_ids: int  # the most that the sender sends to one rank
+    settings: int  # a checksum of those that can change between steps, and have to be alike on all ranks
 
 
 class _Links:
@@ -80,6 +82,7 @@ class IdsAllToAll:
         self.incoming = _Links(layout.incoming(rank), id_words, rank, group.size())
         self.group = group
         self.device = device
+        self.settings: Mapping[str, str] = {}
         self.id_bytes = 0
         self.int64_id_bytes = 0
         self._has_wide_ids = bool((id_words == 2).any())
@@ -111,6 +114,7 @@ class IdsAllToAll:
             refused=problem is not None,
             weights_need_gradient=weights is not None and weights.requires_grad,
             int32_ids=max(links.splits(id_counts * (2 - links.id_words))),
+            settings=zlib.crc32(repr(self.settings).encode()),
         )
         header[links.counts_at] = bag_counts
         header[links.counts_at + 1] = id_counts
@@ -138,6 +142,7 @@ class _HeaderAwaitable(BareAwaitable):
         self._owner = owner
         self._messages = messages
         self._problem = problem
+        self._settings = owner.settings
         self._header = Message(header, owner.outgoing.header_splits, owner.incoming.header_splits, owner.group)
 
     def _wait_impl(self) -> Awaitable:
@@ -145,6 +150,8 @@ class _HeaderAwaitable(BareAwaitable):
         with phase("recplug.wait_ids"):
             header = self._header.wait().cpu().numpy()
         status = _Status(*header[links.status_at].sum(axis=0).tolist())
+        if np.ptp(header[links.status_at[:, -1]]):
+            return _ErrorAwaitable(None, group, self._settings)
         if status.refused:
             return _ErrorAwaitable(self._problem, group)
         if status.int32_ids > INT32_MAX:
@@ -186,12 +193,17 @@ class _BagsAwaitable(BareAwaitable):
 class _ErrorAwaitable(BareAwaitable):
     """Raises in the second stage, which a pipeline reaches only when the steps before this batch are complete."""
 
-    def __init__(self, problem: InputError | None, group: dist.ProcessGroup) -> None:
+    def __init__(
+        self, problem: InputError | None, group: dist.ProcessGroup, settings: Mapping[str, str] | None = None
+    ) -> None:
         super().__init__()
+        self._settings = settings
         self._problem = problem
         self._group = group
 
     def _wait_impl(self) -> NoReturn:
+        if self._settings is not None:
+            distributed.agree(self._settings, self._group)
         gathered = distributed.gather(None if self._problem is None else str(self._problem), self._group)
         problems = [problem for problem in gathered if problem is not None]
         others = [f"and {len(problems) - 3} more ranks"] if len(problems) > 3 else []

@@ -59,7 +59,7 @@ class BatchValidator:
         )
         if self._config.check_inputs:
             self._check_weights(bags)
-            bags = self._with_ids_in_range(bags)
+        bags = self._with_ids_in_range(bags)
         if (inverse := batch.inverse_indices_or_none()) is not None:
             return self._with_inverse(bags, *inverse)
         if self._outputs[0].table.pooled and (bags.bag_counts != bags.bag_counts[0]).any():
@@ -152,7 +152,7 @@ class BatchValidator:
             return bags
         limits = segments.spread(self._table_rows, bags.id_counts, bags.ids.device)
         bad = (bags.ids < 0) | (bags.ids >= limits)
-        if self._config.bad_ids == "error":
+        if self._config.bad_ids == "error" and self._config.check_inputs:
             output, index = self._first(bags.id_counts, bad)
             problem = f"id {int(bags.ids[index])} is outside table {output.table.name!r} ({output.table.rows} rows)"
             raise self._error(f"{problem}; set bad_ids to modulo or drop to go on", output.feature)

@@ -1,5 +1,6 @@
 """The optimizer that FBGEMM runs in a table's backward."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -44,15 +45,11 @@ def table_params(info: EmbeddingShardingInfo, optimizer: Optimizer | None, devic
         replaced = compat.in_backward_arguments(info.param)
         params = {key: value for key, value in params.items() if key not in replaced}
         params |= optimizer_params(optimizer, device_type)
-    if not info.param.requires_grad:
-        return params | {"optimizer": EmbOptimType.EXACT_SGD, "learning_rate": 0.0}
-    if problem := _what_fbgemm_lacks(params, device_type, info.param.dtype):
-        raise ConfigError(f"table {info.embedding_config.name!r}: {problem}")
     return params
 
 
-def _what_fbgemm_lacks(params: dict[str, Any], device_type: str, dtype: torch.dtype) -> str | None:
-    """FBGEMM takes arguments that its optimizer does not use, and says nothing."""
+def optimizer_problem(params: dict[str, Any], device_type: str, dtype: torch.dtype, width: int) -> str | None:
+    """Why FBGEMM would not train shards of this width as asked. It ignores arguments that its optimizer lacks."""
     kind = params.get("optimizer", EmbOptimType.EXACT_SGD)
     if device_type == "cpu" and kind not in (*_ON_CPU.values(), EmbOptimType.EMAINPLACE_ROWWISE_ADAGRAD):
         return f"recplug runs {kind.value} only on a GPU; on CPU choose from {', '.join(_ON_CPU)}"
@@ -68,38 +65,25 @@ def _what_fbgemm_lacks(params: dict[str, Any], device_type: str, dtype: torch.dt
         and not params.get("weight_decay_mode")
     ):
         return f"FBGEMM's {kind.value} applies weight_decay only with a weight_decay_mode; add one"
+    if width % 4 and "row_wise" in kind.value and kind != EmbOptimType.EXACT_ROWWISE_ADAGRAD:
+        return f"its shards have {width} columns, and {kind.value} needs a multiple of 4"
     return None
 
 
-def padding_correction(
-    name: str, params: dict[str, Any], width: int, padded_width: int
-) -> tuple[float, dict[str, Any]]:
+def padding_correction(params: dict[str, Any], width: int, padded_width: int) -> tuple[float, dict[str, Any]]:
     """A factor for a padded table's gradient, and its fused parameters to go with that.
 
     Row-wise Adagrad takes the mean of a row's squared gradient over the padded width. With the gradient scaled up
     and the learning rate down by the root of the ratio, its state and its update are those of the true width.
     """
-    kind = params.get("optimizer", EmbOptimType.EXACT_SGD)
-    if width == padded_width or "row_wise" not in kind.value:
+    if width == padded_width or params.get("optimizer") != EmbOptimType.EXACT_ROWWISE_ADAGRAD:
         return 1.0, params
-    if kind != EmbOptimType.EXACT_ROWWISE_ADAGRAD:
-        raise ConfigError(f"table {name!r} has shards of {width} columns; {kind.value} needs a multiple of 4")
     scale = (padded_width / width) ** 0.5
-    limits = {"max_gradient": 1.0} if params.get("gradient_clipping") else {}
-    in_gradient_units = limits | {key: params[key] for key in ("weight_decay", "max_gradient") if key in params}
-    return scale, params | {key: value * scale for key, value in in_gradient_units.items()}
+    return scale, params | ({"weight_decay": params["weight_decay"] * scale} if "weight_decay" in params else {})
 
 
-def scale_learning_rate(tbe: Any, factor: float) -> None:
-    """From now on the TBE uses `factor` times the rate that it has or is given, as by a scheduler."""
-    if factor != 1:
-        set_rate = tbe.set_learning_rate
-        tbe.set_learning_rate = lambda rate: set_rate(rate * factor)
-        tbe.set_learning_rate(tbe.get_learning_rate())
-
-
-def in_backward_name(weight: torch.Tensor) -> str:
-    """The config's name for the optimizer that `apply_optimizer_in_backward` gave a table."""
+def optimizer_name(weight: torch.Tensor, fused_params: Mapping[str, Any] | None) -> str:
+    """The config's name for the optimizer that `apply_optimizer_in_backward`, or else the sharder, gave a table."""
     kind = compat.in_backward_class(weight)
-    found = optimizer_type_to_emb_opt_type(kind) if kind else EmbOptimType.EXACT_SGD
-    return next(name for name, each in _ON_CUDA.items() if each == found)
+    found = optimizer_type_to_emb_opt_type(kind) if kind else (fused_params or {}).get("optimizer")
+    return next((name for name, each in _ON_CUDA.items() if each == found), found.value if found else "sgd")

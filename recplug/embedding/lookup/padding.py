@@ -1,60 +1,93 @@
-"""Tables of any dim. FBGEMM takes only multiples of 4, so TorchRec builds padded tables, and users see views."""
+"""Tables of any dim. FBGEMM takes only multiples of 4, so a TBE holds padded rows, and users see them without."""
 
 import copy
-from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
-from torchrec.distributed.types import EnumerableShardingSpec, ParameterSharding
-from torchrec.optim.keyed import KeyedOptimizer
 
 from recplug.embedding.tables import TableSpec
 from recplug.utils import compat
 from recplug.utils.compat import Shard, ShardedTensor, ShardMetadata
 
 
-def padded_dim(table: TableSpec) -> int:
-    return table.dim // table.width * table.padded_width if table.padded else table.dim
+class Padding:
+    """Keeps the tensors that show a collection's padded rows without their padding.
+
+    During training they are strided views of a TBE's memory. Tools that take a state dict want contiguous tensors, and
+    many write into them. So `hide` moves the same tensor objects to contiguous copies, which then are the tables until
+    `restore` copies them back, before the next lookup or update.
+    """
+
+    def __init__(self) -> None:
+        # Each run of padded rows, as a view, and the tensors that show a range of its rows.
+        self._regions: list[tuple[torch.Tensor, list[tuple[torch.Tensor, slice]]]] = []
+        self._copies: list[torch.Tensor] = []
+
+    def track(self, tensor: torch.Tensor, padded: torch.Tensor, width: int) -> Any:
+        """Makes `tensor` show `padded`, [rows, padded width], without its padding. A whole has to precede its parts."""
+        self.restore()
+        view = padded.detach()[:, :width]
+        region = next((each for each in reversed(self._regions) if _contains(each[0], view)), None)
+        if region is None:
+            self._regions.append((view, []))
+            region = self._regions[-1]
+        first = (view.storage_offset() - region[0].storage_offset()) // view.stride(0)
+        region[1].append((tensor, slice(first, first + len(view))))
+        _point(tensor, view)
+        return tensor
+
+    def narrowed(self, entry: Any, table: TableSpec, group: dist.ProcessGroup) -> Any:
+        """A tensor or ShardedTensor of a table's weights or optimizer state, without the padding."""
+        if len(compat.shape_of(entry)) != 2:  # state for each row
+            return entry
+        if not isinstance(entry, ShardedTensor):
+            return self.track(entry.new_empty(0), entry, table.width)
+        metadata = copy.copy(entry.metadata())
+        metadata.size = torch.Size([table.rows, table.dim])
+        metadata.shards_metadata = [resized(each, table.padded_width, table.width) for each in metadata.shards_metadata]
+        # ShardedTensor refuses a strided view at first, so it is built on contiguous stand-ins in the same memory.
+        shards = []
+        for shard in entry.local_shards():
+            rows = shard.tensor.size(0)
+            stand_in = shard.tensor.flatten()[: rows * table.width].view(rows, table.width).data
+            shards.append(Shard(stand_in, resized(shard.metadata, table.padded_width, table.width)))
+        narrowed = compat.sharded_tensor(shards, metadata, group)
+        for shard, whole in zip(shards, entry.local_shards(), strict=True):
+            self.track(shard.tensor, whole.tensor, table.width)
+        return narrowed
+
+    def hide(self) -> None:
+        if not self._copies:
+            with torch.inference_mode(False):
+                self._copies = [view.clone(memory_format=torch.contiguous_format) for view, _ in self._regions]
+                self._show(self._copies)
+
+    def restore(self) -> None:
+        if self._copies:
+            with torch.inference_mode(False):
+                self._show([view.copy_(each) for (view, _), each in zip(self._regions, self._copies, strict=True)])
+            self._copies = []
+
+    def _show(self, sources: list[torch.Tensor]) -> None:
+        for (_, tensors), source in zip(self._regions, sources, strict=True):
+            for tensor, rows in tensors:
+                _point(tensor, source[rows])
 
 
-def padded_placement(placement: ParameterSharding, table: TableSpec) -> ParameterSharding:
-    if not table.padded or table.replicated:
-        return placement
-    shards = [_resized(shard, table.width, table.padded_width) for shard in placement.sharding_spec.shards]
-    return replace(placement, sharding_spec=EnumerableShardingSpec(shards))
+def _point(tensor: torch.Tensor, memory: torch.Tensor) -> None:
+    memory = memory.flatten().view(memory.shape) if len(memory) == 1 else memory  # with the usual strides
+    torch.Tensor.data.__set__(tensor, memory)  # type: ignore[attr-defined]
 
 
-def padded_init(init: Callable[[torch.Tensor], Any], table: TableSpec) -> Callable[[torch.Tensor], Any]:
-    """The user's function sees the user's width, and the padding is 0."""
-
-    def init_columns(weight: torch.Tensor) -> None:
-        if weight.dim() == 2:  # a rank with no shard has an empty stand-in
-            init(weight.detach().zero_()[:, : table.width])
-
-    return init_columns if table.padded else init
+def _contains(whole: torch.Tensor, part: torch.Tensor) -> bool:
+    start, size = part.storage_offset() - whole.storage_offset(), len(whole) * whole.stride(0)
+    return whole.untyped_storage() is part.untyped_storage() and 0 <= start < size
 
 
-def hide_in_module(sharded: nn.Module, holder: nn.Module, table: TableSpec, group: dist.ProcessGroup) -> None:
-    """Replaces a table's parameter, which `holder` has, and its state dict entry by views without the padding."""
-    padded = holder.get_parameter("weight")
-    if padded.dim() == 2:
-        view = nn.Parameter(padded.data[:, : table.width], padded.requires_grad)
-        compat.copy_in_backward_marks(padded, view)
-        holder.register_parameter("weight", view)
-    if not table.replicated:
-        compat.map_state_entry(sharded, table.name, lambda entry: _narrowed(entry, table, group))
-
-
-def hide_in_optimizer(optimizer: KeyedOptimizer, key: str, table: TableSpec, group: dist.ProcessGroup) -> None:
-    """Does the same for the table's weight and state in the fused optimizer that has it."""
-    padded = optimizer.params[key]
-    view = optimizer.params[key] = _narrowed(padded, table, group)
-    optimizer.state[view] = {name: _narrowed(each, table, group) for name, each in optimizer.state.pop(padded).items()}
-    for params in optimizer.param_groups:
-        params["params"] = [view if each is padded else each for each in params["params"]]
+def resized(shard: ShardMetadata, width: int, new_width: int) -> ShardMetadata:
+    (row, column), (rows, _) = shard.shard_offsets, shard.shard_sizes
+    return ShardMetadata([row, column // width * new_width], [rows, new_width], shard.placement)
 
 
 def with_dense_shards(entry: Any) -> Any:
@@ -63,28 +96,3 @@ def with_dense_shards(entry: Any) -> Any:
         return entry
     shards = [Shard(shard.tensor.contiguous(), shard.metadata) for shard in entry.local_shards()]
     return compat.sharded_tensor(shards, entry.metadata(), compat.group_of(entry))
-
-
-def _resized(shard: ShardMetadata, width: int, new_width: int) -> ShardMetadata:
-    (row, column), (rows, _) = shard.shard_offsets, shard.shard_sizes
-    return ShardMetadata([row, column // width * new_width], [rows, new_width], shard.placement)
-
-
-def _narrowed(padded: Any, table: TableSpec, group: dist.ProcessGroup) -> Any:
-    if len(compat.shape_of(padded)) != 2:  # state for each row
-        return padded
-    if not isinstance(padded, ShardedTensor):
-        return padded[:, : table.width]
-    metadata = copy.copy(padded.metadata())
-    metadata.size = torch.Size([table.rows, table.dim])
-    metadata.shards_metadata = [_resized(each, table.padded_width, table.width) for each in metadata.shards_metadata]
-    # ShardedTensor refuses a view at first, so it is built on contiguous stand-ins in the same memory.
-    shards = []
-    for shard in padded.local_shards():
-        rows = shard.tensor.size(0)
-        stand_in = shard.tensor.flatten()[: rows * table.width].view(rows, table.width)
-        shards.append(Shard(stand_in, _resized(shard.metadata, table.padded_width, table.width)))
-    narrowed = compat.sharded_tensor(shards, metadata, group)
-    for shard, whole in zip(narrowed.local_shards(), padded.local_shards(), strict=True):
-        shard.tensor = whole.tensor[:, : table.width]
-    return narrowed

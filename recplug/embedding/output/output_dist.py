@@ -6,7 +6,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from recplug.embedding.conventions import BareAwaitable, gradient_divisor
+from recplug.embedding.conventions import BareAwaitable, gradient_divisor, with_gradients
 from recplug.embedding.layout import Layout
 from recplug.embedding.lookup.tbe import Tbe
 from recplug.embedding.output.routes import build_routes
@@ -30,6 +30,7 @@ class OutputDist:
         *routes, self._reduced = build_routes(layout, group.rank(), places, sums_matrix=len(self._direct))
         self.exchanges = [Exchange(route, group, device) for route in routes if route]
         self._group = group
+        self._more_collectives = any(table.replicated or table.two_level for table in layout.tables)
         self._widths = [sum(layout.dims)] if layout.pooled else layout.dims
         dtypes = {table.output_dtype for table in layout.tables}
         self._dtype = dtypes.pop() if len(dtypes) == 1 else torch.float32
@@ -63,7 +64,14 @@ class OutputDist:
             looked_up = BlockRows(*np.concatenate([looked_up[:3], sums[:3]], axis=1))
         shapes = list(zip(result_rows.tolist(), self._widths, strict=False))
         request = self.exchanges[0].start(
-            sources, looked_up, shapes, self._unpacked_dtype, expected, gradient_divisor(self._group), learned_weights
+            sources,
+            looked_up,
+            shapes,
+            self._unpacked_dtype,
+            expected,
+            gradient_divisor(self._group),
+            learned_weights,
+            self._more_collectives or learned_weights is not None,
         )
         return OutputAwaitable(request, self._dtype)
 
@@ -79,5 +87,6 @@ class OutputAwaitable(BareAwaitable):
 
     def _wait_impl(self) -> list[torch.Tensor]:
         if self._matrices is None:
-            self._matrices = [matrix.to(self._dtype) for matrix in self._request.wait()]
+            with with_gradients():
+                self._matrices = [matrix.to(self._dtype) for matrix in self._request.wait()]
         return self._matrices

@@ -8,7 +8,7 @@ happens inside `unpack` and costs no pass of its own.
 
 from collections.abc import Sequence
 
-from recplug.embedding.layout import Slot
+from recplug.embedding.layout import Layout
 
 
 def permute_indices(name_order: Sequence[int], column_offsets: Sequence[int]) -> list[int]:
@@ -19,11 +19,12 @@ def permute_indices(name_order: Sequence[int], column_offsets: Sequence[int]) ->
     return sorted(range(len(name_order)), key=lambda shard: (name_order[shard], column_offsets[shard]))
 
 
-def output_columns(slots: Sequence[Slot]) -> list[int]:
+def output_columns(layout: Layout) -> list[int]:
     """Each slot's first column in the pooled output. The row-wise shards of a table share theirs, and add up there."""
     starts: dict[tuple[int, int], int] = {}
-    width = 0
-    for index in permute_indices([slot.output for slot in slots], [slot.shard.column for slot in slots]):
+    slots, places, width = layout.slots, {name: place for place, name in enumerate(layout.output_order)}, 0
+    name_order = [places[layout.names[slot.output]] for slot in slots]
+    for index in permute_indices(name_order, [slot.shard.column for slot in slots]):
         output, _, shard = slots[index]
         if (output, shard.column) not in starts:
             starts[output, shard.column] = width

@@ -36,7 +36,7 @@ class _Entry(NamedTuple):
 
 def build_routes(layout: Layout, rank: int, places: Mapping[int, Place], sums_matrix: int) -> Routes:
     """`places` says where each of this rank's slots stands among the TBEs' outputs."""
-    slots, columns = layout.slots, output_columns(layout.slots)
+    slots, columns = layout.slots, output_columns(layout)
     reduce_groups: dict[tuple[int, int], list[int]] = defaultdict(list)  # the slots whose rows add up
     for index, slot in enumerate(slots):
         reduce_groups[slot.output, slot.shard.column].append(index)
@@ -49,11 +49,11 @@ def build_routes(layout: Layout, rank: int, places: Mapping[int, Place], sums_ma
 
     def block(peer: int, slot: int, place: Place, rows: int) -> Block:
         table = slots[slot].table
-        return Block(peer, *place, slots[slot].shard.width, table.forward, table.backward, rows, label=table.name)
+        return Block(peer, *place, slots[slot].shard.width, table.formats, rows, label=table.name)
 
     def in_host(peer_slot: int, slot: int, place: Place, rows: int) -> Block:
         peer = slots[peer_slot].shard.owner(rank)
-        return replace(block(peer, slot, place, rows), forward=WireFormat(), backward=WireFormat())
+        return replace(block(peer, slot, place, rows), formats=3 * [WireFormat()])
 
     sent, received, to_reducers, from_group = [], [], [], []
     incoming, reduced = layout.incoming(rank), list[int]()
@@ -75,11 +75,11 @@ def build_routes(layout: Layout, rank: int, places: Mapping[int, Place], sums_ma
             sum_of = reduce_group(link.slot)[0] if layout.pooled else None
             received.append(_Entry(block(*link, place, index), Link(rank, link.slot), sum_of))
 
-    def route(sources: list[_Entry], targets: list[_Entry], alignments: tuple[int, int]) -> Route:
+    def route(sources: list[_Entry], targets: list[_Entry], alignments: list[int]) -> Route:
         source, target = (Endpoint(_in_order(each), rank, layout.world_size) for each in (sources, targets))
         return Route(source, target, alignments)
 
-    intra_host = route(to_reducers, from_group, (4, 4)) if any(table.two_level for table in layout.tables) else None
+    intra_host = route(to_reducers, from_group, [4, 4, 4]) if any(table.two_level for table in layout.tables) else None
     return Routes(route(sent, received, alignments_of(layout.tables)), intra_host, ints(reduced))
 
 

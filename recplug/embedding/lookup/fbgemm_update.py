@@ -1,0 +1,89 @@
+"""Updates a TBE's rows by FBGEMM's own fused backward."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from fbgemm_gpu.split_table_batched_embeddings_ops_common import PoolingMode
+from torch.autograd.graph import GradientEdge, get_gradient_edge, saved_tensors_hooks
+
+from recplug.embedding.lookup.gradients import BagGradient, RowGradient
+from recplug.embedding.lookup.tbe import Tbe, TbeInput
+from recplug.errors import ConfigError
+from recplug.utils import compat, segments
+from recplug.utils.arrays import on_device
+
+
+class _Graph(NamedTuple):
+    """A lookup's autograd node. FBGEMM has fixed the learning rate and the step's number in it."""
+
+    edge: GradientEdge
+    settings: tuple[Any, ...]
+
+
+class FbgemmUpdater:
+    """FBGEMM steps only in the backward of a lookup. So this keeps a lookup's graph, or else looks the ids up again."""
+
+    def __init__(self, tbe: Tbe) -> None:
+        self._tbe = tbe
+        self._scale = tbe.tables[0].gradient_scale
+
+    def states(self) -> list[dict[str, torch.Tensor]]:
+        """For each of the TBE's tables, its optimizer state."""
+        return self._tbe.module.get_optimizer_state()
+
+    def forward(self, bags: TbeInput, lr: float, steps: int) -> tuple[torch.Tensor, _Graph | None]:
+        """The lookup's output, and what `update` can use of it if it is given the same rate and count of steps."""
+        module = self._tbe.module
+        module.set_learning_rate(lr / self._scale)
+        compat.set_step_count(module, steps)  # FBGEMM counts forwards, even those of an evaluation
+        # The hooks keep this graph out of an activation checkpoint around the model, which would have to recompute it.
+        with torch.enable_grad(), saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor):
+            output = self._tbe.forward(bags)
+        graph = _Graph(get_gradient_edge(output), self._settings(lr, steps)) if output.requires_grad else None
+        return output.detach(), graph
+
+    def update(self, gradient: BagGradient | RowGradient, lr: float, steps: int) -> None:
+        """Takes one step of the optimizer, after `steps` earlier ones."""
+        if isinstance(gradient, RowGradient):
+            with self._as_sequence_tbe():
+                return self.update(self._as_lookup(gradient), lr, steps)
+        graph = gradient.graph
+        if graph is None or graph.settings != self._settings(lr, steps):
+            if not len(gradient.bags.ids):
+                return
+            if self._tbe.module.prefetch_pipeline:  # a second lookup would take the next batch's places in the cache
+                raise ConfigError(
+                    f"table {self._tbe.tables[0].name!r} has prefetch_pipeline, so it can only step once after each "
+                    "forward, at that forward's learning rate; turn prefetch_pipeline off"
+                )
+            _, graph = self.forward(gradient.bags, lr, steps)
+        if graph:
+            self._tbe.module.set_learning_rate(lr / self._scale)
+            torch.autograd.backward(graph.edge, gradient.values if self._scale == 1 else gradient.values * self._scale)
+
+    def _settings(self, lr: float, steps: int) -> tuple[Any, ...]:
+        module = self._tbe.module
+        # A later lookup may have evicted this one's rows from a GPU cache, unless the pipeline has locked them.
+        evicts = module.lxu_cache_weights.numel() > 0 and not module.prefetch_pipeline
+        return module.uuid, lr, steps, module.step * evicts
+
+    def _as_lookup(self, gradient: RowGradient) -> BagGradient:
+        """The rows as the ids of their table's first feature."""
+        tbe = self._tbe
+        counts = np.diff(torch.searchsorted(gradient.rows, on_device(tbe.row_bounds, tbe.device)).cpu().numpy())
+        ids = gradient.rows - segments.spread(tbe.row_bounds[:-1], counts, tbe.device)
+        id_counts = np.zeros_like(tbe.table_of_feature)
+        id_counts[np.searchsorted(tbe.table_of_feature, np.arange(len(counts)))] = counts
+        return BagGradient(tbe.as_sequence(ids.to(tbe.index_type), id_counts), gradient.values)
+
+    @contextmanager
+    def _as_sequence_tbe(self) -> Iterator[None]:
+        module = self._tbe.module
+        before, module.pooling_mode = module.pooling_mode, PoolingMode.NONE
+        try:
+            yield
+        finally:
+            module.pooling_mode = before

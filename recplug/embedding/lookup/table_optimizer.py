@@ -1,0 +1,153 @@
+"""The optimizer of one TBE's tables: it takes the gradients of their lookups, and decides when to step."""
+
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch.autograd.function import once_differentiable
+from torchrec.optim.fused import FusedOptimizer
+
+from recplug.embedding.lookup import data_parallel, gradients
+from recplug.embedding.lookup.fbgemm_update import FbgemmUpdater
+from recplug.embedding.lookup.gradients import BagGradient, RowGradient
+from recplug.embedding.lookup.optimizer_state import optimizer_state
+from recplug.embedding.lookup.padding import Padding
+from recplug.embedding.lookup.tbe import Tbe, TbeInput
+from recplug.utils import compat
+from recplug.utils.profiling import phase
+
+
+class TableOptimizer(FusedOptimizer):
+    """A part of the model's `fused_optimizer`. Its one parameter group holds the tables' learning rate.
+
+    The tables step once in each backward, when the last of their lookups in it has its gradient.
+    """
+
+    def __init__(
+        self, tbe: Tbe, weights: Mapping[str, torch.Tensor], prefix: str, padding: Padding, group: dist.ProcessGroup
+    ) -> None:
+        """`weights` has each table's parameter, and `prefix` is what comes before a table's name in its key."""
+        self.tbe, self.padding, self.steps = tbe, padding, 0
+        self._weights, self._prefix, self._group = weights, prefix, group
+        table = tbe.tables[0]
+        super().__init__({}, {}, [{"params": [], "lr": table.fused_params.get("learning_rate", 0.01)}])
+        self.table_keys = [f"{prefix}.{table.name}.weight" for table in tbe.tables]
+        self._updater = FbgemmUpdater(tbe)
+        self.has_state = not table.frozen
+        self._trained_features = np.full(len(tbe.columns), not table.frozen)
+        self._lookups: weakref.WeakSet[Any] = weakref.WeakSet()  # the autograd nodes that may still get a gradient
+        self._pending: list[BagGradient] = []
+        self._backward = -1  # the one that they came from
+        self._anchor = torch.empty(0, device=tbe.device, requires_grad=True)
+        self._describe_state()
+
+    def look_up(self, bags: TbeInput) -> torch.Tensor:
+        """The TBE's output, whose gradient will come to this optimizer."""
+        self.padding.restore()
+        learned = bags.weights is not None and bags.weights.requires_grad
+        if torch.is_grad_enabled() and (learned or self._trained_features.any()):
+            return _Lookup.apply(self, bags, self._anchor, bags.weights)
+        # FBGEMM registers its lookup as an autograd operator only, which inference mode cannot reach.
+        with torch.inference_mode(False), torch.no_grad():
+            return self.tbe.forward(bags)
+
+    def set_trained(self, name: str, trained: bool) -> None:
+        """Freezes or unfreezes a table."""
+        if trained:
+            self.allocate_state()
+        is_table = np.array([table.name == name for table in self.tbe.tables])
+        self._trained_features[is_table[self.tbe.table_of_feature]] = trained
+
+    def allocate_state(self) -> None:
+        """Tables that were frozen when they were sharded have no optimizer state until they need it."""
+        if not self.has_state:
+            self.tbe.tables[0].check_trainable()
+            self.tbe.rebuild(self.tbe.kernel.config.fused_params | self.tbe.tables[0].fused_params)
+            self.has_state = True
+            self._describe_state()
+
+    def _describe_state(self) -> None:
+        """Fills `params` and `state` as TorchRec's fused optimizers do. Wrappers share these dicts, so they stay."""
+        if self.has_state or not self.tbe.tables[0].replicated:
+            found = optimizer_state(self.tbe, self._updater.states(), self._weights, self.padding, self._group)
+            for name, (weight, state) in found.items():
+                weight = self.params.setdefault(f"{self._prefix}.{name}.weight", weight)
+                self.state.setdefault(weight, {}).update(state)
+            self.param_groups[0]["params"][:] = self.params.values()
+
+    def run_forward(self, node: Any, bags: TbeInput) -> tuple[torch.Tensor, Any]:
+        self._lookups.add(node)
+        return self._updater.forward(bags, self._lr, self.steps)
+
+    def take_gradient(self, node: Any, gradient: BagGradient, of_weights: bool) -> torch.Tensor | None:
+        tbe, table = self.tbe, self.tbe.tables[0]
+        self.padding.restore()
+        if table.padded:  # the exchange leaves the padding's gradient unwritten
+            gradient.values.view(-1, tbe.width)[:, table.width :] = 0
+        weights_gradient = gradients.of_weights(tbe, gradient) if of_weights else None
+        if table.max_output_gradient is not None:
+            gradient.values.clamp_(-table.max_output_gradient, table.max_output_gradient)
+        node.backward_id = backward = compat.current_backward()
+        if backward != self._backward:  # an earlier one may have ended in an error
+            self._pending, self._backward = [], backward
+        self._pending.append(gradient)
+        if all(each.backward_id == backward or not compat.will_run(each) for each in self._lookups):
+            self._update()
+        return weights_gradient
+
+    def _update(self) -> None:
+        pending, self._pending = self._pending, []
+        if not self._trained_features.any():
+            return
+        with phase("recplug.update"):
+            gradient: BagGradient | RowGradient = gradients.joined(self.tbe, pending, self._trained_features)
+            if self.tbe.tables[0].replicated:
+                gradient = data_parallel.sum_over_ranks(self.tbe, gradients.by_row(self.tbe, [gradient]), self._group)
+            self._updater.update(gradient, self._lr, self.steps)
+        self.steps += 1
+
+    @property
+    def _lr(self) -> float:
+        return float(self.param_groups[0]["lr"])
+
+    def step(self, closure: Callable[[], float] | None = None) -> None:
+        """Does nothing, since the tables have stepped in backward."""
+
+    def zero_grad(self, set_to_none: bool = False) -> None:
+        """Does nothing, since the tables keep no gradient."""
+
+    def state_dict(self) -> dict[str, Any]:
+        self.padding.hide()
+        return super().state_dict()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        if any(map(state_dict["state"].get, self.table_keys)):
+            self.allocate_state()
+        super().load_state_dict(state_dict)
+
+    def set_optimizer_step(self, step: int) -> None:
+        self.steps = step
+
+    def update_hyper_parameters(self, params_dict: dict[str, Any]) -> None:
+        self.param_groups[0]["lr"] = params_dict.get("lr", self._lr)
+        self.tbe.module.update_hyper_parameters(params_dict)
+
+
+class _Lookup(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, optimizer: TableOptimizer, bags: TbeInput, anchor: torch.Tensor, weights: torch.Tensor | None
+    ) -> torch.Tensor:
+        ctx.optimizer, ctx.backward_id = optimizer, None
+        ctx.bags = bags if weights is None else bags._replace(weights=weights.detach())
+        output, ctx.graph = optimizer.run_forward(ctx, ctx.bags)
+        return output
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, values: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        gradient, ctx.graph = BagGradient(ctx.bags, values, ctx.graph), None
+        return None, None, None, ctx.optimizer.take_gradient(ctx, gradient, ctx.needs_input_grad[3])

@@ -1,0 +1,142 @@
+"""A sharded collection as a torch module: how its tables are built, initialised, frozen, saved and printed."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NoReturn, Self
+
+import torch
+import torch.distributed as dist
+from torchrec.distributed.embedding_sharding import EmbeddingShardingInfo
+from torchrec.distributed.embedding_types import ShardedEmbeddingModule
+from torchrec.distributed.types import ParameterSharding, ShardingEnv
+from torchrec.optim.keyed import CombinedOptimizer
+
+from recplug.embedding.layout import Layout
+from recplug.embedding.lookup import padding, storage
+from recplug.embedding.lookup.data_parallel import ReplicatedLookup
+from recplug.embedding.lookup.tbe import Tbe
+from recplug.embedding.resolve import Module, Resolved, holder_name, table_configs
+from recplug.errors import ConfigError
+from recplug.utils import compat, distributed
+from recplug.utils.log_filters import quiet_torchrec
+
+
+class ShardedTables(ShardedEmbeddingModule):
+    """Mixin that has TorchRec's class build the TBEs and the state dict, and then takes over their parameters."""
+
+    resolved: Resolved
+    layout: Layout
+    group: dist.ProcessGroup
+    device: torch.device
+
+    def _build(
+        self, module: Module, plan: dict[str, ParameterSharding], env: ShardingEnv, options: dict[str, Any]
+    ) -> None:
+        tables, group, device, prefix = self.resolved.tables, self.group, self.device, holder_name(module)
+        ranks = zip(dist.get_process_group_ranks(group), distributed.gather(str(device), group), strict=True)
+        devices = [f"rank:{rank}/{name}" for rank, name in ranks]
+        placements = {name: storage.real_placement(plan[name], table, devices) for name, table in tables.items()}
+        per_host = next((table.ranks_per_host for table in tables.values() if table.two_level), None)
+        self._init_fns: dict[str, Any] = {}
+
+        def build() -> None:
+            super(ShardedTables, self).__init__(
+                storage.stand_in(module, tables), placements, env, device=device, **options
+            )
+            if not hasattr(self, prefix):  # TorchRec leaves this out under the fake backend
+                self._initialize_torch_state()
+            incoming = self.layout.incoming(group.rank())
+            self.tbes = [Tbe(kernel, self.layout, incoming, group.rank()) for kernel in compat.kernels(self)]
+            self.padding = padding.Padding()
+            self.optimizers = storage.take_over_parameters(self, prefix, self.padding, self._set_trained, group)
+
+        # The TBEs draw weights of their own, as many as the plan gives this rank.
+        with (
+            quiet_torchrec(),
+            compat.ranks_per_host(per_host),
+            torch.random.fork_rng([device] * (device.type == "cuda")),
+        ):
+            distributed.all_or_none(build, group)
+        self.module_sharding_plan = {name: plan[name] for name in tables}
+        compat.set_fused_optimizer(self, CombinedOptimizer(self.optimizers))
+        self._frozen = {name for name, table in tables.items() if table.frozen}
+        self.frozen_tables = str(sorted(self._frozen))
+        self.register_state_dict_pre_hook(_hide_padding)
+
+        self._init_fns = {config.name: config.init_fn for config in table_configs(module)}
+        weights = {name: holder.weight for name, holder in module.get_submodule(prefix).items()}
+        self._fill(self._init_fns | {name: weight for name, weight in weights.items() if not weight.is_meta})
+
+    def reset_parameters(self) -> None:
+        """Fills every table anew by its `init_fn`. Every rank has to call it."""
+        if self._init_fns:  # TorchRec also calls this while it builds
+            self._fill(self._init_fns)
+
+    def _fill(self, sources: dict[str, Any]) -> None:
+        if self.device.type != "meta":
+            self.padding.restore()
+            storage.fill_tables(self.layout.tables, self.tbes, sources, self.group)
+
+    def _set_trained(self, name: str, trained: bool) -> None:
+        if trained:
+            self.layout.table(name).check_trainable()
+        for optimizer in self.optimizers:
+            if any(table.name == name for table in optimizer.tbe.tables):
+                optimizer.set_trained(name, trained)
+        self._frozen = self._frozen - {name} if trained else self._frozen | {name}
+        self.frozen_tables = str(sorted(self._frozen))
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        """`.to()`, `.half()` and the like come through here, and a TBE cannot follow them."""
+        for table in self.layout.tables:
+            changed = fn(probe := torch.empty(0, dtype=table.dtype, device=self.device))
+            if (changed.dtype, changed.device) != (probe.dtype, probe.device):
+                raise ConfigError(
+                    f"table {table.name!r} is sharded as {table.dtype} on {self.device}, and cannot become "
+                    f"{changed.dtype} on {changed.device}; cast only the dense layers, or set the table's data_type"
+                )
+        return self
+
+    def create_grouped_sharding_infos(self, *args: Any) -> dict[str, list[EmbeddingShardingInfo]]:
+        return {
+            sharding: [
+                replace(info, fused_params=self.resolved.tbe_params(info.embedding_config.name, self.group.rank()))
+                for info in infos
+            ]
+            for sharding, infos in super().create_grouped_sharding_infos(*args).items()
+        }
+
+    def init_data_parallel(self) -> None:
+        lookups = compat.lookups(self)
+        for index, lookup in enumerate(lookups):
+            if any(group.compute_kernel.value == "dense" for group in getattr(lookup, "grouped_configs", ())):
+                lookups[index] = ReplicatedLookup(lookup)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        state_dict |= {
+            key: padding.with_dense_shards(each) for key, each in state_dict.items() if key.startswith(prefix)
+        }
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def extra_repr(self) -> str:
+        """Printing the model shows what was chosen for each table, and why."""
+        lines = []
+        for table in self.layout.tables:
+            index_type = self.resolved.index_types[table.name]
+            lines.append(
+                f"{table.name}: {table.sharding}, {table.forward.name} forward, {table.backward.name} backward, "
+                f"{'dedup, ' if table.dedup else ''}"
+                f"{index_type.name} ({index_type.reason}), {table.kernel.name} kernel ({table.kernel.reason})"
+            )
+        return "\n".join(lines)
+
+    def update_shards(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise ConfigError("recplug cannot reshard a live model; save it, and load it under the new plan")
+
+    def register_post_lookup_tracker_fn(self, record_fn: Callable[..., None]) -> NoReturn:
+        raise ConfigError("recplug does not feed TorchRec's model trackers; use TorchRec's own sharder with them")
+
+
+def _hide_padding(module: ShardedTables, prefix: str, keep_vars: bool) -> None:
+    if not keep_vars:
+        module.padding.hide()
