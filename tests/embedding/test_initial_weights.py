@@ -1,8 +1,10 @@
 """A sharded table starts as the unsharded one would, whatever the plan."""
 
+import random
 from functools import partial
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -128,3 +130,40 @@ def _two_collections():
 def test_collections_are_independent_and_can_be_reset():
     first, second, reset, kept = on_ranks(2, _two_collections)[0]
     assert len(torch.cat([first, second, reset]).unique(dim=0)) == 3 * 23 and torch.equal(second, kept)
+
+
+def _from_a_shared_stream(kind, block):
+    generator = torch.Generator().manual_seed(0)
+    np.random.seed(0)
+    random.seed(0)
+    init_fn = {
+        "torch": partial(nn.init.normal_, generator=generator),
+        "numpy": lambda weight: weight.data.copy_(torch.from_numpy(np.random.randn(*weight.shape))),
+        "python": lambda weight: weight.data.fill_(random.random()),
+    }[kind]
+    return _tables("table_wise", init_fn, block=block)[0]
+
+
+@pytest.mark.parametrize(("kind", "block"), [("torch", 800), ("torch", 10**6), ("numpy", 800), ("python", 10**6)])
+def test_a_stream_of_the_users_gives_independent_tables(kind, block):
+    a, b = on_ranks(2, _from_a_shared_stream, kind, block)[0]
+    assert not (a == b).any()
+
+
+def _assigned(weight):
+    if not weight.is_meta:
+        weight.data = PRETRAINED.clone()
+
+
+@pytest.mark.parametrize("plan", PLANS)
+@pytest.mark.parametrize("block", [800, 10**6])
+def test_an_init_fn_may_assign_to_data(plan, block):
+    assert torch.equal(on_ranks(2, _tables, plan, _assigned, block=block)[0][0][0], PRETRAINED)
+
+
+def _around_one_vector(weight):
+    weight.data.normal_(0, 0.01).add_(torch.randn(8, device=weight.device))
+
+
+def test_a_draw_that_all_rows_share_is_made_once():
+    assert on_ranks(2, _tables, "row_wise", _around_one_vector)[0][0][0].std(dim=0).max() < 0.012

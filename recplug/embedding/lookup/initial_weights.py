@@ -6,11 +6,13 @@ block, and is shown the whole table's shape. Any other has to run on the whole t
 """
 
 import logging
+import random
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -49,7 +51,8 @@ def fill(table: TableSpec, init_fn: InitFn, shards: Sequence[tuple[TableShard, T
             return
         if like.shape == (table.rows, table.dim) and like.is_contiguous():
             with _seeded(seed, like.device):
-                init_fn(like)
+                init_fn(view := like.detach())
+            like.copy_(_part(view, table, whole))  # nothing, unless it has assigned to `.data`
         elif table.rows * table.dim <= WHOLE_VALUES or like.shape == (table.rows, table.dim):
             _copy(_draw(table, init_fn, whole, like, seed), whole, shards)
         else:
@@ -69,9 +72,10 @@ def _fill_by_blocks(table: TableSpec, init_fn: InitFn, shards: Sequence[tuple[Ta
     with suppress(_NotValueByValue):
         for number, rows in _blocks(table, shards):
             block = shards[0][1].new_empty(len(rows), table.dim)
+            view = block.detach()
             with _seeded(seed + number, block.device), _WholeShape(table, rows), _OnBlock(table, rows):
-                init_fn(block)
-            _copy(block, rows, shards)
+                init_fn(view)
+            _copy(_part(view, table, rows), rows, shards)
         return True
     return False
 
@@ -91,7 +95,14 @@ def _draw(table: TableSpec, init_fn: InitFn, rows: range, like: Tensor, seed: in
     values = like.new_empty(len(rows), table.dim)
     with _seeded(seed, values.device):
         init_fn(values)
-    return values
+    return _part(values, table, rows)
+
+
+def _part(values: Tensor, table: TableSpec, rows: range) -> Tensor:
+    """An init_fn that assigns to `.data` may have put the whole table in the place of some rows."""
+    if values.shape not in ((table.rows, table.dim), (len(rows), table.dim)):
+        raise ValueError(f"it gave the table the shape {list(values.shape)}")
+    return values[rows.start : rows.stop] if len(values) == table.rows else values
 
 
 def _copy(values: Tensor, rows: range, shards: Sequence[tuple[TableShard, Tensor]]) -> None:
@@ -104,12 +115,27 @@ def _copy(values: Tensor, rows: range, shards: Sequence[tuple[TableShard, Tensor
 
 @contextmanager
 def _seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """The program's own random streams go on afterwards as if nothing had been drawn."""
+    """Seeds torch, NumPy and Python. The program's own streams go on afterwards as if nothing had been drawn."""
+    numpy_state, python_state = np.random.get_state(), random.getstate()
     with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.no_grad():
         torch.default_generator.manual_seed(seed)
         if device.type == "cuda":
             torch.cuda.default_generators[device.index].manual_seed(seed)
-        yield
+        np.random.seed(seed)
+        random.seed(seed)
+        try:
+            with _DefaultGenerator():
+                yield
+        finally:
+            np.random.set_state(numpy_state)
+            random.setstate(python_state)
+
+
+class _DefaultGenerator(TorchFunctionMode):
+    """A generator of the user's is in one state on all ranks, and would give their shards the same values."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Mapping[str, Any] | None = None) -> Any:
+        return func(*args, **{key: None if key == "generator" else value for key, value in (kwargs or {}).items()})
 
 
 class _NotValueByValue(BaseException):
@@ -144,9 +170,10 @@ class _OnBlock(TorchDispatchMode):
         is_scalar = name == "lift_fresh" and args[0].dim() == 0
         if torch.Tag.pointwise not in func.tags and not _VALUE_BY_VALUE.fullmatch(name) and not is_scalar:
             raise _NotValueByValue
-        # A generator of the user's would give every rank's first block the same values.
-        options = {key: value for key, value in (kwargs or {}).items() if key != "generator"}
-        return func(*map(self._on_block, args), **options)
+        result = func(*map(self._on_block, args), **kwargs or {})
+        if torch.Tag.nondeterministic_seeded in func.tags and result.shape != (len(self._rows), self._whole[1]):
+            raise _NotValueByValue  # a draw that several rows share
+        return result
 
     def _on_block(self, argument: Any) -> Any:
         if isinstance(argument, Tensor) and argument.dim() == 2 and len(argument) == self._whole[0]:
