@@ -24,6 +24,7 @@ from recplug.checkpoint.local_shards import in_small_chunks
 from recplug.checkpoint.planners import LoadPlanner, SavePlanner
 from recplug.checkpoint.ranks import Participants
 from recplug.errors import ConfigError
+from recplug.utils import compat
 
 logger = logging.getLogger("recplug")
 
@@ -55,7 +56,7 @@ def save_checkpoint(
         recplug.save_checkpoint("ckpt", model, optimizer, extra={"step": step})
     """
     folder, ranks = Path(folder), Participants(model)
-    contents = ranks.each(lambda: ModelState.of(model, optimizer))
+    contents = ranks.each(lambda: ModelState.of(compat.uncompiled(model), optimizer))
     state = ranks.each(lambda: _serialized(contents, extra) if ranks.rank == 0 else b"")
     data = folder / ranks.first(lambda: disk.new_data_folder(folder))
     try:
@@ -102,6 +103,8 @@ def load_checkpoint(
     """
     folder, ranks = Path(folder), Participants(model)
     manifest = ranks.first(lambda: disk.read_manifest(folder))
+    if not all(key.startswith(compat.COMPILED_PREFIX) for key in manifest["weights"]):  # as 0.1.0 saved a compiled one
+        model = compat.uncompiled(model)
     if not weights_only:
         ranks.each(lambda: make_room_for_state(get_unwrapped_module(model), manifest["tables"]))
     contents = ranks.each(

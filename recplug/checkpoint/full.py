@@ -8,7 +8,7 @@ from torchrec.distributed.model_parallel import get_unwrapped_module
 
 from recplug.checkpoint.local_shards import LocalShards, in_small_chunks
 from recplug.checkpoint.ranks import Participants
-from recplug.utils.compat import ShardedTensor
+from recplug.utils.compat import ShardedTensor, uncompiled
 
 
 def full_state_dict(model: nn.Module) -> dict[str, torch.Tensor]:
@@ -31,7 +31,7 @@ def full_state_dict(model: nn.Module) -> dict[str, torch.Tensor]:
             torch.save(state, "model.pt")
     """
     ranks, state = Participants(model), {}
-    for key, entry in get_unwrapped_module(model).state_dict(keep_vars=True).items():
+    for key, entry in get_unwrapped_module(uncompiled(model)).state_dict(keep_vars=True).items():
         if isinstance(entry, ShardedTensor | DTensor):
             entry = _gathered(ranks.each(lambda: LocalShards.of(key, entry)), ranks)  # noqa: B023
         elif isinstance(entry, torch.Tensor) and ranks.rank == 0:

@@ -2,6 +2,8 @@
 
 The mixin here replaces what runs in a step, for the EmbeddingBagCollection (embeddingbag.py) and the
 EmbeddingCollection (sequence.py) alike. sharded_tables.py builds the tables that it runs on.
+
+A *slot* is one feature's share of one shard, and a *link* is a slot's traffic between two ranks; see layout.py.
 """
 
 from collections.abc import Sequence
@@ -17,7 +19,7 @@ from torchrec.distributed.embeddingbag import EmbeddingBagCollectionContext
 from torchrec.distributed.types import Awaitable, LazyAwaitable, ParameterSharding, ShardingEnv, ShardingEnv2D
 
 from recplug.config import ShardingConfig
-from recplug.embedding.conventions import gradient_divisor
+from recplug.embedding.conventions import gradient_divisor, outside_checkpoints
 from recplug.embedding.input.bags import LocalBatch
 from recplug.embedding.input.ids_all_to_all import ReceivedBags
 from recplug.embedding.input.input_dist import InputDist
@@ -43,6 +45,7 @@ class StepContext(EmbeddingBagCollectionContext):
     # From compute: the rows of the TBEs' outputs that answer each incoming link, and weights that need a gradient.
     looked_up: BlockRows | None = None
     learned_weights: torch.Tensor | None = None
+    anchor: Any = None  # see ShardedTables.anchor
     # For sequences: the lengths and ids that the result repeats, and each output's number of lengths.
     kept: tuple[torch.Tensor, ...] = ()
     samples: Sequence[int] = ()
@@ -123,11 +126,11 @@ class ShardedCollection(ShardedTables):
         received = dist_input[0]
         if not isinstance(received, ReceivedBags):
             raise ConfigError("recplug's sharders cannot run inside another sharder; use recplug.sharders(config)")
-        outputs, first_rows = [], np.empty_like(received.bag_counts)
-        with phase("recplug.lookup"):
+        outputs, first_rows, ctx.anchor = [], np.empty_like(received.bag_counts), self.anchor()
+        with phase("recplug.lookup"), outside_checkpoints():
             for tbe, optimizer in zip(self.tbes, self.optimizers, strict=True):
                 bags, first_rows[tbe.links] = tbe.arrange(received)
-                outputs.append(optimizer.look_up(bags))
+                outputs.append(optimizer.look_up(bags, ctx.anchor))
         ctx.looked_up = BlockRows(received.bag_counts, first_rows, received.plain_bag_counts)
         if received.weights is not None and received.weights.requires_grad:
             ctx.learned_weights = received.weights
@@ -137,7 +140,9 @@ class ShardedCollection(ShardedTables):
         """Encodes the rows, and starts to send them back. Waiting on the result decodes them into their columns."""
         assert ctx.looked_up and ctx.expected and ctx.result_rows is not None, "input_dist and compute come first"
         self.exchanges[0].training = self.training
-        rows = self._output_dist.start(output, ctx.looked_up, ctx.expected, ctx.result_rows, ctx.learned_weights)
+        rows = self._output_dist.start(
+            output, ctx.looked_up, ctx.expected, ctx.result_rows, ctx.anchor, ctx.learned_weights
+        )
         return self._result(ctx, rows)
 
     def compute_and_output_dist(self, ctx: StepContext, input: KJTList) -> LazyAwaitable:

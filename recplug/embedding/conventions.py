@@ -6,8 +6,13 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.autograd.graph import saved_tensors_hooks
 from torchrec.distributed import comm_ops
 from torchrec.distributed.types import Awaitable, GetItemLazyAwaitable, LazyAwaitable
+
+from recplug.utils import compat
+
+_BEFORE_ANY_EXCHANGE = 2**61
 
 
 class BareAwaitable(Awaitable):
@@ -29,6 +34,21 @@ def with_gradients() -> Iterator[None]:
         yield
 
 
+def outside_checkpoints() -> saved_tensors_hooks:
+    """Keeps what autograd saves from an activation checkpoint. Ranks save different tensors in a lookup, so they would
+    start to recompute, and with that their collectives, at different points of backward."""
+    return saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor)
+
+
+def whenever_read(result: Any) -> Any:
+    """Gives a cast or a slice of an exchange's result one place in backward, however early a rank has read it."""
+    node = getattr(result, "grad_fn", None)
+    while node is not None and not compat.runs_as_soon_as_ready(node):
+        compat.run_as_soon_as_ready(node, _BEFORE_ANY_EXCHANGE)
+        node = node.next_functions[0][0]
+    return result
+
+
 class LazyResult(LazyAwaitable):
     """Mixin for a collection's result. torch.compile does not look inside, and `result[key]` keeps its gradient."""
 
@@ -44,4 +64,4 @@ class _LazyItem(GetItemLazyAwaitable):
     @torch.compiler.disable
     def wait(self) -> Any:
         with with_gradients():
-            return super().wait()
+            return whenever_read(super().wait())

@@ -98,7 +98,7 @@ def _refuse_changed_modules(module: Module) -> None:
     holders = module.get_submodule(holder_name(module))
     for name, holder in holders.items():
         problem = None
-        if has_hooks(holder) or not isinstance(holder.weight, nn.Parameter):
+        if has_hooks(holder) or not isinstance(holder.weight, nn.Parameter) or compat.has_gradient_hooks(holder.weight):
             problem = "has a hook or a parametrization"
         elif holder.padding_idx is not None or holder.max_norm is not None or holder.scale_grad_by_freq:
             problem = "has padding_idx, max_norm or scale_grad_by_freq"

@@ -61,11 +61,21 @@ class ShardedTables(ShardedEmbeddingModule):
         compat.set_fused_optimizer(self, CombinedOptimizer(self.optimizers))
         self._frozen = {name for name, table in tables.items() if table.frozen}
         self.frozen_tables = str(sorted(self._frozen))
+        self._parameters_by_table = {name: holder.weight for name, holder in self.get_submodule(prefix).items()}
+        self._spare_anchor = torch.empty(0, device=device, requires_grad=True)
         self.register_state_dict_pre_hook(_hide_padding)
 
         self._init_fns = {config.name: config.init_fn for config in table_configs(module)}
         weights = {name: holder.weight for name, holder in module.get_submodule(prefix).items()}
         self._fill(self._init_fns | {name: weight for name, weight in weights.items() if not weight.is_meta})
+
+    def anchor(self) -> torch.Tensor:
+        """What stands for the tables in the autograd graph: the parameter of the first that is not frozen.
+
+        So `backward(inputs=model.parameters())` reaches them on every rank, and a backward that leaves them out shows.
+        """
+        trained = (weight for name, weight in self._parameters_by_table.items() if name not in self._frozen)
+        return next(trained, self._spare_anchor)
 
     def reset_parameters(self) -> None:
         """Fills every table anew by its `init_fn`. Every rank has to call it."""

@@ -43,7 +43,7 @@ class Exchange:
         dtype: torch.dtype,
         target_rows: BlockRows,
         gradient_divisor: float = 1.0,
-        after: torch.Tensor | None = None,
+        after: Sequence[torch.Tensor] = (),
         more_collectives: bool = False,
     ) -> "AllToAllRequest":
         """Packs the sources into one uint8 buffer, starts its all-to-all, and returns at once.
@@ -55,18 +55,18 @@ class Exchange:
             dtype: The dtype of those matrices.
             target_rows: Which of their rows each block fills.
             gradient_divisor: What backward divides the gradients by, in fp32, after it has decoded them.
-            after: A tensor whose autograd node has to run on every rank, even one whose sources do not depend on it.
+            after: Tensors whose autograd nodes have to run on every rank, even one whose sources do not depend on them.
             more_collectives: Whether the backward of the sources takes collectives of its own.
         """
         layouts = [(source.shape, source.dtype) for source in sources], [(shape, dtype) for shape in shapes]
         transit = _Transit(self, (source_rows, target_rows), layouts, gradient_divisor, more_collectives)
         self.matrices.hold(2 * (len(sources) + len(shapes)))
-        return AllToAllRequest(transit, _Send.apply(transit, self._anchor if after is None else after, *sources))
+        return AllToAllRequest(transit, _Send.apply(transit, len(sources), *sources, *(after or [self._anchor])))
 
 
 class AllToAllRequest(NamedTuple):
     transit: "_Transit"
-    token: torch.Tensor  # joins the two autograd nodes
+    token: torch.Tensor  # an empty tensor, by which the autograd node of `wait` follows that of `start`
 
     def wait(self) -> tuple[torch.Tensor, ...]:
         """Waits for the all-to-all, and unpacks it into the target matrices. Call it once.
@@ -96,7 +96,7 @@ class _Transit:
         divisor: float,
         more_collectives: bool,
     ) -> None:
-        """`rows` and `layouts` have the source's first, and then the target's."""
+        """`rows` and `layouts` are pairs: that of the source matrices, and that of the target matrices."""
         self.exchange, self.number, self.more_collectives = exchange, next(self._numbers), more_collectives
         self.gradients: Sequence[torch.Tensor] | None = None  # that have yet to be sent
         self.sent_back_in = -1  # a call of backward
@@ -169,17 +169,17 @@ def _with_dense_rows(matrix: torch.Tensor) -> torch.Tensor:
 # Two nodes, so that whatever the model computes between them overlaps with the collective, in backward too.
 class _Send(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, transit: _Transit, anchor: torch.Tensor, *sources: torch.Tensor) -> torch.Tensor:
-        ctx.transit = transit
+    def forward(ctx: Any, transit: _Transit, sources: int, *tensors: torch.Tensor) -> torch.Tensor:
+        ctx.transit, ctx.others = transit, len(tensors) - sources
         _Transit.nodes.add(ctx)
-        transit.send(sources, FORWARD if transit.exchange.training else EVAL)
-        return anchor.new_empty(0)
+        transit.send(tensors[:sources], FORWARD if transit.exchange.training else EVAL)
+        return torch.empty(0, device=transit.exchange.device)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, _: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         ctx.transit.send_back()
-        return None, None, *ctx.transit.receive(backward=True)
+        return None, None, *ctx.transit.receive(backward=True), *[None] * ctx.others
 
 
 class _Receive(torch.autograd.Function):

@@ -27,6 +27,8 @@ DEFAULT_SHARDER_MODULES = (
 # The logger on which torch.fx reports routine events while a pipeline traces the model.
 FX_LOGGER = "torch.fx._symbolic_trace"
 
+COMPILED_PREFIX = "_orig_mod."
+
 # A fused parameter that only keeps tables with different values in different TBEs.
 TBE_GROUP_KEY = "_batch_key"
 
@@ -105,13 +107,35 @@ def current_backward() -> int:
 
 
 def will_run(node: Any) -> bool:
-    """Whether an autograd node is part of the current backward."""
+    """Whether an autograd node is part of the current backward. For a leaf of `autograd.grad` it raises."""
     return torch._C._will_engine_execute_node(node)
+
+
+def at_end_of_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def inside_function_forward() -> bool:
+    """Whether the caller runs in the forward of an autograd.Function, as under a reentrant activation checkpoint."""
+    return not (torch.is_grad_enabled() or torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
 def run_as_soon_as_ready(node: Any, order: int) -> None:
     """Autograd runs the youngest node first. This one comes before all ordinary ones, whenever it was made."""
     node._set_sequence_nr(2**62 + order)
+
+
+def runs_as_soon_as_ready(node: Any) -> bool:
+    return node._sequence_nr() >= 2**62
+
+
+def has_gradient_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def uncompiled(model: nn.Module) -> nn.Module:
+    """The module inside the result of `torch.compile`, whose keys all start with `COMPILED_PREFIX`."""
+    return dict(model.named_children()).get("_orig_mod", model)
 
 
 def has_hooks(module: nn.Module) -> bool:

@@ -71,7 +71,7 @@ class ReceivedBags(Multistreamable):
 
 
 class IdsAllToAll:
-    """It also counts the bytes that it sends to other ranks."""
+    """Sends each link's bags to the rank that owns its shard, and counts the bytes that go to other ranks."""
 
     def __init__(
         self, layout: Layout, index_types: Mapping[str, torch.dtype], group: dist.ProcessGroup, device: torch.device

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from fbgemm_gpu.split_table_batched_embeddings_ops_common import PoolingMode
-from torch.autograd.graph import GradientEdge, get_gradient_edge, saved_tensors_hooks
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from recplug.embedding.lookup.gradients import BagGradient, RowGradient
 from recplug.embedding.lookup.tbe import Tbe, TbeInput
@@ -39,8 +39,7 @@ class FbgemmUpdater:
         module = self._tbe.module
         module.set_learning_rate(lr / self._scale)
         compat.set_step_count(module, steps)  # FBGEMM counts forwards, even those of an evaluation
-        # The hooks keep this graph out of an activation checkpoint around the model, which would have to recompute it.
-        with torch.enable_grad(), saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor):
+        with torch.enable_grad():
             output = self._tbe.forward(bags)
         graph = _Graph(get_gradient_edge(output), self._settings(lr, steps)) if output.requires_grad else None
         return output.detach(), graph

@@ -1,12 +1,17 @@
 """A sharded table's parameter. It is a view of a TBE's memory, so what a user does to it has to reach the TBE."""
 
+import logging
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, NoReturn, Self
 
 import torch
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from recplug.errors import ConfigError
+
+logger = logging.getLogger("recplug")
 
 
 class TableParameter(nn.Parameter):
@@ -45,17 +50,23 @@ class TableParameter(nn.Parameter):
             )
         self.data.copy_(values)
 
+    def register_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
+        return _never_called(self.table, "gradient")
+
+    register_post_accumulate_grad_hook = register_hook
+
     def refuse_other_gradients(self) -> None:
         """A gradient that comes from anything but the table's lookups would never be applied."""
         table, requires_grad = self.table, self.requires_grad
 
-        def refuse(_: torch.Tensor) -> NoReturn:
-            raise ConfigError(
-                f"the loss depends on the parameter of the sharded table {table!r}, which trains through its lookups "
-                "only; it cannot be tied to a layer or be part of a penalty, so use its .detach()"
-            )
+        def refuse(gradient: torch.Tensor | None) -> None:
+            if gradient is not None:
+                raise ConfigError(
+                    f"the loss depends on the parameter of the sharded table {table!r}, which trains through its "
+                    "lookups only; it cannot be tied to a layer or be part of a penalty, so use its .detach()"
+                )
 
-        torch.Tensor.requires_grad_(self, True).register_hook(refuse)
+        torch.Tensor.register_hook(torch.Tensor.requires_grad_(self, True), refuse)
         torch.Tensor.requires_grad_(self, requires_grad)
 
 
@@ -74,6 +85,16 @@ class TableHolder(nn.Module):
             self._refuse()
         super().register_parameter(name, param)
 
+    def register_forward_hook(self, *args: Any, **kwargs: Any) -> RemovableHandle:
+        return _never_called(self.weight.table, "module")
+
+    register_forward_pre_hook = register_full_backward_hook = register_full_backward_pre_hook = register_forward_hook
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("padding_idx", "max_norm", "scale_grad_by_freq") and value is not None and value is not False:
+            raise ConfigError(f"table {self.weight.table!r} is sharded, and would ignore {name}")
+        super().__setattr__(name, value)
+
     def __delattr__(self, name: str) -> None:  # parametrizations and pruning start with this
         self._refuse()
 
@@ -86,6 +107,12 @@ class TableHolder(nn.Module):
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if self._state_entry is not None and not keep_vars:
             destination[f"{prefix}weight"] = self._state_entry
+
+
+def _never_called(table: str, kind: str) -> RemovableHandle:
+    """Profilers and loggers put hooks on everything in a model, so this is no error."""
+    logger.warning("Table %r is sharded, so a %s hook on it is never called; put it on the collection.", table, kind)
+    return RemovableHandle(OrderedDict())
 
 
 def _describe(tensor: torch.Tensor) -> str:

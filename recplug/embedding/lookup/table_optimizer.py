@@ -16,6 +16,7 @@ from recplug.embedding.lookup.gradients import BagGradient, RowGradient
 from recplug.embedding.lookup.optimizer_state import optimizer_state
 from recplug.embedding.lookup.padding import Padding
 from recplug.embedding.lookup.tbe import Tbe, TbeInput
+from recplug.errors import ConfigError
 from recplug.utils import compat
 from recplug.utils.profiling import phase
 
@@ -23,7 +24,8 @@ from recplug.utils.profiling import phase
 class TableOptimizer(FusedOptimizer):
     """A part of the model's `fused_optimizer`. Its one parameter group holds the tables' learning rate.
 
-    The tables step once in each backward, when the last of their lookups in it has its gradient.
+    The tables step once in each backward, when the last of their lookups in it has its gradient. A reentrant
+    activation checkpoint hides its lookups until it runs them again, so after one of those they step as backward ends.
     """
 
     def __init__(
@@ -41,15 +43,20 @@ class TableOptimizer(FusedOptimizer):
         self._lookups: weakref.WeakSet[Any] = weakref.WeakSet()  # the autograd nodes that may still get a gradient
         self._pending: list[BagGradient] = []
         self._backward = -1  # the one that they came from
-        self._anchor = torch.empty(0, device=tbe.device, requires_grad=True)
+        self._has_hidden_lookups = self._steps_at_end = False
         self._describe_state()
 
-    def look_up(self, bags: TbeInput) -> torch.Tensor:
+    def look_up(self, bags: TbeInput, anchor: torch.Tensor) -> torch.Tensor:
         """The TBE's output, whose gradient will come to this optimizer."""
         self.padding.restore()
+        if compat.current_backward() >= 0:  # a checkpoint recomputes
+            self._wait_for_end_if_hidden()
+        elif self._steps_at_end:  # the last backward has ended in an error
+            self._pending, self._steps_at_end = [], False
+        self._has_hidden_lookups |= compat.inside_function_forward()
         learned = bags.weights is not None and bags.weights.requires_grad
         if torch.is_grad_enabled() and (learned or self._trained_features.any()):
-            return _Lookup.apply(self, bags, self._anchor, bags.weights)
+            return _Lookup.apply(self, bags, anchor, bags.weights)
         # FBGEMM registers its lookup as an autograd operator only, which inference mode cannot reach.
         with torch.inference_mode(False), torch.no_grad():
             return self.tbe.forward(bags)
@@ -80,6 +87,7 @@ class TableOptimizer(FusedOptimizer):
 
     def run_forward(self, node: Any, bags: TbeInput) -> tuple[torch.Tensor, Any]:
         self._lookups.add(node)
+        node.features = self._trained_features.copy()
         return self._updater.forward(bags, self._lr, self.steps)
 
     def take_gradient(self, node: Any, gradient: BagGradient, of_weights: bool) -> torch.Tensor | None:
@@ -88,19 +96,30 @@ class TableOptimizer(FusedOptimizer):
         if table.padded:  # the exchange leaves the padding's gradient unwritten
             gradient.values.view(-1, tbe.width)[:, table.width :] = 0
         weights_gradient = gradients.of_weights(tbe, gradient) if of_weights else None
+        if not _reaches_tables(node):
+            return weights_gradient
         if table.max_output_gradient is not None:
             gradient.values.clamp_(-table.max_output_gradient, table.max_output_gradient)
         node.backward_id = backward = compat.current_backward()
-        if backward != self._backward:  # an earlier one may have ended in an error
+        self._wait_for_end_if_hidden()
+        if backward != self._backward and not self._steps_at_end:  # an earlier one may have ended in an error
             self._pending, self._backward = [], backward
-        self._pending.append(gradient)
-        if all(each.backward_id == backward or not compat.will_run(each) for each in self._lookups):
+        # As in torch, a table gets a gradient only if it was trained in the forward, and still is.
+        self._pending.append(gradients.joined(tbe, [gradient], node.features))
+        is_last = all(each.backward_id == backward or not compat.will_run(each) for each in self._lookups)
+        if is_last and not self._steps_at_end:
             self._update()
         return weights_gradient
 
+    def _wait_for_end_if_hidden(self) -> None:
+        if self._has_hidden_lookups and not self._steps_at_end:
+            self._pending, self._steps_at_end = [], True
+            compat.at_end_of_backward(self._update)
+
     def _update(self) -> None:
         pending, self._pending = self._pending, []
-        if not self._trained_features.any():
+        self._has_hidden_lookups = self._steps_at_end = False
+        if not pending or not self._trained_features.any():
             return
         with phase("recplug.update"):
             gradient: BagGradient | RowGradient = gradients.joined(self.tbe, pending, self._trained_features)
@@ -136,18 +155,28 @@ class TableOptimizer(FusedOptimizer):
         self.tbe.module.update_hyper_parameters(params_dict)
 
 
+def _reaches_tables(node: Any) -> bool:
+    """False in a backward that asks only for other gradients, such as those of the per-sample weights."""
+    try:
+        return compat.will_run(node.next_functions[0][0])
+    except RuntimeError:
+        raise ConfigError("torch.autograd.grad cannot return the gradient of a sharded table; use backward") from None
+
+
 class _Lookup(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, optimizer: TableOptimizer, bags: TbeInput, anchor: torch.Tensor, weights: torch.Tensor | None
     ) -> torch.Tensor:
-        ctx.optimizer, ctx.backward_id = optimizer, None
-        ctx.bags = bags if weights is None else bags._replace(weights=weights.detach())
-        output, ctx.graph = optimizer.run_forward(ctx, ctx.bags)
+        bags = bags if weights is None else bags._replace(weights=weights.detach())
+        ctx.optimizer, ctx.backward_id, ctx.id_counts = optimizer, None, bags.id_counts
+        ctx.save_for_backward(bags.ids, bags.offsets, bags.weights)
+        output, ctx.graph = optimizer.run_forward(ctx, bags)
         return output
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, values: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        gradient, ctx.graph = BagGradient(ctx.bags, values, ctx.graph), None
+        ids, offsets, weights = ctx.saved_tensors
+        gradient, ctx.graph = BagGradient(TbeInput(ids, offsets, weights, ctx.id_counts), values, ctx.graph), None
         return None, None, None, ctx.optimizer.take_gradient(ctx, gradient, ctx.needs_input_grad[3])

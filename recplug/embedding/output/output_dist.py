@@ -6,7 +6,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from recplug.embedding.conventions import BareAwaitable, gradient_divisor, with_gradients
+from recplug.embedding.conventions import BareAwaitable, gradient_divisor, whenever_read, with_gradients
 from recplug.embedding.layout import Layout
 from recplug.embedding.lookup.tbe import Tbe
 from recplug.embedding.output.routes import build_routes
@@ -44,6 +44,7 @@ class OutputDist:
         looked_up: BlockRows,
         expected: BlockRows,
         result_rows: Ints,
+        anchor: torch.Tensor,
         learned_weights: torch.Tensor | None,
     ) -> "OutputAwaitable":
         """Packs the rows and starts their all-to-all.
@@ -53,14 +54,17 @@ class OutputDist:
             looked_up: For each incoming link, the rows of those outputs that answer it.
             expected: For each outgoing link, the rows that come back, and the result rows that they fill.
             result_rows: For each output, its number of samples, or of ids in a sequence.
+            anchor: The tensor that stands for the tables in the autograd graph.
             learned_weights: The per-sample weights that arrived, if their gradient has to travel back.
         """
         sources = [outputs[index] for index in self._direct]
+        after = [anchor] if learned_weights is None else [anchor, learned_weights]
         if len(self.exchanges) > 1:
             counts = looked_up.counts[self._reduced]
             sums = BlockRows(counts, starts_of(counts), looked_up.plain_counts[self._reduced])
             partial_sums, shape = [outputs[index] for index in self._two_level], (int(counts.sum()), self._sums_width)
-            sources += self.exchanges[1].start(partial_sums, looked_up, [shape], torch.float32, sums).wait()
+            inside_host = self.exchanges[1].start(partial_sums, looked_up, [shape], torch.float32, sums, after=after)
+            sources += inside_host.wait()
             looked_up = BlockRows(*np.concatenate([looked_up[:3], sums[:3]], axis=1))
         shapes = list(zip(result_rows.tolist(), self._widths, strict=False))
         request = self.exchanges[0].start(
@@ -70,7 +74,7 @@ class OutputDist:
             self._unpacked_dtype,
             expected,
             gradient_divisor(self._group),
-            learned_weights,
+            after,
             self._more_collectives or learned_weights is not None,
         )
         return OutputAwaitable(request, self._dtype)
@@ -88,5 +92,5 @@ class OutputAwaitable(BareAwaitable):
     def _wait_impl(self) -> list[torch.Tensor]:
         if self._matrices is None:
             with with_gradients():
-                self._matrices = [matrix.to(self._dtype) for matrix in self._request.wait()]
+                self._matrices = [whenever_read(matrix.to(self._dtype)) for matrix in self._request.wait()]
         return self._matrices
