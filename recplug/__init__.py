@@ -8,6 +8,8 @@ if TYPE_CHECKING:
     from recplug.checkpoint.api import save_checkpoint as save_checkpoint
     from recplug.checkpoint.full import full_state_dict as full_state_dict
     from recplug.config import ShardingConfig as ShardingConfig
+    from recplug.embedding.clipping import clip_grad_norm_ as clip_grad_norm_
+    from recplug.embedding.scaling import attach_scaler as attach_scaler
     from recplug.embedding.sharder import RecplugSequenceSharder as RecplugSequenceSharder
     from recplug.embedding.sharder import RecplugSharder as RecplugSharder
     from recplug.embedding.sharder import sharders as sharders
@@ -36,7 +38,9 @@ _MODULE_OF = {
     "ShardingConfig": "config",
     "TWA": "metrics.twa",
     "TWAMetric": "metrics.twa",
+    "attach_scaler": "embedding.scaling",
     "bad_id_counts": "embedding.stats",
+    "clip_grad_norm_": "embedding.clipping",
     "codec_registry": "exchange.codec",
     "decode": "formats.rows",
     "encode": "formats.rows",

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_serializer, model_validator
 
 from recplug.errors import ConfigError, did_you_mean, quote
 from recplug.formats.spec import FormatName, GroupSize, WireFormat
@@ -56,14 +56,49 @@ class TableComm(Section):
         return defaults.model_copy(update=self.model_dump(exclude_none=True))
 
 
+OptimizerName = Literal[
+    "sgd", "adagrad", "rowwise_adagrad", "adam", "partial_rowwise_adam", "lamb", "partial_rowwise_lamb", "lars_sgd"
+]
+Step = Literal["backward", "manual"]
+
+
 class Optimizer(Section):
-    name: Literal[
-        "sgd", "adagrad", "rowwise_adagrad", "adam", "partial_rowwise_adam", "lamb", "partial_rowwise_lamb", "lars_sgd"
-    ] = "sgd"
+    name: OptimizerName = "sgd"
     lr: float = Field(default=0.01, ge=0)
     eps: float | None = Field(default=None, gt=0)
     beta1: float | None = Field(default=None, ge=0, lt=1)
     beta2: float | None = Field(default=None, ge=0, lt=1)
+    max_gradient: float | None = Field(default=None, gt=0)
+    step: Step = "backward"
+
+    @property
+    def chooses(self) -> bool:
+        """False if the block only says how to step, and so keeps the optimizer that the tables have without it."""
+        return not self.model_fields_set or not self.model_fields_set <= {"step", "max_gradient"}
+
+    @model_serializer(mode="wrap")
+    def _keeps_its_meaning(self, serialize: Any) -> Any:
+        """A default that was written out would read as a choice."""
+        unsaid = ({"step"} if self.chooses else set(type(self).model_fields)) - self.model_fields_set
+        return {key: value for key, value in serialize(self).items() if key not in unsaid}
+
+
+class OwnOptimizer(Section):
+    """A table's exceptions to the optimizer that it would have."""
+
+    name: Literal[OptimizerName, "external"] | None = None
+    lr: float | None = Field(default=None, ge=0)
+    eps: float | None = Field(default=None, gt=0)
+    beta1: float | None = Field(default=None, ge=0, lt=1)
+    beta2: float | None = Field(default=None, ge=0, lt=1)
+    max_gradient: float | None = Field(default=None, gt=0)
+    step: Step | None = None
+
+    @model_validator(mode="after")
+    def _external_has_no_settings(self) -> Self:
+        if self.name == "external" and (keys := list(self.model_dump(exclude={"name"}, exclude_none=True))):
+            raise ValueError(f"an external table is stepped by your own optimizer; remove `{keys[0]}`")
+        return self
 
 
 Sharding = Literal[
@@ -78,6 +113,7 @@ class Table(Section):
     compute_kernel: Literal["fused", "fused_uvm", "fused_uvm_caching"] | None = None
     comm: TableComm = TableComm()
     dedup: bool | None = None
+    optimizer: OwnOptimizer = OwnOptimizer()
     pooling_factor: float | None = Field(default=None, gt=0, le=1e9)
 
     @field_validator("sharding")
@@ -100,6 +136,8 @@ class Table(Section):
             raise ValueError("a data_parallel table has no choice of `compute_kernel`")
         if self.sharding == "data_parallel" and self.comm.lossy:
             raise ValueError("a data_parallel table sends no embeddings and all-reduces in fp32; remove its `comm`")
+        if self.optimizer.name == "external" and self.sharding != "data_parallel":
+            raise ValueError("an external optimizer needs the whole table, so it needs `sharding: data_parallel`")
         return self
 
 
@@ -163,6 +201,17 @@ class ShardingConfig(Section):
     def dedup_of(self, name: str) -> bool:
         own = self.table(name).dedup
         return self.dedup if own is None else own
+
+    def is_manual(self, name: str) -> bool:
+        """Whether the table waits for the fused optimizer's `step`."""
+        own = self.table(name).optimizer
+        return own.name != "external" and (own.step or (self.optimizer and self.optimizer.step)) == "manual"
+
+    def max_gradient_of(self, name: str) -> float | None:
+        own = self.table(name).optimizer
+        if own.name == "external" or own.max_gradient or self.optimizer is None:
+            return own.max_gradient
+        return self.optimizer.max_gradient
 
     def check_patterns(self, table_names: Iterable[str]) -> None:
         """Refuses an entry of `tables` that has no effect on a model with these tables."""

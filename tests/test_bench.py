@@ -34,6 +34,7 @@ def test_bench_takes_a_job_and_joins_a_process_group():
         "stock fp16",
         "stock mx4",
         "recplug fp32",
+        "recplug fp32 manual",
         "recplug fp32 dedup",
         "recplug mx4 dedup",
         "recplug balanced",

@@ -58,9 +58,8 @@ def _stock_internals():
     module = collection([T("a"), T("b"), T("c")])
     for name, bag in module.embedding_bags.items():
         _apply_optimizer_in_backward(torch.optim.SGD, [bag.weight], {"lr": 0.5})
-        assert compat.in_backward_arguments(bag.weight) == {"lr": 0.5}
-        assert compat.in_backward_class(bag.weight) is torch.optim.SGD
-        compat.in_backward_arguments(bag.weight)[compat.TBE_GROUP_KEY] = name == "b"
+        assert compat.in_backward_optimizers(bag.weight) == ([torch.optim.SGD], {"lr": 0.5})
+        compat.in_backward_optimizers(bag.weight)[1][compat.TBE_GROUP_KEY] = name == "b"
     plan = recplug.plan(module)
     sharded = DistributedModelParallel(module, plan=plan, sharders=[EmbeddingBagCollectionSharder()]).module
 

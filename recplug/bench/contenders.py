@@ -26,6 +26,7 @@ _STOCK = {"stock fp32": None, "stock fp16": CommType.FP16, "stock mx4": CommType
 _MX4 = {"comm": {"forward": "mx4", "backward": "mx4"}}
 _RECPLUG: dict[str, dict[str, Any] | Path] = {
     "recplug fp32": {},
+    "recplug fp32 manual": {"optimizer": {"step": "manual"}},
     "recplug fp32 dedup": {"dedup": True},
     "recplug mx4": _MX4,
     "recplug mx4 dedup": _MX4 | {"dedup": True},

@@ -15,6 +15,7 @@ from recplug.bench.contenders import contender
 from recplug.bench.timing import Result, take_turns
 from recplug.bench.workload import BATCHES, Workload, fresh
 from recplug.dlrm.model import ClickModel
+from recplug.embedding.base import ShardedCollection
 from recplug.embedding.stats import wire_stats
 
 Step = Callable[[int], object]
@@ -37,13 +38,27 @@ def bench_dlrm(names: Sequence[str], workload: Workload, rounds: int, device: to
 def _embedding_step(name: str, workload: Workload, device: torch.device) -> tuple[nn.Module, Step]:
     model, batches = contender(name, workload.collection(), workload, device), workload.batches(device)
     gradient = torch.randn(workload.batch_size, workload.width, device=device) / workload.batch_size
-    return model, lambda count: model(fresh(batches[count % BATCHES]).sparse).values().backward(gradient)
+    manual = _has_manual_tables(model)
+
+    def step(count: int) -> None:
+        model(fresh(batches[count % BATCHES]).sparse).values().backward(gradient)
+        if manual:
+            model.fused_optimizer.step()
+
+    return model, step
+
+
+def _has_manual_tables(model: nn.Module) -> bool:
+    collections = (each for each in model.modules() if isinstance(each, ShardedCollection))
+    return any(table.manual for each in collections for table in each.layout.tables)
 
 
 def _dlrm_step(name: str, workload: Workload, device: torch.device) -> tuple[nn.Module, Step]:
     torch.manual_seed(0)
     model = contender(name, ClickModel(workload.model, workload.dataset), workload, device)
     optimizer = torch.optim.SGD([each for _, each in in_backward_optimizer_filter(model.named_parameters())], lr=0.01)
+    if _has_manual_tables(model):
+        optimizer.register_step_post_hook(lambda *_: model.fused_optimizer.step())
     pipeline, stream = TrainPipelineSparseDist(model, optimizer, device), map(fresh, cycle(workload.batches(device)))
     return model, lambda _: pipeline.progress(stream)
 

@@ -6,6 +6,8 @@ EmbeddingCollection (sequence.py) alike. sharded_tables.py builds the tables tha
 A *slot* is one feature's share of one shard, and a *link* is a slot's traffic between two ranks; see layout.py.
 """
 
+import logging
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -33,6 +35,11 @@ from recplug.exchange.route import BlockRows
 from recplug.utils import compat, distributed
 from recplug.utils.arrays import Ints
 from recplug.utils.profiling import phase
+
+logger = logging.getLogger("recplug")
+
+# A model's collections share its ShardingEnv, and say each thing once between them.
+_warned: weakref.WeakKeyDictionary[ShardingEnv, set[str]] = weakref.WeakKeyDictionary()
 
 
 @dataclass
@@ -75,6 +82,10 @@ class ShardedCollection(ShardedTables):
         self.sharding_config = config
         self.resolved = distributed.all_or_none(lambda: resolve(module, plan, config, fused_params, device.type), group)
         distributed.agree(self.resolved.facts(), group)
+        for warning, sentence in self.resolved.warnings().items():
+            if rank == 0 and warning not in _warned.setdefault(env, set()):
+                _warned[env].add(warning)
+                logger.warning("%s", sentence)
         tables = self.resolved.tables
         self.layout = layout = Layout(list(tables.values()), group.size(), self.resolved.output_order)
         if env.output_dtensor and (odd := [table.name for table in layout.tables if table.padded or table.two_level]):
@@ -143,6 +154,8 @@ class ShardedCollection(ShardedTables):
         rows = self._output_dist.start(
             output, ctx.looked_up, ctx.expected, ctx.result_rows, ctx.anchor, ctx.learned_weights
         )
+        if self.fused_optimizer.watches_backward:
+            rows.on_backward(self.fused_optimizer.on_backward)
         return self._result(ctx, rows)
 
     def compute_and_output_dist(self, ctx: StepContext, input: KJTList) -> LazyAwaitable:

@@ -1,6 +1,7 @@
 """Settles how each table of a collection runs, from the module, the plan and the config."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
 from dataclasses import astuple, dataclass
 from typing import Any, TypeAlias
 
@@ -15,6 +16,7 @@ from torchrec.distributed.types import ParameterSharding
 
 from recplug.config import ShardingConfig
 from recplug.embedding.lookup.int32 import IndexType, choose_index_types
+from recplug.embedding.lookup.optimizers import model_params
 from recplug.embedding.tables import TableSpec, describe_table
 from recplug.errors import ConfigError
 from recplug.utils import compat
@@ -51,13 +53,24 @@ class Resolved:
             facts |= {f"{what} of table {name!r}": str(value) for what, value in found.items()}
         return facts
 
+    def warnings(self) -> dict[str, str]:
+        """Each thing to warn of, with the sentence that says it once for all the tables that it concerns."""
+        names: dict[str, list[str]] = {}
+        for table in self.tables.values():
+            for warning in table.warnings:
+                names.setdefault(warning, []).append(table.name)
+        return {
+            warning: f"Table {first!r}{f', like {len(others)} more,' if others else ''} {warning}"
+            for warning, (first, *others) in names.items()
+        }
+
     def tbe_params(self, name: str, rank: int) -> dict[str, Any]:
         """The fused parameters from which TorchRec builds the table's TBE on a rank."""
         # FBGEMM's CPU backward takes a table without rows for a part of the next one.
         table = self.tables[name]
         return {
             "bounds_check_mode": BoundsCheckMode.NONE,  # the sender has checked the ids
-            **table.fused_params,
+            **({} if table.optimizer_problem else table.fused_params),  # which only a frozen table may have
             **({"optimizer": EmbOptimType.EXACT_SGD} if table.frozen else {}),  # which has no state
             compat.TBE_GROUP_KEY: (table.tbe_key, table.rows_on(rank) > 0),
             "embedding_table_index_type": self.index_types[name].dtype,
@@ -125,7 +138,9 @@ def resolve(
 ) -> Resolved:
     """Merges the module, the plan, the config and the sharder's fused parameters, or raises a ConfigError."""
     _refuse_changed_modules(module)
-    with quiet_torchrec():
+    with quiet_torchrec(), ExitStack() as stack:
+        for weight in module.parameters():
+            stack.enter_context(compat.in_backward_arguments(weight, model_params(weight)))
         if isinstance(module, EmbeddingBagCollection):
             infos = ShardedEmbeddingBagCollection.create_grouped_sharding_infos(
                 module, plan, "embedding_bags.", fused_params

@@ -9,11 +9,11 @@ import torch.distributed as dist
 from torchrec.distributed.embedding_sharding import EmbeddingShardingInfo
 from torchrec.distributed.embedding_types import ShardedEmbeddingModule
 from torchrec.distributed.types import ParameterSharding, ShardingEnv
-from torchrec.optim.keyed import CombinedOptimizer
 
 from recplug.embedding.layout import Layout
 from recplug.embedding.lookup import padding, storage
 from recplug.embedding.lookup.data_parallel import ReplicatedLookup
+from recplug.embedding.lookup.fused_optimizer import CollectionOptimizer
 from recplug.embedding.lookup.tbe import Tbe
 from recplug.embedding.resolve import Module, Resolved, holder_name, table_configs
 from recplug.errors import ConfigError
@@ -58,9 +58,10 @@ class ShardedTables(ShardedEmbeddingModule):
         ):
             distributed.all_or_none(build, group)
         self.module_sharding_plan = {name: plan[name] for name in tables}
-        compat.set_fused_optimizer(self, CombinedOptimizer(self.optimizers))
-        self._frozen = {name for name, table in tables.items() if table.frozen}
-        self.frozen_tables = str(sorted(self._frozen))
+        manual = any(table.manual and not table.frozen for table in tables.values())
+        compat.set_fused_optimizer(self, CollectionOptimizer(self.optimizers, manual, warns=group.rank() == 0))
+        self.frozen = {name for name, table in tables.items() if table.frozen}
+        self.frozen_tables = str(sorted(self.frozen))
         self._parameters_by_table = {name: holder.weight for name, holder in self.get_submodule(prefix).items()}
         self._spare_anchor = torch.empty(0, device=device, requires_grad=True)
         self.register_state_dict_pre_hook(_hide_padding)
@@ -74,7 +75,7 @@ class ShardedTables(ShardedEmbeddingModule):
 
         So `backward(inputs=model.parameters())` reaches them on every rank, and a backward that leaves them out shows.
         """
-        trained = (weight for name, weight in self._parameters_by_table.items() if name not in self._frozen)
+        trained = (weight for name, weight in self._parameters_by_table.items() if name not in self.frozen)
         return next(trained, self._spare_anchor)
 
     def reset_parameters(self) -> None:
@@ -93,8 +94,18 @@ class ShardedTables(ShardedEmbeddingModule):
         for optimizer in self.optimizers:
             if any(table.name == name for table in optimizer.tbe.tables):
                 optimizer.set_trained(name, trained)
-        self._frozen = self._frozen - {name} if trained else self._frozen | {name}
-        self.frozen_tables = str(sorted(self._frozen))
+        self.frozen = self.frozen - {name} if trained else self.frozen | {name}
+        self.frozen_tables = str(sorted(self.frozen))
+
+    def attach_scaling(self, scaling: Any) -> None:
+        """See scaling.py."""
+        self.fused_optimizer.scaling = scaling
+        for optimizer in self.optimizers:
+            optimizer.unscale = scaling and scaling.unscale
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        super().zero_grad(set_to_none)
+        self.fused_optimizer.zero_grad()
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         """`.to()`, `.half()` and the like come through here, and a TBE cannot follow them."""

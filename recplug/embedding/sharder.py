@@ -140,8 +140,9 @@ def all_sharders(
     config: ShardingConfig, fused_params: dict[str, Any] | None = None, given: Sequence[ModuleSharder] = ()
 ) -> list[ModuleSharder]:
     """The sharders of `recplug.shard`. Those that the user has `given` come first for their modules."""
-    from_config = optimizer_params(config.optimizer, "cuda") if config.optimizer else {}
-    params = (fused_params or {}) | from_config or None  # other modules get the config's optimizer too
+    params = (fused_params or {}) | optimizer_params(
+        config.optimizer, "cuda"
+    ) or None  # other modules get the config's optimizer too
     chosen = [
         RecplugSharder(config, fused_params),
         RecplugSequenceSharder(config, fused_params),

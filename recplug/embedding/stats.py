@@ -6,10 +6,8 @@ from dataclasses import dataclass
 
 import torch.distributed as dist
 from torch import nn
-from torchrec.distributed.types import ShardedModule
 
-from recplug.embedding.base import ShardedCollection
-from recplug.errors import ConfigError
+from recplug.embedding.whole_model import collections_of
 from recplug.exchange.meter import ErrorMeter
 
 
@@ -41,7 +39,7 @@ def wire_stats(model: nn.Module) -> WireStats:
         stats = recplug.wire_stats(model)
         print(f"{stats.wire_bytes} bytes in place of {stats.fp32_wire_bytes}")
     """
-    collections = _collections(model)
+    collections = collections_of(model)
     exchanges = [exchange for each in collections for exchange in each.exchanges]
     return WireStats(
         wire_bytes=sum(each.wire_bytes for each in exchanges),
@@ -80,7 +78,7 @@ def wire_errors(model: nn.Module) -> Iterator[dict[str, WireError]]:
             train_step(batch)
         print(errors["user"].forward, errors["user"].backward)
     """
-    collections = _collections(model)
+    collections = collections_of(model)
     names = list(dict.fromkeys(table.name for each in collections for table in each.layout.tables))
     exchanges = [each.exchanges[0] for each in collections]  # the intra-host exchange is lossless
     meter, errors = ErrorMeter(names, exchanges[0].device), dict[str, WireError]()
@@ -112,19 +110,7 @@ def bad_id_counts(model: nn.Module) -> dict[str, int]:
         assert recplug.bad_id_counts(model)["user"] == 0
     """
     counts: dict[str, int] = {}
-    for each in _collections(model):
+    for each in collections_of(model):
         for name, count in zip(each.layout.names, each.validator.bad_id_counts.tolist(), strict=True):
             counts[name] = counts.get(name, 0) + count
     return counts
-
-
-def _collections(model: nn.Module) -> list[ShardedCollection]:
-    collections = [module for module in model.modules() if isinstance(module, ShardedCollection)]
-    if not collections:
-        if stock := next((type(each).__name__ for each in model.modules() if isinstance(each, ShardedModule)), None):
-            raise ConfigError(
-                f"recplug has sharded no collection in this model: it has TorchRec's own {stock}. recplug.register "
-                "changes only the default sharders, so remove `sharders=`, or pass recplug.sharders(config)"
-            )
-        raise ConfigError("recplug has sharded no collection in this model; pass the model that recplug.shard returned")
-    return collections

@@ -12,8 +12,9 @@ from torchrec.distributed.embedding_sharding import EmbeddingShardingInfo
 from torchrec.distributed.types import ParameterSharding
 
 from recplug.config import Comm, ShardingConfig
-from recplug.embedding.lookup.optimizers import optimizer_problem, padding_correction, table_params
+from recplug.embedding.lookup.optimizers import choice_warning, padding_correction, table_params
 from recplug.embedding.lookup.subwarp import Kernel, choose_kernel
+from recplug.embedding.lookup.tbe_arguments import Site, ignored_arguments, optimizer_problem
 from recplug.errors import ConfigError
 from recplug.formats.reference import FLOAT_DTYPES
 from recplug.formats.spec import WireFormat
@@ -60,11 +61,16 @@ class TableSpec:
     output_dtype: torch.dtype
     fused_params: Mapping[str, Any]
     max_output_gradient: float | None  # FBGEMM's gradient_clipping, which bounds each value of a bag's gradient
+    max_gradient: float | None  # the config's, which bounds each value of a row's summed gradient
+    manual: bool  # it steps in the fused optimizer's `step`, and not in backward
+    external: bool  # it has a `.grad`, for the user's own optimizer
     optimizer_problem: str | None
+    warnings: tuple[str, ...]  # each continues "Table 'name' "
     dedup: bool
     kernel: Kernel
     frozen: bool  # when it was sharded
     gradient_scale: float  # see optimizers.padding_correction
+    by_row: bool  # its TBE's gradient may be handled row by row, for which all its tables have one width
     tbe_key: str  # on a rank, the shards with equal keys share a TBE
 
     def check_trainable(self) -> None:
@@ -156,7 +162,18 @@ def describe_table(info: EmbeddingShardingInfo, config: ShardingConfig, device_t
         width=tbe_width(width),
         pooling_factor=config.table(table.name).pooling_factor,
     )
-    fused_params = table_params(info, config.optimizer, device_type)
+    frozen, data_type, given = not info.param.requires_grad, _data_type(info), info.fused_params or {}
+    site = Site(device_type, _WEIGHT_DTYPES[data_type], width, placement.compute_kernel)
+    fused_params = table_params(table.name, info.param, given, config, device_type)
+    manual, max_gradient = config.is_manual(table.name), config.max_gradient_of(table.name)
+    external = config.table(table.name).optimizer.name == "external"
+    ignored = ignored_arguments(fused_params, site)
+    warnings = [f"ignores {key} among its optimizer's or TBE's arguments: {why}." for key, why in ignored.items()]
+    if not frozen and (warning := choice_warning(info.param, given, None if external else fused_params)):
+        warnings.append(warning)
+    problem = optimizer_problem(fused_params, site)
+    if (manual or max_gradient) and fused_params.get("prefetch_pipeline") and "prefetch_pipeline" not in ignored:
+        problem = "with prefetch_pipeline it can only step at once; turn that off, or remove `step` and `max_gradient`"
     if fused_params.pop("use_experimental_tbe", False) and config.subwarp != "never" and may_use_v2 and not kernel.v2:
         kernel = Kernel(True, "fused_params ask for v2")
     if kernel.v2:
@@ -167,10 +184,11 @@ def describe_table(info: EmbeddingShardingInfo, config: ShardingConfig, device_t
         raise ConfigError(f"table {table.name!r} has an output_dtype of {output_dtype}; use FP32, FP16 or BF16")
     max_output_gradient = fused_params.pop("max_gradient", 1.0) if fused_params.pop("gradient_clipping", 0) else None
     gradient_scale, fused_params = padding_correction(fused_params, width, tbe_width(width))
-    frozen, data_type = not info.param.requires_grad, _data_type(info)
     # Tables share a TBE whatever their widths, unless its rows are handled one by one.
-    one_width = width % 4 or not pooled or table.is_weighted or placement.sharding_type == "data_parallel"
-    shared = placement.sharding_type, data_type, tbe_pooling, frozen, max_output_gradient, sorted(fused_params.items())
+    replicated = placement.sharding_type == "data_parallel"
+    by_row = bool(width % 4 or not pooled or table.is_weighted or replicated or manual or max_gradient)
+    stepping = frozen, manual, external, max_gradient, max_output_gradient
+    shared = placement.sharding_type, data_type, tbe_pooling, *stepping, sorted(fused_params.items())
     return TableSpec(
         name=table.name,
         rows=table.num_embeddings,
@@ -188,13 +206,18 @@ def describe_table(info: EmbeddingShardingInfo, config: ShardingConfig, device_t
         data_type=data_type,
         output_dtype=output_dtype,
         max_output_gradient=max_output_gradient,
-        optimizer_problem=optimizer_problem(fused_params, device_type, _WEIGHT_DTYPES[data_type], width),
+        max_gradient=max_gradient,
+        manual=manual,
+        external=external,
+        optimizer_problem=problem,
+        warnings=tuple(warnings),
+        by_row=by_row,
         fused_params=fused_params,
         dedup=config.dedup_of(table.name),
         kernel=kernel,
         frozen=frozen,
         gradient_scale=gradient_scale,
-        tbe_key=re.sub(" at 0x[0-9a-f]+", "", repr((*shared, one_width and width))),  # ranks compare it
+        tbe_key=re.sub(" at 0x[0-9a-f]+", "", repr((*shared, by_row and width))),  # ranks compare it
     )
 
 

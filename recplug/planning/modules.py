@@ -33,7 +33,7 @@ class Shardable(NamedTuple):
             pooled=self.pooled,
             pooling_factor=config.table(table).pooling_factor or 1.0,
             value_bytes=weight.element_size(),
-            optimizer=config.optimizer.name if config.optimizer else optimizer_name(weight, self.fused_params),
+            optimizer=optimizer_name(table, weight, self.fused_params, config),
             frozen=self.is_frozen(table),
             forward=comm.forward_format,
             backward=comm.backward_format,

@@ -8,7 +8,7 @@ from torchrec.distributed.planner.enumerators import EmbeddingEnumerator
 from torchrec.distributed.planner.types import ParameterConstraints, Shard, ShardingOption
 from torchrec.distributed.types import ModuleSharder
 
-from recplug.config import ShardingConfig
+from recplug.config import OwnOptimizer, ShardingConfig
 from recplug.embedding.tables import POOLED_SHARDINGS, SEQUENCE_SHARDINGS
 from recplug.errors import ConfigError
 from recplug.planning.costs import Costs, device_bytes, gigabytes
@@ -37,13 +37,18 @@ class Enumerator(EmbeddingEnumerator):
     def _may_replicate(self, name: str, module: Shardable) -> bool:
         entry = self._config.table(name)
         # TorchRec's sharders leave a data-parallel table to the dense optimizer.
-        return not (entry.comm.lossy or entry.compute_kernel) and (module.ours or self._config.optimizer is None)
+        is_left = self._config.optimizer is None or entry.optimizer.name == "external"
+        return not (entry.comm.lossy or entry.compute_kernel) and (module.ours or is_left)
 
     def _check_entry(self, name: str, module: Shardable) -> None:
         entry, kind = self._config.table(name), type(module.module).__name__
         problem = None
         if not module.ours and entry.comm.lossy:
             problem = f"cannot have a `comm` of its own: recplug does not shard a {kind}"
+        elif not module.ours and entry.optimizer not in (OwnOptimizer(), OwnOptimizer(name="external")):
+            problem = f"cannot have an `optimizer` of its own: recplug does not shard a {kind}"
+        elif not module.ours and (self._config.is_manual(name) or self._config.max_gradient_of(name)):
+            problem = f"cannot have `step: manual` or a `max_gradient`: recplug does not shard a {kind}"
         elif not module.ours and module.is_frozen(name):
             problem = f"is frozen, but TorchRec's sharder would train it: recplug does not shard a {kind}"
         elif not module.ours and module.weights[name].size(1) % 4:

@@ -39,8 +39,7 @@ class Search:
             raise ConfigError(
                 "the model has no EmbeddingBagCollection or other TorchRec module that is yet to be sharded"
             )
-        if config.optimizer:
-            optimizer_params(config.optimizer, device_type)  # refuses one that the device lacks
+        optimizer_params(config.optimizer, device_type)  # refuses one that the device lacks
         config.check_patterns(dict.fromkeys(name for module in self.modules for name in module.weights))
         pooled = [table_configs(each.module) for each in self.modules if each.ours and each.pooled]
         keys = [key for tables in pooled for names in get_embedding_names_by_table(tables) for key in names]

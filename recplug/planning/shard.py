@@ -1,7 +1,9 @@
 """The one line that shards a model."""
 
 import re
+import weakref
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch.distributed as dist
@@ -45,7 +47,8 @@ def shard(
         data_parallel_wrapper: What wraps the dense layers; by default DDP with a static graph, as in TorchRec.
 
     Returns:
-        TorchRec's `DistributedModelParallel`. If its dense layers are under DDP, it also has DDP's `no_sync()`.
+        TorchRec's `DistributedModelParallel`. If its dense layers are under DDP, it also has DDP's `no_sync()`. Its
+        `zero_grad()` also drops the gradients of tables with `step: manual`.
 
     Raises:
         ConfigError: On every rank, if the config is wrong, the ranks differ, or the tables do not fit in memory.
@@ -79,10 +82,17 @@ def shard(
     if isinstance(ddp := compat.data_parallel_module(sharded), nn.parallel.DistributedDataParallel):
         sharded.no_sync = ddp.no_sync
         ddp.register_forward_pre_hook(_sync_first_backward)
+    sharded.zero_grad = partial(_zero_grad, weakref.proxy(sharded))
     for path, weights in tables.items():
         if weights:
             sharded.module.get_submodule(path).load_state_dict(weights, strict=False)
     return sharded
+
+
+def _zero_grad(model: DistributedModelParallel, set_to_none: bool = True) -> None:
+    """torch's looks only at `.grad`, and manual tables keep their gradients in the fused optimizer."""
+    DistributedModelParallel.zero_grad(model, set_to_none)
+    model.fused_optimizer.zero_grad()
 
 
 def _sync_first_backward(ddp: nn.parallel.DistributedDataParallel, _: Any) -> None:

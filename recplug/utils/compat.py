@@ -32,6 +32,11 @@ COMPILED_PREFIX = "_orig_mod."
 # A fused parameter that only keeps tables with different values in different TBEs.
 TBE_GROUP_KEY = "_batch_key"
 
+# The fused parameters that TorchRec reads itself, and does not pass on to the TBE.
+TORCHREC_FUSED_PARAMS = (
+    *(TBE_GROUP_KEY, "use_one_tbe_per_table", "__register_ssd_table_list", "res_enabled_tables", "res_store_shards"),
+)
+
 
 def lookups(sharded: Any) -> list[Any]:
     """A sharded collection's own list of lookups, one for each sharding type."""
@@ -53,13 +58,21 @@ def set_fused_optimizer(sharded: Any, optimizer: torch.optim.Optimizer) -> None:
     sharded._optim = optimizer
 
 
-def in_backward_arguments(parameter: torch.Tensor) -> dict[str, Any]:
-    """What `apply_optimizer_in_backward` was given for the parameter."""
-    return getattr(parameter, "_optimizer_kwargs", [{}])[0]
+def in_backward_optimizers(parameter: torch.Tensor) -> tuple[list[type], dict[str, Any]]:
+    """The classes that `apply_optimizer_in_backward` was given for the parameter, and the first one's arguments."""
+    return getattr(parameter, "_optimizer_classes", []), getattr(parameter, "_optimizer_kwargs", [{}])[0]
 
 
-def in_backward_class(parameter: torch.Tensor) -> type | None:
-    return getattr(parameter, "_optimizer_classes", [None])[0]
+@contextmanager
+def in_backward_arguments(parameter: Any, fused_params: dict[str, Any]) -> Iterator[None]:
+    """Inside, TorchRec finds these in place of the arguments that the user gave, which it would edit."""
+    before = dict(vars(parameter))
+    parameter._optimizer_classes, parameter._optimizer_kwargs = [None], [fused_params]
+    try:
+        yield
+    finally:
+        vars(parameter).clear()
+        vars(parameter).update(before)
 
 
 def mark_stepped_in_backward(parameter: Any, optimizer: torch.optim.Optimizer) -> None:
@@ -113,6 +126,32 @@ def will_run(node: Any) -> bool:
 
 def at_end_of_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Calls back once all other callbacks have run, DDP's among them. Inside a nested backward it never does."""
+
+    def unless_nested() -> None:
+        if torch._C._current_autograd_node() is None:
+            callback()
+
+    at_end_of_backward(lambda: at_end_of_backward(unless_nested))
+
+
+def loss_scale(scaler: Any) -> torch.Tensor | None:
+    """A GradScaler's scale, without waiting for the device. It has none before its first `scale`."""
+    return scaler._scale
+
+
+def replace_unscaling(scaler: Any, replacement: Callable[..., Any]) -> Callable[..., Any]:
+    """Replaces, and returns, this one scaler's pass over an optimizer's gradients, by which it finds overflows."""
+    original, scaler._unscale_grads_ = scaler._unscale_grads_, replacement
+    return original
+
+
+def unscale(values: torch.Tensor, found: torch.Tensor, inverse_scale: torch.Tensor) -> None:
+    """Multiplies in place, and sets `found` to 1 if a value is not finite."""
+    torch._amp_foreach_non_finite_check_and_unscale_([values], found, inverse_scale)
 
 
 def inside_function_forward() -> bool:

@@ -26,7 +26,7 @@ PLANS = {
 def _tables(plan, init_fn=None, block=800, whole=10**6, dim=8, seed=7):
     with mock.patch.multiple(initial_weights, BLOCK_VALUES=block, WHOLE_VALUES=whole), logged_warnings() as said:
         module = collection([T("a", dim, 1000), T("b", dim, 1000)], device=META, seed=seed, init_fn=init_fn)
-        model = recplug.shard(module, {"tables": PLANS[plan]})
+        model = recplug.shard(module, {"tables": PLANS[plan], "optimizer": {}})
     return list(recplug.full_state_dict(model).values()), said, torch.rand(1).item()
 
 

@@ -13,7 +13,6 @@ from torchrec import DataType, EmbeddingCollection, EmbeddingConfig, KeyedJagged
 from torchrec.distributed import DistributedModelParallel, TrainPipelineSparseDist
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder, ShardedEmbeddingBagCollection
 from torchrec.modules.pec_embedding_modules import PECEmbeddingCollection
-from torchrec.optim import RowWiseAdagrad
 
 import recplug
 from tests.embedding.cases import TABLES, mixed
@@ -229,25 +228,3 @@ def _is_freed():
 def test_a_dropped_model_frees_its_tables():
     (freed,) = on_ranks(1, _is_freed)
     assert freed and all(freed)
-
-
-def _shard_with(kind, arguments):
-    module = collection(TABLES[:1])
-    _apply_optimizer_in_backward(kind, module.parameters(), {"lr": 0.5, **arguments})
-    with pytest.raises(recplug.ConfigError) as raised:
-        recplug.shard(module)
-    return str(raised.value)
-
-
-@pytest.mark.parametrize(
-    ("kind", "arguments", "message"),
-    [
-        (torch.optim.SGD, {"momentum": 0.9}, "has no momentum"),
-        (torch.optim.Adagrad, {"weight_decay": 0.1}, "has no weight_decay"),
-        (RowWiseAdagrad, {"weight_decay": 0.1}, "no weight_decay for FP32 tables on CPU"),
-        (torch.optim.Adam, {}, "only on a GPU"),
-    ],
-)
-def test_an_optimizer_that_fbgemm_would_not_follow_is_refused(kind, arguments, message):
-    (refusal,) = on_ranks(1, _shard_with, kind, arguments)
-    assert refusal.startswith("table 'wide'") and message in refusal

@@ -84,6 +84,14 @@ def of_weights(tbe: Tbe, gradient: BagGradient) -> torch.Tensor:
     return compat.row_dots(gradient.values.view(-1, tbe.width), _sources(tbe, gradient.bags)[0], table, rows)
 
 
+def without_empty_bags(tbe: Tbe, gradient: BagGradient) -> torch.Tensor:
+    """The gradient's values, in which those of empty bags become 0."""
+    if tbe.pooled:
+        empty = gradient.bags.offsets.diff().view(len(tbe.columns), -1).T == 0
+        gradient.values.masked_fill_(empty[:, tbe.feature_of_column], 0)
+    return gradient.values
+
+
 def joined(tbe: Tbe, gradients: Sequence[BagGradient], features: NDArray[np.bool_]) -> BagGradient:
     """Several lookups as one, which has only the ids of the marked features."""
     if len(gradients) == 1 and features.all():

@@ -1,73 +1,119 @@
-"""The optimizer that FBGEMM runs in a table's backward."""
+"""Which optimizer a table gets, as arguments of its TBE. The model, the sharder and the config each have a say.
+
+`apply_optimizer_in_backward` overrides the sharder's fused parameters, as in TorchRec. The config's `optimizer`
+replaces what those two gave, and a table's own block changes only the keys that it has.
+"""
 
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
-from torchrec.distributed.embedding_sharding import EmbeddingShardingInfo
 from torchrec.distributed.utils import optimizer_type_to_emb_opt_type
 
-from recplug.config import Optimizer
+from recplug.config import Optimizer, OwnOptimizer, ShardingConfig
+from recplug.embedding.lookup.tbe_arguments import KINDS, ON_CPU, OPTIMIZER_ARGUMENTS, SGD, name_of
 from recplug.errors import ConfigError
 from recplug.utils import compat
 
-_ON_CPU = {
-    "sgd": EmbOptimType.EXACT_SGD,
-    "adagrad": EmbOptimType.EXACT_ADAGRAD,
-    "rowwise_adagrad": EmbOptimType.EXACT_ROWWISE_ADAGRAD,
-}
-_ON_CUDA = _ON_CPU | {
-    "adam": EmbOptimType.ADAM,
-    "partial_rowwise_adam": EmbOptimType.PARTIAL_ROWWISE_ADAM,
-    "lamb": EmbOptimType.LAMB,
-    "partial_rowwise_lamb": EmbOptimType.PARTIAL_ROWWISE_LAMB,
-    "lars_sgd": EmbOptimType.LARS_SGD,
-}
+_TORCH_ADAMS = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SparseAdam)
+_HOW_TORCH_RUNS = ("foreach", "fused", "capturable", "differentiable", "decoupled_weight_decay")
+_NEUTRAL_AT_ZERO = ("lr_decay", "initial_accumulator_value", "dampening", "nesterov", "amsgrad", "maximize")
 
 
-def optimizer_params(optimizer: Optimizer, device_type: str) -> dict[str, Any]:
-    """The config's optimizer as arguments of a TBE."""
-    name = optimizer.name
-    if device_type == "cpu" and name not in _ON_CPU:
-        raise ConfigError(f"optimizer.name: FBGEMM has {name} only on a GPU; on CPU choose from {', '.join(_ON_CPU)}")
-    extras = optimizer.model_dump(exclude={"name", "lr"}, exclude_none=True)
-    used = () if "sgd" in name else ("eps",) if "adagrad" in name else ("eps", "beta1", "beta2")
-    if unused := [key for key in extras if key not in used]:
-        raise ConfigError(f"optimizer: {name} has no {unused[0]}; remove it")
-    return {"optimizer": _ON_CUDA[name], "learning_rate": optimizer.lr, **extras}
+def model_params(weight: torch.Tensor) -> dict[str, Any]:
+    """What `apply_optimizer_in_backward` gave a table, in the TBE's words. Whatever has no such word stays as it is."""
+    classes, given = compat.in_backward_optimizers(weight)
+    if not classes:
+        return {}
+    params = {
+        "learning_rate" if key == "lr" else key: float(value) if key == "lr" else value
+        for key, value in given.items()
+        if key not in (*_HOW_TORCH_RUNS, "betas") and (key not in _NEUTRAL_AT_ZERO or value)
+    }
+    params |= dict(zip(("beta1", "beta2"), given.get("betas", ()), strict=False))
+    if len(classes) > 1:
+        return params | {"optimizer": " and ".join(each.__name__ for each in classes)}
+    if classes[0] is torch.optim.AdamW:
+        params.setdefault("weight_decay", 0.01)
+    elif classes[0] is torch.optim.Adam and params.get("weight_decay") and not given.get("decoupled_weight_decay"):
+        return params | {"optimizer": "Adam with an L2 weight_decay, unlike AdamW"}
+    try:
+        kind = EmbOptimType.ADAM if classes[0] in _TORCH_ADAMS else optimizer_type_to_emb_opt_type(classes[0])
+    except ValueError:
+        kind = classes[0].__name__
+    return {"optimizer": kind} | params
 
 
-def table_params(info: EmbeddingShardingInfo, optimizer: Optimizer | None, device_type: str) -> dict[str, Any]:
-    """A table's fused parameters. The config's optimizer replaces what TorchRec found on the model and the sharder."""
-    params = dict(info.fused_params or {})
-    if optimizer is not None:
-        replaced = compat.in_backward_arguments(info.param)
-        params = {key: value for key, value in params.items() if key not in replaced}
-        params |= optimizer_params(optimizer, device_type)
-    return params
+def optimizer_params(optimizer: Optimizer | None, device_type: str) -> dict[str, Any]:
+    """The config's optimizer as arguments of a TBE, or none if the config leaves the choice to the model."""
+    if optimizer is None or not optimizer.chooses:
+        return {}
+    params = {"optimizer": KINDS[optimizer.name], "learning_rate": optimizer.lr}
+    return _with_arguments(params, optimizer, "optimizer", device_type)
 
 
-def optimizer_problem(params: dict[str, Any], device_type: str, dtype: torch.dtype, width: int) -> str | None:
-    """Why FBGEMM would not train shards of this width as asked. It ignores arguments that its optimizer lacks."""
-    kind = params.get("optimizer", EmbOptimType.EXACT_SGD)
-    if device_type == "cpu" and kind not in (*_ON_CPU.values(), EmbOptimType.EMAINPLACE_ROWWISE_ADAGRAD):
-        return f"recplug runs {kind.value} only on a GPU; on CPU choose from {', '.join(_ON_CPU)}"
-    if params.get("momentum") and kind != EmbOptimType.LARS_SGD:
-        return f"FBGEMM's {kind.value} has no momentum; remove it"
-    if params.get("weight_decay") and kind in (EmbOptimType.EXACT_SGD, EmbOptimType.EXACT_ADAGRAD):
-        return f"FBGEMM's {kind.value} has no weight_decay; remove it"
-    if params.get("weight_decay") and device_type == "cpu" and dtype == torch.float32:
-        return "FBGEMM has no weight_decay for FP32 tables on CPU; remove it"
-    if (
-        params.get("weight_decay")
-        and kind == EmbOptimType.EXACT_ROWWISE_ADAGRAD
-        and not params.get("weight_decay_mode")
-    ):
-        return f"FBGEMM's {kind.value} applies weight_decay only with a weight_decay_mode; add one"
-    if width % 4 and "row_wise" in kind.value and kind != EmbOptimType.EXACT_ROWWISE_ADAGRAD:
-        return f"its shards have {width} columns, and {kind.value} needs a multiple of 4"
+def _with_arguments(
+    params: dict[str, Any], block: Optimizer | OwnOptimizer, key: str, device_type: str
+) -> dict[str, Any]:
+    kind = params.get("optimizer", SGD)
+    if block.name and device_type == "cpu" and kind not in ON_CPU:
+        choices = ", ".join(name for name, each in KINDS.items() if each in ON_CPU)
+        raise ConfigError(f"{key}.name: FBGEMM has {block.name} only on a GPU; on CPU choose from {choices}")
+    extras = block.model_dump(include={"eps", "beta1", "beta2"}, exclude_none=True)
+    if unused := [name for name in extras if name not in OPTIMIZER_ARGUMENTS.get(kind, extras)]:
+        raise ConfigError(f"{key}: {name_of(kind)} has no {unused[0]}; remove it")
+    return params | extras
+
+
+def table_params(
+    table: str, weight: torch.Tensor, given: Mapping[str, Any], config: ShardingConfig, device_type: str
+) -> dict[str, Any]:
+    """A table's fused parameters. `given` has the sharder's, with the model's laid over them."""
+    params, own = dict(given), config.table(table).optimizer
+    if own.name == "external":
+        return _without_optimizer(params, weight)
+    if chosen := optimizer_params(config.optimizer, device_type):
+        params = {key: value for key, value in params.items() if key not in model_params(weight)} | chosen
+    if own.name and KINDS[own.name] != params.get("optimizer", SGD):
+        rate = {key: value for key, value in params.items() if key == "learning_rate"}
+        params = _without_optimizer(params, weight) | rate
+    params |= {"optimizer": KINDS[own.name]} if own.name else {}
+    params |= {} if own.lr is None else {"learning_rate": own.lr}
+    return _with_arguments(params, own, f"the optimizer of table {table!r}", device_type)
+
+
+def _without_optimizer(params: Mapping[str, Any], weight: torch.Tensor) -> dict[str, Any]:
+    dropped = {"optimizer", "learning_rate", "momentum", "eta", *model_params(weight)}.union(
+        *OPTIMIZER_ARGUMENTS.values()
+    )
+    return {key: value for key, value in params.items() if key not in dropped}
+
+
+def choice_warning(weight: torch.Tensor, given: Mapping[str, Any], params: Mapping[str, Any] | None) -> str | None:
+    """What a user would not expect of the optimizer that a table ends with. An external table has no `params`."""
+    if params is None:
+        own = model_params(weight)
+        return f"has {_describe(own, [])} from the model, which `name: external` replaces with yours." if own else None
+    if not params.keys() & {"optimizer", "learning_rate"}:
+        return (
+            "has no optimizer, so FBGEMM's SGD trains it at a rate of 0.01, and an optimizer over model.parameters() "
+            "does not reach it. Set `optimizer` in the sharding config. To leave a data_parallel table to your own "
+            "optimizer, as stock TorchRec does, give it `optimizer: {name: external}`."
+        )
+    changed = [key for key in given if key not in params or params[key] != given[key]]
+    if changed:
+        source = "the model" if model_params(weight) else "fused_params"
+        before, after = (_describe(each, changed) for each in (given, params))
+        return f"has {before} from {source}, which the sharding config replaces with {after}."
+    if model_params(weight) and "learning_rate" not in params:
+        return f"has no lr in its {compat.in_backward_optimizers(weight)[0][0].__name__}, so it gets FBGEMM's 0.01."
     return None
+
+
+def _describe(params: Mapping[str, Any], keys: list[str]) -> str:
+    others = [f", {key}={params[key]}" for key in keys if key in params and key not in ("optimizer", "learning_rate")]
+    return f"{name_of(params.get('optimizer', SGD))}(lr={params.get('learning_rate', 0.01)}{''.join(others)})"
 
 
 def padding_correction(params: dict[str, Any], width: int, padded_width: int) -> tuple[float, dict[str, Any]]:
@@ -82,8 +128,7 @@ def padding_correction(params: dict[str, Any], width: int, padded_width: int) ->
     return scale, params | ({"weight_decay": params["weight_decay"] * scale} if "weight_decay" in params else {})
 
 
-def optimizer_name(weight: torch.Tensor, fused_params: Mapping[str, Any] | None) -> str:
-    """The config's name for the optimizer that `apply_optimizer_in_backward`, or else the sharder, gave a table."""
-    kind = compat.in_backward_class(weight)
-    found = optimizer_type_to_emb_opt_type(kind) if kind else (fused_params or {}).get("optimizer")
-    return next((name for name, each in _ON_CUDA.items() if each == found), found.value if found else "sgd")
+def optimizer_name(table: str, weight: torch.Tensor, sharder: Mapping[str, Any] | None, config: ShardingConfig) -> str:
+    """The config's name for the optimizer that a table ends with. `sharder` has its sharder's fused parameters."""
+    params = {**(sharder or {}), **model_params(weight), **optimizer_params(config.optimizer, "cuda")}
+    return config.table(table).optimizer.name or name_of(params.get("optimizer", SGD))

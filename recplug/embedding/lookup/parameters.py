@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from recplug.errors import ConfigError
+from recplug.utils import compat
 
 logger = logging.getLogger("recplug")
 
@@ -54,6 +55,15 @@ class TableParameter(nn.Parameter):
         return _never_called(self.table, "gradient")
 
     register_post_accumulate_grad_hook = register_hook
+
+    def add_gradient(self, gradient: torch.Tensor) -> None:
+        """An external table's `.grad` grows as autograd would make it."""
+        if compat.is_fused(self):
+            raise ConfigError(f"table {self.table!r} is external, so its optimizer has to step after backward")
+        if self.grad is None:
+            self.grad = gradient.to(self.dtype, memory_format=torch.contiguous_format, copy=True)
+        else:
+            self.grad += gradient
 
     def refuse_other_gradients(self) -> None:
         """A gradient that comes from anything but the table's lookups would never be applied."""

@@ -70,7 +70,8 @@ def take_over_parameters(
         weights[table.name] = weight = TableParameter(memory.data, not table.frozen)
         weight.table, weight.on_requires_grad = table.name, on_requires_grad
         weight.refuse_other_gradients()
-        compat.mark_stepped_in_backward(weight, EmptyFusedOptimizer())
+        if not table.external:
+            compat.mark_stepped_in_backward(weight, EmptyFusedOptimizer())
         state_entry = None
         if table.padded and memory.dim() == 2:
             padding.track(weight, memory, table.width)
@@ -82,7 +83,8 @@ def take_over_parameters(
     optimizers = [TableOptimizer(tbe, weights, prefix, padding, group) for tbe in sharded.tbes]
     for optimizer in optimizers:
         for table in optimizer.tbe.tables:
-            compat.mark_stepped_in_backward(weights[table.name], optimizer)
+            if not table.external:
+                compat.mark_stepped_in_backward(weights[table.name], optimizer)
     return optimizers
 
 

@@ -10,11 +10,14 @@ import torch.distributed as dist
 from torch.autograd.function import once_differentiable
 from torchrec.optim.fused import FusedOptimizer
 
-from recplug.embedding.lookup import data_parallel, gradients
+from recplug.embedding.conventions import gradient_divisor
+from recplug.embedding.lookup import gradients
+from recplug.embedding.lookup.accumulator import Accumulator
 from recplug.embedding.lookup.fbgemm_update import FbgemmUpdater
 from recplug.embedding.lookup.gradients import BagGradient, RowGradient
 from recplug.embedding.lookup.optimizer_state import optimizer_state
 from recplug.embedding.lookup.padding import Padding
+from recplug.embedding.lookup.parameters import TableParameter
 from recplug.embedding.lookup.tbe import Tbe, TbeInput
 from recplug.errors import ConfigError
 from recplug.utils import compat
@@ -24,12 +27,13 @@ from recplug.utils.profiling import phase
 class TableOptimizer(FusedOptimizer):
     """A part of the model's `fused_optimizer`. Its one parameter group holds the tables' learning rate.
 
-    The tables step once in each backward, when the last of their lookups in it has its gradient. A reentrant
-    activation checkpoint hides its lookups until it runs them again, so after one of those they step as backward ends.
+    A backward's gradient is complete when the last of the tables' lookups in it has its own. A reentrant activation
+    checkpoint hides its lookups until it runs them again, so after one of those that is when backward ends. The tables
+    then step at once, unless they are manual and wait for `step`, or a scaler has to rule out an overflow first.
     """
 
     def __init__(
-        self, tbe: Tbe, weights: Mapping[str, torch.Tensor], prefix: str, padding: Padding, group: dist.ProcessGroup
+        self, tbe: Tbe, weights: Mapping[str, TableParameter], prefix: str, padding: Padding, group: dist.ProcessGroup
     ) -> None:
         """`weights` has each table's parameter, and `prefix` is what comes before a table's name in its key."""
         self.tbe, self.padding, self.steps = tbe, padding, 0
@@ -38,7 +42,9 @@ class TableOptimizer(FusedOptimizer):
         super().__init__({}, {}, [{"params": [], "lr": table.fused_params.get("learning_rate", 0.01)}])
         self.table_keys = [f"{prefix}.{table.name}.weight" for table in tbe.tables]
         self._updater = FbgemmUpdater(tbe)
-        self.has_state = not table.frozen
+        self.has_state = not table.frozen and not table.external
+        self.accumulated = Accumulator(tbe, group)
+        self.unscale: Callable[[torch.Tensor], None] | None = None  # an attached scaler's
         self._trained_features = np.full(len(tbe.columns), not table.frozen)
         self._lookups: weakref.WeakSet[Any] = weakref.WeakSet()  # the autograd nodes that may still get a gradient
         self._pending: list[BagGradient] = []
@@ -67,10 +73,12 @@ class TableOptimizer(FusedOptimizer):
             self.allocate_state()
         is_table = np.array([table.name == name for table in self.tbe.tables])
         self._trained_features[is_table[self.tbe.table_of_feature]] = trained
+        if not trained:
+            self.accumulated.keep_only(self._trained_features)
 
     def allocate_state(self) -> None:
         """Tables that were frozen when they were sharded have no optimizer state until they need it."""
-        if not self.has_state:
+        if not self.has_state and not self.tbe.tables[0].external:
             self.tbe.tables[0].check_trainable()
             self.tbe.rebuild(self.tbe.kernel.config.fused_params | self.tbe.tables[0].fused_params)
             self.has_state = True
@@ -98,6 +106,8 @@ class TableOptimizer(FusedOptimizer):
         weights_gradient = gradients.of_weights(tbe, gradient) if of_weights else None
         if not _reaches_tables(node):
             return weights_gradient
+        if self.unscale and not table.external:
+            self.unscale(gradients.without_empty_bags(tbe, gradient))
         if table.max_output_gradient is not None:
             gradient.values.clamp_(-table.max_output_gradient, table.max_output_gradient)
         node.backward_id = backward = compat.current_backward()
@@ -108,35 +118,59 @@ class TableOptimizer(FusedOptimizer):
         self._pending.append(gradients.joined(tbe, [gradient], node.features))
         is_last = all(each.backward_id == backward or not compat.will_run(each) for each in self._lookups)
         if is_last and not self._steps_at_end:
-            self._update()
+            self._complete()
         return weights_gradient
 
     def _wait_for_end_if_hidden(self) -> None:
         if self._has_hidden_lookups and not self._steps_at_end:
             self._pending, self._steps_at_end = [], True
-            compat.at_end_of_backward(self._update)
+            compat.at_end_of_backward(self._complete)
 
-    def _update(self) -> None:
+    def _complete(self) -> None:
         pending, self._pending = self._pending, []
         self._has_hidden_lookups = self._steps_at_end = False
         if not pending or not self._trained_features.any():
             return
+        table = self.tbe.tables[0]
+        with phase("recplug.accumulate"):
+            self.accumulated.add(gradients.joined(self.tbe, pending, self._trained_features))
+        if table.external:
+            self._hand_over()
+        elif not table.manual and not self.unscale:
+            self.apply()
+
+    @torch.no_grad()
+    def apply(self) -> None:
+        """Takes one step in what has accumulated, if anything has. For data-parallel tables it is a collective."""
         with phase("recplug.update"):
-            gradient: BagGradient | RowGradient = gradients.joined(self.tbe, pending, self._trained_features)
-            if self.tbe.tables[0].replicated:
-                gradient = data_parallel.sum_over_ranks(self.tbe, gradients.by_row(self.tbe, [gradient]), self._group)
-            self._updater.update(gradient, self._lr, self.steps)
-        self.steps += 1
+            gradient, bound = self.accumulated.take(), self.tbe.tables[0].max_gradient
+            if gradient is not None and self._trained_features.any():
+                if bound is not None:
+                    gradient.values.clamp_(-bound, bound)
+                self.padding.restore()
+                self._updater.update(gradient, self._lr, self.steps)
+                self.steps += 1
+
+    def _hand_over(self) -> None:
+        """Gives each table the ranks' mean gradient as its `.grad`, as DDP would."""
+        tbe, gradient = self.tbe, self.accumulated.take()
+        assert isinstance(gradient, RowGradient)
+        whole = gradient.values.new_zeros(int(tbe.row_bounds[-1]), tbe.width)
+        whole[gradient.rows] = gradient.values * (gradient_divisor(self._group) / self._group.size())
+        for table, values in zip(tbe.tables, whole.split(np.diff(tbe.row_bounds).tolist()), strict=True):
+            if self._weights[table.name].requires_grad:
+                self._weights[table.name].add_gradient(values[:, : table.dim])
 
     @property
     def _lr(self) -> float:
         return float(self.param_groups[0]["lr"])
 
     def step(self, closure: Callable[[], float] | None = None) -> None:
-        """Does nothing, since the tables have stepped in backward."""
+        """Only manual tables have a gradient left for it."""
+        self.apply()
 
     def zero_grad(self, set_to_none: bool = False) -> None:
-        """Does nothing, since the tables keep no gradient."""
+        self.accumulated.clear()
 
     def state_dict(self) -> dict[str, Any]:
         self.padding.hide()

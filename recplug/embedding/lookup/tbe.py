@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -98,6 +99,12 @@ class Tbe:
     @property
     def mean(self) -> bool:
         return self.tables[0].tbe_pooling == PoolingType.MEAN
+
+    @cached_property
+    def feature_of_column(self) -> torch.Tensor:
+        """For each column of a pooled output."""
+        widths = np.diff([*self.columns.values(), self._output_width])
+        return on_device(np.repeat(np.arange(len(widths)), widths), self.device)
 
     def arrange(self, received: ReceivedBags) -> tuple[TbeInput, Ints]:
         """The TBE's input, and for each of `links` the row of the TBE's output at which its answer will start."""

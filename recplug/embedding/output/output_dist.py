@@ -1,6 +1,6 @@
 """The output dist: returns looked-up rows to the requesting ranks, from the TBEs' outputs into the collection's."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -88,6 +88,11 @@ class OutputAwaitable(BareAwaitable):
         self._request = request
         self._dtype = dtype
         self._matrices: list[torch.Tensor] | None = None
+
+    def on_backward(self, callback: Callable[[], None]) -> None:
+        """Calls back on every rank when a backward passes through this result, before it reaches the lookups."""
+        if self._request.token.requires_grad:
+            self._request.token.register_hook(lambda _: callback())
 
     def _wait_impl(self) -> list[torch.Tensor]:
         if self._matrices is None:

@@ -1,0 +1,65 @@
+"""A TBE's gradient between backward and a later step, in memory that grows with the rows read."""
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from numpy.typing import NDArray
+
+from recplug.embedding.lookup import data_parallel, gradients
+from recplug.embedding.lookup.gradients import BagGradient, RowGradient
+from recplug.embedding.lookup.tbe import Tbe
+from recplug.utils.arrays import on_device
+
+
+class Accumulator:
+    """One backward's gradient is kept as it came, which costs no pass. From the second on, they are summed by row."""
+
+    def __init__(self, tbe: Tbe, group: dist.ProcessGroup) -> None:
+        self._tbe, self._group = tbe, group
+        self._own: BagGradient | RowGradient | None = None
+        self._summed: RowGradient | None = None  # what `by_row` gave out, which for a replica is over all ranks
+
+    def add(self, gradient: BagGradient) -> None:
+        tbe = self._tbe
+        if self._own is None:
+            self._own = gradient
+        elif tbe.tables[0].by_row:
+            self._own = gradients.by_row(tbe, [self._own, gradient])
+        else:  # tables of several widths, which wait only for the end of a backward
+            assert isinstance(self._own, BagGradient)
+            self._own = gradients.joined(tbe, [self._own, gradient], np.ones(len(tbe.columns), bool))
+
+    def by_row(self) -> RowGradient | None:
+        """The whole gradient, which the caller may scale in place. For data-parallel tables it is a collective."""
+        if self._own is not None:
+            new, self._own = gradients.by_row(self._tbe, [self._own]), None
+            if self._tbe.tables[0].replicated:
+                new = data_parallel.sum_over_ranks(self._tbe, new, self._group)
+            self._summed = new if self._summed is None else gradients.by_row(self._tbe, [self._summed, new])
+        return self._summed
+
+    def take(self) -> BagGradient | RowGradient | None:
+        """The whole gradient in the cheapest form that a step can use. It is forgotten here."""
+        table = self._tbe.tables[0]
+        as_it_came = self._summed is None and not table.replicated and table.max_gradient is None
+        gradient = self._own if as_it_came else self.by_row()
+        self.clear()
+        return gradient
+
+    def clear(self) -> None:
+        self._own = self._summed = None
+
+    def keep_only(self, features: NDArray[np.bool_]) -> None:
+        """Forgets the gradient of the tables of all other features."""
+        tbe = self._tbe
+        kept = on_device(np.bincount(tbe.table_of_feature, features).astype(np.int64), tbe.device) > 0
+
+        def of_kept(gradient: RowGradient) -> RowGradient:
+            mask = kept[torch.bucketize(gradient.rows, on_device(tbe.row_bounds[1:], tbe.device), right=True)]
+            return RowGradient(gradient.rows[mask], gradient.values[mask])
+
+        if isinstance(self._own, BagGradient):
+            self._own = gradients.joined(tbe, [self._own], features)
+        elif self._own is not None:
+            self._own = of_kept(self._own)
+        self._summed = self._summed and of_kept(self._summed)

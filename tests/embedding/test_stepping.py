@@ -1,0 +1,327 @@
+"""Accumulation, clipping and loss scaling, against the unsharded model under torch's own optimizers."""
+
+import copy
+import math
+from contextlib import nullcontext
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from torchrec.distributed import TrainPipelineSparseDist
+from torchrec.distributed.train_pipeline.gradient_accumulation import (
+    GradientAccumulationConfig,
+    GradientAccumulationWrapper,
+)
+from torchrec.optim import RowWiseAdagrad
+from torchrec.optim.clipping import GradientClippingOptimizer
+from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizerWrapper
+from torchrec.optim.optimizers import in_backward_optimizer_filter
+from torchrec.optim.warmup import WarmupOptimizer, WarmupPolicy, WarmupStage
+
+import recplug
+from recplug.embedding.lookup.gradients import RowGradient
+from tests.embedding.cases import TABLES, cases, mixed
+from tests.embedding.models import Batch, Model, dense_optimizer
+from tests.embedding.twins import T, assert_same_weights, collection, make_batch, sequences
+from tests.ranks import logged_warnings, on_ranks
+
+CPU = torch.device("cpu")
+TORCH_OPTIMIZERS = {
+    "sgd": partial(torch.optim.SGD, lr=0.1),
+    "adagrad": partial(torch.optim.Adagrad, lr=0.1, eps=0.01),
+    "rowwise_adagrad": partial(RowWiseAdagrad, lr=0.1, eps=0.01),
+}
+
+
+def block(name, **keys):
+    return {"name": name, "lr": 0.1, **({} if name == "sgd" else {"eps": 0.01}), **keys}
+
+
+def combined(model, make=TORCH_OPTIMIZERS["sgd"]):
+    dense = KeyedOptimizerWrapper(dict(in_backward_optimizer_filter(model.named_parameters())), make)
+    return CombinedOptimizer([model.fused_optimizer, dense])
+
+
+class Spike(torch.autograd.Function):
+    """Passes its input on, and multiplies only the gradient."""
+
+    @staticmethod
+    def forward(ctx, values, factor):
+        ctx.factor = factor
+        return values.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.factor, None
+
+
+class Net(nn.Module):
+    def __init__(self, case, sequence):
+        super().__init__()
+        self.sequence, self.keys = sequence, None
+        self.sparse = sequences(case.tables) if sequence else collection(case.tables, case.weighted)
+        width = case.tables[0].dim if sequence else sum(table.dim * len(table.keys) for table in case.tables)
+        self.dense, self.bias = nn.Linear(width, 3), nn.Parameter(torch.zeros(3))
+
+    def forward(self, batch, overflow=None):
+        result = self.sparse(batch)
+        values = torch.cat([each.values() for _, each in sorted(result.items())]) if self.sequence else result.values()
+        values = Spike.apply(values, math.inf if overflow == "tables" else 1.0)
+        return (self.dense(values) + Spike.apply(self.bias, math.inf if overflow == "dense" else 1.0)).sin().sum() / 4
+
+
+LOOPS = st.fixed_dictionaries(
+    {
+        "micro_batches": st.sampled_from([2, 1, 3]),
+        "max_norm": st.sampled_from([0.5, None, 1e6]),
+        "max_gradient": st.sampled_from([None, None, 0.01]),
+        "optimizer": st.sampled_from(["adagrad", "sgd"]),
+        "combined": st.booleans(),
+        "no_sync": st.booleans(),
+        # Its step, its rank, its micro-batch, and where it starts.
+        "overflow": st.none()
+        | st.tuples(st.integers(0, 2), st.integers(0, 2), st.integers(0, 2), st.sampled_from(["tables", "dense"])),
+    }
+)
+
+
+def _train_beside_twin(case, sequence, manual, loop):
+    rank, world_size = dist.get_rank(), dist.get_world_size()
+    count, max_norm = (loop["micro_batches"], loop["max_norm"]) if manual else (1, None)
+    optimizer_block = block(
+        loop["optimizer"], step="manual" if manual else "backward", max_gradient=loop["max_gradient"]
+    )
+    twin, make = Net(case, sequence), TORCH_OPTIMIZERS[loop["optimizer"]]
+    model, twin_optimizer = (
+        recplug.shard(copy.deepcopy(twin), case.config | {"optimizer": optimizer_block}),
+        make(twin.parameters()),
+    )
+    optimizers = [combined(model, make)] if loop["combined"] else [model.fused_optimizer, make(model.parameters())]
+    scaler, twin_scaler = (
+        torch.amp.GradScaler("cpu", 1024.0, growth_interval=2, enabled=bool(loop["overflow"])) for _ in range(2)
+    )
+    recplug.attach_scaler(model, scaler)
+
+    def arguments(step, peer, index):
+        at_step, on_rank, at_index, where = loop["overflow"] or (None, 0, 0, None)
+        batch = make_batch(case.tables, 3 + peer, 100 * step + 10 * index + peer, case.weighted)
+        return batch, where if (step, peer, index) == (at_step, on_rank % world_size, at_index % count) else None
+
+    for step in range(4):
+        for optimizer in (*optimizers, twin_optimizer):
+            optimizer.zero_grad()
+        for index in range(count):
+            with model.no_sync() if loop["no_sync"] and index < count - 1 else nullcontext():
+                scaler.scale(model(*arguments(step, rank, index))).backward()
+            for peer in range(world_size):
+                twin_scaler.scale(twin(*arguments(step, peer, index)) / world_size).backward()
+        twin_scaler.unscale_(twin_optimizer)
+        if max_norm:
+            scaler.unscale_(optimizers[-1])
+            norm, expected = (
+                recplug.clip_grad_norm_(model, max_norm),
+                nn.utils.clip_grad_norm_(twin.parameters(), max_norm),
+            )
+            torch.testing.assert_close(norm, expected.nan_to_num(math.inf, math.inf), rtol=1e-4, atol=0)
+        if loop["max_gradient"]:
+            nn.utils.clip_grad_value_(twin.sparse.parameters(), loop["max_gradient"])
+        for optimizer in optimizers:
+            scaler.step(optimizer)
+        twin_scaler.step(twin_optimizer)
+        scaler.update()
+        twin_scaler.update()
+        assert scaler.get_scale() == twin_scaler.get_scale()
+        assert_same_weights(model.state_dict(), twin.state_dict(), rtol=1e-4, atol=2e-5)
+    return scaler.get_scale()
+
+
+@pytest.mark.parametrize(("world_size", "hosts"), [(1, 1), (2, 1), (2, 2), (3, 1)])
+@settings(max_examples=16)
+@given(data=st.data(), sequence=st.sampled_from([False, False, True]), manual=st.sampled_from([True, True, False]))
+def test_drawn_loops_equal_the_unsharded_model(world_size, hosts, data, sequence, manual):
+    case = data.draw(
+        cases(world_size, hosts, sequence=sequence).filter(
+            lambda each: not (each.weighted and any(t.mean for t in each.tables))
+        )
+    )
+    on_ranks(world_size, _train_beside_twin, case, sequence, manual, data.draw(LOOPS))
+
+
+@pytest.mark.parametrize("manual", [True, False])
+@pytest.mark.parametrize("where", ["tables", "dense"])
+@pytest.mark.parametrize("world_size", [1, 2, 3])
+def test_an_overflow_on_one_rank_skips_one_step_everywhere(world_size, where, manual):
+    loop = {"micro_batches": 2, "max_norm": 0.5, "max_gradient": None, "optimizer": "adagrad", "no_sync": True}
+    loop |= {"combined": where == "dense", "overflow": (1, 1, 0, where)}
+    scales = on_ranks(world_size, _train_beside_twin, mixed(world_size, dedup=True), False, manual, loop)
+    assert scales == [1024.0] * world_size  # halved at the second step, and doubled after the fourth
+
+
+def batch_of(rank, step, tables=TABLES):
+    return Batch(make_batch(tables, 4 + rank, 10 * step + 2 * rank))
+
+
+def _overflow_on_the_wire(wire):
+    config = {"comm": {"backward": wire}, "tables": {"*": {"sharding": "table_wise", "rank": 0}}, "optimizer": {}}
+    model, scaler = recplug.shard(collection(TABLES), config), torch.amp.GradScaler("cpu", 2.0**20)
+    recplug.attach_scaler(model, scaler)
+    before = recplug.full_state_dict(model)
+    factor = math.inf if wire != "fp16" and dist.get_rank() == 1 else 1.0
+    scaler.scale(model(batch_of(dist.get_rank(), 0).features).values().sum() * factor).backward()
+    scaler.step(model.fused_optimizer)
+    scaler.update()
+    torch.testing.assert_close(recplug.full_state_dict(model), before, rtol=0, atol=0)
+    return scaler.get_scale()
+
+
+@pytest.mark.parametrize("wire", ["fp16", "mx4", "mx8"])
+def test_an_overflow_crosses_a_lossy_wire_and_reaches_a_rank_without_tables(wire):
+    assert on_ranks(2, _overflow_on_the_wire, wire) == [2.0**19] * 2
+
+
+def _overflow_outside_a_reentrant_checkpoint():
+    model, scaler = recplug.shard(Model(TABLES), {"optimizer": {}}), torch.amp.GradScaler("cpu")
+    recplug.attach_scaler(model, scaler)
+    optimizer, before = dense_optimizer(model), recplug.full_state_dict(model)
+    for factor in (math.inf, 1.0):
+        bias = Spike.apply(model.module.dense.bias, factor)
+        loss = checkpoint(
+            lambda bias: model.module.sparse(batch_of(0, 0).features).values().sum() * bias, bias, use_reentrant=True
+        )
+        optimizer.zero_grad()
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        after, key = recplug.full_state_dict(model), "sparse.embedding_bags.free.weight"
+        assert torch.equal(after[key], before[key]) == (factor == math.inf)
+
+
+def test_no_table_steps_before_the_outermost_backward_has_ended():
+    on_ranks(1, _overflow_outside_a_reentrant_checkpoint)
+
+
+def _through_a_pipeline(count):
+    twin, rank = Model(TABLES), dist.get_rank()
+    tables = {"copied*": {"sharding": "data_parallel"}, "*": {"sharding": "row_wise"}}
+    model = recplug.shard(copy.deepcopy(twin), {"tables": tables, "optimizer": block("rowwise_adagrad", step="manual")})
+    inner = GradientClippingOptimizer(combined(model, TORCH_OPTIMIZERS["adagrad"]))
+    optimizer = WarmupOptimizer(
+        inner, [WarmupStage(WarmupPolicy.CONSTANT, 1, 0.5), WarmupStage(WarmupPolicy.CONSTANT, 9, 0.25)], lr=0.1
+    )
+    pipeline = TrainPipelineSparseDist(model, optimizer, CPU)
+    pipeline = GradientAccumulationWrapper(pipeline, optimizer, model, GradientAccumulationConfig(count > 1, count))
+    source = iter([batch_of(rank, index) for index in range(3 * count)])
+    twin_optimizers = [
+        TORCH_OPTIMIZERS["rowwise_adagrad"](twin.sparse.parameters()),
+        TORCH_OPTIMIZERS["adagrad"](twin.dense.parameters()),
+    ]
+    for step, rate in enumerate([0.05, 0.05, 0.025]):
+        twin.zero_grad()
+        for index in range(step * count, (step + 1) * count):
+            pipeline.progress(source)
+            (sum(twin(batch_of(peer, index))[0] for peer in range(2)) / 2).backward()
+        for each in twin_optimizers:
+            each.param_groups[0]["lr"] = rate
+            each.step()
+        assert_same_weights(model.state_dict(), twin.state_dict(), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_manual_works_in_torchrecs_wrappers_and_pipelines(count):
+    on_ranks(2, _through_a_pipeline, count)
+
+
+def _dropped_gradients():
+    model = recplug.shard(
+        Model(TABLES), mixed(2, optimizer={"step": "manual"}).config, fused_params={"learning_rate": 1}
+    )
+
+    def changed(between, backwards=2):
+        before = recplug.full_state_dict(model)
+        for step in range(backwards):
+            model(batch_of(dist.get_rank(), step))[0].backward()
+        between()
+        model.fused_optimizer.step()
+        after = recplug.full_state_dict(model)
+        return {key.split(".")[2] for key in before if not torch.equal(before[key], after[key])}
+
+    everything = {table.name for table in TABLES} if dist.get_rank() == 0 else set()
+    assert changed(lambda: None) == everything and not changed(lambda: None, backwards=0)
+    for owner in (model, model.fused_optimizer, combined(model), model.module.sparse):
+        assert not changed(owner.zero_grad)
+    for backwards, clip in ((1, False), (2, False), (2, True)):
+        bags = model.module.sparse.requires_grad_().embedding_bags
+
+        def freeze(clip=clip, bags=bags):
+            if clip:
+                recplug.clip_grad_norm_(model, 1.0)
+            bags["copied"].requires_grad_(False)
+            bags["wide"].requires_grad_(False)
+
+        assert changed(freeze, backwards) == everything - {"copied", "wide"}
+
+
+def test_a_step_uses_the_gradients_once_and_zero_grad_or_freezing_drops_them():
+    on_ranks(2, _dropped_gradients)
+
+
+def _accumulated_rows():
+    tables = [T("large", rows=100_000)]
+    model = recplug.shard(collection(tables), {"optimizer": block("sgd", step="manual")})
+    batches = [make_batch(tables, 8, seed % 3) for seed in range(30)]
+    for batch in batches:
+        model(batch).values().sum().backward()
+    gradient = model.module.optimizers[0].accumulated.take()
+    assert isinstance(gradient, RowGradient)
+    assert gradient.values.shape == (len(torch.cat([batch["large"].values() for batch in batches]).unique()), 8)
+
+
+def test_accumulation_keeps_one_row_for_each_that_was_read():
+    on_ranks(1, _accumulated_rows)
+
+
+def _misuses():
+    model, batch = recplug.shard(Model(TABLES), {"optimizer": {}}), batch_of(0, 0)
+    with pytest.raises(recplug.ConfigError, match=r"table 'wide' steps in backward.*optimizer\.max_gradient"):
+        recplug.clip_grad_norm_(model, 1.0)
+
+    for wrap in (lambda each: each, GradientClippingOptimizer):
+        scaler, optimizer = torch.amp.GradScaler("cpu", 4.0), wrap(combined(model))
+        with logged_warnings() as said:
+            for _ in range(2):
+                scaler.scale(model(batch)[0] * 1e-3).backward()
+                scaler.step(optimizer)
+                scaler.update()
+        assert len(said) == 1 and "recplug.attach_scaler" in said[0]
+
+    model, scaler = (
+        recplug.shard(Model(TABLES), {"optimizer": block("sgd", step="manual")}),
+        torch.amp.GradScaler("cpu"),
+    )
+    recplug.attach_scaler(model, scaler)
+    recplug.attach_scaler(model, scaler)
+    with pytest.raises(recplug.ConfigError, match="already serves another model"):
+        recplug.attach_scaler(recplug.shard(Model(TABLES), {"optimizer": {}}), scaler)
+    scaler.scale(model(batch)[0]).backward()
+    with pytest.raises(recplug.ConfigError, match=r"call scaler\.unscale_"):
+        recplug.clip_grad_norm_(model, 1.0)
+
+    for steps_both in (True, False):
+        model = recplug.shard(Model(TABLES), {"optimizer": block("sgd", step="manual")})
+        with logged_warnings() as said:
+            for _ in range(3):
+                model(batch)[0].backward()
+                model(batch)[0].backward()
+                dense_optimizer(model, lr=0).step()
+                if steps_both:
+                    model.fused_optimizer.step()
+        assert ["only when model.fused_optimizer steps" in each for each in said] == [True] * (not steps_both)
+
+
+def test_a_loop_that_misses_the_tables_is_told_so():
+    on_ranks(1, _misuses)
