@@ -55,3 +55,9 @@ def test_the_tutorial_trains_before_and_after_its_changes(moved, tmp_path):
     if moved:
         assert re.search(r"\d+ times fewer bytes", output)[0] in page.text
         assert (tmp_path / "checkpoint" / "checkpoint.json").exists()
+
+
+def test_mixed_precision_skips_its_overflows_and_learns():
+    output = run(*TORCHRUN, "--local-addr=127.0.0.1", EXAMPLES / "mixed_precision.py").stdout
+    loss, skipped = map(float, re.search(r"loss (\S+); skipped (\d+)", output).groups())
+    assert loss < 0.1 and 0 < skipped < 15

@@ -34,11 +34,14 @@ class Batch(Pipelineable):
         return self.dense, self.sparse, self.labels, self.weights, *self.twa.values()
 
 
-def batches(dataset: Dataset, spec: EpochSpec) -> Iterator[Batch]:
+def batches(dataset: Dataset, spec: EpochSpec, micro_batches: int = 1) -> Iterator[Batch]:
+    """This rank's share of each step, in that many parts."""
     # Ranks average their gradients, so this weighs every sample alike, however unevenly the ranks share a step.
     # A mean over a short last step would let a few samples move the model as far as a whole batch does.
     loss_scale = spec.world_size / min(spec.batch_size, len(spec.rows))
-    return (as_batch(share, loss_scale) for share in dataset.local_batches(spec))
+    for share in dataset.local_batches(spec):
+        parts = np.array_split(np.arange(len(share)), micro_batches)
+        yield from (as_batch(share if micro_batches == 1 else share.take(rows), loss_scale) for rows in parts)
 
 
 def as_batch(share: Samples, loss_scale: float) -> Batch:

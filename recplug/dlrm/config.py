@@ -35,6 +35,9 @@ class Train(Section):
     seed: int = Field(default=0, ge=0, lt=2**63)
     optimizer: DenseOptimizer = DenseOptimizer()
     lr_schedule: Literal["constant", "linear"] = "constant"
+    micro_batches: int = Field(default=1, gt=0, le=2**16)
+    max_grad_norm: float | None = Field(default=None, gt=0)
+    autocast: Literal["bf16"] | None = None
     checkpoint_every: NonNegativeInt = 1000
     keep_checkpoints: PositiveInt = 3
     timeout_seconds: float = Field(default=600, ge=1, le=1e6)
@@ -72,6 +75,19 @@ class Job(Section):
             raise ValueError(f"metrics.window must be at least train.batch_size, which is {self.train.batch_size}")
         return self
 
+    @model_validator(mode="after")
+    def _tables_can_wait(self) -> Self:
+        blocks = [self.sharding.optimizer, *(table.optimizer for table in self.sharding.tables.values())]
+        if self._tables_wait and any(
+            each and "step" in each.model_fields_set and each.step == "backward" for each in blocks
+        ):
+            raise ValueError("train.micro_batches and train.max_grad_norm need `step: manual`; remove `step: backward`")
+        return self
+
+    @property
+    def _tables_wait(self) -> bool:
+        return self.train.micro_batches > 1 or self.train.max_grad_norm is not None
+
     @property
     def twa_tasks(self) -> dict[str, TwaTask]:
         """Those of `metrics.twa`, and one for each column of `data.twa` whose name they leave free."""
@@ -86,7 +102,11 @@ class Job(Section):
 
     def sharding_for(self, world_size: int) -> ShardingConfig:
         """The sharding config, with the dense layers' optimizer and the job's batch size where it has none."""
-        optimizer = self.sharding.optimizer or Optimizer.model_validate(self.train.optimizer.model_dump())
+        given = self.sharding.optimizer
+        block = ({} if given and given.chooses else self.train.optimizer.model_dump()) | (
+            given.model_dump() if given else {}
+        )
+        optimizer = Optimizer.model_validate(block | ({"step": "manual"} if self._tables_wait else {}))
         cluster = self.sharding.cluster
         if "batch_size_per_rank" not in cluster.model_fields_set:
             cluster = cluster.model_copy(update={"batch_size_per_rank": -(-self.train.batch_size // world_size)})

@@ -44,10 +44,10 @@ class ClickModel(nn.Module):
         pooled = dlrm.sparse_arch.embedding_bag_collection(batch.sparse)
         dense = dlrm.dense_arch(batch.dense)
         if self._on_one_cpu_thread:
-            features = interact(dense, pooled.values())
+            features = interact(dense.float(), pooled.values())
         else:
             features = dlrm.inter_arch(dense, pooled.values().unflatten(1, self._sparse_shape))
-        logits = dlrm.over_arch(features).squeeze(1)
+        logits = dlrm.over_arch(features).squeeze(1).float()
         loss_sum = nn.functional.binary_cross_entropy_with_logits(logits, batch.labels, batch.weights, reduction="sum")
         return loss_sum * batch.loss_scale, (loss_sum.detach(), logits.detach(), batch)
 

@@ -23,14 +23,20 @@ def identity(job: Job, dataset: Dataset, command: str) -> dict[str, Any]:
     """What makes a run the same run, by dotted key. Its placement, its ranks and its precautions may change."""
     free = {
         "data": {"path", "columns", "separator", "decimal", "encoding", "verbatim"},
-        "train": {"checkpoint_every", "keep_checkpoints", "timeout_seconds"},
+        "train": {"checkpoint_every", "keep_checkpoints", "timeout_seconds", "micro_batches"},
     }
     block = job.model_dump(mode="json", exclude={**free, "sharding": True}, exclude_defaults=True)
     # The order of the columns is that of the model's inputs.
     columns = {f"data.{key}": list(names) for key in ("dense", "ids", "multi_hot") if (names := getattr(job.data, key))}
     comms = {name: job.sharding.comm_of(name).model_dump(exclude_defaults=True) for name in dataset.table_rows}
-    optimizer = job.sharding.optimizer and job.sharding.optimizer.model_dump(exclude_defaults=True)
-    block["sharding"] = {"optimizer": optimizer, "comm": comms}
+    given, stepping = job.sharding.optimizer, {"step", "max_gradient"}
+    optimizer = given.model_dump(exclude_defaults=True, exclude=stepping) if given and given.chooses else None
+    own = {
+        name: job.sharding.table(name).optimizer.model_dump(exclude_none=True, exclude=stepping)
+        | ({"max_gradient": bound} if (bound := job.sharding.max_gradient_of(name)) else {})
+        for name in dataset.table_rows
+    }
+    block["sharding"] = {"optimizer": optimizer, "comm": comms, "tables": own}
     return {"command": command, **columns, "samples": dataset.stats.checksum, **_flat(block)}
 
 

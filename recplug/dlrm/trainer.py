@@ -10,7 +10,6 @@ from pathlib import Path
 import numpy as np
 import torch
 import torch.distributed as dist
-from torchrec.distributed.train_pipeline import TrainPipelineSparseDist
 from torchrec.optim.optimizers import in_backward_optimizer_filter
 
 import recplug
@@ -20,6 +19,7 @@ from recplug.dlrm.batches import as_batch, batches
 from recplug.dlrm.config import Job
 from recplug.dlrm.model import Output, build_model
 from recplug.dlrm.scores import Scores
+from recplug.dlrm.step import Stepper
 from recplug.embedding.stats import WireStats
 from recplug.runner.environment import rank_device
 from recplug.runner.errors import JobError
@@ -48,7 +48,7 @@ class Trainer:
         self._averages = Averages(job, self.device)
         dense = [parameter for _, parameter in in_backward_optimizer_filter(self.model.named_parameters())]
         self._optimizer = _DENSE_OPTIMIZERS[job.train.optimizer.name](dense, lr=job.train.optimizer.lr)
-        self._pipeline = TrainPipelineSparseDist(self.model, self._optimizer, self.device)
+        self._stepper = Stepper(self.model, self._optimizer, job.train, self.device)
 
     def train(self) -> Iterator[dict[str, float]]:
         """Trains on what is left of the epoch, and every few steps yields their mean loss and TWA."""
@@ -58,15 +58,16 @@ class Trainer:
         outputs = self._outputs(dataset, self._train_rows, (self._job.train.seed, epoch), first_step)
         started = time.perf_counter()
         while steps := list(itertools.islice(outputs, _STEPS_PER_CHECK)):
-            losses = torch.stack([loss_sum for loss_sum, _, _ in steps]).tolist()
-            weights = torch.cat([batch.weights for _, _, batch in steps]).double()
+            parts = [part for step in steps for part in step]
+            losses = torch.stack([loss_sum for loss_sum, _, _ in parts]).view(len(steps), -1).sum(dim=1).tolist()
+            weights = torch.cat([batch.weights for _, _, batch in parts]).double()
             *losses, count, weight = self.sum_over_ranks([*losses, len(weights), weights.sum().item()])
             if not (finite := np.isfinite(losses)).all():
                 bad = int(np.argmin(finite))
                 step = self.step - len(steps) + bad + 1
                 raise JobError(f"the loss is {losses[bad]} at step {step}; {_LOWER_THE_RATE}")
             self.trained_samples += int(count)
-            for _, logits, batch in steps:
+            for _, logits, batch in parts:
                 self._averages.update(logits, batch)
             self.train_seconds += time.perf_counter() - started
             yield {"loss": sum(losses) / weight if weight else math.nan, **self._averages.compute("window")}
@@ -78,7 +79,8 @@ class Trainer:
         self.model.eval()
         scores, averages = Scores(self._job.train.batch_size, self.device), Averages(self._job, self.device)
         (loss, weight), count = torch.zeros(2, dtype=torch.float64, device=self.device), 0
-        for step, (loss_sum, logits, batch) in enumerate(self._outputs(self._dataset, self._eval_rows), 1):
+        outputs = itertools.chain.from_iterable(self._outputs(self._dataset, self._eval_rows))
+        for step, (loss_sum, logits, batch) in enumerate(outputs, 1):
             if step % _STEPS_PER_CHECK == 0:
                 check()
             scores.update(logits, batch.labels, batch.weights)
@@ -130,18 +132,18 @@ class Trainer:
 
     def _outputs(
         self, dataset: Dataset, rows: range, shuffle: tuple[int, int] | None = None, first_step: int = 0
-    ) -> Iterator[Output]:
+    ) -> Iterator[list[Output]]:
+        """For each step, those of its micro-batches."""
         train = self._job.train
-        own = batches(
-            dataset, EpochSpec(rows, train.batch_size, dist.get_rank(), dist.get_world_size(), shuffle, first_step)
-        )
+        spec = EpochSpec(rows, train.batch_size, dist.get_rank(), dist.get_world_size(), shuffle, first_step)
+        own = batches(dataset, spec, train.micro_batches)
         source = recplug.in_step(own, lambda: as_batch(dataset.no_samples, 0.0), look_ahead=_STEPS_PER_CHECK)
         while True:
             if train.lr_schedule == "linear":
                 self._optimizer.param_groups[0]["lr"] = train.optimizer.lr * (1 - self.step / self.total_steps)
             try:
-                output = self._pipeline.progress(source)
+                outputs = self._stepper.run(source)
             except StopIteration:
                 return
             self.step += self.model.training
-            yield output
+            yield outputs

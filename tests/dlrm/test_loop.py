@@ -265,3 +265,34 @@ def _loss_on_threads(threads):
 @pytest.mark.parametrize("threads", [1, 2])
 def test_the_model_is_torchrecs_dlrm(threads):
     on_ranks(1, _loss_on_threads, threads)
+
+
+SMALL = ["data.samples=3000", "train.checkpoint_every=0", "sharding.comm={forward: fp32, backward: fp32}"]
+
+
+@pytest.mark.parametrize("clipping", [[], ["train.max_grad_norm=0.01"]])
+def test_micro_batches_give_the_steps_of_whole_batches(tmp_path, clipping):
+    adagrad = [
+        *SMALL,
+        "train.optimizer={name: sgd, lr: 0.5}",
+        "sharding.optimizer={name: adagrad, lr: 0.1, eps: 0.001}",
+    ]
+    whole = train(tmp_path / "whole", 1, *adagrad, *clipping)
+    parts = train(tmp_path / "parts", 2, *adagrad, *clipping, "train.micro_batches=3")
+    assert parts.ne == pytest.approx(whole.ne, abs=1e-5) and parts.train_samples == whole.train_samples
+    assert logged(tmp_path / "parts", "train/loss") == pytest.approx(logged(tmp_path / "whole", "train/loss"), abs=1e-5)
+    if clipping:
+        assert abs(train(tmp_path / "free", 1, *adagrad).ne - whole.ne) > 1e-3
+
+
+def test_autocast_rounds_but_trains_alike(tmp_path):
+    full, half = train(tmp_path / "full", 2, *SMALL), train(tmp_path / "half", 2, *SMALL, "train.autocast=bf16")
+    assert 0 < abs(half.ne - full.ne) < 0.02
+
+
+def test_a_block_that_only_says_how_to_step_keeps_the_jobs_optimizer():
+    job = load_job(overrides=["train.optimizer={name: adagrad, lr: 0.3}", "sharding.optimizer={step: manual}"])
+    optimizer = job.sharding_for(1).optimizer
+    assert (optimizer.name, optimizer.lr, optimizer.step) == ("adagrad", 0.3, "manual")
+    with pytest.raises(ConfigError, match="need `step: manual`"):
+        load_job(overrides=["train.micro_batches=2", "sharding.optimizer={step: backward}"])
