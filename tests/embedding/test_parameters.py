@@ -103,7 +103,8 @@ def _dense_ties_and_subclasses():
     layers = [nn.Linear(4, 4, device="meta") for _ in range(2)]
     layers[1].weight = layers[0].weight
     with logged_warnings() as said:
-        recplug.shard(nn.Sequential(*layers, collection(TABLES), Own(collection(TABLES).embedding_bag_configs())))
+        module = nn.Sequential(*layers, collection(TABLES), Own(collection(TABLES).embedding_bag_configs()))
+        recplug.shard(module, {"optimizer": {}})
     return layers[1].weight is layers[0].weight and not layers[0].weight.is_meta, said
 
 
