@@ -60,6 +60,7 @@ OptimizerName = Literal[
     "sgd", "adagrad", "rowwise_adagrad", "adam", "partial_rowwise_adam", "lamb", "partial_rowwise_lamb", "lars_sgd"
 ]
 Step = Literal["backward", "manual"]
+STEPPING_KEYS = {"step", "max_gradient"}  # they say how to step, and not with which optimizer
 
 
 class Optimizer(Section):
@@ -68,13 +69,14 @@ class Optimizer(Section):
     eps: float | None = Field(default=None, gt=0)
     beta1: float | None = Field(default=None, ge=0, lt=1)
     beta2: float | None = Field(default=None, ge=0, lt=1)
+    weight_decay: float | None = Field(default=None, ge=0)
     max_gradient: float | None = Field(default=None, gt=0)
     step: Step = "backward"
 
     @property
     def chooses(self) -> bool:
         """False if the block only says how to step, and so keeps the optimizer that the tables have without it."""
-        return not self.model_fields_set or not self.model_fields_set <= {"step", "max_gradient"}
+        return not self.model_fields_set or not self.model_fields_set <= STEPPING_KEYS
 
     @model_serializer(mode="wrap")
     def _keeps_its_meaning(self, serialize: Any) -> Any:
@@ -91,6 +93,7 @@ class OwnOptimizer(Section):
     eps: float | None = Field(default=None, gt=0)
     beta1: float | None = Field(default=None, ge=0, lt=1)
     beta2: float | None = Field(default=None, ge=0, lt=1)
+    weight_decay: float | None = Field(default=None, ge=0)
     max_gradient: float | None = Field(default=None, gt=0)
     step: Step | None = None
 
@@ -171,6 +174,7 @@ class ShardingConfig(Section):
     indices: Literal["auto", "int32", "int64"] = "auto"
     dedup: bool = False
     subwarp: Literal["auto", "always", "never"] = "auto"
+    backward_kernel: Literal["auto", "fbgemm"] = "auto"
     bad_ids: Literal["error", "modulo", "drop"] = "error"
     check_inputs: bool = True
     optimizer: Optimizer | None = None

@@ -18,7 +18,7 @@ from torchrec.distributed.model_parallel import get_unwrapped_module
 from recplug.checkpoint import folder as disk
 from recplug.checkpoint.contents import ModelState
 from recplug.checkpoint.dense import to_own_device
-from recplug.checkpoint.fused import hand_over_learning_rates, make_room_for_state, regroupings
+from recplug.checkpoint.fused import hand_over_learning_rates, make_room_for_state, regroupings, restore_schedules
 from recplug.checkpoint.hooks import run_load_hooks
 from recplug.checkpoint.local_shards import in_small_chunks
 from recplug.checkpoint.planners import LoadPlanner, SavePlanner
@@ -132,8 +132,7 @@ def load_checkpoint(
     ranks.each(lambda: run_load_hooks(contents.module, contents.state_dict, folder))
     for regrouping in regrouped.values():
         regrouping.apply()
-    for key, saved in saved_tables.items():
-        contents.tables[key].param_group["lr"] = saved["lr"]
+    restore_schedules(contents.tables, saved_tables)
     for key in sorted(every_table.keys() - contents.tables.keys()):
         if every_table[key].state:
             every_table[key].clear()

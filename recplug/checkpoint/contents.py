@@ -47,6 +47,7 @@ class ModelState:
                 "state": sorted(table.state),
                 "columns": table.column_bounds,
                 "lr": float(table.param_group["lr"]) * table.trained,
+                "steps": getattr(table.optimizer, "steps", 0),  # TorchRec's own optimizers do not show theirs
             }
             for key, table in self.tables.items()
         }

@@ -4,6 +4,7 @@ State for each weight has the table's shape. State for each row is [rows, column
 its own.
 """
 
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -17,6 +18,8 @@ from recplug.checkpoint.local_shards import LocalShards, ShardsByOffset
 from recplug.errors import ConfigError
 from recplug.utils.compat import ShardedTensor, dtype_of, shape_of
 
+logger = logging.getLogger("recplug")
+
 _PER_ROW = ":per_row"
 
 
@@ -26,6 +29,7 @@ class FusedTable(NamedTuple):
     state: dict[str, LocalShards]  # by the name in the checkpoint
     column_bounds: list[int]
     param_group: dict[str, Any]
+    optimizer: Any
     trained: bool  # false if it was frozen when it was sharded, and has been ever since
 
     def clear(self) -> None:
@@ -60,7 +64,7 @@ def fused_tables(module: nn.Module) -> Iterator[tuple[str, FusedTable]]:
             entries = (_entry(path + key, name, each, weight, bounds) for name, each in state.items())
             yield (
                 path + key,
-                FusedTable(dict(entries), bounds, groups[id(weight)], getattr(optimizer, "has_state", True)),
+                FusedTable(dict(entries), bounds, groups[id(weight)], optimizer, getattr(optimizer, "has_state", True)),
             )
 
 
@@ -69,6 +73,26 @@ def make_room_for_state(module: nn.Module, saved: Mapping[str, Any]) -> None:
     for path, optimizer in _optimizers(module):
         if any(saved.get(path + key, {}).get("state") for key in getattr(optimizer, "table_keys", ())):
             optimizer.allocate_state()
+
+
+def restore_schedules(tables: Mapping[str, FusedTable], saved: Mapping[str, Any]) -> None:
+    """Gives each TBE its tables' saved rate, and the count of steps behind Adam's bias correction."""
+    keys_by_group: dict[int, list[str]] = {}
+    for key in saved:
+        keys_by_group.setdefault(id(tables[key].param_group), []).append(key)
+    for keys in keys_by_group.values():
+        table, rates = tables[keys[0]], {key: saved[key]["lr"] for key in keys}
+        if len(set(rates.values())) == 1:
+            table.param_group["lr"] = rates[keys[0]]
+        else:
+            logger.warning(
+                "The checkpoint has different learning rates for tables that share one in this model: %s. They keep "
+                "this model's %s. To restore them, give each table the `optimizer` that it was saved with.",
+                rates,
+                table.param_group["lr"],
+            )
+        if steps := [saved[key]["steps"] for key in keys if "steps" in saved[key]]:
+            table.optimizer.set_optimizer_step(max(steps))
 
 
 def hand_over_learning_rates(module: nn.Module) -> None:

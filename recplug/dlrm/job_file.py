@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from recplug import shipped
-from recplug.config import check_job_keys, load_config
+from recplug.config import STEPPING_KEYS, check_job_keys, load_config
 from recplug.dlrm.config import Job
 from recplug.errors import ConfigError, clip, quote
 from recplug.schema import read_yaml
@@ -36,8 +36,14 @@ def load_job(
         changes += [(["sharding", key], value) for key, value in keys.items()]
     changes += map(_parse_override, [*overrides, *([] if data is None else [f"data.path={data}"])])
     origin += " with its overrides" if changes else ""
-    for change in changes:
-        block = _with_value(block, *change, origin)
+    for path_of_keys, value in changes:
+        # A block that only says how to step keeps the optimizer that the job has.
+        is_stepping = path_of_keys == ["sharding", "optimizer"] and isinstance(value, Mapping)
+        if is_stepping and value and value.keys() <= STEPPING_KEYS:
+            for key, each in value.items():
+                block = _with_value(block, [*path_of_keys, key], each, origin)
+        else:
+            block = _with_value(block, path_of_keys, value, origin)
     return Job.parse(block, origin)
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from recplug.checkpoint.folder import MANIFEST
+from recplug.config import STEPPING_KEYS
 from recplug.data.dataset import Dataset
 from recplug.dlrm.config import Job
 from recplug.dlrm.outputs import SUMMARY_FILE, write_json
@@ -29,10 +30,10 @@ def identity(job: Job, dataset: Dataset, command: str) -> dict[str, Any]:
     # The order of the columns is that of the model's inputs.
     columns = {f"data.{key}": list(names) for key in ("dense", "ids", "multi_hot") if (names := getattr(job.data, key))}
     comms = {name: job.sharding.comm_of(name).model_dump(exclude_defaults=True) for name in dataset.table_rows}
-    given, stepping = job.sharding.optimizer, {"step", "max_gradient"}
-    optimizer = given.model_dump(exclude_defaults=True, exclude=stepping) if given and given.chooses else None
+    given = job.sharding.optimizer
+    optimizer = given.model_dump(exclude_defaults=True, exclude=STEPPING_KEYS) if given and given.chooses else None
     own = {
-        name: job.sharding.table(name).optimizer.model_dump(exclude_none=True, exclude=stepping)
+        name: job.sharding.table(name).optimizer.model_dump(exclude_none=True, exclude=STEPPING_KEYS)
         | ({"max_gradient": bound} if (bound := job.sharding.max_gradient_of(name)) else {})
         for name in dataset.table_rows
     }

@@ -50,7 +50,7 @@ def clip_grad_norm_(model: nn.Module, max_norm: float) -> torch.Tensor:
                     "or clip each value in backward with `optimizer.max_gradient`"
                 )
     group, device, scaling = collections[0].group, collections[0].device, collections[0].fused_optimizer.scaling
-    replicated, sharded = dense_gradients(model), list[torch.Tensor]()
+    replicated, sharded = dense_gradients(model.parameters()), list[torch.Tensor]()
     if scaling:
         if replicated and not scaling.dense_unscaled:
             raise ConfigError("the dense layers' gradients are still scaled; call scaler.unscale_(optimizer) first")

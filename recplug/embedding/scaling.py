@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -69,6 +70,7 @@ class Scaling:
         self._backward: int | None = None  # one that has not been settled
         self.overflowed = False  # on any rank, since the last `update` or `zero_grad`
         self.dense_unscaled = False
+        self._stepped: dict[int, torch.Tensor] | None = None  # the parameters that the scaler has been given so far
         self._scaler_update, scaler.update = scaler.update, self._update  # type: ignore[method-assign]
         self._scaler_unscale = compat.replace_unscaling(scaler, self._unscale_optimizer)
 
@@ -88,7 +90,9 @@ class Scaling:
         if self._backward is None:
             return
         self._backward = None
-        gradients = [each.to_local() if isinstance(each, DTensor) else each for each in dense_gradients(self._model)]
+        # A parameter that is in no optimizer is never zeroed, so its first overflow would stay for good.
+        dense = dense_gradients(self._model.parameters() if self._stepped is None else self._stepped.values())
+        gradients = [each.to_local() if isinstance(each, DTensor) else each for each in dense]
         largest = torch.nn.utils.get_total_norm([each for each in gradients if each.numel()], math.inf)
         self._agree(self._found + ~largest.isfinite().to(self._device))
         self._found.zero_()
@@ -104,14 +108,18 @@ class Scaling:
                 optimizer.zero_grad()
 
     def on_zero_grad(self) -> None:
-        self.overflowed = False
+        """Dropping the gradients drops their overflow, unless the scaler has begun to step the optimizers."""
+        self.overflowed &= self.dense_unscaled
 
     def _unscale_optimizer(
         self, optimizer: Any, inverse: torch.Tensor, found: torch.Tensor, allow_fp16: bool
     ) -> dict[torch.device, torch.Tensor]:
         """Stands for the scaler's own pass over an optimizer's gradients, and returns the overflows of all ranks."""
         self.settle()
-        own = self._scaler_unscale(optimizer, inverse, found, allow_fp16)
+        given = [each for group in optimizer.param_groups for each in group["params"]]
+        given = [each for each in given if not isinstance(each, compat.ShardedTensor)]  # which warn of being read
+        self._stepped = (self._stepped or {}) | {id(each): each for each in given}
+        own = self._scaler_unscale(SimpleNamespace(param_groups=[{"params": given}]), inverse, found, allow_fp16)
         self._agree(sum((each.to(self._device) for each in own.values()), torch.zeros_like(self._found)))
         self.dense_unscaled = True
         return {found.device: torch.full_like(found, self.overflowed)}

@@ -1,5 +1,7 @@
 """Finds the parts of a sharded model, for the functions that take the whole of it."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import nn
 from torchrec.distributed import DistributedModelParallel
@@ -49,10 +51,10 @@ def trained_collections(model: nn.Module, caller: str) -> list[ShardedCollection
     return found
 
 
-def dense_gradients(model: nn.Module) -> list[torch.Tensor]:
+def dense_gradients(parameters: Iterable[torch.Tensor]) -> list[torch.Tensor]:
     """The values of every `.grad`, which tables have only if they are `external`."""
     gradients = []
-    for parameter in model.parameters():
+    for parameter in parameters:
         if parameter.grad is not None and parameter.grad.is_sparse:
             parameter.grad = parameter.grad.coalesce()
             gradients.append(parameter.grad.values())

@@ -291,7 +291,11 @@ def test_autocast_rounds_but_trains_alike(tmp_path):
 
 
 def test_a_block_that_only_says_how_to_step_keeps_the_jobs_optimizer():
-    job = load_job(overrides=["train.optimizer={name: adagrad, lr: 0.3}", "sharding.optimizer={step: manual}"])
+    manual = "sharding.optimizer={step: manual}"
+    assert (
+        load_job(overrides=[manual]).sharding.optimizer.name == load_job().sharding.optimizer.name == "rowwise_adagrad"
+    )
+    job = load_job(overrides=["train.optimizer={name: adagrad, lr: 0.3}", "sharding.optimizer=null", manual])
     optimizer = job.sharding_for(1).optimizer
     assert (optimizer.name, optimizer.lr, optimizer.step) == ("adagrad", 0.3, "manual")
     with pytest.raises(ConfigError, match="need `step: manual`"):

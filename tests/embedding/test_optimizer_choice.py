@@ -200,3 +200,19 @@ def _each_with_its_own(folder):
 
 def test_each_table_trains_under_its_own_optimizer_and_an_external_one_is_clipped(tmp_path):
     on_ranks(2, _each_with_its_own, tmp_path)
+
+
+def _load_other_rates(folder):
+    tables, config = [T("a"), T("b")], {"optimizer": {"lr": 0.1}}
+    recplug.save_checkpoint(
+        folder, recplug.shard(collection(tables), config | {"tables": {"b": {"optimizer": {"lr": 3}}}})
+    )
+    model = recplug.shard(collection(tables), config)
+    with logged_warnings() as said:
+        recplug.load_checkpoint(folder, model)
+    return [group["lr"] for group in model.fused_optimizer.param_groups], said
+
+
+def test_a_saved_rate_does_not_spread_to_a_neighbour(tmp_path):
+    ((rates, (said,)),) = on_ranks(1, _load_other_rates, tmp_path)
+    assert rates == [0.1] and "different learning rates" in said

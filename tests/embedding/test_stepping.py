@@ -325,3 +325,29 @@ def _misuses():
 
 def test_a_loop_that_misses_the_tables_is_told_so():
     on_ranks(1, _misuses)
+
+
+def _unusual_loop(step, where):
+    """The bias is in no optimizer, each optimizer is zeroed right after its step, and Adam is torch's fused one."""
+    net = Net(mixed(1), sequence=False)
+    model, scaler = recplug.shard(net, {"optimizer": block("sgd", step=step)}), torch.amp.GradScaler("cpu", 1024.0)
+    recplug.attach_scaler(model, scaler)
+    dense, moved = torch.optim.Adam(net.dense.parameters(), fused=True), []
+    with logged_warnings() as said:
+        for index in range(3):
+            before = recplug.full_state_dict(model)
+            scaler.scale(model(make_batch(TABLES, 4, index), None if index else where)).backward()
+            for optimizer in (model.fused_optimizer, dense):
+                scaler.step(optimizer)
+                optimizer.zero_grad()
+            scaler.update()
+            moved.append(
+                sum(not torch.equal(each, before[key]) for key, each in recplug.full_state_dict(model).items())
+            )
+    return moved, scaler.get_scale(), said
+
+
+@pytest.mark.parametrize("step", ["backward", "manual"])
+@pytest.mark.parametrize("where", ["tables", "dense"])
+def test_an_overflow_skips_exactly_one_step_of_an_unusual_loop(step, where):
+    assert on_ranks(1, _unusual_loop, step, where) == [([0, len(TABLES) + 2, len(TABLES) + 2], 512.0, [])]

@@ -48,8 +48,12 @@ class CollectionOptimizer(CombinedOptimizer):
         elif self._awaits_first_step and self._end_watch is None:
             # The hook sees every optimizer of the process, so it stays only until the first step.
             this = weakref.proxy(self)
-            handle = register_optimizer_step_post_hook(lambda *_: setattr(this, "_others_stepped", True))
+            handle = register_optimizer_step_post_hook(lambda *_: this.on_other_step())
             self._end_watch = weakref.finalize(self, handle.remove)
+
+    def on_other_step(self) -> None:
+        # A scaler calls the `step` of torch's fused optimizers even after an overflow.
+        self._others_stepped |= not (self.scaling and self.scaling.overflowed)
 
     def _stop_watching(self) -> None:
         self._awaits_first_step = False
