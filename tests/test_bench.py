@@ -5,6 +5,7 @@ import sys
 import torch
 
 from recplug.bench.run import run_bench
+from recplug.bench.source import Reference, workload_of
 from recplug.bench.workload import made_up
 from recplug.dlrm.job_file import load_job
 from tests.ranks import on_ranks
@@ -24,7 +25,18 @@ def test_bench_reports_every_contender(tmp_path):
     assert results["embedding", "recplug mx4"]["wire_bytes"] == rows_sent * 17
     assert results["dlrm", "recplug mx4 dedup"]["wire_bytes"] < rows_sent * 17
     assert results["embedding", "stock fp32"]["link_bytes"] > rows_sent * 128
-    assert {section for section, _ in results} == {"codec", "tbe", "twa", "embedding", "weighted", "dlrm"}
+    assert {section for section, _ in results} == {
+        "codec",
+        "tbe",
+        "backward",
+        "its lookup",
+        "twa",
+        "embedding",
+        "multi-hot",
+        "weighted",
+        "dlrm",
+    }
+    assert report["tuned_malloc"]
 
 
 def test_bench_takes_a_job_and_joins_a_process_group():
@@ -45,6 +57,18 @@ def test_bench_takes_a_job_and_joins_a_process_group():
         ("recplug mx4", rows_sent * 17),
         ("recplug job", rows_sent * 17),
     ]
+
+
+def _bag_sizes():
+    workload = workload_of(Reference(rows=50, batch_size=4), 1)
+    one_hot, multi_hot = (each.batches(torch.device("cpu"))[1].sparse for each in (workload, workload.multi_hot()))
+    assert torch.equal(multi_hot.values()[multi_hot.offsets()[:-1]], one_hot.values())
+    return multi_hot.lengths()[::4].tolist()
+
+
+def test_multi_hot_bags_have_mlperfs_sizes_and_keep_their_first_id():
+    (sizes,) = on_ranks(1, _bag_sizes)
+    assert (len(sizes), sum(sizes), sizes[20]) == (26, 214, 100)
 
 
 def test_ids_follow_zipf():

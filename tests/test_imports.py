@@ -13,7 +13,7 @@ import recplug
 
 ROOT = Path(recplug.__file__).parent
 # Each may import those after it. "recplug" is the package's own list of public names.
-PROGRAMS = ["__main__", "cli", "doctor", "bench", "dlrm", "data", "runner"]
+PROGRAMS = ["__main__", "cli", "doctor", "warm", "bench", "dlrm", "data", "runner"]
 LAYERS = [*PROGRAMS, "recplug", "registration", "planning", "embedding", "exchange"]
 # The layers may import these, which import no layer and not each other.
 ALONE = ["checkpoint", "metrics"]

@@ -12,19 +12,25 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from recplug.bench.backward import bench_backward
 from recplug.bench.codec import bench_codec
 from recplug.bench.contenders import built_in_contenders, contender_names
-from recplug.bench.memory import check_memory
+from recplug.bench.memory import check_memory, keep_freed_memory
 from recplug.bench.source import Reference, workload_of
-from recplug.bench.steps import bench_dlrm, bench_embedding, bench_weighted
+from recplug.bench.steps import bench_dlrm, bench_embedding, bench_multi_hot, bench_weighted
 from recplug.bench.tbe import bench_tbe
 from recplug.bench.timing import Result
 from recplug.bench.twa import bench_twa
 from recplug.dlrm.config import Job
 from recplug.runner.environment import rank_device
 
-_ON_ONE_RANK = {"codec": bench_codec, "tbe": bench_tbe, "twa": bench_twa}
-_ON_ALL_RANKS = {"embedding": bench_embedding, "weighted": bench_weighted, "dlrm": bench_dlrm}
+_ON_ONE_RANK = {"codec": bench_codec, "tbe": bench_tbe, "backward": bench_backward, "twa": bench_twa}
+_ON_ALL_RANKS = {
+    "embedding": bench_embedding,
+    "multi-hot": bench_multi_hot,
+    "weighted": bench_weighted,
+    "dlrm": bench_dlrm,
+}
 
 
 @dataclass(frozen=True)
@@ -35,10 +41,15 @@ class BenchReport:
     versions: dict[str, str]
     workload: dict[str, Any]
     results: list[Result]
+    tuned_malloc: bool
     format_version: int = 1
 
 
-def run_bench(sections: Sequence[str], source: Reference | Job, without: Sequence[str], rounds: int) -> BenchReport:
+def run_bench(
+    sections: Sequence[str], source: Reference | Job, without: Sequence[str], rounds: int, tune_malloc: bool = False
+) -> BenchReport:
+    if tune_malloc:
+        keep_freed_memory()
     device = rank_device()
     if isinstance(source, Reference):  # first, since making up its ids takes memory for every row
         rows, drawn_rows = source.tables * source.rows, 0 if source.data else source.rows
@@ -59,7 +70,13 @@ def run_bench(sections: Sequence[str], source: Reference | Job, without: Sequenc
     versions = {name: str(import_module(name).__version__) for name in ("torch", "fbgemm_gpu", "numba")}
     versions |= {name: version(name) for name in ("torchrec", "recplug")}
     return BenchReport(
-        _hardware(device), dist.get_world_size(), torch.get_num_threads(), versions, workload.describe(), results
+        _hardware(device),
+        dist.get_world_size(),
+        torch.get_num_threads(),
+        versions,
+        workload.describe(),
+        results,
+        tune_malloc,
     )
 
 

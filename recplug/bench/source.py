@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from recplug.bench.workload import BATCHES, Workload, made_up
+from recplug.bench.workload import BATCHES, MULTI_HOT, Workload, made_up
 from recplug.data.config import Data
 from recplug.data.dataset import InMemory
 from recplug.data.sources import open_source
@@ -18,6 +18,7 @@ class Reference:
     dim: int = 128
     batch_size: int = 2048
     ids: str = "zipf"
+    bag_size: int | None = None  # in the multi-hot section, in place of MLPerf's sizes
     data: Path | None = None  # a Criteo log, in place of `tables` and `ids`
 
 
@@ -36,7 +37,9 @@ def workload_of(source: Reference | Job, world_size: int) -> Workload:
             tables = {f"t{index}": source.rows for index in range(source.tables)}
             dataset = made_up(tables, BATCHES * world_size * source.batch_size, source.ids)
         model = Model(embedding_dim=source.dim, dense_layers=(256,), over_layers=(256, 64))
-        workload = Workload(dataset, model, source.batch_size)
+        workload = Workload(
+            dataset, model, source.batch_size, bag_sizes=(source.bag_size,) if source.bag_size else MULTI_HOT
+        )
     if workload.model.embedding_dim % 4:
         raise ConfigError(f"stock TorchRec needs a dim that is a multiple of 4, not {workload.model.embedding_dim}")
     return workload

@@ -26,6 +26,12 @@ def bench_embedding(names: Sequence[str], workload: Workload, rounds: int, devic
     return _bench("embedding", _embedding_step, names, workload, rounds, device)
 
 
+def bench_multi_hot(names: Sequence[str], workload: Workload, rounds: int, device: torch.device) -> list[Result]:
+    return (
+        _bench("multi-hot", _embedding_step, names, workload.multi_hot(), rounds, device) if workload.bag_sizes else []
+    )
+
+
 def bench_weighted(names: Sequence[str], workload: Workload, rounds: int, device: torch.device) -> list[Result]:
     lossless = [name for name in names if name in ("stock fp32", "recplug fp32")]
     return _bench("weighted", _embedding_step, lossless, workload.with_weighted_bags(8), rounds, device)

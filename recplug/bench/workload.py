@@ -1,6 +1,8 @@
 """The tables and batches that every contender gets."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import cycle
 from typing import Any
 
 import numpy as np
@@ -18,6 +20,8 @@ from recplug.dlrm.tables import collection
 
 _DENSE_FEATURES = 13
 BATCHES = 4
+# The sizes of the bags in MLPerf's DLRM-DCNv2.
+MULTI_HOT = (3, 2, 1, 2, 6, 1, 1, 1, 1, 7, 3, 8, 1, 6, 9, 5, 1, 1, 1, 12, 100, 27, 10, 3, 1, 1)
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,7 @@ class Workload:
     batch_size: int  # on a rank
     sharding: ShardingConfig | None = None  # a job's own, which then is a contender too
     weighted: bool = False
+    bag_sizes: Sequence[int] = ()  # for the multi-hot section; a job has bags of its own
 
     def describe(self) -> dict[str, Any]:
         tables = self.dataset.table_rows
@@ -54,6 +59,16 @@ class Workload:
                 weights = torch.rand(len(ids.values()), generator=generator)
                 batch.sparse = KeyedJaggedTensor(ids.keys(), ids.values(), weights, ids.lengths())
         return [batch.to(device) for batch in found]
+
+    def multi_hot(self) -> "Workload":
+        """Each bag keeps its one id, and gets the others from Zipf. The tables take the sizes in turn."""
+        count, generator = BATCHES * dist.get_world_size() * self.batch_size, np.random.default_rng(1)
+        samples, sparse = self.dataset.samples.take(np.arange(count) % len(self.dataset.samples)), {}
+        for (name, rows), size in zip(self.dataset.table_rows.items(), cycle(self.bag_sizes)):
+            others = draw_zipf(generator, generator.permutation(rows), count * (size - 1)).reshape(count, size - 1)
+            ids = np.column_stack([samples.sparse[name].ids, others]).ravel()
+            sparse[name] = SparseColumn(ids, np.full(count, size, np.int32))
+        return replace(self, dataset=replace(self.dataset, samples=replace(samples, sparse=sparse)))
 
     def with_weighted_bags(self, length: int) -> "Workload":
         samples = BATCHES * dist.get_world_size() * self.batch_size

@@ -9,6 +9,7 @@ from recplug.cli.compare import compare
 from recplug.cli.doctor import doctor
 from recplug.cli.plan import plan
 from recplug.cli.train import train
+from recplug.cli.warm import warm
 from recplug.doctor.guard import InstallError, guarded
 from recplug.runner.errors import EXPLAINED_ERRORS
 
@@ -17,6 +18,7 @@ app.command()(guarded(train))
 app.command()(guarded(plan))
 app.command()(guarded(compare))
 app.command()(guarded(bench))
+app.command()(guarded(warm))
 app.command()(doctor)
 
 

@@ -21,8 +21,10 @@ if TYPE_CHECKING:
 class BenchSection(StrEnum):
     codec = "codec"
     tbe = "tbe"
+    backward = "backward"
     twa = "twa"
     embedding = "embedding"
+    multi_hot = "multi-hot"
     weighted = "weighted"
     dlrm = "dlrm"
 
@@ -53,11 +55,14 @@ def bench(
     dim: Annotated[int | None, typer.Option(min=1, help="Columns in a table, in place of 128.")] = None,
     batch_size: Annotated[int | None, typer.Option(min=1, help="Samples on a rank, in place of 2,048.")] = None,
     ids: Annotated[Ids | None, typer.Option(help="How ids are drawn, in place of zipf.")] = None,
+    bag_size: Annotated[int | None, typer.Option(min=1, help="Ids in a multi-hot bag, in place of MLPerf's.")] = None,
+    tune_malloc: Annotated[bool, typer.Option(help="Has malloc keep freed memory, for all contenders.")] = True,
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="Also writes the results as JSON.")] = None,
     overrides: Overrides = None,
 ) -> None:
     """Time recplug beside stock TorchRec on this hardware. Without a job, it runs the reference workload."""
     shape = {"tables": tables, "rows": rows, "dim": dim, "batch_size": batch_size, "ids": ids and ids.value}
+    shape["bag_size"] = bag_size
     given = {name: value for name, value in shape.items() if value is not None}
     if job_file and given:
         raise ConfigError(
@@ -67,6 +72,8 @@ def bench(
         raise ConfigError("--set changes a job, and none is given")
     if data and (tables or ids):
         raise ConfigError("--data gives the tables and their ids; leave out --tables and --ids")
+    if job_file and BenchSection.multi_hot in (only or ()):
+        raise ConfigError("a job has bags of its own, which the section `embedding` times; leave out --only multi-hot")
     check_out_file(out)
 
     from recplug.bench.run import run_bench
@@ -76,14 +83,15 @@ def bench(
 
     source = load_job(job_file, overrides or (), data) if job_file else Reference(data=data, **given)  # type: ignore[arg-type]
     sections = [section.value for section in BenchSection if not only or section in only]
-    if report := run_on_ranks(run_bench, (sections, source, without or (), rounds), nproc):
+    if report := run_on_ranks(run_bench, (sections, source, without or (), rounds, tune_malloc), nproc):
         _print(report)
         if out:
             out.write_text(json.dumps(asdict(report), indent=2) + "\n")
 
 
 def _print(report: "BenchReport") -> None:
-    console.print(f"{report.hardware}; {report.ranks} ranks of {report.threads_per_rank} thread(s)")
+    malloc = "tuned" if report.tuned_malloc else "as it was"
+    console.print(f"{report.hardware}; {report.ranks} ranks of {report.threads_per_rank} thread(s); malloc {malloc}")
     console.print(", ".join(f"{name} {version}" for name, version in report.versions.items()))
     console.print(", ".join(f"{name}: {value}" for name, value in report.workload.items()))
     table = new_table("Section", "Contender", ">Median ms", ">p10-p90 ms", ">Wire MB", ">Link MB", ">Peak MB", "Speed")

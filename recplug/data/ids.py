@@ -3,7 +3,6 @@
 import decimal
 from collections.abc import Callable
 
-import numba
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -11,6 +10,7 @@ import pyarrow.compute as pc
 from recplug.data.files.cells import all_bytes, to_mask
 from recplug.data.files.table import RowBlock, shown
 from recplug.errors import InputError
+from recplug.utils.native import native
 
 _ROUNDED = "has lost digits as a floating-point number; save the column as text or integers"
 _MAY_BE_ROUNDED = f"{_ROUNDED}, or set data.verbatim"
@@ -96,7 +96,7 @@ def hash_ids(ids: pa.Array, rows: int) -> np.ndarray:
     return _fnv1a(filled, offsets[: len(offsets) // 4 * 4].view(np.uint32), data, ids.offset, len(ids), np.uint64(rows))
 
 
-@numba.njit(nogil=True, cache=True)
+@native(allocates=True)
 def _fnv1a(
     filled: np.ndarray, offsets: np.ndarray, data: np.ndarray, first: int, count: int, rows: np.uint64
 ) -> np.ndarray:

@@ -6,19 +6,19 @@ take each product once.
 
 from typing import Any
 
-import numba
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from recplug.exchange.buffers import BufferPool
+from recplug.utils.buffers import BufferPool
+from recplug.utils.native import native
 
 _AT_ONCE = 4  # vectors that share the loads of another one
 _results = BufferPool(capacity=2)
 # Sums may be reordered, so that they vectorise. NaN and Inf keep their meaning.
-_compiled = numba.njit(nogil=True, cache=True, fastmath={"reassoc", "contract"})
+_compiled = native(allocates=True, fastmath={"reassoc", "contract"})
 
 
 def interact(dense: Tensor, pooled: Tensor) -> Tensor:

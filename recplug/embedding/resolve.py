@@ -68,11 +68,12 @@ class Resolved:
         """The fused parameters from which TorchRec builds the table's TBE on a rank."""
         # FBGEMM's CPU backward takes a table without rows for a part of the next one.
         table = self.tables[name]
+        widths = tuple({shard.width for shard in table.shards_on(rank)})  # which may differ from rank to rank
         return {
             "bounds_check_mode": BoundsCheckMode.NONE,  # the sender has checked the ids
-            **({} if table.optimizer_problem else table.fused_params),  # which only a frozen table may have
+            **({} if table.optimizer_problem else table.tbe_params),  # which only a frozen table may have
             **({"optimizer": EmbOptimType.EXACT_SGD} if table.frozen else {}),  # which has no state
-            compat.TBE_GROUP_KEY: (table.tbe_key, table.rows_on(rank) > 0),
+            compat.TBE_GROUP_KEY: (table.tbe_key, table.rows_on(rank) > 0, table.by_row and widths),
             "embedding_table_index_type": self.index_types[name].dtype,
             "embedding_table_offset_type": self.index_types[name].dtype,
         }

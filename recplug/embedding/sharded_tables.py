@@ -12,6 +12,7 @@ from torchrec.distributed.types import ParameterSharding, ShardingEnv
 
 from recplug.embedding.layout import Layout
 from recplug.embedding.lookup import padding, storage
+from recplug.embedding.lookup.cpu.stacked_tbe import StackedTbe
 from recplug.embedding.lookup.data_parallel import ReplicatedLookup
 from recplug.embedding.lookup.fused_optimizer import CollectionOptimizer
 from recplug.embedding.lookup.tbe import Tbe
@@ -46,7 +47,10 @@ class ShardedTables(ShardedEmbeddingModule):
             if not hasattr(self, prefix):  # TorchRec leaves this out under the fake backend
                 self._initialize_torch_state()
             incoming = self.layout.incoming(group.rank())
-            self.tbes = [Tbe(kernel, self.layout, incoming, group.rank()) for kernel in compat.kernels(self)]
+            self.tbes: list[Tbe] = []
+            for kernel in compat.kernels(self):
+                kind = StackedTbe if tables[kernel.config.embedding_tables[0].name].own_kernel else Tbe
+                self.tbes.append(kind(kernel, self.layout, incoming, group.rank()))
             self.padding = padding.Padding()
             self.optimizers = storage.take_over_parameters(self, prefix, self.padding, self._set_trained, group)
 
@@ -147,7 +151,8 @@ class ShardedTables(ShardedEmbeddingModule):
             lines.append(
                 f"{table.name}: {table.sharding}, {table.forward.name} forward, {table.backward.name} backward, "
                 f"{'dedup, ' if table.dedup else ''}"
-                f"{index_type.name} ({index_type.reason}), {table.kernel.name} kernel ({table.kernel.reason})"
+                f"{index_type.name} ({index_type.reason}), {table.kernel.name} kernel ({table.kernel.reason}), "
+                f"{'recplug' if table.own_kernel else 'FBGEMM'}'s backward"
             )
         return "\n".join(lines)
 

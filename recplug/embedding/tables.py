@@ -14,7 +14,14 @@ from torchrec.distributed.types import ParameterSharding
 from recplug.config import Comm, ShardingConfig
 from recplug.embedding.lookup.optimizers import choice_warning, padding_correction, table_params
 from recplug.embedding.lookup.subwarp import Kernel, choose_kernel
-from recplug.embedding.lookup.tbe_arguments import Site, ignored_arguments, optimizer_problem
+from recplug.embedding.lookup.tbe_arguments import (
+    ADAMS,
+    SGD,
+    Site,
+    has_own_kernel,
+    ignored_arguments,
+    optimizer_problem,
+)
 from recplug.errors import ConfigError
 from recplug.formats.reference import FLOAT_DTYPES
 from recplug.formats.spec import WireFormat
@@ -68,6 +75,7 @@ class TableSpec:
     warnings: tuple[str, ...]  # each continues "Table 'name' "
     dedup: bool
     kernel: Kernel
+    own_kernel: bool  # recplug's lookup and backward run on its TBE's memory, in place of FBGEMM's
     frozen: bool  # when it was sharded
     gradient_scale: float  # see optimizers.padding_correction
     by_row: bool  # its TBE's gradient may be handled row by row, for which all its tables have one width
@@ -82,6 +90,12 @@ class TableSpec:
 
     def rows_on(self, rank: int) -> int:
         return sum(shard.rows for shard in self.shards_on(rank))
+
+    @property
+    def tbe_params(self) -> dict[str, Any]:
+        """FBGEMM builds no TBE with Adam on CPU."""
+        is_own = self.own_kernel and self.fused_params.get("optimizer") in ADAMS
+        return {**self.fused_params, **({"optimizer": SGD} if is_own else {})}
 
     @property
     def formats(self) -> tuple[WireFormat, WireFormat, WireFormat]:
@@ -163,8 +177,9 @@ def describe_table(info: EmbeddingShardingInfo, config: ShardingConfig, device_t
         pooling_factor=config.table(table.name).pooling_factor,
     )
     frozen, data_type, given = not info.param.requires_grad, _data_type(info), info.fused_params or {}
-    site = Site(device_type, _WEIGHT_DTYPES[data_type], width, placement.compute_kernel)
     fused_params = table_params(table.name, info.param, given, config, device_type)
+    own_kernel = config.backward_kernel == "auto" and device_type == "cpu" and has_own_kernel(fused_params)
+    site = Site(device_type, _WEIGHT_DTYPES[data_type], width, placement.compute_kernel, own_kernel)
     manual, max_gradient = config.is_manual(table.name), config.max_gradient_of(table.name)
     external = config.table(table.name).optimizer.name == "external"
     ignored = ignored_arguments(fused_params, site)
@@ -183,11 +198,11 @@ def describe_table(info: EmbeddingShardingInfo, config: ShardingConfig, device_t
     if output_dtype not in FLOAT_DTYPES.values():
         raise ConfigError(f"table {table.name!r} has an output_dtype of {output_dtype}; use FP32, FP16 or BF16")
     max_output_gradient = fused_params.pop("max_gradient", 1.0) if fused_params.pop("gradient_clipping", 0) else None
-    gradient_scale, fused_params = padding_correction(fused_params, width, tbe_width(width))
+    gradient_scale, fused_params = padding_correction(fused_params, width, width if own_kernel else tbe_width(width))
     # Tables share a TBE whatever their widths, unless its rows are handled one by one.
     replicated = placement.sharding_type == "data_parallel"
-    by_row = bool(width % 4 or not pooled or table.is_weighted or replicated or manual or max_gradient)
-    stepping = frozen, manual, external, max_gradient, max_output_gradient
+    by_row = bool(width % 4 or not pooled or table.is_weighted or replicated or manual or max_gradient or own_kernel)
+    stepping = own_kernel, frozen, manual, external, max_gradient, max_output_gradient
     shared = placement.sharding_type, data_type, tbe_pooling, *stepping, sorted(fused_params.items())
     return TableSpec(
         name=table.name,
@@ -215,6 +230,7 @@ def describe_table(info: EmbeddingShardingInfo, config: ShardingConfig, device_t
         fused_params=fused_params,
         dedup=config.dedup_of(table.name),
         kernel=kernel,
+        own_kernel=own_kernel,
         frozen=frozen,
         gradient_scale=gradient_scale,
         tbe_key=re.sub(" at 0x[0-9a-f]+", "", repr((*shared, by_row and width))),  # ranks compare it

@@ -9,11 +9,11 @@ import torch
 import torch.distributed as dist
 from torch.autograd.function import once_differentiable
 
-from recplug.exchange.buffers import BufferPool
 from recplug.exchange.meter import ErrorMeter
 from recplug.exchange.route import BACKWARD, EVAL, FORWARD, BlockRows, Route, Transfer
 from recplug.formats.kernels import pack, unpack
 from recplug.utils import compat
+from recplug.utils.buffers import BufferPool
 from recplug.utils.profiling import phase
 
 Layouts = Sequence[tuple[Sequence[int], torch.dtype]]  # the shape and dtype of each matrix

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from recplug.formats import blocks as b
-from recplug.formats.native import native
 from recplug.formats.spec import WireFormat
 from recplug.utils.arrays import Ints, ints
+from recplug.utils.native import native
 
 _SECTION_ALIGNMENT = 64
 # The passes over a route, each with formats of its own. EVAL is the forward pass under model.eval().
@@ -74,30 +74,31 @@ class Endpoint:
             table[:, b.MAP] = rows.maps[self._entries]
             table[:, b.DIVISOR] = rows.divisors[self._entries]
         counts, first = rows.counts[self._entries], rows.first[self._entries]
-        splits, end = _place(table, counts, first, self._peers, self._rank, self._world_size, alignment, start)
+        splits = np.zeros(self._world_size, np.int64)
+        end = _place(table, counts, first, self._peers, self._rank, splits, alignment, start)
         return table, splits.tolist(), end
 
 
 # Compiled, because this runs four times a step, and NumPy's overhead would show at small batches.
 @native
 def _place(
-    table: b.Blocks, counts: Ints, first: Ints, peers: Ints, rank: int, world_size: int, alignment: int, start: int
-) -> tuple[Ints, int]:
+    table: b.Blocks, counts: Ints, first: Ints, peers: Ints, rank: int, splits: Ints, alignment: int, start: int
+) -> int:
     end = 0
     for block in range(len(table)):
         table[block, b.ROW], table[block, b.ROWS] = first[block], counts[block]
         if peers[block] == rank:
             table[block, b.OFFSET] = end
             end += (counts[block] * table[block, b.ROW_BYTES] + _SECTION_ALIGNMENT - 1) & -_SECTION_ALIGNMENT
-    end = max(end, (start + _SECTION_ALIGNMENT - 1) & -_SECTION_ALIGNMENT)
-    splits = np.zeros(world_size, np.int64)
+    if end < start:
+        end = (start + _SECTION_ALIGNMENT - 1) & -_SECTION_ALIGNMENT
     for block in range(len(table)):
         if peers[block] != rank:
             size = (counts[block] * table[block, b.ROW_BYTES] + alignment - 1) & -alignment
             table[block, b.OFFSET] = end
             splits[peers[block]] += size
             end += size
-    return splits, end
+    return end
 
 
 def _table(blocks: Sequence[Block], direction: int) -> b.Blocks:

@@ -36,6 +36,7 @@ ADDRESS, STRIDE_BYTES, ELEMENT, ELEMENT_BYTES, HEIGHT, LENGTH, MATRIX_FIELDS = r
 _ELEMENTS = {dtype: WireFormat(name).kind for name, dtype in FLOAT_DTYPES.items()}
 # For each kind: the bits of a value, and the scale bytes of a group.
 _SIZES = np.array([(each.row_bytes(8) - each.grouped, each.grouped) for each in map(WireFormat, FORMAT_NAMES)])
+_SMALLEST_GROUP, _LARGEST_GROUP = min(GROUP_SIZES), max(GROUP_SIZES)  # and the powers of two between them
 _NO_MAP = RowMap.empty(torch.device("cpu"))
 _NO_MAP_ARRAYS = tuple(tensor.numpy() for tensor in _NO_MAP)
 
@@ -117,7 +118,7 @@ def _native_if_possible(function: Callable[..., Any]) -> Any:
     """The CUDA kernels need no Numba. Without it, the check runs as it is written, only slower."""
     if find_spec("numba") is None:
         return function
-    from recplug.formats.native import native
+    from recplug.utils.native import native
 
     return native(function)
 
@@ -135,31 +136,36 @@ def _first_problem(
 ) -> tuple[int, int]:
     """The first bad block, and its place in `_PROBLEMS`. Comparisons subtract and divide, so that none overflows."""
     for index in range(len(blocks)):
-        block = blocks[index]
-        rows, width, kind, group = block[ROWS], block[WIDTH], block[KIND], block[GROUP]
+        rows, width, kind, group = blocks[index, ROWS], blocks[index, WIDTH], blocks[index, KIND], blocks[index, GROUP]
         if rows == 0 or width == 0:
             continue
-        if not 0 <= block[MATRIX] < len(matrices):
+        if not 0 <= blocks[index, MATRIX] < len(matrices):
             return index, 1
-        if not 0 <= kind < len(_SIZES) or group not in GROUP_SIZES:
+        if not 0 <= kind < len(_SIZES) or not _SMALLEST_GROUP <= group <= _LARGEST_GROUP or group & (group - 1):
             return index, 2
 
-        matrix, mapped, divided = matrices[block[MATRIX]], block[MAP], block[DIVISOR]
-        height = matrix[HEIGHT] - block[ROW]
-        if min(rows, width, block[ROW], block[COLUMN]) < 0 or width > matrix[LENGTH] - block[COLUMN]:
+        matrix, mapped, divided = blocks[index, MATRIX], blocks[index, MAP], blocks[index, DIVISOR]
+        height = matrices[matrix, HEIGHT] - blocks[index, ROW]
+        if (rows | width | blocks[index, ROW] | blocks[index, COLUMN]) < 0 or width > matrices[matrix, LENGTH] - blocks[
+            index, COLUMN
+        ]:
             return index, 3
         if height < (rows if mapped == NONE else 0):
             return index, 3
 
-        bits, scales, row_bytes = _SIZES[kind, 0], _SIZES[kind, 1] * ((width + group - 1) // group), block[ROW_BYTES]
-        padded_width = max(width, scales * group)
+        bits, scales, row_bytes = (
+            _SIZES[kind, 0],
+            _SIZES[kind, 1] * ((width + group - 1) // group),
+            blocks[index, ROW_BYTES],
+        )
+        padded_width = scales * group if scales else width
         if row_bytes != (width * bits + 7) // 8 + scales and row_bytes != padded_width * bits // 8 + scales:
             return index, 4
-        if block[OFFSET] < 0 or rows > (wire_bytes - block[OFFSET]) // row_bytes:
+        if blocks[index, OFFSET] < 0 or rows > (wire_bytes - blocks[index, OFFSET]) // row_bytes:
             return index, 5
-        if block[OFFSET] % max(bits // 8, 1):
+        if blocks[index, OFFSET] % ((bits + 7) // 8):
             return index, 6
-        if unpacking and block[ADD] and matrix[ELEMENT_BYTES] != 4:
+        if unpacking and blocks[index, ADD] and matrices[matrix, ELEMENT_BYTES] != 4:
             return index, 7
 
         if divided != NONE and not 0 <= divided <= divisor_count - rows:
@@ -167,15 +173,14 @@ def _first_problem(
         if mapped != NONE and not 0 <= mapped < start_count - rows:
             return index, 9
         if mapped != NONE and len(starts):
-            # Slices, flags and no early exit let these two loops vectorise.
-            own_starts, bad = starts[mapped : mapped + rows + 1], False
-            for row in range(rows):
-                bad |= own_starts[row] > own_starts[row + 1]
-            if bad or own_starts[0] < 0 or own_starts[rows] > len(members):
+            # Unsigned indices, flags and no early exit let these two loops vectorise.
+            signs = -1 if starts[mapped] < 0 or starts[mapped + rows] > len(members) else 0
+            for row in range(mapped, mapped + rows):
+                signs |= -1 if starts[np.uint64(row)] > starts[np.uint64(row + 1)] else 0
+            if signs < 0:
                 return index, 10
-            own_members = members[own_starts[0] : own_starts[rows]]
-            for entry in range(len(own_members)):
-                bad |= (own_members[entry] < 0) | (own_members[entry] >= height)
-            if bad:
+            for entry in range(starts[mapped], starts[mapped + rows]):
+                signs |= -1 if members[np.uint64(entry)] >= height else members[np.uint64(entry)]
+            if signs < 0:
                 return index, 11
     return 0, 0

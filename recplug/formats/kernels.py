@@ -18,9 +18,9 @@ def pack(matrices: Sequence[Tensor], blocks: Blocks, wire: Tensor, row_map: RowM
     """Encodes each block of `matrices` into its bytes of `wire`, and leaves the other bytes as they are."""
     work = check(matrices, blocks, wire, row_map, unpacking=False)
     if wire.is_cpu:
-        from recplug.formats.cpu import loops, threads
+        from recplug.formats.cpu import launch
 
-        threads.run_shares(loops.pack, work, owners=(wire, *matrices))
+        launch.run(work, True, 1.0, owners=(wire, *matrices))
     elif wire.is_cuda:
         _triton_kernels().pack(work, wire, row_map)
     else:
@@ -37,9 +37,9 @@ def unpack(
     """
     work = check(matrices, blocks, wire, row_map, unpacking=True)
     if wire.is_cpu:
-        from recplug.formats.cpu import loops, threads
+        from recplug.formats.cpu import launch
 
-        threads.run_shares(loops.unpack, work, float(divisor), owners=(wire, *matrices))
+        launch.run(work, False, float(divisor), owners=(wire, *matrices))
     elif wire.is_cuda:
         _triton_kernels().unpack(work, wire, row_map, float(divisor))
     else:

@@ -49,6 +49,8 @@ class Enumerator(EmbeddingEnumerator):
             problem = f"cannot have an `optimizer` of its own: recplug does not shard a {kind}"
         elif not module.ours and (self._config.is_manual(name) or self._config.max_gradient_of(name)):
             problem = f"cannot have `step: manual` or a `max_gradient`: recplug does not shard a {kind}"
+        elif not module.ours and self._costs.topology.compute_device == "cpu" and _needs_own_kernel(self._config):
+            problem = f"cannot have Adam or a weight_decay on CPU: recplug does not shard a {kind}"
         elif not module.ours and module.is_frozen(name):
             problem = f"is frozen, but TorchRec's sharder would train it: recplug does not shard a {kind}"
         elif not module.ours and module.weights[name].size(1) % 4:
@@ -141,6 +143,10 @@ class Enumerator(EmbeddingEnumerator):
             f"that the config allows, and a rank has {gigabytes(limit)} for tables; split it further, add ranks, or "
             "raise cluster.memory_per_rank_gb"
         )
+
+
+def _needs_own_kernel(config: ShardingConfig) -> bool:
+    return config.optimizer is not None and ("adam" in config.optimizer.name or bool(config.optimizer.weight_decay))
 
 
 def _simplest(option: ShardingOption) -> tuple[int, str]:

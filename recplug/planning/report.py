@@ -54,6 +54,8 @@ class PlanReport:
     def as_config(self) -> dict[str, Any]:
         """The config, with an entry that places each table."""
         block = self.config.model_dump(mode="json", exclude_defaults=True)
+        if (optimizer := self.config.optimizer) is not None:  # in which a default that is given has a meaning
+            block["optimizer"] = optimizer.model_dump(mode="json", exclude_unset=True)
         block["cluster"] = block.get("cluster", {}) | {"hosts": self.hosts}
         block["tables"] = {}
         for each in self.tables:

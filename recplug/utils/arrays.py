@@ -7,6 +7,8 @@ import torch
 from numpy.typing import NDArray
 
 Ints = NDArray[np.int64]
+# Odd, and near 2**64 over the golden ratio: the high bits of a product with it depend on all bits of the other factor.
+HASH_FACTOR = -0x61C8864680B583EB
 INT32_MAX = 2**31 - 1
 
 

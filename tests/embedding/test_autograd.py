@@ -129,7 +129,6 @@ def _hooks_and_leftovers():
         lambda bags: seen.append(weakref.ref(bags.offsets.untyped_storage())) or forward(bags),
     )
     loss = model(make_batch(TABLES, 4, 0)).values().sum()
-    model(make_batch(TABLES, 4, 1))  # FBGEMM keeps its last input
     assert seen[0]() is not None
     loss.backward()
     assert seen[0]() is None, "a loss that is kept holds on to the batch"

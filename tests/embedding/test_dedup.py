@@ -37,10 +37,11 @@ def test_distinct_bags(find, colliding, runs, weighted):
     with mock.patch.object(dedup, "_MIX", 0 if colliding else dedup._MIX):  # with 0, all bags have one hash
         found = find(bags, ints(wanted for _, wanted in runs))
 
-    kept = iter(entries[place] if weighted else entries[place][0] for place in found.id_places)
+    places, found = found
+    kept = zip(found.ids.tolist(), found.weights.tolist(), strict=True) if weighted else iter(found.ids.tolist())
     run_of_bag = np.repeat(np.arange(len(runs)), found.bag_counts)
     new = [(run, tuple(next(kept) for _ in range(n))) for run, n in zip(run_of_bag, found.lengths, strict=True)]
-    assert [new[place] for place in found.place] == old
+    assert [new[place] for place in places] == old
     assert found.id_counts.tolist() == [sum(len(bag) for run, bag in new if run == each) for each in range(len(runs))]
     if not colliding or find is dedup.distinct_on_cpu:
         fewest = [

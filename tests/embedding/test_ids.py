@@ -6,16 +6,18 @@ import torch.distributed as dist
 from torchrec import KeyedJaggedTensor
 
 import recplug
-from tests.embedding.cases import TABLES, mixed
+from tests.embedding.cases import KERNELS, TABLES, mixed
 from tests.embedding.twins import T, collection, make_batch
 from tests.ranks import on_ranks
 
 
-def _types_in_tbes(indices):
-    model = recplug.shard(collection(TABLES), mixed(2, indices=indices).config)
+def _types_in_tbes(indices, kernel):
+    model = recplug.shard(collection(TABLES), mixed(2, indices=indices, backward_kernel=kernel).config)
     seen = set()
     for tbe in model.module.tbes:
-        tbe.module.register_forward_pre_hook(lambda _, args: seen.update((args[0].dtype, args[1].dtype)))
+        tbe.forward = lambda bags, look_up=tbe.forward: (
+            seen.update((bags.ids.dtype, bags.offsets.dtype)) or look_up(bags)
+        )
     batch = make_batch(TABLES, 4, seed=0)
     assert batch.values().dtype == torch.int64
     model(batch).wait()
@@ -24,8 +26,9 @@ def _types_in_tbes(indices):
 
 
 @pytest.mark.parametrize(("indices", "dtype"), [("auto", torch.int32), ("int32", torch.int32), ("int64", torch.int64)])
-def test_ids_travel_and_reach_the_tbe_in_the_index_type(indices, dtype):
-    assert on_ranks(2, _types_in_tbes, indices) == [({dtype}, dtype == torch.int32)] * 2
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_ids_travel_and_reach_the_tbe_in_the_index_type(indices, dtype, kernel):
+    assert on_ranks(2, _types_in_tbes, indices, kernel) == [({dtype}, dtype == torch.int32)] * 2
 
 
 def _bad_id(bad):

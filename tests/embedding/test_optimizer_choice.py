@@ -104,7 +104,7 @@ def test_no_optimizer_changes_without_a_word(config, in_backward, fused_params, 
     ],
 )
 def test_an_optimizer_that_would_not_be_followed_is_refused(kind, arguments, message):
-    for refusal, _ in on_ranks(2, _chosen, {}, (kind, {"lr": 0.5, **arguments})):
+    for refusal, _ in on_ranks(2, _chosen, {"backward_kernel": "fbgemm"}, (kind, {"lr": 0.5, **arguments})):
         assert refusal.startswith("table 'a'") and message in refusal
 
 

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torchrec.distributed import comm_ops
 
 import recplug
-from tests.embedding.cases import TABLES, mixed
+from tests.embedding.cases import KERNELS, TABLES, mixed
 from tests.embedding.twins import Case, T, collection, make_batch, train_beside_twin
 from tests.ranks import on_ranks
 
@@ -16,15 +16,19 @@ from tests.ranks import on_ranks
 @pytest.mark.parametrize("world_size", [1, 2, 3])
 @pytest.mark.parametrize("weighted", [False, True])
 @pytest.mark.parametrize("optimizer", ["sgd", "adagrad", "rowwise_adagrad"])
-def test_mixed_shardings(world_size, weighted, optimizer):
-    case = mixed(world_size, optimizer={"name": optimizer, "lr": 0.1})
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_mixed_shardings(world_size, weighted, optimizer, kernel):
+    case = mixed(world_size, backward_kernel=kernel, optimizer={"name": optimizer, "lr": 0.1})
     on_ranks(world_size, train_beside_twin, replace(case, weighted=weighted))
 
 
 @pytest.mark.parametrize("batch_sizes", [(0, 4, 1), (6, 0, 0), (0, 0, 0)])
 @pytest.mark.parametrize("weighted", [False, True])
-def test_batches_of_zero(batch_sizes, weighted):
-    on_ranks(3, train_beside_twin, replace(mixed(3), batch_sizes=batch_sizes, weighted=weighted))
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_batches_of_zero(batch_sizes, weighted, kernel):
+    on_ranks(
+        3, train_beside_twin, replace(mixed(3, backward_kernel=kernel), batch_sizes=batch_sizes, weighted=weighted)
+    )
 
 
 @pytest.mark.parametrize("indices", ["int32", "int64"])

@@ -289,7 +289,9 @@ def test_padding_is_invisible(sharding):
 
 def _skewed_replicated_sequences():
     tables = [T(f"t{index}") for index in range(40)]
-    model = recplug.shard(sequences(tables), {"tables": {"*": {"sharding": "data_parallel"}}})
+    model = recplug.shard(
+        sequences(tables), {"tables": {"*": {"sharding": "data_parallel"}}, "backward_kernel": "fbgemm"}
+    )
     sizes = []
     for tbe in model.module.tbes:
         tbe.module.register_forward_hook(lambda _, args, output: sizes.append(output.shape))

@@ -32,7 +32,7 @@ def test_through_frozen_tables():
 
 
 def _features_with_gradient():
-    case = replace(mixed(2), weighted=True)
+    case = replace(mixed(2, backward_kernel="fbgemm"), weighted=True)
     model = recplug.shard(collection(TABLES, weighted=True), case.config)
     asked = []
     for tbe in model.module.tbes:

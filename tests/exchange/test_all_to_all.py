@@ -5,10 +5,10 @@ import torch
 import torch.distributed as dist
 
 from recplug.exchange.all_to_all import Exchange
-from recplug.exchange.buffers import BufferPool
 from recplug.exchange.route import Block, BlockRows, Endpoint, Route
 from recplug.formats.spec import WireFormat
 from recplug.utils.arrays import ints
+from recplug.utils.buffers import BufferPool
 from tests.ranks import on_ranks
 
 CPU = torch.device("cpu")

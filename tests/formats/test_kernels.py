@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from recplug.formats import blocks as fields
 from recplug.formats import kernels, reference
 from recplug.formats.blocks import NONE, RowMap
-from recplug.formats.cpu import threads
 from recplug.formats.spec import FORMAT_NAMES, WireFormat
+from recplug.utils import threads
 from tests.formats.cases import assert_same_floats, awkward_values, block
 
 FP32, MX4 = WireFormat("fp32"), WireFormat("mx4")

@@ -55,7 +55,7 @@ def _refusal(config, rows=23):
         ({"tables": {"user": {"compute_kernel": "fused_uvm"}}}, "needs a GPU"),
         ({"cluster": {"hosts": 3}}, "does not divide the world size"),
         ({"cluster": {"memory_per_rank_gb": 1e-7}}, "table 'user' needs"),
-        ({"optimizer": {"name": "adam"}}, "only on a GPU"),
+        ({"optimizer": {"name": "lamb"}}, "only on a GPU"),
         ({"optimizer": {"name": "adagard"}}, "did you mean 'adagrad'?"),
         ({"optimizer": {"name": "sgd", "eps": 0.1}}, "sgd has no eps"),
     ],

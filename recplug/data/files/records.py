@@ -10,6 +10,8 @@ from typing import NamedTuple
 import numba
 import numpy as np
 
+from recplug.utils.native import native
+
 MAX_LINE_BYTES = 8 << 20
 MAX_COLUMNS = 20_000
 
@@ -21,7 +23,7 @@ NEVER_QUOTES, MAY_QUOTE, QUOTES = range(3)
 _TAB, _LF, _CR, _END_OF_DOS_FILE, _SPACE, _QUOTE = b'\t\n\r\x1a "'
 _NOT_QUOTED, _NOT_CLOSED, _UNKNOWN = -1, -2, -3
 
-_kernel = numba.njit(nogil=True, cache=True)
+_kernel = native(allocates=True)
 _helper = numba.njit(inline="always")
 
 

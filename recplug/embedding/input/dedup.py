@@ -2,27 +2,23 @@
 
 from typing import NamedTuple
 
-import numba
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from recplug.embedding.input.bags import Bags, LocalBatch
 from recplug.utils import segments
-from recplug.utils.arrays import Ints, bounds_of
+from recplug.utils.arrays import HASH_FACTOR, Ints, bounds_of
+from recplug.utils.native import native
 
-# Odd, and near 2**64 over the golden ratio: the high bits of a product with it depend on all bits of the other factor.
-_MIX = -0x61C8864680B583EB
+_MIX = HASH_FACTOR
 
 
 class Distinct(NamedTuple):
     """The first copy of each distinct bag, in the batch's order."""
 
     place: torch.Tensor  # [bags] int64: each bag's index among the distinct ones
-    lengths: torch.Tensor  # [distinct bags] int32
-    id_places: torch.Tensor  # [their ids] int64: where each stands among the batch's ids
-    bag_counts: Ints
-    id_counts: Ints
+    bags: Bags
 
 
 def deduplicate(batch: LocalBatch, wanted: Ints) -> LocalBatch:
@@ -31,74 +27,89 @@ def deduplicate(batch: LocalBatch, wanted: Ints) -> LocalBatch:
     if bags.weights is not None and bags.weights.requires_grad:  # equal weights may still need different gradients
         return batch
     found = (distinct_on_cpu if bags.ids.is_cpu else distinct_on_any_device)(bags, wanted)
-    shrunk = found.bag_counts < bags.bag_counts
+    shrunk = found.bags.bag_counts < bags.bag_counts
     if not shrunk.any():
         return batch
-    weights = None if bags.weights is None else bags.weights.index_select(0, found.id_places)
-    ids = bags.ids.index_select(0, found.id_places)
-    return batch.with_bags(Bags(found.lengths, ids, weights, found.bag_counts, found.id_counts), found.place, shrunk)
+    return batch.with_bags(found.bags, found.place, shrunk)
 
 
 def distinct_on_cpu(bags: Bags, wanted: Ints) -> Distinct:
+    lengths, ids = bags.lengths.numpy(), bags.ids.numpy()
     weight_bits = np.empty(0, np.int32) if bags.weights is None else bags.weights.numpy().view(np.int32)
-    place, lengths, id_places, bag_counts, id_counts = _distinct(
-        bags.lengths.numpy(), bags.ids.numpy(), weight_bits, bags.bag_counts, wanted, _MIX
-    )
-    return Distinct(
-        torch.from_numpy(place), torch.from_numpy(lengths), torch.from_numpy(id_places), bag_counts, id_counts
-    )
-
-
-@numba.njit(nogil=True, cache=True)
-def _distinct(
-    lengths: NDArray, ids: NDArray, weight_bits: NDArray, bag_counts: Ints, wanted: Ints, mix: int
-) -> tuple[Ints, NDArray, Ints, Ints, Ints]:
-    weighted = len(weight_bits) > 0
-    place, id_places = np.empty(len(lengths), np.int64), np.empty(len(ids), np.int64)
-    kept_lengths, kept_starts = np.empty_like(lengths), np.empty(len(lengths), np.int64)
-    kept_bags, kept_ids = np.zeros_like(bag_counts), np.zeros_like(bag_counts)
+    place, kept = np.empty(len(lengths), np.int64), tuple(map(np.empty_like, (lengths, ids, weight_bits)))
+    bag_counts, id_counts = np.empty_like(bags.bag_counts), np.empty_like(bags.bag_counts)
     # Open addressing, at most a quarter full. A cell holds a kept bag's index, and those of earlier runs count as free.
-    bits = 2
-    while 1 << bits < 4 * bag_counts.max():
-        bits += 1
-    cells, mask = np.full(1 << bits, -1, np.int64), (1 << bits) - 1
+    bits = int(4 * bags.bag_counts.max()).bit_length() | 1
+    table = np.full(1 << bits, -1, np.int64), 64 - bits, np.empty_like(place), _MIX
+    _distinct(lengths, ids, weight_bits, bags.bag_counts, wanted, *table, place, *kept, bag_counts, id_counts)
+    kept_lengths, kept_ids, kept_weights = map(torch.from_numpy, kept)
+    count = int(id_counts.sum())
+    weights = None if bags.weights is None else kept_weights[:count].view(torch.float32)
+    found = Bags(kept_lengths[: int(bag_counts.sum())], kept_ids[:count], weights, bag_counts, id_counts)
+    return Distinct(torch.from_numpy(place), found)
+
+
+@native
+def _distinct(
+    lengths: NDArray,
+    ids: NDArray,
+    weight_bits: NDArray,
+    bag_counts: Ints,
+    wanted: Ints,
+    cells: Ints,
+    shift: int,
+    kept_starts: Ints,
+    mix: int,
+    place: Ints,
+    kept_lengths: NDArray,
+    kept_ids: NDArray,
+    kept_weights: NDArray,
+    kept_bag_counts: Ints,
+    kept_id_counts: Ints,
+) -> None:
+    """Each bag is copied behind those kept so far while it is hashed, and stays there if it is new."""
+    weighted, mask = len(weight_bits) > 0, len(cells) - 1
     bag = start = kept = copied = 0
     for run in range(len(bag_counts)):
         first_kept, first_copied = kept, copied
         for _ in range(bag_counts[run]):
-            length, match = lengths[bag], -1
+            length, match = lengths[bag], kept
+            code, factor = length, 1
+            for index in range(length):
+                source, target = np.uint64(start + index), np.uint64(copied + index)
+                value = kept_ids[target] = ids[source]
+                term = np.int64(value) * mix
+                if weighted:
+                    kept_weights[target] = weight_bits[source]
+                    term = (term + weight_bits[source]) * mix
+                # A sum of independent terms, where a chain of products would wait for each.
+                code += (term ^ (term >> 32)) * factor
+                factor += 2
             if wanted[run]:
-                code = np.int64(length)
-                for index in range(start, start + length):
-                    code = (code ^ (code >> 32) ^ ids[index]) * mix
-                    if weighted:
-                        code = (code ^ (code >> 32) ^ weight_bits[index]) * mix
-                cell = (code >> (64 - bits)) & mask
-                while match < 0 and cells[cell] >= first_kept:
+                cell = ((code * mix) >> shift) & mask
+                while cells[cell] >= first_kept:
                     other = cells[cell]
-                    same, shift = kept_lengths[other] == length, kept_starts[other] - start
-                    index = start
-                    while same and index < start + length:
-                        same = ids[index] == ids[index + shift]
-                        same = same and (not weighted or weight_bits[index] == weight_bits[index + shift])
+                    index = 0 if kept_lengths[other] == length else length + 1
+                    while index < length:
+                        own, theirs = np.uint64(copied + index), np.uint64(kept_starts[other] + index)
+                        if kept_ids[own] != kept_ids[theirs] or (
+                            weighted and kept_weights[own] != kept_weights[theirs]
+                        ):
+                            break
                         index += 1
-                    if same:
+                    if index == length:
                         match = other
-                    else:
-                        cell = (cell + 1) & mask
-                if match < 0:
-                    cells[cell] = kept
-            if match < 0:
-                match, kept_lengths[kept], kept_starts[kept] = kept, length, start
-                for index in range(length):
-                    id_places[copied + index] = start + index
+                        break
+                    cell = (cell + 1) & mask
+                cells[cell] = match
+            if match == kept:
+                kept_lengths[kept], kept_starts[kept] = length, copied
                 kept += 1
                 copied += length
             place[bag] = match
             bag += 1
             start += length
-        kept_bags[run], kept_ids[run] = kept - first_kept, copied - first_copied
-    return place, kept_lengths[:kept], id_places[:copied], kept_bags, kept_ids
+        kept_bag_counts[run], kept_id_counts[run] = kept - first_kept, copied - first_copied
 
 
 def distinct_on_any_device(bags: Bags, wanted: Ints) -> Distinct:
@@ -127,7 +138,9 @@ def distinct_on_any_device(bags: Bags, wanted: Ints) -> Distinct:
     keep = first == each_bag
     kept_before, bounds = segments.offsets(keep), bounds_of(bags.bag_counts)
     counts = (np.diff(segments.read(each, bounds)) for each in (kept_before, segments.offsets(lengths * keep)))
-    return Distinct(kept_before[first], lengths[keep], each_id[keep[bag_of_id]], *counts)
+    places = each_id[keep[bag_of_id]]
+    weights = None if bags.weights is None else bags.weights[places]
+    return Distinct(kept_before[first], Bags(lengths[keep], bags.ids[places], weights, *counts))
 
 
 def _stirred(values: torch.Tensor) -> torch.Tensor:

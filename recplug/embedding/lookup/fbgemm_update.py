@@ -30,6 +30,9 @@ class FbgemmUpdater:
         self._tbe = tbe
         self._scale = tbe.tables[0].gradient_scale
 
+    def allocate_state(self) -> None:
+        """The TBE has all of it."""
+
     def states(self) -> list[dict[str, torch.Tensor]]:
         """For each of the TBE's tables, its optimizer state."""
         return self._tbe.module.get_optimizer_state()

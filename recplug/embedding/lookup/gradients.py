@@ -7,9 +7,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from recplug.embedding.lookup.cpu.stacked_tbe import StackedTbe
 from recplug.embedding.lookup.tbe import Tbe, TbeInput
 from recplug.utils import compat, segments
-from recplug.utils.arrays import starts_of
+from recplug.utils.arrays import Ints, starts_of
 
 
 class BagGradient(NamedTuple):
@@ -23,7 +24,7 @@ class BagGradient(NamedTuple):
 class RowGradient(NamedTuple):
     """The summed gradient of each row that was read, in a TBE whose tables have one width."""
 
-    rows: torch.Tensor  # [n] int64, ascending, with the TBE's tables laid end to end
+    rows: torch.Tensor  # [n] int64, with the TBE's tables laid end to end; ascending, unless it is stacked
     values: torch.Tensor  # [n, padded width] fp32
 
 
@@ -38,6 +39,8 @@ def by_row(tbe: Tbe, gradients: Sequence[BagGradient | RowGradient]) -> RowGradi
 
 def _rows_of(tbe: Tbe, gradient: BagGradient) -> RowGradient:
     bags = gradient.bags
+    if isinstance(tbe, StackedTbe):
+        return RowGradient(*tbe.sum_by_row(bags, gradient.values))
     sources, factors = None, bags.weights
     if tbe.pooled:
         sources, lengths = _sources(tbe, bags)
@@ -54,7 +57,7 @@ def _sources(tbe: Tbe, bags: TbeInput) -> tuple[torch.Tensor, torch.Tensor]:
     features, lengths = len(tbe.columns), bags.offsets.diff().long()
     bag = torch.repeat_interleave(lengths, output_size=len(bags.ids))
     rows = len(lengths) // features
-    return bag % rows * features + bag // rows, lengths[bag]
+    return bag % rows * features + bag // rows if tbe.side_by_side else bag, lengths[bag]
 
 
 def _summed(
@@ -87,8 +90,10 @@ def of_weights(tbe: Tbe, gradient: BagGradient) -> torch.Tensor:
 def without_empty_bags(tbe: Tbe, gradient: BagGradient) -> torch.Tensor:
     """The gradient's values, in which those of empty bags become 0."""
     if tbe.pooled:
-        empty = gradient.bags.offsets.diff().view(len(tbe.columns), -1).T == 0
-        gradient.values.masked_fill_(empty[:, tbe.feature_of_column], 0)
+        empty = gradient.bags.offsets.diff()[:, None] == 0
+        if tbe.side_by_side:
+            empty = empty.view(len(tbe.columns), -1).T[:, tbe.feature_of_column]
+        gradient.values.masked_fill_(empty, 0)
     return gradient.values
 
 
@@ -96,15 +101,24 @@ def joined(tbe: Tbe, gradients: Sequence[BagGradient], features: NDArray[np.bool
     """Several lookups as one, which has only the ids of the marked features."""
     if len(gradients) == 1 and features.all():
         return gradients[0]
-    counts = np.stack([each.bags.id_counts for each in gradients])  # [lookups, features]
-    starts, counts = starts_of(counts.ravel()).reshape(counts.shape).T, (counts * features).T
-    order = segments.positions(starts.ravel(), counts.ravel(), tbe.device)
-    ids, values = torch.cat([each.bags.ids for each in gradients])[order], torch.cat([e.values for e in gradients])
-    if not tbe.pooled:
-        return BagGradient(tbe.as_sequence(ids, counts.sum(axis=1)), values[order])
-    lengths = torch.cat([each.bags.offsets.diff().view(len(features), -1) for each in gradients], dim=1)
-    offsets = tbe.offsets_of((lengths * torch.from_numpy(features).to(tbe.device)[:, None]).flatten())
-    weights = [each.bags.weights.detach() for each in gradients if each.bags.weights is not None]
+    lookups, values = [each.bags for each in gradients], torch.cat([each.values for each in gradients])
+    order, id_counts = _by_feature([each.id_counts for each in lookups], features, tbe.device)
+    ids, weights = torch.cat([each.ids for each in lookups])[order], None
+    if lookups[0].weights is not None:
+        weights = torch.cat([each.weights.detach() for each in lookups if each.weights is not None])[order]
+    if not tbe.pooled and not tbe.stacked:
+        return BagGradient(tbe.as_sequence(ids, id_counts), values[order])
+    # Side by side, a feature that is left out keeps its bags, which become empty.
+    bags, bag_counts = _by_feature([each.bag_counts for each in lookups], features | tbe.side_by_side, tbe.device)
+    lengths = torch.cat([each.offsets.diff() for each in lookups])[bags]
+    offsets = tbe.offsets_of(lengths * segments.spread(features.astype(np.int64), bag_counts, tbe.device))
     return BagGradient(
-        TbeInput(ids, offsets, torch.cat(weights)[order] if weights else None, counts.sum(axis=1)), values
+        TbeInput(ids, offsets, weights, id_counts, bag_counts), values if tbe.side_by_side else values[bags]
     )
+
+
+def _by_feature(counts: Sequence[Ints], features: NDArray[np.bool_], device: torch.device) -> tuple[torch.Tensor, Ints]:
+    """The order that brings together each marked feature's elements from all lookups, and each feature's number."""
+    table = np.stack(counts)  # [lookups, features]
+    starts, kept = starts_of(table.ravel()).reshape(table.shape).T, (table * features).T
+    return segments.positions(starts.ravel(), kept.ravel(), device), kept.sum(axis=1)

@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
+from fbgemm_gpu.split_table_batched_embeddings_ops_training import WeightDecayMode
 from torchrec.distributed.utils import optimizer_type_to_emb_opt_type
 
 from recplug.config import Optimizer, OwnOptimizer, ShardingConfig
-from recplug.embedding.lookup.tbe_arguments import KINDS, ON_CPU, OPTIMIZER_ARGUMENTS, SGD, name_of
+from recplug.embedding.lookup.tbe_arguments import KINDS, ON_CPU, OPTIMIZER_ARGUMENTS, ROWWISE, SGD, name_of
 from recplug.errors import ConfigError
 from recplug.utils import compat
 
@@ -42,6 +43,8 @@ def model_params(weight: torch.Tensor) -> dict[str, Any]:
         kind = EmbOptimType.ADAM if classes[0] in _TORCH_ADAMS else optimizer_type_to_emb_opt_type(classes[0])
     except ValueError:
         kind = classes[0].__name__
+    if kind == ROWWISE and params.get("weight_decay"):  # what TorchRec's class does on the unsharded model
+        params.setdefault("weight_decay_mode", WeightDecayMode.L2)
     return {"optimizer": kind} | params
 
 
@@ -60,7 +63,11 @@ def _with_arguments(
     if block.name and device_type == "cpu" and kind not in ON_CPU:
         choices = ", ".join(name for name, each in KINDS.items() if each in ON_CPU)
         raise ConfigError(f"{key}.name: FBGEMM has {block.name} only on a GPU; on CPU choose from {choices}")
-    extras = block.model_dump(include={"eps", "beta1", "beta2"}, exclude_none=True)
+    extras = block.model_dump(include={"eps", "beta1", "beta2", "weight_decay"}, exclude_none=True)
+    if extras.get("weight_decay") == 0 and "weight_decay" not in params:
+        del extras["weight_decay"]
+    elif kind == ROWWISE and extras.get("weight_decay"):
+        extras["weight_decay_mode"] = params.get("weight_decay_mode", WeightDecayMode.L2)
     if unused := [name for name in extras if name not in OPTIMIZER_ARGUMENTS.get(kind, extras)]:
         raise ConfigError(f"{key}: {name_of(kind)} has no {unused[0]}; remove it")
     return params | extras

@@ -13,6 +13,8 @@ from torchrec.optim.fused import FusedOptimizer
 from recplug.embedding.conventions import gradient_divisor
 from recplug.embedding.lookup import gradients
 from recplug.embedding.lookup.accumulator import Accumulator
+from recplug.embedding.lookup.cpu.stacked_tbe import StackedTbe
+from recplug.embedding.lookup.cpu.update import NumbaUpdater
 from recplug.embedding.lookup.fbgemm_update import FbgemmUpdater
 from recplug.embedding.lookup.gradients import BagGradient, RowGradient
 from recplug.embedding.lookup.optimizer_state import optimizer_state
@@ -41,7 +43,7 @@ class TableOptimizer(FusedOptimizer):
         table = tbe.tables[0]
         super().__init__({}, {}, [{"params": [], "lr": table.fused_params.get("learning_rate", 0.01)}])
         self.table_keys = [f"{prefix}.{table.name}.weight" for table in tbe.tables]
-        self._updater = FbgemmUpdater(tbe)
+        self._updater = NumbaUpdater(tbe) if isinstance(tbe, StackedTbe) else FbgemmUpdater(tbe)
         self.has_state = not table.frozen and not table.external
         self.accumulated = Accumulator(tbe, group)
         self.unscale: Callable[[torch.Tensor], None] | None = None  # an attached scaler's
@@ -80,12 +82,14 @@ class TableOptimizer(FusedOptimizer):
         """Tables that were frozen when they were sharded have no optimizer state until they need it."""
         if not self.has_state and not self.tbe.tables[0].external:
             self.tbe.tables[0].check_trainable()
-            self.tbe.rebuild(self.tbe.kernel.config.fused_params | self.tbe.tables[0].fused_params)
+            self.tbe.rebuild(self.tbe.kernel.config.fused_params | self.tbe.tables[0].tbe_params)
             self.has_state = True
             self._describe_state()
 
     def _describe_state(self) -> None:
         """Fills `params` and `state` as TorchRec's fused optimizers do. Wrappers share these dicts, so they stay."""
+        if self.has_state:
+            self._updater.allocate_state()
         if self.has_state or not self.tbe.tables[0].replicated:
             found = optimizer_state(self.tbe, self._updater.states(), self._weights, self.padding, self._group)
             for name, (weight, state) in found.items():
@@ -203,7 +207,7 @@ class _Lookup(torch.autograd.Function):
         ctx: Any, optimizer: TableOptimizer, bags: TbeInput, anchor: torch.Tensor, weights: torch.Tensor | None
     ) -> torch.Tensor:
         bags = bags if weights is None else bags._replace(weights=weights.detach())
-        ctx.optimizer, ctx.backward_id, ctx.id_counts = optimizer, None, bags.id_counts
+        ctx.optimizer, ctx.backward_id, ctx.counts = optimizer, None, (bags.id_counts, bags.bag_counts)
         ctx.save_for_backward(bags.ids, bags.offsets, bags.weights)
         output, ctx.graph = optimizer.run_forward(ctx, bags)
         return output
@@ -212,5 +216,5 @@ class _Lookup(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, values: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         ids, offsets, weights = ctx.saved_tensors
-        gradient, ctx.graph = BagGradient(TbeInput(ids, offsets, weights, ctx.id_counts), values, ctx.graph), None
+        gradient, ctx.graph = BagGradient(TbeInput(ids, offsets, weights, *ctx.counts), values, ctx.graph), None
         return None, None, None, ctx.optimizer.take_gradient(ctx, gradient, ctx.needs_input_grad[3])

@@ -33,9 +33,10 @@ class TbeInput(NamedTuple):
     """A TBE's indices and offsets, in its index type. A feature's bags from all peers stand one after another."""
 
     ids: torch.Tensor  # [ids]
-    offsets: torch.Tensor  # [features * rows + 1]; for a sequence they only share out the work
+    offsets: torch.Tensor  # [bags + 1]; in a sequence for FBGEMM they only share out the work
     weights: torch.Tensor | None  # [ids] float32
     id_counts: Ints  # [features]
+    bag_counts: Ints  # [features]: the rows of the output that each has
 
 
 class Tbe:
@@ -46,12 +47,16 @@ class Tbe:
         tables: For each of the TBE's tables, the collection's table of which it is a shard.
         columns: For each slot that the TBE serves, in the TBE's order, its first column in the TBE's output.
         links: The incoming links that the TBE answers, in the order in which their bags stand in its input.
+        side_by_side: Whether its output has columns for each feature, as FBGEMM's pooled one does, or else rows.
     """
+
+    stacked = False  # see cpu/stacked_tbe.py
 
     def __init__(self, kernel: Any, layout: Layout, incoming: Sequence[Link], rank: int) -> None:
         self.kernel, self.module = kernel, kernel.emb_module
         self.tables = [layout.table(shard.name) for shard in kernel.config.embedding_tables]
         self.pooled = layout.pooled
+        self.side_by_side = self.pooled and not self.stacked
         self.device = self.module.current_device
         self.index_type = kernel.config.fused_params["embedding_table_index_type"]
 
@@ -64,7 +69,7 @@ class Tbe:
             seen[table.name] += 1
             for slot in layout.slots_of(table, shard):
                 self.columns[slot] = column
-                column += tbe_width(shard.width) * self.pooled
+                column += tbe_width(shard.width) * self.side_by_side
         self.width = tbe_width(self.shards[0].width)  # of all its tables, wherever rows are handled one by one
         self._output_width = column or self.width
         self.table_of_feature = np.repeat(np.arange(len(self.tables)), [len(table.features) for table in self.tables])
@@ -114,9 +119,18 @@ class Tbe:
             received.words, starts + bag_counts * self.pooled, id_counts * self.index_type.itemsize // 4
         )
         ids = ids.view(self.index_type) if ids.numel() else ids.to(self.index_type)
-        bag_bounds, feature_ids = bounds_of(bag_counts), np.diff(bounds_of(id_counts)[self._feature_bounds])
+        weights = None
+        if received.weights is not None:
+            weights = segments.gather(received.weights, starts_of(received.id_counts)[self.links], id_counts)
+        return self._bags(received, ids, weights, np.diff(bounds_of(id_counts)[self._feature_bounds]))
+
+    def _bags(
+        self, received: ReceivedBags, ids: torch.Tensor, weights: torch.Tensor | None, id_counts: Ints
+    ) -> tuple[TbeInput, Ints]:
+        bag_counts, starts = received.bag_counts[self.links], received.starts[self.links]
+        bag_bounds = bounds_of(bag_counts)
         if not self.pooled:
-            return self.as_sequence(ids, feature_ids), bag_bounds[:-1]
+            return self.as_sequence(ids, id_counts), bag_bounds[:-1]
 
         # Empty bags bring every feature to one count, because FBGEMM's variable-batch TBE is slow on CPU, and corrupts
         # the heap with int32.
@@ -124,10 +138,7 @@ class Tbe:
         rows = max(int((first_rows + bag_counts).max()), 1)
         targets = self._features * rows + first_rows
         lengths = segments.place(received.words, starts, bag_counts, targets, len(self.columns) * rows)
-        weights = None
-        if received.weights is not None:
-            weights = segments.gather(received.weights, starts_of(received.id_counts)[self.links], id_counts)
-        return TbeInput(ids, self.offsets_of(lengths), weights, feature_ids), first_rows
+        return TbeInput(ids, self.offsets_of(lengths), weights, id_counts, np.full_like(id_counts, rows)), first_rows
 
     def offsets_of(self, lengths: torch.Tensor) -> torch.Tensor:
         return torch.ops.fbgemm.asynchronous_complete_cumsum(lengths.to(self.index_type))
@@ -137,7 +148,7 @@ class Tbe:
         bounds = bounds_of(id_counts)
         steps = np.arange(0, max(int(id_counts.max()), 1), _IDS_PER_WARP)
         cuts = np.append(np.minimum(bounds[:-1, None] + steps, bounds[1:, None]), bounds[-1])
-        return TbeInput(ids, on_device(cuts, self.device).to(self.index_type), None, id_counts)
+        return TbeInput(ids, on_device(cuts, self.device).to(self.index_type), None, id_counts, id_counts)
 
     def prefetch(self, received: ReceivedBags, forward_stream: torch.Stream | None) -> None:
         """Fills the GPU cache of tables that live in host memory."""

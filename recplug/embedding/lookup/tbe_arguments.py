@@ -24,7 +24,9 @@ KINDS = {
     "partial_rowwise_lamb": EmbOptimType.PARTIAL_ROWWISE_LAMB,
     "lars_sgd": EmbOptimType.LARS_SGD,
 }
-ON_CPU = (SGD, ADAGRAD, ROWWISE, EmbOptimType.EMAINPLACE_ROWWISE_ADAGRAD)
+ADAMS = (EmbOptimType.ADAM, EmbOptimType.PARTIAL_ROWWISE_ADAM)
+_OWN = (SGD, ADAGRAD, ROWWISE, *ADAMS)
+ON_CPU = (*_OWN, EmbOptimType.EMAINPLACE_ROWWISE_ADAGRAD)
 
 _ROWWISE = ("eps", "weight_decay", "weight_decay_mode", "max_norm")
 _MOMENTS = ("eps", "beta1", "beta2", "weight_decay")
@@ -60,6 +62,7 @@ class Site(NamedTuple):
     dtype: torch.dtype
     width: int
     compute_kernel: str
+    own_kernel: bool = False
 
 
 def name_of(kind: EmbOptimType | str) -> str:
@@ -67,8 +70,19 @@ def name_of(kind: EmbOptimType | str) -> str:
     return next((name for name, each in KINDS.items() if each == kind), getattr(kind, "value", str(kind)))
 
 
+def has_own_kernel(params: Mapping[str, Any]) -> bool:
+    """Whether recplug's CPU kernel does all that the arguments ask for. The rarer ones are left to FBGEMM's."""
+    watchers = ("stats_reporter_config", "tbe_input_multiplexer_config", "enable_raw_embedding_streaming")
+    is_plain = _decay_mode(params) in ("NONE", "L2", "DECOUPLE") and not any(map(params.get, watchers))
+    return params.get("optimizer", SGD) in _OWN and is_plain
+
+
+def _decay_mode(params: Mapping[str, Any]) -> str:
+    return getattr(params.get("weight_decay_mode"), "name", "NONE")
+
+
 def optimizer_problem(params: Mapping[str, Any], site: Site) -> str | None:
-    """Why FBGEMM would not train these shards as asked."""
+    """Why these shards would not be trained as asked."""
     kind, on_cpu = params.get("optimizer", SGD), site.device_type == "cpu"
     name, decays = name_of(kind), params.get("weight_decay")
     way_out = "or make the table data_parallel, with `optimizer: {name: external}`"
@@ -79,28 +93,33 @@ def optimizer_problem(params: Mapping[str, Any], site: Site) -> str | None:
     if on_cpu and kind not in ON_CPU:
         choices = ", ".join(name for name, each in KINDS.items() if each in ON_CPU)
         return f"recplug runs {name} only on a GPU; on CPU choose from {choices}"
+    if on_cpu and kind in ADAMS and not site.own_kernel:
+        return f"FBGEMM's backward has {name} only on a GPU; leave backward_kernel at auto"
     for key, value in params.items():
         if key not in _TAKEN or (key in _CHANGE_THE_RESULT and value and key not in OPTIMIZER_ARGUMENTS[kind]):
             return f"FBGEMM's {name} has no {key}; remove it, {way_out}"
         if key in _SET_BY_TORCHREC:
             return f"TorchRec sets {key} itself; remove it from fused_params"
-    mode = getattr(params.get("weight_decay_mode"), "name", "NONE")
+    mode = _decay_mode(params)
     extras = vars(params["extra_optimizer_config"]) if params.get("extra_optimizer_config") else {}
     asked = {"max_norm": params.get("max_norm"), mode: mode == "DECOUPLE_GLOBAL", **extras}
+    asked["optimizer_state_dtypes"] = params.get("optimizer_state_dtypes")
     if on_cpu and (lacking := next((key for key, value in asked.items() if value), None)):
         return f"FBGEMM has no {lacking} on CPU; remove it"
-    if decays and on_cpu and site.dtype == torch.float32:
-        return "FBGEMM has no weight_decay for FP32 tables on CPU; remove it"
+    if decays and on_cpu and site.dtype == torch.float32 and not site.own_kernel:
+        return (
+            "FBGEMM's backward has no weight_decay for FP32 tables on CPU; remove it, or leave backward_kernel at auto"
+        )
     if decays and "weight_decay_mode" in OPTIMIZER_ARGUMENTS[kind] and mode == "NONE":
         return f"FBGEMM's {name} applies weight_decay only with a weight_decay_mode; add one"
-    if site.width % 4 and "row_wise" in kind.value and kind != ROWWISE:
+    if site.width % 4 and "row_wise" in kind.value and kind != ROWWISE and not site.own_kernel:
         return f"its shards have {site.width} columns, and {name} needs a multiple of 4"
     return None
 
 
 def ignored_arguments(params: Mapping[str, Any], site: Site) -> dict[str, str]:
     """Those that are set and have no effect, each with the reason."""
-    kind, mode = params.get("optimizer", SGD), getattr(params.get("weight_decay_mode"), "name", "NONE")
+    kind, mode = params.get("optimizer", SGD), _decay_mode(params)
     reasons = dict.fromkeys(_OF_ANY_OPTIMIZER - {*OPTIMIZER_ARGUMENTS.get(kind, ())}, f"{name_of(kind)} has none")
     reasons |= dict.fromkeys(("embedding_table_index_type", "embedding_table_offset_type"), "`indices` sets it")
     for key, needed in (("counter_based_regularization", "COUNTER"), ("cowclip_regularization", "COWCLIP")):

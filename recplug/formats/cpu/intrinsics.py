@@ -1,19 +1,27 @@
 """Numba intrinsics that convert rows between fp32 and a format. Addresses are int64, and nothing is checked.
 
-Strides are in bytes. The choice of format is made outside the loop over rows, which matters when they are narrow.
+Strides are in bytes. Each format has an encoder and a decoder of its own, which compile only if a config uses them, and
+which the loops call by address.
 """
 
-import inspect
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
+from functools import cache, partial
 from typing import Any
 
 from llvmlite import ir
-from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
 
-from recplug.formats.cpu.lanes import F32, I8, I32, Lanes, Variable, call
+from recplug.formats.cpu.emit import (
+    LINE_BYTES,
+    call_address,
+    callable_from_numba,
+    pieces,
+    prefetch_bytes,
+    prefetch_line,
+    signature_of,
+    vectors,
+)
+from recplug.formats.cpu.lanes import F32, I8, I32, Lanes, Variable
 from recplug.formats.cpu.steps import (
     FLOATS,
     MX,
@@ -24,81 +32,24 @@ from recplug.formats.cpu.steps import (
     largest_bits,
     scale_byte,
 )
-from recplug.formats.spec import FORMAT_NAMES, GROUP_SIZES, WireFormat
+from recplug.utils.native import address_of
 
-LINE_BYTES = 64
 # The way from a group's values to its scale is one long chain of instructions, which several groups can share.
 _GROUPS_AT_ONCE = 4
-_TYPES = {"divisor": types.float32, "add": types.boolean}
-
-
-def _callable_from_numba(emit: Callable[..., None]) -> Any:
-    """An intrinsic with the parameters of `emit`, which are int64 unless `_TYPES` has their name."""
-    parameters = inspect.signature(emit).parameters
-
-    def generate(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> Any:
-        emit(*(Lanes(builder, argument) for argument in arguments))
-        return context.get_dummy_value()
-
-    def type_call(context: Any, *arguments: Any) -> Any:
-        return types.void(*(_TYPES.get(name, types.int64) for name in parameters)), generate
-
-    context = inspect.Parameter("context", inspect.Parameter.POSITIONAL_OR_KEYWORD)
-    type_call.__signature__ = inspect.Signature([context, *parameters.values()])  # type: ignore[attr-defined]
-    type_call.__name__ = emit.__name__
-    return intrinsic(type_call)
-
-
-def _dispatch(
-    kind: Lanes, group: Lanes, floats: Callable[..., None], groups: Callable[..., None], *rest: Lanes
-) -> None:
-    """Calls the function for a format. Each is kept apart, so it has the registers to itself and compiles once."""
-    builder = kind.builder
-    for name in kind.cases({WireFormat(name).kind: name for name in FORMAT_NAMES}):
-        if name in FLOATS:
-            call(builder, f"recplug{floats.__name__}_{name}", partial(floats, FLOATS[name]), rest)
-        else:
-            for size in group.cases({size: size for size in GROUP_SIZES}):
-                call(builder, f"recplug{groups.__name__}_{name}_{size}", partial(groups, MX[name], size), rest)
-
-
-def _pieces(count: Lanes, size: int) -> Iterator[tuple[Lanes, int]]:
-    """Covers `count % size` with one vector for each of its set bits; yields where each starts, and its lanes."""
-    lanes = size // 2
-    with (count & (size - 1)).differs(0).then():
-        with (count & lanes).differs(0).then():
-            yield count & -size, lanes
-        if lanes > 1:
-            yield from _pieces(count, lanes)
-
-
-def _vectors(count: Lanes, size: int = 32) -> Iterator[tuple[Lanes, int]]:
-    """As `_pieces`, for any count."""
-    with (count // size).times() as index:
-        yield index * size, size
-    yield from _pieces(count, size)
 
 
 def _put(address: Lanes, values: Lanes, divisor: Lanes, add: Lanes) -> None:
     result = Variable(values)
-    with (divisor.differs(1.0) | add).then():
+    with (divisor.differs(1.0) | add.differs(0)).then():
         with divisor.differs(1.0).then():
             result.set(values / divisor)
-        with add.then():
+        with add.differs(0).then():
             result.set(address.load(F32, values.count) + result.get())
     address.store(result.get())
 
 
 def _code_bytes(steps: MxSteps, values: Any) -> Any:
     return (values * steps.code_bits + 7) // 8
-
-
-def _prefetch(address: Lanes) -> None:
-    builder = address.builder
-    signature = ir.FunctionType(ir.VoidType(), [I8.as_pointer(), I32, I32, I32])
-    function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
-    pointer = builder.inttoptr(address.value, I8.as_pointer())
-    builder.call(function, [pointer, I32(0), I32(3), I32(1)])  # for reading, into every level, as data
 
 
 def _rows(rows: Lanes, matrix: Lanes, stride: Lanes, wire: Lanes, row_bytes: Lanes) -> Iterator[tuple[Lanes, Lanes]]:
@@ -115,7 +66,7 @@ def _look_ahead(stride: Lanes, width: Lanes) -> Lanes:
 def _touch(address: Lanes, lanes: int) -> None:
     """Prefetches a vector of fp32."""
     for start in range(0, lanes * 4, LINE_BYTES):
-        _prefetch(address + start)
+        prefetch_line(address + start)
 
 
 def _encode_floats(
@@ -123,7 +74,7 @@ def _encode_floats(
 ) -> None:
     ahead = _look_ahead(stride, width)
     for source, target in _rows(rows, matrix, stride, wire, row_bytes):
-        for start, lanes in _vectors(width):
+        for start, lanes in vectors(width):
             _touch(source + start * 4 + ahead, lanes)
             values = (source + start * 4).load(F32, lanes)
             (target + start * (steps.element.width // 8)).store(steps.encode(values))
@@ -142,7 +93,7 @@ def _decode_floats(
 ) -> None:
     ahead = _look_ahead(stride, width)
     for target, source in _rows(rows, matrix, stride, wire, row_bytes):
-        for start, lanes in _vectors(width):
+        for start, lanes in vectors(width):
             _touch(target + start * 4 + ahead, lanes)
             values = steps.decode((source + start * (steps.element.width // 8)).load(steps.element, lanes))
             _put(target + start * 4, values, divisor, add)
@@ -154,7 +105,7 @@ def _encode_groups(
     ahead = _look_ahead(stride, width)
     groups, rest, group_bytes = width // size, width & (size - 1), _code_bytes(steps, size) + 1
     for source, target in _rows(rows, matrix, stride, wire, row_bytes):
-        for first, batch in _vectors(groups, _GROUPS_AT_ONCE):
+        for first, batch in vectors(groups, _GROUPS_AT_ONCE):
             _encode_whole_groups(steps, size, batch, source + first * (size * 4), target + first * group_bytes, ahead)
         with rest.differs(0).then():
             _touch(source + groups * (size * 4) + ahead, size)
@@ -174,15 +125,15 @@ def _encode_whole_groups(steps: MxSteps, size: int, count: int, source: Lanes, t
 
 def _encode_short_group(steps: MxSteps, size: int, source: Lanes, count: Lanes, codes: Lanes, last_byte: Lanes) -> None:
     largest = Variable(Lanes(source.builder, ir.VectorType(I32, 1)(None)))
-    for start, lanes in _pieces(count, size):
+    for start, lanes in pieces(count, size):
         largest.set(largest.get().at_least(largest_bits((source + start * 4).load(F32, lanes))))
     scale = scale_byte(steps, largest.get())
-    for start, lanes in _pieces(count, size):
+    for start, lanes in pieces(count, size):
         values = (source + start * 4).load(F32, lanes)
         (codes + _code_bytes(steps, start)).store(encode_group(steps, values, scale))
     padding = codes + _code_bytes(steps, count)
     with padding.differs(last_byte).then():
-        for start, lanes in _pieces(last_byte - padding, _code_bytes(steps, size)):
+        for start, lanes in pieces(last_byte - padding, _code_bytes(steps, size)):
             (padding + start).store(Lanes(source.builder, ir.VectorType(I8, lanes)(None)))
     last_byte.store(scale.to(I8))
 
@@ -211,24 +162,51 @@ def _decode_groups(
         with rest.differs(0).then():
             _touch(target + groups * (size * 4) + ahead, size)
             scale = (source + row_bytes - 1).load(I8).to(I32)
-            for start, lanes in _pieces(rest, size):
+            for start, lanes in pieces(rest, size):
                 codes = source + groups * group_bytes + _code_bytes(steps, start)
                 values = decode_group(steps, codes.load(I8, _code_bytes(steps, lanes)), scale)
                 _put(target + (groups * size + start) * 4, values.pick(list(range(lanes))), divisor, add)
 
 
-@_callable_from_numba
+@cache
+def encoder(name: str, group: int) -> int:
+    """The address of the function that `encode_rows` calls for a format."""
+    emit = partial(_encode_groups, MX[name], group) if name in MX else partial(_encode_floats, FLOATS[name])
+    body = callable_from_numba(emit)
+
+    def encode(matrix: int, stride: int, wire: int, row_bytes: int, rows: int, width: int) -> None:
+        body(matrix, stride, wire, row_bytes, rows, width)
+
+    encode.__qualname__ += f"_{name}_{group}"
+    return address_of(encode, signature_of(emit))
+
+
+@cache
+def decoder(name: str, group: int) -> int:
+    """The address of the function that `decode_rows` calls for a format."""
+    emit = partial(_decode_groups, MX[name], group) if name in MX else partial(_decode_floats, FLOATS[name])
+    body = callable_from_numba(emit)
+
+    def decode(
+        wire: int, row_bytes: int, matrix: int, stride: int, rows: int, width: int, divisor: float, add: int
+    ) -> None:
+        body(wire, row_bytes, matrix, stride, rows, width, divisor, add)
+
+    decode.__qualname__ += f"_{name}_{group}"
+    return address_of(decode, signature_of(emit))
+
+
+@callable_from_numba
 def encode_rows(
-    kind: Lanes, group: Lanes, matrix: Lanes, stride: Lanes, wire: Lanes, row_bytes: Lanes, rows: Lanes, width: Lanes
+    function: Lanes, matrix: Lanes, stride: Lanes, wire: Lanes, row_bytes: Lanes, rows: Lanes, width: Lanes
 ) -> None:
     """fp32 to a format."""
-    _dispatch(kind, group, _encode_floats, _encode_groups, matrix, stride, wire, row_bytes, rows, width)
+    call_address(function, matrix, stride, wire, row_bytes, rows, width)
 
 
-@_callable_from_numba
+@callable_from_numba
 def decode_rows(
-    kind: Lanes,
-    group: Lanes,
+    function: Lanes,
     wire: Lanes,
     row_bytes: Lanes,
     matrix: Lanes,
@@ -239,18 +217,14 @@ def decode_rows(
     add: Lanes,
 ) -> None:
     """A format to fp32, which is divided and then written or added."""
-    _dispatch(kind, group, _decode_floats, _decode_groups, wire, row_bytes, matrix, stride, rows, width, divisor, add)
+    call_address(function, wire, row_bytes, matrix, stride, rows, width, divisor, add)
 
 
-@_callable_from_numba
+@callable_from_numba
 def clear(address: Lanes, width: Lanes) -> None:
     """Writes a row of fp32 zeros."""
     builder = address.builder
     cgutils.memset(builder, builder.inttoptr(address.value, I8.as_pointer()), (width * 4).value, 0)
 
 
-@_callable_from_numba
-def prefetch(address: Lanes, size: Lanes) -> None:
-    """Starts to load `size` bytes into the cache. It cannot fault, whatever the address."""
-    with (((address & (LINE_BYTES - 1)) + size + (LINE_BYTES - 1)) // LINE_BYTES).times() as line:
-        _prefetch(address + line * LINE_BYTES)
+prefetch = callable_from_numba(prefetch_bytes)

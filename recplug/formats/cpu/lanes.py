@@ -1,13 +1,13 @@
 """Operators over LLVM values, so that the code which emits vector instructions reads like the arithmetic it does."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from llvmlite import ir
 from numba.core import cgutils
 
-I8, I16, I32 = (ir.IntType(bits) for bits in (8, 16, 32))
+I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F32 = ir.FloatType()
 
 
@@ -69,6 +69,31 @@ class Lanes:
         mask = ir.Constant(ir.VectorType(I32, len(lanes)), lanes)
         return self._wrap(self.builder.shuffle_vector(self.value, self.like(0).value, mask))
 
+    def zeros(self, element: ir.Type, count: int) -> "Lanes":
+        return self._wrap(ir.VectorType(element, count)(None))
+
+    def widened(self, count: int) -> "Lanes":
+        """With zeros in the new lanes."""
+        return self if count == self.count else self.pick([min(lane, self.count) for lane in range(count)])
+
+    def total(self) -> "Lanes":
+        """The sum of the lanes as a scalar, taken by halves."""
+        if self.count == 1:
+            return self._wrap(self.builder.extract_element(self.value, I32(0)))
+        half = self.count // 2
+        return (self.pick(list(range(half))) + self.pick(list(range(half, self.count)))).total()
+
+    def sqrt(self) -> "Lanes":
+        name = f"llvm.sqrt.v{self.count}f32" if self.is_vector else "llvm.sqrt.f32"
+        signature = ir.FunctionType(self.value.type, [self.value.type])
+        return self._wrap(
+            self.builder.call(cgutils.get_or_insert_function(self.builder.module, signature, name), [self.value])
+        )
+
+    def as_float(self) -> "Lanes":
+        """The value of a scalar integer."""
+        return self._wrap(self.builder.sitofp(self.value, F32))
+
     def view(self, element: ir.Type) -> "Lanes":
         """The same bits as lanes of another type."""
         count = self.count * _bits(self.element) // _bits(element)
@@ -100,18 +125,6 @@ class Lanes:
         with cgutils.for_range(self.builder, self.value) as loop:
             yield self._wrap(loop.index)
 
-    def cases(self, choices: dict[int, Any]) -> Iterator[Any]:
-        """Yields each choice. The caller's loop body becomes the code that runs when this scalar is its key."""
-        end = self.builder.append_basic_block()
-        switch = self.builder.switch(self.value, end)
-        for key, choice in choices.items():
-            block = self.builder.append_basic_block()
-            switch.add_case(self.like(key).value, block)
-            self.builder.position_at_end(block)
-            yield choice
-            self.builder.branch(end)
-        self.builder.position_at_end(end)
-
     def _wrap(self, value: ir.Value) -> "Lanes":
         return Lanes(self.builder, value)
 
@@ -129,19 +142,6 @@ class Variable:
 
     def set(self, lanes: Lanes) -> None:
         self._builder.store(lanes.value, self._slot)
-
-
-def call(builder: ir.IRBuilder, name: str, emit: Callable[..., None], arguments: Sequence[Lanes]) -> None:
-    """Calls the function `name`, whose body `emit` supplies on first use."""
-    signature = ir.FunctionType(ir.VoidType(), [argument.value.type for argument in arguments])
-    function = cgutils.get_or_insert_function(builder.module, signature, name)
-    if function.is_declaration:
-        function.linkage = "internal"
-        function.attributes.add("noinline")
-        body = ir.IRBuilder(function.append_basic_block())
-        emit(*(Lanes(body, argument) for argument in function.args))
-        body.ret_void()
-    builder.call(function, [argument.value for argument in arguments])
 
 
 def _bits(element: ir.Type) -> int:

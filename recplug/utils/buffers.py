@@ -42,7 +42,10 @@ class BufferPool:
 
     def _take(self, size: int) -> NDArray[np.uint8]:
         for _ in range(len(self._free)):
-            memory = self._free.pop()
+            try:
+                memory = self._free.pop()
+            except IndexError:  # another thread has taken it
+                break
             if size <= memory.size <= 2 * size:
                 return memory
             self._free.appendleft(memory)
