@@ -34,7 +34,7 @@ def by_row(tbe: Tbe, gradients: Sequence[BagGradient | RowGradient]) -> RowGradi
     if len(parts) == 1:
         return parts[0]
     rows, values = (torch.cat(each) for each in zip(*parts, strict=True))
-    return _summed(rows, values, None, None)
+    return summed(rows, values)
 
 
 def _rows_of(tbe: Tbe, gradient: BagGradient) -> RowGradient:
@@ -45,7 +45,7 @@ def _rows_of(tbe: Tbe, gradient: BagGradient) -> RowGradient:
     if tbe.pooled:
         sources, lengths = _sources(tbe, bags)
         factors = lengths.reciprocal() if tbe.mean else factors
-    return _summed(_rows(tbe, bags), gradient.values.view(-1, tbe.width), sources, factors)
+    return summed(_rows(tbe, bags), gradient.values.view(-1, tbe.width), sources, factors)
 
 
 def _rows(tbe: Tbe, bags: TbeInput) -> torch.Tensor:
@@ -60,8 +60,8 @@ def _sources(tbe: Tbe, bags: TbeInput) -> tuple[torch.Tensor, torch.Tensor]:
     return bag % rows * features + bag // rows if tbe.side_by_side else bag, lengths[bag]
 
 
-def _summed(
-    rows: torch.Tensor, values: torch.Tensor, sources: torch.Tensor | None, factors: torch.Tensor | None
+def summed(
+    rows: torch.Tensor, values: torch.Tensor, sources: torch.Tensor | None = None, factors: torch.Tensor | None = None
 ) -> RowGradient:
     """Adds `factors[i] * values[sources[i]]` to row `rows[i]`, in the order of `i`, without a copy for each `i`."""
     in_order, order = rows.sort(stable=True)
