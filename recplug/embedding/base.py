@@ -52,6 +52,7 @@ class StepContext(EmbeddingBagCollectionContext):
     # From compute: the rows of the TBEs' outputs that answer each incoming link, and weights that need a gradient.
     looked_up: BlockRows | None = None
     learned_weights: torch.Tensor | None = None
+    reply_bytes: int = 0  # of all ranks together
     anchor: Any = None  # see ShardedTables.anchor
     # For sequences: the lengths and ids that the result repeats, and each output's number of lengths.
     kept: tuple[torch.Tensor, ...] = ()
@@ -143,6 +144,7 @@ class ShardedCollection(ShardedTables):
                 bags, first_rows[tbe.links] = tbe.arrange(received)
                 outputs.append(optimizer.look_up(bags, ctx.anchor))
         ctx.looked_up = BlockRows(received.bag_counts, first_rows, received.plain_bag_counts)
+        ctx.reply_bytes = received.reply_bytes
         if received.weights is not None and received.weights.requires_grad:
             ctx.learned_weights = received.weights
         return outputs
@@ -150,7 +152,9 @@ class ShardedCollection(ShardedTables):
     def output_dist(self, ctx: StepContext, output: list[torch.Tensor]) -> LazyAwaitable:
         """Encodes the rows, and starts to send them back. Waiting on the result decodes them into their columns."""
         assert ctx.looked_up and ctx.expected and ctx.result_rows is not None, "input_dist and compute come first"
-        self.exchanges[0].training = self.training
+        self.exchanges[0].training, ranks = self.training, self.group.size()
+        for exchange in self.exchanges:
+            exchange.message_bytes = ctx.reply_bytes / max(ranks * (ranks - 1), 1)
         rows = self._output_dist.start(
             output, ctx.looked_up, ctx.expected, ctx.result_rows, ctx.anchor, ctx.learned_weights
         )

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.autograd.function import once_differentiable
 
+from recplug.exchange import pairwise
 from recplug.exchange.meter import ErrorMeter
 from recplug.exchange.route import BACKWARD, EVAL, FORWARD, BlockRows, Route, Transfer
 from recplug.formats.kernels import pack, unpack
@@ -29,6 +30,8 @@ class Exchange:
         self.wire_bytes = 0
         self.fp32_wire_bytes = 0
         self.training = True  # whether forward sends in the training formats, or else in those for evaluation
+        self.message_bytes = 0.0  # about what two ranks will send each other; all ranks have to set the same
+        self.may_go_pairwise = pairwise.is_available(group, device)
         self.meter: ErrorMeter | None = None
         self.wires = BufferPool(capacity=2)
         self.matrices = BufferPool(capacity=2)
@@ -101,7 +104,8 @@ class _Transit:
         self.gradients: Sequence[torch.Tensor] | None = None  # that have yet to be sent
         self.sent_back_in = -1  # a call of backward
         self._rows, self._layouts, self._gradient_divisor = rows, layouts, divisor
-        self._pending: tuple[Transfer, torch.Tensor, dist.Work | None] | None = None
+        self._pairwise = exchange.may_go_pairwise and exchange.message_bytes >= pairwise.SMALLEST_MESSAGE
+        self._pending: tuple[Transfer, torch.Tensor, Any] | None = None
 
     def may_send_back(self) -> bool:
         backward = compat.current_backward()
@@ -128,16 +132,13 @@ class _Transit:
             pack(matrices, transfer.pack, wire, rows.row_map)
         if exchange.meter:
             exchange.meter.add(matrices, transfer.pack, sender.labels, wire, rows.row_map, backward)
-        work = None
+        work: Any = None
         if exchange.group.size() > 1:
-            work = dist.all_to_all_single(
-                wire[transfer.receive],
-                wire[transfer.send],
-                transfer.receive_splits,
-                transfer.send_splits,
-                group=exchange.group,
-                async_op=True,
-            )
+            messages = wire[transfer.receive], wire[transfer.send], transfer.receive_splits, transfer.send_splits
+            if self._pairwise:
+                work = pairwise.PairwiseAllToAll(*messages, exchange.group)
+            else:
+                work = dist.all_to_all_single(*messages, group=exchange.group, async_op=True)
         self._pending = transfer, wire, work
         exchange.wire_bytes += transfer.send.stop - transfer.send.start
         exchange.fp32_wire_bytes += sender.fp32_bytes(rows.plain_counts)

@@ -31,6 +31,7 @@ class _Status(NamedTuple):
     refused: int
     weights_need_gradient: int
     int32_ids: int  # the most that the sender sends to one rank
+    reply_bytes: int  # about what the sender will get back
     settings: int  # a checksum of those that can change between steps, and have to be alike on all ranks
 
 
@@ -59,6 +60,7 @@ class ReceivedBags(Multistreamable):
 
     words: torch.Tensor  # int32: for each link its lengths, if the collection is pooled, and then its ids
     weights: torch.Tensor | None  # [ids] float32
+    reply_bytes: int  # about what all ranks will get back together
     bag_counts: Ints
     id_counts: Ints
     starts: Ints  # where the link starts in `words`
@@ -80,6 +82,8 @@ class IdsAllToAll:
         rank, id_words = group.rank(), ints(index_types[slot.table.name].itemsize // 4 for slot in layout.slots)
         self.outgoing = _Links(layout.outgoing(rank), id_words, rank, group.size())
         self.incoming = _Links(layout.incoming(rank), id_words, rank, group.size())
+        row_bytes = ints(slot.table.forward.row_bytes(slot.shard.width) for slot in layout.slots)
+        self._reply_row_bytes = row_bytes[self.outgoing.slots] * self.outgoing.remote
         self.group = group
         self.device = device
         self.settings: Mapping[str, str] = {}
@@ -114,6 +118,7 @@ class IdsAllToAll:
             refused=problem is not None,
             weights_need_gradient=weights is not None and weights.requires_grad,
             int32_ids=max(links.splits(id_counts * (2 - links.id_words))),
+            reply_bytes=int(bag_counts @ self._reply_row_bytes),
             settings=zlib.crc32(repr(self.settings).encode()),
         )
         header[links.counts_at] = bag_counts
@@ -187,7 +192,7 @@ class _BagsAwaitable(BareAwaitable):
         if self._status.weights_need_gradient:
             # Like any activation, a weight gets the gradient of its own rank's loss, undivided.
             weights = [self._messages[1].wait_with_gradient(gradient_divisor(self._owner.group))]
-        return ReceivedBags(words, weights[0] if weights else None, *self._counts_and_starts)
+        return ReceivedBags(words, weights[0] if weights else None, self._status.reply_bytes, *self._counts_and_starts)
 
 
 class _ErrorAwaitable(BareAwaitable):

@@ -1,0 +1,74 @@
+"""The ways in which larger steps travel, forced on small ones: pairwise messages, and only the rows of a replica."""
+
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torchrec import DataType, KeyedJaggedTensor
+
+import recplug
+from recplug.embedding.lookup import data_parallel
+from recplug.exchange import pairwise
+from tests.embedding.cases import KERNELS, TABLES, WORLDS, cases, mixed
+from tests.embedding.twins import T, collection, make_batch, train_beside_twin
+from tests.ranks import on_ranks
+
+
+def as_if_large(function, *args):
+    with mock.patch.object(pairwise, "SMALLEST_MESSAGE", 0), mock.patch.object(data_parallel, "SMALL_VALUES", 0):
+        return function(*args)
+
+
+@pytest.mark.parametrize(("world_size", "hosts"), WORLDS[1:])
+@settings(max_examples=10)
+@given(data=st.data())
+def test_they_equal_the_unsharded_module(world_size, hosts, data):
+    on_ranks(world_size, as_if_large, train_beside_twin, data.draw(cases(world_size, hosts)))
+
+
+@pytest.mark.parametrize("batch_sizes", [(5, 3, 4), (0, 4, 0), (0, 0, 0)])
+@pytest.mark.parametrize("indices", ["int32", "int64"])
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_replicas_take_any_batch(batch_sizes, indices, kernel):
+    case = mixed(3, indices=indices, backward_kernel=kernel, optimizer={"name": "adagrad", "eps": 0.1})
+    on_ranks(3, as_if_large, train_beside_twin, replace(case, batch_sizes=batch_sizes))
+
+
+def _results_that_one_rank_drops():
+    rank, twin = dist.get_rank(), collection(TABLES)
+    model = recplug.shard(collection(TABLES), mixed(2, optimizer={}).config)
+    with mock.patch.object(pairwise, "_wait_for", wraps=pairwise._wait_for) as waits, torch.no_grad():
+        for step in range(4):
+            batch = make_batch(TABLES, 2000, 2 * step + rank)
+            result = model(batch)
+            if rank == step % 2:
+                torch.testing.assert_close(result.values(), twin(batch).values())
+            del result
+    return waits.call_count
+
+
+def test_a_large_step_goes_pairwise_and_a_result_may_be_dropped():
+    assert on_ranks(2, _results_that_one_rank_drops) == [4, 4]
+
+
+def _bytes_of_a_replica():
+    config = {"tables": {"t": {"sharding": "data_parallel"}}, "optimizer": {"name": "adam"}}
+    model = recplug.shard(collection([T("t", 16, 50_000)], data_type=DataType.FP16), config)
+    ids = torch.randint(50_000, [1024], generator=torch.Generator().manual_seed(dist.get_rank()))
+    values = model(KeyedJaggedTensor(["t"], ids, lengths=torch.ones_like(ids))).values()
+    with mock.patch("torch.distributed.all_to_all_single", wraps=dist.all_to_all_single) as calls:
+        values.sin().sum().backward()
+    sent = [(call.args[1].element_size(), call.args[3]) for call in calls.call_args_list]
+    return sum(size * (sum(splits) - splits[dist.get_rank()]) for size, splits in sent), next(
+        model.parameters()
+    ).data.clone()
+
+
+@pytest.mark.parametrize("world_size", [2, 4])
+def test_a_replica_sends_only_the_rows_read_and_stays_bit_equal(world_size):
+    results, all_reduce = on_ranks(world_size, _bytes_of_a_replica), 2 * 50_000 * 16 * 4 * (1 - 1 / world_size)
+    assert all(1024 * 64 < sent < all_reduce / 10 and torch.equal(table, results[0][1]) for sent, table in results)
