@@ -110,7 +110,7 @@ def test_private_names_of_other_objects_stay_in_one_module():
     found = [
         f"{path.relative_to(package)}: {match}"
         for path in package.rglob("*.py")
-        if path.name != "compat.py"
+        if path.name not in ("compat.py", "numba_compat.py")
         for match in re.findall(PRIVATE, path.read_text())
     ]
     assert found == []

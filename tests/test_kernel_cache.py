@@ -2,6 +2,7 @@
 
 import errno
 import os
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -46,6 +47,14 @@ def test_a_damaged_kernel_is_compiled_again(folder):
     for hits in (0, 1):
         kernel = add_one()
         assert kernel(1) == 2 and sum(kernel.stats.cache_hits.values()) == hits
+
+
+def test_an_edit_after_import_does_not_store_old_code_as_new(folder, tmp_path):
+    (path := tmp_path / "edited.py").write_text("def kernel(value):\n    return value + 1\n")
+    old = native.native(runpy.run_path(str(path))["kernel"])
+    path.write_text("def kernel(value):\n    return value + 100\n")
+    native._digest.cache_clear()
+    assert (old(1), native.native(runpy.run_path(str(path))["kernel"])(1)) == (2, 101)
 
 
 def test_a_read_only_install_uses_the_home_folder(tmp_path, monkeypatch):

@@ -91,8 +91,12 @@ def restore_schedules(tables: Mapping[str, FusedTable], saved: Mapping[str, Any]
                 rates,
                 table.param_group["lr"],
             )
-        if steps := [saved[key]["steps"] for key in keys if "steps" in saved[key]]:
-            table.optimizer.set_optimizer_step(max(steps))
+        if steps := {key: saved[key]["steps"] for key in keys if saved[key].get("steps")}:
+            table.optimizer.set_optimizer_step(max(steps.values()))
+            if len(set(steps.values())) > 1 and getattr(table.optimizer, "counts_steps", False):
+                logger.warning("These tables share one count of steps here, and go on from the highest: %s", steps)
+        elif hasattr(table.optimizer, "steps"):
+            table.optimizer.set_optimizer_step(0)
 
 
 def hand_over_learning_rates(module: nn.Module) -> None:

@@ -60,7 +60,9 @@ class _DiskCache:
     """A file for each kernel and signature, named after everything that its code depends on."""
 
     def __init__(self, function: Any) -> None:
-        self._name, self._folder = function.__qualname__, Path(function.__code__.co_filename).parent
+        self._module, self._name = function.__module__, function.__qualname__
+        # Now, at import: the files may have changed by the first call, and then no longer say what this code is.
+        self._sources = [_digest(folder) for folder in (Path(function.__code__.co_filename).parent, *_SHARED)]
         self.cache_path = None
 
     def load_overload(self, signature: Any, context: Any) -> Any:
@@ -97,8 +99,14 @@ class _DiskCache:
 
     def _file_name(self, signature: Any, codegen: Any) -> str:
         arguments = tuple(map(str, getattr(signature, "args", signature)))
-        sources = [_digest(folder) for folder in (self._folder, *_SHARED)]
-        key = arguments, codegen.magic_tuple(), numba.__version__, sys.implementation.cache_tag, sources
+        key = (
+            self._module,
+            arguments,
+            self._sources,
+            codegen.magic_tuple(),
+            numba.__version__,
+            sys.implementation.cache_tag,
+        )
         return f"{self._name.rpartition('.')[2]}-{hashlib.sha256(repr(key).encode()).hexdigest()[:24]}"
 
 
@@ -107,7 +115,7 @@ unsaved: list[str] = []  # for each kernel that no folder took, the reason
 
 @cache
 def _digest(folder: Path) -> str:
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(folder.glob("*.py")))).hexdigest()
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(folder.glob("*.py*")))).hexdigest()
 
 
 @cache

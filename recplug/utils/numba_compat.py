@@ -7,6 +7,7 @@ from typing import Any
 
 import numba
 from numba.core.compiler import CompileResult
+from numba.core.compiler_lock import global_compiler_lock
 
 # For a helper that only other kernels call, and that makes no array.
 BARE = {"_nrt": False, "no_cfunc_wrapper": True, "no_cpython_wrapper": True}
@@ -14,11 +15,14 @@ BARE = {"_nrt": False, "no_cfunc_wrapper": True, "no_cpython_wrapper": True}
 
 def dispatcher(function: Callable[..., Any], cache: Any, allocates: bool, options: Mapping[str, Any]) -> Any:
     """A jitted function with this cache. Unless it allocates, it counts no references to its arrays."""
+    if numba.config.DISABLE_JIT:
+        raise RuntimeError("recplug's CPU kernels exist only compiled; unset NUMBA_DISABLE_JIT")
     compiled = numba.njit(_nrt=allocates, **options)(function)
     compiled._cache, compiled.compile = cache, partial(_without_collections, compiled.compile)
     return compiled
 
 
+@global_compiler_lock
 def _without_collections(compile_for: Callable[[Any], Any], signature: Any) -> Any:
     """Numba makes so many objects that Python would walk all of torch's several times, for a fifth of the time."""
     was_enabled = gc.isenabled()

@@ -1,5 +1,6 @@
 """The optimizer of one TBE's tables: it takes the gradients of their lookups, and decides when to step."""
 
+import logging
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -21,9 +22,12 @@ from recplug.embedding.lookup.optimizer_state import optimizer_state
 from recplug.embedding.lookup.padding import Padding
 from recplug.embedding.lookup.parameters import TableParameter
 from recplug.embedding.lookup.tbe import Tbe, TbeInput
+from recplug.embedding.lookup.tbe_arguments import OPTIMIZER_ARGUMENTS, SGD, name_of
 from recplug.errors import ConfigError
 from recplug.utils import compat
 from recplug.utils.profiling import phase
+
+logger = logging.getLogger("recplug")
 
 
 class TableOptimizer(FusedOptimizer):
@@ -45,6 +49,9 @@ class TableOptimizer(FusedOptimizer):
         self.table_keys = [f"{prefix}.{table.name}.weight" for table in tbe.tables]
         self._updater = NumbaUpdater(tbe) if isinstance(tbe, StackedTbe) else FbgemmUpdater(tbe)
         self.has_state = not table.frozen and not table.external
+        self._kind = table.fused_params.get("optimizer", SGD)
+        self.counts_steps = "beta1" in OPTIMIZER_ARGUMENTS.get(self._kind, ())  # for Adam's bias correction
+        self._steps_while_frozen: dict[str, int] = {}
         self.accumulated = Accumulator(tbe, group)
         self.unscale: Callable[[torch.Tensor], None] | None = None  # an attached scaler's
         self._trained_features = np.full(len(tbe.columns), not table.frozen)
@@ -74,6 +81,16 @@ class TableOptimizer(FusedOptimizer):
         if trained:
             self.allocate_state()
         is_table = np.array([table.name == name for table in self.tbe.tables])
+        if trained and self.counts_steps and self._steps_while_frozen.pop(name, self.steps) != self.steps:
+            logger.warning(
+                "Table %r shares a TBE with tables that went on training while it was frozen, and with them the count "
+                "behind %s's bias correction, which is now %d. For a count of its own, give it another `lr`.",
+                name,
+                name_of(self._kind),
+                self.steps,
+            )
+        elif not trained:
+            self._steps_while_frozen.setdefault(name, self.steps)
         self._trained_features[is_table[self.tbe.table_of_feature]] = trained
         if not trained:
             self.accumulated.keep_only(self._trained_features)
@@ -152,8 +169,20 @@ class TableOptimizer(FusedOptimizer):
                 if bound is not None:
                     gradient.values.clamp_(-bound, bound)
                 self.padding.restore()
+                if self.counts_steps and self.steps == 0:
+                    self._warn_of_loaded_state()
                 self._updater.update(gradient, self._lr, self.steps)
                 self.steps += 1
+
+    def _warn_of_loaded_state(self) -> None:
+        """TorchRec's optimizer state dict has no place for the count of steps."""
+        if any(each.any() for state in self._updater.states() for each in state.values()):
+            logger.warning(
+                "Table %r has loaded %s's moments without their count of steps, so its bias correction starts again. "
+                "Call model.fused_optimizer.set_optimizer_step after loading, or use recplug.save_checkpoint.",
+                self.tbe.tables[0].name,
+                name_of(self._kind),
+            )
 
     def _hand_over(self) -> None:
         """Gives each table the ranks' mean gradient as its `.grad`, as DDP would."""
@@ -189,6 +218,11 @@ class TableOptimizer(FusedOptimizer):
         self.steps = step
 
     def update_hyper_parameters(self, params_dict: dict[str, Any]) -> None:
+        decays = self.counts_steps or self.tbe.module.optimizer_args.weight_decay_mode
+        if params_dict.get("weight_decay") and not decays:
+            raise ConfigError(
+                f"table {self.tbe.tables[0].name!r} was sharded without weight decay, so it cannot get any"
+            )
         self.param_groups[0]["lr"] = params_dict.get("lr", self._lr)
         self.tbe.module.update_hyper_parameters(params_dict)
 
