@@ -24,7 +24,7 @@ from recplug.config import ShardingConfig
 from recplug.embedding.conventions import gradient_divisor, outside_checkpoints
 from recplug.embedding.input.bags import LocalBatch
 from recplug.embedding.input.ids_all_to_all import ReceivedBags
-from recplug.embedding.input.input_dist import InputDist
+from recplug.embedding.input.input_dist import InputDist, PartialRows
 from recplug.embedding.input.validate import BatchValidator
 from recplug.embedding.layout import Layout
 from recplug.embedding.output.output_dist import OutputDist
@@ -48,6 +48,7 @@ class StepContext(EmbeddingBagCollectionContext):
 
     # From input_dist: the rows that this rank expects back along each outgoing link, and each output's batch size.
     expected: BlockRows | None = None
+    partial: PartialRows | None = None
     result_rows: Ints | None = None
     # From compute: the rows of the TBEs' outputs that answer each incoming link, and weights that need a gradient.
     looked_up: BlockRows | None = None
@@ -59,7 +60,8 @@ class StepContext(EmbeddingBagCollectionContext):
     samples: Sequence[int] = ()
 
     def record_stream(self, stream: torch.Stream) -> None:
-        for tensor in (*self.kept, *((self.expected and self.expected.row_map) or ())):
+        blocks = (self.expected, *(self.partial[1:] if self.partial else ()))
+        for tensor in (*self.kept, *(tensor for rows in blocks if rows for tensor in rows.row_map or ())):
             tensor.record_stream(stream)
 
 
@@ -124,7 +126,7 @@ class ShardedCollection(ShardedTables):
         with phase("recplug.send_ids"):
             self.ids_all_to_all.settings = self._live_settings()
             batch = self._one_row_a_bag(ctx, batch)
-            header, ctx.expected = self._input_dist.start(batch, problem)
+            header, ctx.expected, ctx.partial = self._input_dist.start(batch, problem)
             ctx.result_rows = batch.result_rows
         return KJTListSplitsAwaitable([header], ctx)
 
@@ -156,7 +158,7 @@ class ShardedCollection(ShardedTables):
         for exchange in self.exchanges:
             exchange.message_bytes = ctx.reply_bytes / max(ranks * (ranks - 1), 1)
         rows = self._output_dist.start(
-            output, ctx.looked_up, ctx.expected, ctx.result_rows, ctx.anchor, ctx.learned_weights
+            output, ctx.looked_up, ctx.expected, ctx.partial, ctx.result_rows, ctx.anchor, ctx.learned_weights
         )
         if self.fused_optimizer.watches_backward:
             rows.on_backward(self.fused_optimizer.on_backward)

@@ -16,7 +16,7 @@ class WireStats:
     """The bytes that one rank has sent to the others since its model was sharded."""
 
     wire_bytes: int  # embeddings and their gradients
-    fp32_wire_bytes: int  # what they would have taken in fp32, without dedup
+    fp32_wire_bytes: int  # what they would have taken in fp32, without dedup, and with a row from every row-wise shard
     id_bytes: int  # ids and bag lengths
     int64_id_bytes: int  # what they would have taken with int64 ids, without dedup
 

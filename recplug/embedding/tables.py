@@ -115,6 +115,11 @@ class TableSpec:
         return self.sharding in _ROW_SPLIT
 
     @property
+    def sparse_replies(self) -> bool:
+        """Whether a shard gets, and answers, only the bags that have an id in it."""
+        return self.pooled and self.sharding == "row_wise" and len(self.shards) > 1
+
+    @property
     def pooled(self) -> bool:
         return self.tbe_pooling != PoolingType.NONE
 

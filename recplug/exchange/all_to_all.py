@@ -128,7 +128,7 @@ class _Transit:
         wire = exchange.wires.empty((transfer.receive.stop,), torch.uint8, exchange.device)
         sender, rows = route.target if backward else route.source, self._rows[backward]
         with phase("recplug.pack"):
-            matrices = [_with_dense_rows(matrix) for matrix in matrices]
+            matrices = [with_dense_rows(matrix) for matrix in matrices]
             pack(matrices, transfer.pack, wire, rows.row_map)
         if exchange.meter:
             exchange.meter.add(matrices, transfer.pack, sender.labels, wire, rows.row_map, backward)
@@ -159,7 +159,7 @@ class _Transit:
         return tuple(matrices)
 
 
-def _with_dense_rows(matrix: torch.Tensor) -> torch.Tensor:
+def with_dense_rows(matrix: torch.Tensor) -> torch.Tensor:
     if matrix.stride(1) == 1:
         return matrix
     if matrix.stride(0) == 0:  # the gradient of a sum: all rows are one

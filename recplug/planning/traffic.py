@@ -13,7 +13,8 @@ from recplug.utils.arrays import Ints
 def wire_bytes(tables: list[TableSpec], config: ShardingConfig, samples: Ints) -> dict[str, Ints]:
     """For each table of a collection, what each rank sends to others in a training step. `samples` is by rank.
 
-    It is exact for pooled tables. For sequences it expects `pooling_factor` ids a sample, spread evenly over the rows.
+    For sequences and row-wise tables it expects `pooling_factor` ids a sample, spread evenly over the rows. For all
+    others it is exact.
     """
     everyone, alignments = np.arange(len(samples)), alignments_of(tables)
     sent_by_table = {}
@@ -25,9 +26,10 @@ def wire_bytes(tables: list[TableSpec], config: ShardingConfig, samples: Ints) -
         for shards in reduce_groups.values():
             owners, width = np.array([shard.rank for shard in shards]), shards[0].width
             rows = np.tile(samples, (len(shards), 1))  # by shard and requesting rank
-            if not table.pooled:
+            if not table.pooled or table.sparse_replies:
                 shares = np.array([shard.rows / table.rows for shard in shards])[:, None]
-                rows = np.rint(rows * shares * (config.table(table.name).pooling_factor or 1)).astype(np.int64)
+                ids = config.table(table.name).pooling_factor or 1
+                rows = np.rint(rows * (1 - (1 - shares) ** ids if table.pooled else shares * ids)).astype(np.int64)
             senders = np.tile(owners[:, None], len(samples))
             if table.two_level:
                 reducers = owners[everyone % len(owners)]

@@ -78,7 +78,8 @@ def _within_the_formats_bounds(case):
             slack = 0 if bounds.grad is None else bounds.grad[place]
             assert ((part - expected[place]).abs() <= slack + 1e-5).all()
     sent = recplug.wire_stats(model).wire_bytes
-    if not case.variable:
+    # A row-wise table's bytes depend on the ids, and test_traffic.py counts them.
+    if not case.variable and not any(table.sparse_replies for table in model.module.layout.tables):
         assert sent <= predicted if any(config.dedup_of(table.name) for table in case.tables) else sent == predicted
 
 

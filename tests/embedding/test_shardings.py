@@ -63,9 +63,10 @@ def test_split_rows_travel_in_the_format_asked_for(sharding, name, value, arrive
     assert [values for values, _ in on_ranks(4, _one_id, sharding, name, value)] == [[arrives]] * 4
 
 
-def test_row_wise_mx4_sends_under_a_seventh():
-    for _, stats in on_ranks(4, _one_id, "row_wise", "mx4", 1.0):
-        assert (stats.wire_bytes, stats.fp32_wire_bytes) == (2 * 3 * 68, 2 * 3 * 512)
+def test_only_the_shard_of_a_row_wise_id_answers():
+    """It answers three ranks, and each of those sends it one gradient."""
+    found = [(stats.wire_bytes, stats.fp32_wire_bytes) for _, stats in on_ranks(4, _one_id, "row_wise", "mx4", 1.0)]
+    assert sorted(found) == [(68, 2 * 3 * 512)] * 3 + [(3 * 68, 2 * 3 * 512)]
 
 
 def test_only_sums_leave_a_host():

@@ -1,4 +1,4 @@
-"""The ways in which larger steps travel, forced on small ones: pairwise messages, and only the rows of a replica."""
+"""Only what is needed travels: a row-wise shard's own bags, and a replica's rows. Large messages go pairwise."""
 
 from dataclasses import replace
 from unittest import mock
@@ -72,3 +72,21 @@ def _bytes_of_a_replica():
 def test_a_replica_sends_only_the_rows_read_and_stays_bit_equal(world_size):
     results, all_reduce = on_ranks(world_size, _bytes_of_a_replica), 2 * 50_000 * 16 * 4 * (1 - 1 / world_size)
     assert all(1024 * 64 < sent < all_reduce / 10 and torch.equal(table, results[0][1]) for sent, table in results)
+
+
+def _row_wise_bytes():
+    rank, ranks, tables = dist.get_rank(), dist.get_world_size(), [T("t", rows=30)]
+    model = recplug.shard(collection(tables), {"tables": {"t": {"sharding": "row_wise"}}, "optimizer": {}})
+    batches = [make_batch(tables, 50, seed) for seed in range(ranks)]
+    model(batches[rank]).values().sum().backward()
+    # For each rank, the shards that each of its bags has an id in.
+    shards = [[set((bag // 10).tolist()) for bag in batch["t"].to_dense()] for batch in batches]
+    asked = sum(len(each - {rank}) for each in shards[rank])
+    answered = sum(rank in each for peer in range(ranks) if peer != rank for each in shards[peer])
+    stats = recplug.wire_stats(model)
+    assert stats.wire_bytes == 8 * 4 * (asked + answered) < stats.fp32_wire_bytes == 8 * 4 * 4 * 50
+    assert stats.id_bytes == 4 * (asked + int((batches[rank]["t"].values() // 10 != rank).sum()))
+
+
+def test_a_row_wise_shard_gets_and_answers_only_the_bags_that_have_an_id_in_it():
+    on_ranks(3, _row_wise_bytes)

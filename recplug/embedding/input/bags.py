@@ -1,5 +1,6 @@
 """The two forms in which a rank's batch passes through the input dist."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -7,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from recplug.utils import segments
-from recplug.utils.arrays import Ints
+from recplug.utils.arrays import Ints, starts_of
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,23 @@ class Bags:
     def of_one(cls, ids: torch.Tensor, counts: Ints) -> "Bags":
         """Puts each id in a bag of its own."""
         return cls(torch.ones_like(ids, dtype=torch.int32), ids, None, counts, counts)
+
+    @classmethod
+    def joined(cls, parts: Sequence["Bags"]) -> "Bags":
+        """The runs of all, one after another."""
+        weights = [each.weights for each in parts if each.weights is not None]
+        return cls(
+            torch.cat([each.lengths for each in parts]),
+            torch.cat([each.ids for each in parts]),
+            torch.cat(weights) if weights else None,
+            np.concatenate([each.bag_counts for each in parts]),
+            np.concatenate([each.id_counts for each in parts]),
+        )
+
+    def of_runs(self, runs: Ints) -> "Bags":
+        bags, ids = ((starts_of(counts)[runs], counts[runs]) for counts in (self.bag_counts, self.id_counts))
+        weights = None if self.weights is None else segments.gather(self.weights, *ids)
+        return Bags(segments.gather(self.lengths, *bags), segments.gather(self.ids, *ids), weights, bags[1], ids[1])
 
     def per_id(self, values: torch.Tensor) -> torch.Tensor:
         """[bags] to [ids]: each bag's value, once for each of its ids."""

@@ -1,17 +1,18 @@
 """The input dist: dedups and bucketizes a checked batch, sends it, and notes which rows will come back."""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from torchrec.distributed.types import Awaitable
 
-from recplug.embedding.input.bags import LocalBatch
+from recplug.embedding.input.bags import Bags, LocalBatch
 from recplug.embedding.input.bucketize import Bucketizer
 from recplug.embedding.input.dedup import deduplicate
 from recplug.embedding.input.ids_all_to_all import IdsAllToAll
-from recplug.embedding.layout import Layout
+from recplug.embedding.layout import Layout, Slot
 from recplug.errors import InputError
 from recplug.exchange.route import BlockRows
 from recplug.formats.blocks import NONE, RowMap
@@ -20,69 +21,119 @@ from recplug.utils.arrays import Ints, ints, starts_of
 from recplug.utils.profiling import phase
 
 
+class PartialRows(NamedTuple):
+    """How the partial sums that row-wise shards return add up. The blocks are those of the row-wise outputs."""
+
+    height: int  # of their matrix
+    by_bag: BlockRows  # for each distinct bag, its partial sums
+    results: BlockRows  # and the result rows that it fills
+
+
 class InputDist:
     def __init__(
         self, layout: Layout, index_types: Mapping[str, torch.dtype], group: dist.ProcessGroup, device: torch.device
     ) -> None:
         self.all_to_all = IdsAllToAll(layout, index_types, group, device)
-        self._pooled = layout.pooled
-        self._bucketizer = Bucketizer(layout.outputs, device)
+        self._pooled, outputs = layout.pooled, layout.outputs
+        tables = [output.table for output in outputs]
+        # In a pooled collection, the buckets' runs follow those of all outputs. In a sequence they replace them.
+        self._sparse, self._dense = (
+            Bucketizer(outputs, chosen, device) if chosen else None
+            for chosen in (
+                [index for index, table in enumerate(tables) if table.sparse_replies],
+                [index for index, table in enumerate(tables) if table.two_level or not layout.pooled],
+            )
+        )
         slots = [layout.slots[link.slot] for link in layout.outgoing(group.rank())]
-        self._run_of_link = ints(self._bucketizer.run_of(slot) for slot in slots)
+        self._run_of_link = ints(self._run_of(slot, len(outputs)) for slot in slots)
         self._output_of_link = ints(slot.output for slot in slots)
+        self._sparse_links = np.array([slot.table.sparse_replies for slot in slots])
         self._no_map = RowMap.empty(device)
-        self._dedup = ints(output.table.dedup for output in layout.outputs)
-        self._weighted_means = ints(output.table.mean and output.table.weighted for output in layout.outputs)
+        self._dedup = ints(table.dedup for table in tables)
+        self._weighted_means = ints(table.mean and table.weighted for table in tables)
         # A row-wise shard sees only its part of a bag, so it sums, and the requesting rank divides by the length.
-        self._divided = np.array([table.mean and table.row_split and not table.weighted for _, table, _ in slots])
+        self._divided = np.array([table.mean and table.row_split and not table.weighted for table in tables])
 
-    def start(self, batch: LocalBatch, problem: InputError | None) -> tuple[Awaitable, BlockRows]:
+    def _run_of(self, slot: Slot, outputs: int) -> int:
+        if self._sparse and slot.table.sparse_replies:
+            return outputs + (self._dense.run_count if self._dense else 0) + self._sparse.run_of(slot)
+        if self._dense and (slot.table.two_level or not self._pooled):
+            return outputs * self._pooled + self._dense.run_of(slot)
+        return slot.output
+
+    def start(self, batch: LocalBatch, problem: InputError | None) -> tuple[Awaitable, BlockRows, PartialRows | None]:
         """Starts to send the batch. If any rank has a `problem` with its own, all ranks raise it.
 
         Returns:
-            TorchRec's two-stage awaitable, which ends in the `ReceivedBags` that this rank has to look up, and the
-            rows that this rank expects back along each outgoing link.
+            TorchRec's two-stage awaitable, which ends in the `ReceivedBags` that this rank has to look up; the rows
+            that this rank expects back along each outgoing link; and how those of row-wise tables add up.
         """
-        whole = batch.bags
+        whole, outputs = batch.bags, self._output_of_link
         if self._dedup.any():
             with phase("recplug.dedup"):
                 batch = deduplicate(batch, self._dedup)
-        distinct = batch.bags
-        if self._bucketizer.needed and not self._pooled:
-            batch = self._bucketizer.split_ids(batch)
-        # Every shard of a pooled table answers each bag, and a shard of a sequence table only its own.
-        expected = self._expected_rows(batch, self._output_of_link if self._pooled else self._run_of_link)
-        bags = batch.bags
+        distinct, partial = batch.bags, None
+        if not self._pooled and self._dense and self._dense.split.any():
+            batch = self._dense.split_ids(batch)
+        bags, row_map = batch.bags, self._row_map(batch)
+        expected = self._result_rows(batch, row_map, outputs if self._pooled else self._run_of_link, outputs)
+        plain_bags = expected.counts
         if self._weighted_means.any():
             bags = bags.with_mean_weights(self._weighted_means)
-        if self._bucketizer.needed and self._pooled:
-            bags = self._bucketizer.split_bags(bags)
+        buckets = [self._dense.split_bags(bags.of_runs(self._dense.outputs))] if self._pooled and self._dense else []
+        if self._sparse:
+            parts, bag_of_part = self._sparse.split_into_parts(bags.of_runs(self._sparse.outputs))
+            buckets.append(parts)
+            partial = self._partial_rows(batch, row_map, self._sparse.outputs, bag_of_part)
+        if buckets:
+            bags = Bags.joined([bags, *buckets])
+        if partial:
+            expected = self._as_partial_sums(expected, bags.bag_counts, partial.height)
 
-        # What each link would carry without dedup, for wire_stats.
-        plain_bags, plain_ids = expected.counts, bags.id_counts[self._run_of_link]
+        # What each link would carry with every bag and without dedup, for wire_stats.
+        plain_ids = bags.id_counts[self._run_of_link]
         if distinct is not whole:  # exact, except that the copies of ids count as spread evenly over row-wise shards
-            outputs = self._output_of_link
             plain_bags = plain_bags * whole.bag_counts[outputs] // np.maximum(distinct.bag_counts[outputs], 1)
             plain_ids = plain_ids * whole.id_counts[outputs] // np.maximum(distinct.id_counts[outputs], 1)
         awaitable = self.all_to_all.start(bags, self._run_of_link, plain_bags, plain_ids, problem)
-        return awaitable, expected._replace(plain_counts=plain_bags)
+        return awaitable, expected._replace(plain_counts=plain_bags), partial
 
-    def _expected_rows(self, batch: LocalBatch, runs: Ints) -> BlockRows:
-        """One row comes back for each bag of a link's run. The row map says which result rows that row fills."""
-        bags = batch.bags
-        rows = BlockRows.of(bags.bag_counts[runs], np.zeros_like(runs))
-        mapped, divided = batch.mapped[self._output_of_link], self._divided
-        if not (mapped.any() or divided.any()):
-            return rows
+    def _row_map(self, batch: LocalBatch) -> RowMap:
+        """Which result rows each bag fills, and what a mean is divided by."""
         starts, members, divisors = self._no_map
         if batch.inverse is not None:
-            starts, order = segments.group(batch.inverse, bags.lengths.numel())
+            starts, order = segments.group(batch.inverse, batch.bags.lengths.numel())
             members = segments.within_runs(order, batch.result_rows)
-        if divided.any():
-            divisors = bags.lengths.clamp(min=1).float()
-        first_bags = starts_of(bags.bag_counts)[runs]
-        return rows._replace(
-            maps=np.where(mapped, first_bags, NONE),
-            divisors=np.where(divided, first_bags, NONE),
-            row_map=RowMap(starts, members, divisors),
+        if self._divided.any():
+            divisors = batch.bags.lengths.clamp(min=1).float()
+        return RowMap(starts, members, divisors)
+
+    def _result_rows(self, batch: LocalBatch, row_map: RowMap, runs: Ints, outputs: Ints) -> BlockRows:
+        """A block for each of the runs, which belong to these outputs, with a row for each of its bags."""
+        bag_counts, mapped, divided = batch.bags.bag_counts, batch.mapped[outputs], self._divided[outputs]
+        rows = BlockRows.of(bag_counts[runs], np.zeros_like(runs))
+        if not (mapped.any() or divided.any()):
+            return rows
+        first_bags = starts_of(bag_counts)[runs]
+        maps, divisors = np.where(mapped, first_bags, NONE), np.where(divided, first_bags, NONE)
+        return rows._replace(maps=maps, divisors=divisors, row_map=row_map)
+
+    def _partial_rows(
+        self, batch: LocalBatch, row_map: RowMap, outputs: Ints, bag_of_part: torch.Tensor
+    ) -> PartialRows:
+        results = self._result_rows(batch, row_map, outputs, outputs)
+        counts = results.counts
+        parts = RowMap(*segments.group(bag_of_part, int(counts.sum())), self._no_map.divisors)
+        by_bag = BlockRows(counts, 0 * counts, counts, starts_of(counts), np.full_like(counts, NONE), parts)
+        return PartialRows(len(bag_of_part), by_bag, results)
+
+    def _as_partial_sums(self, expected: BlockRows, bag_counts: Ints, parts: int) -> BlockRows:
+        """A row-wise shard's rows go as they are into the matrix of partial sums. Their runs are the last."""
+        sparse, runs = self._sparse_links, self._run_of_link
+        first = starts_of(bag_counts)[runs] - (bag_counts.sum() - parts)
+        expected = expected._replace(counts=bag_counts[runs], first=np.where(sparse, first, 0))
+        if expected.maps is None or expected.divisors is None:
+            return expected
+        return expected._replace(
+            maps=np.where(sparse, NONE, expected.maps), divisors=np.where(sparse, NONE, expected.divisors)
         )

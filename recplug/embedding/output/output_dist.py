@@ -1,5 +1,6 @@
 """The output dist: returns looked-up rows to the requesting ranks, from the TBEs' outputs into the collection's."""
 
+import functools
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -7,8 +8,10 @@ import torch
 import torch.distributed as dist
 
 from recplug.embedding.conventions import BareAwaitable, gradient_divisor, whenever_read, with_gradients
+from recplug.embedding.input.input_dist import PartialRows
 from recplug.embedding.layout import Layout
 from recplug.embedding.lookup.tbe import Tbe
+from recplug.embedding.output.partial_sums import PartialSums
 from recplug.embedding.output.routes import build_routes
 from recplug.exchange.all_to_all import AllToAllRequest, Exchange
 from recplug.exchange.route import BlockRows
@@ -29,6 +32,7 @@ class OutputDist:
         }
         *routes, self._reduced = build_routes(layout, group.rank(), places, sums_matrix=len(self._direct))
         self.exchanges = [Exchange(route, group, device) for route in routes if route]
+        self._partial_sums = PartialSums(layout) if any(table.sparse_replies for table in layout.tables) else None
         self._group = group
         self._more_collectives = any(table.replicated or table.two_level for table in layout.tables)
         self._widths = [sum(layout.dims)] if layout.pooled else layout.dims
@@ -43,6 +47,7 @@ class OutputDist:
         outputs: Sequence[torch.Tensor],
         looked_up: BlockRows,
         expected: BlockRows,
+        partial: PartialRows | None,
         result_rows: Ints,
         anchor: torch.Tensor,
         learned_weights: torch.Tensor | None,
@@ -53,6 +58,7 @@ class OutputDist:
             outputs: Each TBE's output, [rows, columns].
             looked_up: For each incoming link, the rows of those outputs that answer it.
             expected: For each outgoing link, the rows that come back, and the result rows that they fill.
+            partial: How the rows of row-wise tables add up.
             result_rows: For each output, its number of samples, or of ids in a sequence.
             anchor: The tensor that stands for the tables in the autograd graph.
             learned_weights: The per-sample weights that arrived, if their gradient has to travel back.
@@ -67,6 +73,10 @@ class OutputDist:
             sources += inside_host.wait()
             looked_up = BlockRows(*np.concatenate([looked_up[:3], sums[:3]], axis=1))
         shapes = list(zip(result_rows.tolist(), self._widths, strict=False))
+        add_up = None
+        if self._partial_sums and partial:
+            shapes.append((partial.height, self._partial_sums.width))
+            add_up = functools.partial(self._partial_sums.add, rows=partial)
         request = self.exchanges[0].start(
             sources,
             looked_up,
@@ -77,14 +87,17 @@ class OutputDist:
             after,
             self._more_collectives or learned_weights is not None,
         )
-        return OutputAwaitable(request, self._dtype)
+        return OutputAwaitable(request, self._dtype, add_up)
 
 
 class OutputAwaitable(BareAwaitable):
     """Gives one [samples, sum of dims] matrix for a pooled collection, or an [ids, dim] matrix for each sequence."""
 
-    def __init__(self, request: AllToAllRequest, dtype: torch.dtype) -> None:
+    def __init__(
+        self, request: AllToAllRequest, dtype: torch.dtype, add_up: Callable[..., torch.Tensor] | None
+    ) -> None:
         super().__init__()
+        self._add_up = add_up
         self._request = request
         self._dtype = dtype
         self._matrices: list[torch.Tensor] | None = None
@@ -97,5 +110,7 @@ class OutputAwaitable(BareAwaitable):
     def _wait_impl(self) -> list[torch.Tensor]:
         if self._matrices is None:
             with with_gradients():
-                self._matrices = [whenever_read(matrix.to(self._dtype)) for matrix in self._request.wait()]
+                matrices = self._request.wait()
+                matrices = (self._add_up(*matrices),) if self._add_up else matrices
+                self._matrices = [whenever_read(matrix.to(self._dtype)) for matrix in matrices]
         return self._matrices

@@ -1,8 +1,8 @@
 """Builds a collection's routes from its layout, once and without a process group.
 
-The partial sums of a row-wise table go straight to the requesting rank, which adds them. Those of a two-level table
-(table-row-wise or grid) are first added inside their host, in fp32, by an intra-host reducer: the rank that has the
-requesting rank's place in that host. Only their sum leaves the host.
+The partial sums of a row-wise table go straight to the requesting rank, into a second matrix that partial_sums.py adds
+up. Those of a two-level table (table-row-wise or grid) are first added inside their host, in fp32, by an intra-host
+reducer: the rank that has the requesting rank's place in that host. Only their sum leaves the host.
 """
 
 from collections import defaultdict
@@ -70,10 +70,11 @@ def build_routes(layout: Layout, rank: int, places: Mapping[int, Place], sums_ma
             reduced.append(index)
     for index, link in enumerate(layout.outgoing(rank)):
         slot = slots[link.slot]
-        if not slot.table.two_level or reducer(link.slot, rank) == link.slot:
+        if slot.table.sparse_replies:
+            received.append(_Entry(block(*link, (1, 0), index), Link(rank, link.slot)))
+        elif not slot.table.two_level or reducer(link.slot, rank) == link.slot:
             place = (0, columns[link.slot]) if layout.pooled else (slot.output, slot.shard.column)
-            sum_of = reduce_group(link.slot)[0] if layout.pooled else None
-            received.append(_Entry(block(*link, place, index), Link(rank, link.slot), sum_of))
+            received.append(_Entry(block(*link, place, index), Link(rank, link.slot)))
 
     def route(sources: list[_Entry], targets: list[_Entry], alignments: list[int]) -> Route:
         source, target = (Endpoint(_in_order(each), rank, layout.world_size) for each in (sources, targets))

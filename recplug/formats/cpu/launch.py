@@ -5,7 +5,7 @@ from functools import cache, partial
 import numpy as np
 import torch
 
-from recplug.formats.blocks import NONE
+from recplug.formats.blocks import NONE, WIDTH
 from recplug.formats.checks import HEIGHT, LENGTH, Work
 from recplug.formats.cpu import intrinsics, loops, row_order
 from recplug.formats.cpu.emit import LINE_BYTES
@@ -27,7 +27,8 @@ def run(work: Work, packing: bool, divisor: float, owners: object) -> None:
     codecs = _codecs(on_wire, in_matrices) if packing else _codecs(in_matrices, on_wire)
     height, length = matrices[0, HEIGHT], matrices[0, LENGTH]
     kept = NONE
-    gains = not plain or (values > _FITS_IN_CACHE and widest < length)
+    # Blocks that share their columns would make a schedule that is mostly empty.
+    gains = (not plain or (values > _FITS_IN_CACHE and widest < length)) and blocks[:, WIDTH].sum() <= length
     if side_by_side and gains and height * len(blocks) * widest < row_order.MOST_VALUES:
         schedule = np.full((height, len(blocks)), NONE, np.int64)
         kept = row_order.fill_schedule(blocks, work.starts, work.members, schedule)
