@@ -2,6 +2,7 @@
 
 import codecs
 from collections.abc import Mapping
+from itertools import cycle
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -14,7 +15,7 @@ SAMPLE_TENSORS = ("label", "prediction", "loss", "weight")
 
 STREAMED = ("criteo", "files")
 _SOURCES_OF_KEY = {
-    "samples": ("synthetic",),
+    **dict.fromkeys(("samples", "bag_sizes"), ("synthetic",)),
     "positive_rating": ("ratings",),
     **dict.fromkeys(("separator", "decimal", "encoding", "verbatim"), ("ratings", *STREAMED)),
     **dict.fromkeys(("hash_rows", "shuffle_rows", "columns"), STREAMED),
@@ -49,6 +50,7 @@ class Data(Section):
     path: Path | None = None
     eval_fraction: float = Field(default=0.2, gt=0, lt=1)
     samples: PositiveInt = 200_000
+    bag_sizes: tuple[Annotated[int, Field(gt=0, le=2**16)], ...] | None = Field(default=None, min_length=1)
     positive_rating: float | None = None
     hash_rows: tuple[TableRows, ...] = (100_000,)
     shuffle_rows: PositiveInt = 250_000
@@ -107,10 +109,13 @@ class Data(Section):
     def _keys_fit_source(self) -> Self:
         for key, sources in _SOURCES_OF_KEY.items():
             default = Data.model_fields[key].get_default(call_default_factory=True)
-            if self.source not in sources and getattr(self, key) != default:
+            sizes_bags = key == "hash_rows" and self.bag_sizes
+            if self.source not in sources and getattr(self, key) != default and not sizes_bags:
                 raise ValueError(f"`{key}` needs {' or '.join(f'`source: {source}`' for source in sources)}")
         if self.source == "synthetic" and self.path is not None:
             raise ValueError("synthetic data reads no file; set data.source to files, criteo or ratings to read it")
+        if self.bag_sizes and len(self.hash_rows) not in (1, len(self.bag_sizes)):
+            raise ValueError(f"`bag_sizes` makes {len(self.bag_sizes)} tables, but `hash_rows` has 26 sizes")
         return self
 
     @model_validator(mode="after")
@@ -132,3 +137,8 @@ class Data(Section):
     @property
     def tables(self) -> dict[str, IdColumn]:
         return {**self.ids, **self.multi_hot}
+
+    @property
+    def bag_tables(self) -> dict[str, int]:
+        """The rows of the tables that `bag_sizes` asks for, under Criteo's names."""
+        return {f"C{index + 1}": rows for index, rows in zip(range(len(self.bag_sizes or ())), cycle(self.hash_rows))}

@@ -11,7 +11,7 @@ from recplug.data.log import Log
 from recplug.data.mapping import ColumnMapping
 from recplug.data.ratings import read_ratings
 from recplug.data.scan import ReaderGroup, scan
-from recplug.data.synthetic import make_clicks
+from recplug.data.synthetic import make_bag_clicks, make_clicks
 from recplug.errors import ConfigError, InputError
 
 Source = InMemory | Log
@@ -22,13 +22,15 @@ _ALONE = ReaderGroup()
 
 def table_rows(config: Data) -> dict[str, int]:
     """A log's sizes are in the config, so its files, which may hold a terabyte, are not read."""
+    if config.bag_sizes:
+        return config.bag_tables
     return (ColumnMapping(config) if config.source in STREAMED else open_source(config)).table_rows
 
 
 def open_source(config: Data) -> Source:
     """Loads an in-memory source, or finds a log's files and checks its first rows. It needs no process group."""
     if config.source == "synthetic":
-        return _checked(make_clicks(config.samples), config)
+        return _checked(make_bag_clicks(config) if config.bag_sizes else make_clicks(config.samples), config)
     if config.path is None:
         raise ConfigError(f"data.source is {config.source}, which needs a path; give --data PATH or set data.path")
     path = Path(os.path.expanduser(config.path))  # which, unlike Path's own, leaves an unknown user as it is

@@ -4,6 +4,7 @@ import os
 
 import numpy as np
 
+from recplug.data.config import Data
 from recplug.data.dataset import InMemory
 from recplug.data.samples import Samples, SparseColumn
 from recplug.errors import ConfigError
@@ -22,6 +23,8 @@ _DENSE_FEATURES = 4
 ZIPF_EXPONENT = 1.1
 _TASTE_DIM = 4
 _LEAST_SAMPLE_BYTES = 150  # while they are drawn
+_CRITEO_DENSE_FEATURES = 13
+_ROW_BYTES = 40  # while one table's ids are drawn
 
 
 def draw_zipf(rng: np.random.Generator, popular_first: np.ndarray, count: int) -> np.ndarray:
@@ -31,7 +34,7 @@ def draw_zipf(rng: np.random.Generator, popular_first: np.ndarray, count: int) -
 
 def make_clicks(count: int) -> InMemory:
     """The same log on every rank and run: `train.seed` varies the training, not the data."""
-    if count * _LEAST_SAMPLE_BYTES > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
+    if count * _LEAST_SAMPLE_BYTES > _memory_bytes():
         raise ConfigError(f"data.samples is {count:,}, and this machine's memory cannot hold so many; use fewer")
     rng = np.random.default_rng(0)
     # Drawn before the samples, so that logs of any length follow one hidden model.
@@ -54,5 +57,35 @@ def make_clicks(count: int) -> InMemory:
     labels = (rng.logistic(size=count) < logits).astype(np.float32)
 
     table_rows = {name: rows for name, (rows, _) in _FEATURES.items()}
-    description = f"{count:,} synthetic samples, made up by recplug; scores on them say nothing about real data"
-    return InMemory(Samples(labels, dense, sparse), table_rows, description)
+    return InMemory(Samples(labels, dense, sparse), table_rows, _description(count))
+
+
+def make_bag_clicks(config: Data) -> InMemory:
+    """A log of Criteo's shape, in which all of a table's bags have one size. It is the same on every rank and run."""
+    count, sizes, table_rows = config.samples, config.bag_sizes or (), config.bag_tables
+    drawing = _ROW_BYTES * max(table_rows.values()) + 24 * count * max(sizes)
+    if drawing + count * (4 * sum(sizes) + _LEAST_SAMPLE_BYTES) > _memory_bytes():
+        raise ConfigError(
+            f"this machine's memory cannot hold {count:,} samples of {sum(sizes):,} ids, drawn from up to "
+            f"{max(table_rows.values()):,} rows; lower data.samples or data.hash_rows"
+        )
+    rng = np.random.default_rng(0)
+    dense_weights = rng.normal(0, 0.2, _CRITEO_DENSE_FEATURES)
+    dense = rng.standard_normal((count, _CRITEO_DENSE_FEATURES), dtype=np.float32)
+    logits, sparse = (dense * dense_weights).sum(axis=1), {}
+    for number, ((name, rows), size) in enumerate(zip(table_rows.items(), sizes, strict=True)):
+        own = np.random.default_rng((1, number))  # so that logs of any length follow one hidden model
+        popular_first, appeal = own.permutation(rows).astype(np.int32), own.normal(0, 1.3 / len(sizes) ** 0.5, rows)
+        ids = draw_zipf(own, popular_first, count * size)
+        sparse[name] = SparseColumn(ids, None if size == 1 else np.full(count, size, np.int32))
+        logits += appeal[ids].reshape(count, size).sum(axis=1) / size**0.5
+    labels = (rng.logistic(size=count) < logits - logits.mean() - 1.5).astype(np.float32)
+    return InMemory(Samples(labels, dense, sparse), table_rows, _description(count))
+
+
+def _description(count: int) -> str:
+    return f"{count:,} synthetic samples, made up by recplug; scores on them say nothing about real data"
+
+
+def _memory_bytes() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

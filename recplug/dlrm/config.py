@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
-from recplug.config import Optimizer, ShardingConfig
+from recplug.config import Optimizer, ShardingConfig, Table
 from recplug.data.config import SAMPLE_TENSORS, Data
 from recplug.errors import ConfigError, did_you_mean
 from recplug.schema import Section
@@ -21,7 +21,17 @@ class Model(Section):
     embedding_dim: Width = 32
     dense_layers: tuple[Width, ...] = (64,)
     over_layers: tuple[Width, ...] = Field(default=(64,), min_length=1)
+    interaction: Literal["dot", "dcn"] = "dot"
+    cross_layers: int = Field(default=3, gt=0, le=2**8)
+    cross_rank: Width = 512
     tables: dict[str, TableShape] = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _cross_keys_need_dcn(self) -> Self:
+        for key in ("cross_layers", "cross_rank"):
+            if self.interaction != "dcn" and getattr(self, key) != Model.model_fields[key].default:
+                raise ValueError(f"`{key}` needs `interaction: dcn`")
+        return self
 
 
 class DenseOptimizer(Section):
@@ -101,7 +111,7 @@ class Job(Section):
             )
 
     def sharding_for(self, world_size: int) -> ShardingConfig:
-        """The sharding config, with the dense layers' optimizer and the job's batch size where it has none."""
+        """The sharding config, with the dense layers' optimizer and the job's batch and bag sizes where it has none."""
         given = self.sharding.optimizer
         block = ({} if given and given.chooses else self.train.optimizer.model_dump()) | (
             given.model_dump() if given else {}
@@ -110,4 +120,17 @@ class Job(Section):
         cluster = self.sharding.cluster
         if "batch_size_per_rank" not in cluster.model_fields_set:
             cluster = cluster.model_copy(update={"batch_size_per_rank": -(-self.train.batch_size // world_size)})
-        return self.sharding.model_copy(update={"optimizer": optimizer, "cluster": cluster})
+        update = {"optimizer": optimizer, "cluster": cluster, "tables": self._entries_with_bag_sizes()}
+        return self.sharding.model_copy(update=update)
+
+    def _entries_with_bag_sizes(self) -> dict[str, Table]:
+        """`sharding.tables`, in which each table of `data.bag_sizes` has its size as its `pooling_factor`."""
+        if not self.data.bag_sizes or self.model.tables:
+            return self.sharding.tables
+        names = list(self.data.bag_tables)
+        self.sharding.check_patterns(names)
+        entries = {name: self.sharding.table(name) for name in names}
+        return {
+            name: entry.model_copy(update={"pooling_factor": entry.pooling_factor or float(size)})
+            for (name, entry), size in zip(entries.items(), self.data.bag_sizes, strict=True)
+        }

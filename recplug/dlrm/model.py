@@ -1,11 +1,11 @@
-"""The job's model: TorchRec's DLRM with its loss, sharded and seeded."""
+"""The job's model: TorchRec's DLRM or DLRM_DCN with its loss, sharded and seeded."""
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
 from torchrec.distributed import DistributedModelParallel
-from torchrec.models.dlrm import DLRM
+from torchrec.models.dlrm import DLRM, DLRM_DCN
 
 import recplug
 from recplug.data.dataset import Dataset
@@ -29,21 +29,24 @@ class ClickModel(nn.Module):
     def __init__(self, config: Model, dataset: Dataset, table_device: str = "meta") -> None:
         super().__init__()
         tables = {name: (rows, config.embedding_dim) for name, rows in dataset.table_rows.items()}
-        self.dlrm = DLRM(
+        dcn = config.interaction == "dcn"
+        cross = {"dcn_num_layers": config.cross_layers, "dcn_low_rank_dim": config.cross_rank} if dcn else {}
+        self.dlrm = (DLRM_DCN if dcn else DLRM)(
             collection(tables, table_device),
             dense_in_features=dataset.no_samples.dense.shape[1],
             dense_arch_layer_sizes=[*config.dense_layers, config.embedding_dim],
             over_arch_layer_sizes=[*config.over_layers, 1],
+            **cross,
         )
         self._sparse_shape = len(tables), config.embedding_dim
-        self._on_one_cpu_thread = not torch.cuda.is_available() and torch.get_num_threads() == 1
+        self._own_interaction = not dcn and not torch.cuda.is_available() and torch.get_num_threads() == 1
 
     def forward(self, batch: Batch) -> tuple[torch.Tensor, Output]:
         dlrm = self.dlrm
         # DLRM's own forward, with the lookup first, so that the dense layers run while the embeddings travel.
         pooled = dlrm.sparse_arch.embedding_bag_collection(batch.sparse)
         dense = dlrm.dense_arch(batch.dense)
-        if self._on_one_cpu_thread:
+        if self._own_interaction:
             features = interact(dense.float(), pooled.values())
         else:
             features = dlrm.inter_arch(dense, pooled.values().unflatten(1, self._sparse_shape))

@@ -23,8 +23,8 @@ def world_size(group: Group = None) -> int:
 
 
 def _is_alone(group: Group) -> bool:
-    """torch's fake backend has one real rank, which stands for all."""
-    return world_size(group) == 1 or dist.get_backend(group) == "fake"
+    """torch's fake backend and the benchmark's simulated one have one real rank, which stands for all."""
+    return world_size(group) == 1 or dist.get_backend(group) in ("fake", "simulated")
 
 
 def collective_device(group: Group = None) -> torch.device:
