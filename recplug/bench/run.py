@@ -67,20 +67,23 @@ def run_bench(
             results += _ON_ONE_RANK[section](workload, rounds, device)
         gc.collect()  # the section's tables
         dist.barrier()
-    versions = {name: str(import_module(name).__version__) for name in ("torch", "fbgemm_gpu", "numba")}
-    versions |= {name: version(name) for name in ("torchrec", "recplug")}
     return BenchReport(
-        _hardware(device),
+        hardware(device),
         dist.get_world_size(),
         torch.get_num_threads(),
-        versions,
+        versions(),
         workload.describe(),
         results,
         tune_malloc,
     )
 
 
-def _hardware(device: torch.device) -> str:
+def versions() -> dict[str, str]:
+    imported = {name: str(import_module(name).__version__) for name in ("torch", "fbgemm_gpu", "numba")}
+    return imported | {name: version(name) for name in ("torchrec", "recplug")}
+
+
+def hardware(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     cpuinfo = Path("/proc/cpuinfo")

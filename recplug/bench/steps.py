@@ -7,7 +7,7 @@ from itertools import cycle
 import numpy as np
 import torch
 from torch import nn
-from torchrec.distributed import TrainPipelineSparseDist
+from torchrec.distributed import DistributedModelParallel, TrainPipelineSparseDist
 from torchrec.optim.optimizers import in_backward_optimizer_filter
 
 from recplug.bench import meters
@@ -42,7 +42,12 @@ def bench_dlrm(names: Sequence[str], workload: Workload, rounds: int, device: to
 
 
 def _embedding_step(name: str, workload: Workload, device: torch.device) -> tuple[nn.Module, Step]:
-    model, batches = contender(name, workload.collection(), workload, device), workload.batches(device)
+    model = contender(name, workload.collection(), workload, device)
+    return model, embedding_step(model, workload, device)
+
+
+def embedding_step(model: DistributedModelParallel, workload: Workload, device: torch.device) -> Step:
+    batches = workload.batches(device)
     gradient = torch.randn(workload.batch_size, workload.width, device=device) / workload.batch_size
     manual = _has_manual_tables(model)
 
@@ -51,7 +56,7 @@ def _embedding_step(name: str, workload: Workload, device: torch.device) -> tupl
         if manual:
             model.fused_optimizer.step()
 
-    return model, step
+    return step
 
 
 def _has_manual_tables(model: nn.Module) -> bool:
@@ -62,11 +67,15 @@ def _has_manual_tables(model: nn.Module) -> bool:
 def _dlrm_step(name: str, workload: Workload, device: torch.device) -> tuple[nn.Module, Step]:
     torch.manual_seed(0)
     model = contender(name, ClickModel(workload.model, workload.dataset), workload, device)
+    return model, dlrm_step(model, workload, device)
+
+
+def dlrm_step(model: DistributedModelParallel, workload: Workload, device: torch.device) -> Step:
     optimizer = torch.optim.SGD([each for _, each in in_backward_optimizer_filter(model.named_parameters())], lr=0.01)
     if _has_manual_tables(model):
         optimizer.register_step_post_hook(lambda *_: model.fused_optimizer.step())
     pipeline, stream = TrainPipelineSparseDist(model, optimizer, device), map(fresh, cycle(workload.batches(device)))
-    return model, lambda _: pipeline.progress(stream)
+    return lambda _: pipeline.progress(stream)
 
 
 def _bench(

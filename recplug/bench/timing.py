@@ -31,7 +31,11 @@ class Result:
 
 
 def take_turns(
-    steps: Mapping[str, Callable[[int], object]], rounds: int, device: torch.device, together: bool = False
+    steps: Mapping[str, Callable[[int], object]],
+    rounds: int,
+    device: torch.device,
+    together: bool = False,
+    clock: Callable[[], float] = time.perf_counter,
 ) -> dict[str, Timing]:
     """Each step is called with a count, from which it picks its batch.
 
@@ -47,10 +51,10 @@ def take_turns(
             step(first)  # takes the caches back from the contender before
             if together:
                 dist.barrier()
-            start = _now(device)
+            start = _now(device, clock)
             for count in range(first + 1, first + 1 + _STEPS_IN_A_TURN):
                 step(count)
-            seconds[index, turn] = (_now(device) - start) / _STEPS_IN_A_TURN
+            seconds[index, turn] = (_now(device, clock) - start) / _STEPS_IN_A_TURN
     if together:
         seconds = seconds.to(device)
         dist.all_reduce(seconds, dist.ReduceOp.MAX)
@@ -58,7 +62,7 @@ def take_turns(
     return {name: Timing(*each) for name, each in zip(steps, quantiles, strict=True)}
 
 
-def _now(device: torch.device) -> float:
+def _now(device: torch.device, clock: Callable[[], float]) -> float:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
-    return time.perf_counter()
+    return clock()

@@ -1,6 +1,7 @@
 """`recplug bench`."""
 
 import json
+import os
 from dataclasses import asdict
 from enum import StrEnum
 from itertools import groupby
@@ -16,6 +17,7 @@ from recplug.shipped import find_config
 
 if TYPE_CHECKING:
     from recplug.bench.run import BenchReport
+    from recplug.bench.simulate import SimulatedReport
 
 
 class BenchSection(StrEnum):
@@ -49,6 +51,10 @@ def bench(
         list[str] | None, typer.Option(metavar="NAME", help="Leaves out a contender, such as 'stock mx4'. Repeatable.")
     ] = None,
     nproc: Nproc = None,
+    simulate_ranks: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="Plays rank 0 of N in one process, and gives its host time and bytes by kind."),
+    ] = None,
     rounds: Annotated[int, typer.Option(min=1, help="Turns that each contender takes.")] = 5,
     tables: Annotated[int | None, typer.Option(min=1, help="Tables, in place of 26.")] = None,
     rows: Annotated[int | None, typer.Option(min=1, help="Rows in a table, in place of 100,000.")] = None,
@@ -74,19 +80,49 @@ def bench(
         raise ConfigError("--data gives the tables and their ids; leave out --tables and --ids")
     if job_file and BenchSection.multi_hot in (only or ()):
         raise ConfigError("a job has bags of its own, which the section `embedding` times; leave out --only multi-hot")
+    if simulate_ranks is not None and (nproc or "RANK" in os.environ):
+        raise ConfigError("--simulate-ranks plays all ranks in one process; run it without --nproc or a launcher")
+    if simulate_ranks is not None and bag_size:
+        raise ConfigError("--bag-size is for the section multi-hot; to simulate bags, give a job with data.bag_sizes")
     check_out_file(out)
 
+    import torch
+
     from recplug.bench.run import run_bench
+    from recplug.bench.simulate import SECTIONS, simulate
     from recplug.bench.source import Reference
     from recplug.dlrm.job_file import load_job
     from recplug.runner.run import run_on_ranks
 
     source = load_job(job_file, overrides or (), data) if job_file else Reference(data=data, **given)  # type: ignore[arg-type]
     sections = [section.value for section in BenchSection if not only or section in only]
-    if report := run_on_ranks(run_bench, (sections, source, without or (), rounds, tune_malloc), nproc):
+    report: BenchReport | SimulatedReport | None
+    if simulate_ranks is not None:
+        torch.set_num_threads(1)
+        report = simulate(simulate_ranks, sections if only else SECTIONS, source, without or (), rounds, tune_malloc)
+        _print_simulated(report)
+    elif report := run_on_ranks(run_bench, (sections, source, without or (), rounds, tune_malloc), nproc):
         _print(report)
-        if out:
-            out.write_text(json.dumps(asdict(report), indent=2) + "\n")
+    if report and out:
+        out.write_text(json.dumps(asdict(report), indent=2) + "\n")
+
+
+def _print_simulated(report: "SimulatedReport") -> None:
+    console.print(f"Simulated: rank 0 of {report.simulated_ranks}, with no network, on one thread of {report.hardware}")
+    for facts in (report.versions, report.workload, report.shardings):
+        console.print(", ".join(f"{name}: {value}" for name, value in facts.items()))
+    kinds = [
+        kind
+        for kind in report.results[0].sent_bytes
+        if kind != "other" or any(each.sent_bytes[kind] for each in report.results)
+    ]
+    sizes = (f">{kind.capitalize()} MB" for kind in (*kinds, "all"))
+    table = new_table("Section", "Contender", ">Host ms", ">p10-p90 ms", *sizes)
+    for result in report.results:
+        timing, sent = result.timing, [result.sent_bytes[kind] for kind in kinds]
+        times = f"{timing.median_ms:.2f}", f"{timing.p10_ms:.2f}-{timing.p90_ms:.2f}"
+        table.add_row(result.section, result.name, *times, *(f"{size / 1e6:.3f}" for size in (*sent, sum(sent))))
+    print_table(table)
 
 
 def _print(report: "BenchReport") -> None:

@@ -1,6 +1,6 @@
 """Which rank looks up which shard of which feature. It is computed once from the plan, without a process group."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from recplug.embedding.tables import TableShard, TableSpec
@@ -69,7 +69,7 @@ class Layout:
 
     def outgoing(self, rank: int) -> list[Link]:
         """The links along which this rank sends its batch, sorted by peer: one for every slot."""
-        return sorted(Link(slot.shard.owner(rank), index) for index, slot in enumerate(self.slots))
+        return self._sorted(Link(slot.shard.owner(rank), index) for index, slot in enumerate(self.slots))
 
     def incoming(self, rank: int) -> list[Link]:
         """The links to the slots that this rank owns, sorted by peer. A replica serves its own rank alone."""
@@ -79,4 +79,8 @@ class Layout:
                 links += [Link(peer, index) for peer in range(self.world_size)]
             elif slot.shard.rank is None:
                 links.append(Link(rank, index))
-        return sorted(links)
+        return self._sorted(links)
+
+    def _sorted(self, links: Iterable[Link]) -> list[Link]:
+        """Replicas come last, so that a rank's message to itself starts like any other's. A simulated world needs it."""
+        return sorted(links, key=lambda link: (link.peer, self.slots[link.slot].table.replicated, link.slot))

@@ -34,6 +34,9 @@ def gather_limits(device: torch.device, group: distributed.Group = None) -> Rank
     if device.type == "cuda":
         size = torch.cuda.get_device_properties(device).total_memory
         own.append(MemoryLimit(f"the GPU of rank {distributed.own_rank(group)}", size, "", on_gpu=True))
+    if distributed.is_simulated(group):  # each rank stands for one with a machine like this to itself
+        ranks_in_world = range(distributed.world_size(group))
+        return {limit._replace(identity=f"{limit.identity} {rank}"): [rank] for rank in ranks_in_world for limit in own}
     ranks = defaultdict(list)
     for rank, limits in enumerate(distributed.gather(own, group)):
         for limit in limits:

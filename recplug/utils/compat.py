@@ -7,6 +7,7 @@ import importlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import nn
@@ -241,6 +242,16 @@ def ranks_per_host(count: int | None) -> Iterator[None]:
         yield
     finally:
         comm._NODE_GROUP_SIZE_2D = before
+
+
+@contextmanager
+def stock_hosts(per_host: int) -> Iterator[None]:
+    """Stock's two-level shardings take the ranks of a host from the launcher, and keep their groups in globals."""
+    with (
+        mock.patch.dict("os.environ", LOCAL_WORLD_SIZE=str(per_host)),
+        mock.patch.multiple("torchrec.distributed.comm", _INTRA_PG=None, _CROSS_PG=None),
+    ):
+        yield
 
 
 def wrapped_optimizer(wrapper: Any) -> torch.optim.Optimizer:

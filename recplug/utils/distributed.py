@@ -11,6 +11,8 @@ from recplug.errors import ConfigError, InputError
 Result = TypeVar("Result")
 Group = dist.ProcessGroup | None
 
+SIMULATED_BACKEND = "simulated"
+
 _model_group: list[tuple[Group, Group]] = []  # with the world that it was a part of
 
 
@@ -24,7 +26,11 @@ def world_size(group: Group = None) -> int:
 
 def _is_alone(group: Group) -> bool:
     """torch's fake backend and the benchmark's simulated one have one real rank, which stands for all."""
-    return world_size(group) == 1 or dist.get_backend(group) in ("fake", "simulated")
+    return world_size(group) == 1 or dist.get_backend(group) in ("fake", SIMULATED_BACKEND)
+
+
+def is_simulated(group: Group = None) -> bool:
+    return dist.is_initialized() and dist.get_backend(group) == SIMULATED_BACKEND
 
 
 def collective_device(group: Group = None) -> torch.device:
