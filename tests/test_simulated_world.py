@@ -106,5 +106,9 @@ def test_the_command_writes_json(tmp_path):
 )
 def test_a_bad_number_of_ranks_is_refused(ranks, message):
     with pytest.raises(ConfigError, match=message):
-        simulate(ranks, ["embedding"], load_job(overrides=["data.samples=400", "sharding.cluster.hosts=2"]))
+        simulate(
+            ranks,
+            ["embedding"],
+            load_job(overrides=["train.batch_size=512", "data.samples=400", "sharding.cluster.hosts=2"]),
+        )
     assert not dist.is_initialized()

@@ -82,5 +82,5 @@ class Layout:
         return self._sorted(links)
 
     def _sorted(self, links: Iterable[Link]) -> list[Link]:
-        """Replicas come last, so that a rank's message to itself starts like any other's. A simulated world needs it."""
+        """Replicas come last: a simulated world takes the start of a rank's message to itself for any other's."""
         return sorted(links, key=lambda link: (link.peer, self.slots[link.slot].table.replicated, link.slot))
