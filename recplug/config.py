@@ -171,6 +171,7 @@ class ShardingConfig(Section):
     """
 
     comm: Comm = Comm()
+    dense_comm: Literal["fp32", "bf16", "mx8"] = "fp32"
     indices: Literal["auto", "int32", "int64"] = "auto"
     dedup: bool = False
     subwarp: Literal["auto", "always", "never"] = "auto"
@@ -245,6 +246,17 @@ def load_config(source: ConfigSource) -> ShardingConfig:
         check_job_keys(block, origin)
         block, origin = block.get("sharding"), locate(block, ["sharding"], origin)[0]
     return ShardingConfig.parse(block, origin)
+
+
+def load_embedding_config(source: ConfigSource, caller: str) -> ShardingConfig:
+    """The config for a `caller` that never sees the dense layers."""
+    config = load_config(source)
+    if config.dense_comm != "fp32":
+        raise ConfigError(
+            f"{caller} cannot reach the dense layers, so it cannot apply `dense_comm: {config.dense_comm}`; "
+            "use recplug.shard(model, config), or remove the key"
+        )
+    return config
 
 
 def check_job_keys(block: Mapping[str, Any], origin: str) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from torchrec.metrics.metric_module import REC_METRICS_MAPPING
 
-from recplug.config import ConfigSource, load_config
+from recplug.config import ConfigSource, load_embedding_config
 from recplug.embedding.sharder import sharders
 from recplug.metrics.twa import TWA, TWAMetric
 from recplug.utils import compat
@@ -23,13 +23,13 @@ def register(config: ConfigSource = None) -> None:
         config: The sharding config.
 
     Raises:
-        ConfigError: If the config is wrong.
+        ConfigError: If the config is wrong, or has `dense_comm`, which needs `recplug.shard`.
 
     Example:
         recplug.register({"dedup": True})
         model = DistributedModelParallel(model)
     """
-    default_sharders = partial(sharders, load_config(config))
+    default_sharders = partial(sharders, load_embedding_config(config, "recplug.register"))
     # All before any is changed, or one would import the replacement from another and keep it for the original.
     modules: list[Any] = [importlib.import_module(name) for name in compat.DEFAULT_SHARDER_MODULES]
     for module in modules:

@@ -38,6 +38,7 @@ def identity(job: Job, dataset: Dataset, command: str) -> dict[str, Any]:
         for name in dataset.table_rows
     }
     block["sharding"] = {"optimizer": optimizer, "comm": comms, "tables": own}
+    block["sharding"] |= job.sharding.model_dump(include={"dense_comm"}, exclude_defaults=True)
     return {"command": command, **columns, "samples": dataset.stats.checksum, **_flat(block)}
 
 

@@ -14,7 +14,7 @@ from torchrec.distributed.pec_embedding import PECEmbeddingCollectionSharder
 from torchrec.distributed.sharding_plan import get_default_sharders
 from torchrec.distributed.types import ModuleSharder, ParameterSharding, ShardingEnv
 
-from recplug.config import ConfigSource, ShardingConfig, load_config
+from recplug.config import ConfigSource, ShardingConfig, load_embedding_config
 from recplug.embedding.base import ShardedCollection
 from recplug.embedding.embeddingbag import RecplugEmbeddingBagCollection
 from recplug.embedding.lookup.optimizers import optimizer_params
@@ -33,7 +33,7 @@ class _Sharder(BaseEmbeddingSharder):
 
     def __init__(self, config: ConfigSource, fused_params: dict[str, Any] | None, **options: Any) -> None:
         super().__init__(fused_params)
-        self.config = load_config(config)
+        self.config = load_embedding_config(config, type(self).__name__)
         self._options = options
 
     def shard(
@@ -66,7 +66,7 @@ class RecplugSharder(_Sharder, EmbeddingBagCollectionSharder):
         sharded_module_order_overwrite: As for TorchRec's sharder.
 
     Raises:
-        ConfigError: If the config is wrong, or when it shards by a plan that contradicts the config.
+        ConfigError: If the config is wrong or has `dense_comm`, or when it shards by a plan that contradicts it.
 
     Example:
         sharder = recplug.RecplugSharder(config, fused_params={"learning_rate": 0.1})
@@ -96,7 +96,7 @@ class RecplugSequenceSharder(_Sharder, EmbeddingCollectionSharder):
         fused_params: Arguments for FBGEMM's TBE, as for TorchRec's sharder.
 
     Raises:
-        ConfigError: If the config is wrong, or when it shards by a plan that contradicts the config.
+        ConfigError: If the config is wrong or has `dense_comm`, or when it shards by a plan that contradicts it.
 
     Example:
         sharders = [recplug.RecplugSharder(config), recplug.RecplugSequenceSharder(config)]
@@ -128,18 +128,19 @@ def sharders(config: ConfigSource = None) -> list[ModuleSharder]:
         The list that `DistributedModelParallel` takes as `sharders`.
 
     Raises:
-        ConfigError: If the config is wrong.
+        ConfigError: If the config is wrong, or has `dense_comm`, which needs `recplug.shard`.
 
     Example:
         model = DistributedModelParallel(model, sharders=recplug.sharders(config), plan=recplug.plan(model, config))
     """
-    return all_sharders(load_config(config))
+    return all_sharders(load_embedding_config(config, "recplug.sharders"))
 
 
 def all_sharders(
     config: ShardingConfig, fused_params: dict[str, Any] | None = None, given: Sequence[ModuleSharder] = ()
 ) -> list[ModuleSharder]:
     """The sharders of `recplug.shard`. Those that the user has `given` come first for their modules."""
+    config = config.model_copy(update={"dense_comm": "fp32"})  # `shard` applies that itself
     params = (fused_params or {}) | optimizer_params(
         config.optimizer, "cuda"
     ) or None  # other modules get the config's optimizer too

@@ -13,7 +13,7 @@ from torch import Tensor
 from torchrec.distributed.comm_ops import get_use_sync_collectives
 from torchrec.distributed.types import CommOp, QuantizedCommCodecs
 
-from recplug.config import Comm, ConfigSource, load_config
+from recplug.config import Comm, ConfigSource, load_embedding_config
 from recplug.errors import ConfigError
 from recplug.formats import kernels
 from recplug.formats.blocks import Blocks, block, work_list
@@ -32,14 +32,14 @@ def codec_registry(config: ConfigSource) -> Mapping[str, QuantizedCommCodecs]:
         The mapping that a stock sharder takes as `qcomm_codecs_registry`. Pass it on as it is, and not as a copy.
 
     Raises:
-        ConfigError: If a table has a `comm` of its own.
+        ConfigError: If a table has a `comm` of its own, or the config has `dense_comm`.
 
     Example:
         from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 
         sharder = EmbeddingBagCollectionSharder(qcomm_codecs_registry=recplug.codec_registry("smallest"))
     """
-    loaded = load_config(config)
+    loaded = load_embedding_config(config, "recplug.codec_registry")
     if loaded.comm.eval_format != loaded.comm.forward_format:
         raise ConfigError("comm.eval cannot reach a stock sharder's codec; remove it, or use recplug.sharders")
     for pattern, table in loaded.tables.items():

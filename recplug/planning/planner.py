@@ -10,7 +10,7 @@ from torchrec.distributed.planner.constants import DDR_CAP, HBM_CAP
 from torchrec.distributed.types import ModuleSharder, ShardingPlan
 
 from recplug.config import ConfigSource, ShardingConfig, load_config
-from recplug.embedding.sharder import TOO_LARGE, sharders
+from recplug.embedding.sharder import TOO_LARGE, all_sharders
 from recplug.errors import ConfigError
 from recplug.planning import memory, world
 from recplug.planning.memory_limits import RanksByLimit, gather_limits
@@ -51,7 +51,7 @@ def plan(
     if world_size is not None:
         return plan_for(model, load_config(config), world_size, world.device_for(model))
     loaded = distributed.all_or_none(lambda: load_config(config), process_group)
-    chosen = distributed.all_or_none(lambda: sharders(loaded), process_group)
+    chosen = distributed.all_or_none(lambda: all_sharders(loaded), process_group)
     return collective_plan(model, loaded, chosen, process_group, must_fit=False)
 
 
@@ -88,7 +88,7 @@ def plan_for(
     chosen: Sequence[ModuleSharder] | None = None,
 ) -> ShardingPlan:
     """`limits` is the memory of the ranks that will run the plan, where they exist already."""
-    chosen = chosen or sharders(config)
+    chosen = chosen or all_sharders(config)
     check_model(model, chosen)
     warn_of_subclasses(model, chosen)
     search = Search(model, config, world_size, device.type, chosen)

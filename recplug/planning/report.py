@@ -11,7 +11,7 @@ from torch import nn
 from recplug.config import ShardingConfig
 from recplug.embedding.lookup.int32 import IndexType
 from recplug.embedding.resolve import resolve
-from recplug.embedding.sharder import sharders
+from recplug.embedding.sharder import all_sharders
 from recplug.embedding.tables import TableSpec
 from recplug.planning.memory import stored_by_rank
 from recplug.planning.modules import shardable_modules
@@ -75,7 +75,7 @@ def report_plan(model: nn.Module, config: ShardingConfig, samples: Ints, device_
     """Plans for a rank for each entry of `samples`, and covers the tables that recplug shards."""
     plan = plan_for(model, config, len(samples), torch.device(device_type))
     planned = []
-    for module in shardable_modules(model, sharders(config)):
+    for module in shardable_modules(model, all_sharders(config)):
         if not module.ours:
             continue
         placements = plan.plan[module.path]

@@ -16,6 +16,7 @@ from recplug.config import ConfigSource, load_config
 from recplug.embedding.sharder import all_sharders
 from recplug.errors import ConfigError
 from recplug.planning import world
+from recplug.planning.dense_comm import apply_dense_comm
 from recplug.planning.model_checks import one_name_each, ties_kept
 from recplug.planning.modules import shardable_modules
 from recplug.planning.planner import collective_plan
@@ -45,6 +46,7 @@ def shard(
             `fused_params` are taken.
         process_group: The ranks to shard over; by default all.
         data_parallel_wrapper: What wraps the dense layers; by default DDP with a static graph, as in TorchRec.
+            The config's `dense_comm` needs a DDP that has no comm hook.
 
     Returns:
         TorchRec's `DistributedModelParallel`. If its dense layers are under DDP, it also has DDP's `no_sync()`. Its
@@ -62,6 +64,7 @@ def shard(
     world.join(device)
     group: Any = process_group or dist.group.WORLD
     loaded = distributed.all_or_none(lambda: load_config(config), group)
+    distributed.agree({"dense_comm": loaded.dense_comm}, group)
     chosen = distributed.all_or_none(lambda: all_sharders(loaded, fused_params, sharders or ()), group)
     with one_name_each(model, chosen), ties_kept(model):
         placed = collective_plan(model, loaded, chosen, group, must_fit=True)
@@ -79,6 +82,8 @@ def shard(
         )
     with quiet_torchrec():
         sharded.init_data_parallel()
+    if loaded.dense_comm != "fp32":
+        distributed.all_or_none(lambda: apply_dense_comm(sharded, loaded.dense_comm), group)
     if isinstance(ddp := compat.data_parallel_module(sharded), nn.parallel.DistributedDataParallel):
         sharded.no_sync = ddp.no_sync
         ddp.register_forward_pre_hook(_sync_first_backward)

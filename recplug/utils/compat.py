@@ -128,6 +128,11 @@ def at_end_of_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def is_accumulating_gradient() -> bool:
+    """Whether the caller runs in a hook of the autograd node that writes a parameter's `.grad`."""
+    return isinstance(torch._C._current_autograd_node(), torch._C._functions.AccumulateGrad)  # type: ignore[attr-defined]
+
+
 def after_backward(callback: Callable[[], None]) -> None:
     """Calls back once all other callbacks have run, DDP's among them. Inside a nested backward it never does."""
 
@@ -199,6 +204,16 @@ def data_parallel_module(sharded: Any) -> Any:
 def awaits_first_backward(ddp: Any) -> bool:
     """Whether a DistributedDataParallel has yet to record its static graph."""
     return ddp.static_graph and not ddp._static_graph_delay_allreduce_enqueued
+
+
+def option_that_bypasses_comm_hook(ddp: Any) -> str | None:
+    """The option, if any, under which a DistributedDataParallel keeps some bucket from its comm hook."""
+    options = {
+        "delay_all_reduce_named_params": ddp._delay_all_reduce_params,
+        "skip_all_reduce_unused_params": getattr(ddp, "skip_all_reduce_unused_params", False),
+        "torch.compile's python_reducer": getattr(ddp, "_use_python_reducer", False),
+    }
+    return next((name for name, value in options.items() if value), None)
 
 
 def is_aggregated(computation: Any) -> bool:

@@ -44,3 +44,8 @@ def hide_routine_warnings() -> None:
         for name in ("torchrec", "fbgemm_gpu", FX_LOGGER):
             logging.getLogger(name).setLevel(logging.ERROR)
         warnings.filterwarnings("ignore", category=FutureWarning, module=r"torchrec\.")
+
+
+def allow_all_gather_into_tensor() -> None:
+    """torch 2.13 warns of that name, which is the only one that earlier releases have."""
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.all_gather_into_tensor` is deprecated", FutureWarning)

@@ -1,0 +1,109 @@
+"""The DDP comm hook of `dense_comm`: an all-reduce of encoded gradients, which sums in fp32.
+
+An all-to-all brings each rank all parts of its chunk. It averages them and encodes the mean, and an all-gather hands
+that to everyone. All ranks decode the same bytes, so their gradients are bit-equal.
+"""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from recplug.errors import ConfigError
+from recplug.exchange.dense_chunks import GROUP_SIZE, plan_chunks
+from recplug.formats.kernels import pack, unpack
+from recplug.utils import compat
+from recplug.utils.buffers import BufferPool
+from recplug.utils.log_filters import allow_all_gather_into_tensor
+from recplug.utils.profiling import phase
+
+
+class DenseGradients:
+    """Register `hook` with DDP.
+
+    The embeddings' backward uses the same group, so every collective starts inside the hook, on autograd's thread,
+    where DDP would start its own all-reduce. None starts in a future's callback, whose turn would differ by rank.
+    A bucket's all-to-all runs until the next bucket is ready, and its all-gather until backward ends.
+    """
+
+    def __init__(self, format_name: str, group: dist.ProcessGroup) -> None:
+        self._format_name, self._group = format_name, group
+        self._buckets: dict[int, _Bucket] = {}  # by DDP's index, which is the order of the hook's calls
+        self._scratch = BufferPool(capacity=3)  # DDP's first and last buckets are smaller than the rest
+        allow_all_gather_into_tensor()
+
+    def hook(self, _: None, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+        """Returns the future of the bucket's flat fp32, fp16 or bf16 buffer, with the mean over the ranks in it."""
+        index, values = bucket.index(), bucket.buffer()
+        if values.is_sparse:
+            raise ConfigError(f"dense_comm: {self._format_name} cannot encode a sparse gradient; remove `dense_comm`")
+        # When DDP rebuilds a bucket, it gets another address, since the old buffer is still held here.
+        if index not in self._buckets or self._buckets[index].values.data_ptr() != values.data_ptr():
+            sizes = [parameter.numel() for parameter in bucket.parameters()]
+            self._buckets[index] = _Bucket(values, sizes, self._format_name, self._group)
+        current = self._buckets[index]
+        future = current.scatter()
+        if index:
+            self._buckets[index - 1].reduce_and_gather(self._scratch)
+        if bucket.is_last():
+            current.reduce_and_gather(self._scratch)
+            self._buckets = {each: self._buckets[each] for each in range(index + 1)}
+            if compat.is_accumulating_gradient():
+                compat.at_end_of_backward(self._finish)  # ahead of DDP's own callback, which waits for the futures
+            else:  # in a static graph's first step, and under `join`, DDP waits for them at once
+                self._finish()
+        return future
+
+    def _finish(self) -> None:
+        for bucket in self._buckets.values():
+            bucket.finish()
+
+
+class _Bucket:
+    """One bucket's work lists and buffers, which serve every step. A step calls its three methods in order."""
+
+    def __init__(self, values: torch.Tensor, sizes: list[int], format_name: str, group: dist.ProcessGroup) -> None:
+        self.values, self._group = values, group
+        self._chunks = chunks = plan_chunks(sizes, format_name, group.size())
+        self._matrices = [values[None], *(values[shift:].unfold(0, GROUP_SIZE, GROUP_SIZE) for shift in chunks.shifts)]
+        # No block writes the padding, which has to decode to zeros.
+        self._wire = values.new_zeros(group.size() * chunks.chunk_bytes, dtype=torch.uint8)
+        alone = group.size() == 1
+        self._parts = self._wire if alone else torch.zeros_like(self._wire)
+        self._chunk = self._wire if alone else self._wire.new_zeros(chunks.chunk_bytes)
+        self._mean = values.new_empty(chunks.groups, GROUP_SIZE, dtype=torch.float32)
+        self._work: Any = None
+
+    def scatter(self) -> torch.futures.Future[torch.Tensor]:
+        self._wait()  # for what a backward that raised has left
+        with phase("recplug.dense_pack"):
+            pack(self._matrices, self._chunks.bucket_blocks, self._wire)
+        if self._group.size() > 1:
+            self._work = dist.all_to_all_single(self._parts, self._wire, group=self._group, async_op=True)
+        devices: Any = None if self.values.is_cpu else [self.values.device]
+        self._future: torch.futures.Future[torch.Tensor] = torch.futures.Future(devices=devices)
+        return self._future
+
+    def reduce_and_gather(self, scratch: BufferPool) -> None:
+        self._wait()
+        with phase("recplug.dense_sum"):
+            size = self._group.size()
+            decoded = scratch.empty((size, *self._mean.shape), torch.float32, self.values.device)
+            # Divided first, as DDP does, so that the sum overflows no sooner.
+            unpack(self._parts, self._chunks.part_blocks, [decoded.flatten(0, 1)], divisor=size)
+            torch.sum(decoded, dim=0, out=self._mean)
+            pack([self._mean], self._chunks.chunk_blocks, self._chunk)
+        if self._group.size() > 1:
+            self._work = dist.all_gather_into_tensor(self._wire, self._chunk, group=self._group, async_op=True)
+
+    def finish(self) -> None:
+        self._wait()
+        with phase("recplug.dense_unpack"):
+            unpack(self._wire, self._chunks.bucket_blocks, self._matrices)
+        self._future.set_result(self.values)
+
+    def _wait(self) -> None:
+        work, self._work = self._work, None
+        if work is not None:
+            with phase("recplug.wait"):
+                work.wait()
