@@ -1,6 +1,7 @@
 """`recplug bench --simulate-ranks`: rank 0's host time and bytes in a step, for stock and recplug under one plan."""
 
 import gc
+import warnings
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -69,6 +70,7 @@ def simulate(
     if unknown := [name for name in without if name != STOCK]:
         raise ConfigError(f"--without: a simulated world can leave out only {STOCK!r}, not {unknown[0]!r}")
     hide_routine_warnings()
+    warnings.filterwarnings("ignore", "fbgemm::dense_embedding_codegen_lookup_function")  # stock's replicas on CPU
     if tune_malloc:
         keep_freed_memory()
     names, results = [name for name in (STOCK, RECPLUG) if name not in without], []
