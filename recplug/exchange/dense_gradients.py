@@ -42,16 +42,19 @@ class DenseGradients:
             sizes = [parameter.numel() for parameter in bucket.parameters()]
             self._buckets[index] = _Bucket(values, sizes, self._format_name, self._group)
         current = self._buckets[index]
-        future = current.scatter()
+        if not compat.is_accumulating_gradient():
+            # In a static graph's first step DDP waits as soon as the hooks return, and gives every bucket index 0.
+            future = current.scatter()
+            current.reduce_and_gather(self._scratch)
+            current.finish()
+            return future
         if index:
             self._buckets[index - 1].reduce_and_gather(self._scratch)
+        future = current.scatter()
         if bucket.is_last():
             current.reduce_and_gather(self._scratch)
             self._buckets = {each: self._buckets[each] for each in range(index + 1)}
-            if compat.is_accumulating_gradient():
-                compat.at_end_of_backward(self._finish)  # ahead of DDP's own callback, which waits for the futures
-            else:  # in a static graph's first step, and under `join`, DDP waits for them at once
-                self._finish()
+            compat.at_end_of_backward(self._finish)  # ahead of DDP's own callback, which waits for the futures
         return future
 
     def _finish(self) -> None:

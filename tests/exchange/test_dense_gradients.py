@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.testing._internal.distributed.fake_pg import FakeProcessGroup
+from torch.utils.checkpoint import checkpoint
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor
 from torchrec.distributed.model_parallel import DataParallelWrapper, DefaultDataParallelWrapper
 
@@ -17,7 +18,7 @@ from recplug.data.sources import load_dataset
 from recplug.dlrm import run_folder
 from recplug.dlrm.compare.pairs import train_pairs
 from recplug.dlrm.job_file import load_job
-from recplug.exchange import dense_gradients
+from recplug.exchange import dense_gradients, pairwise
 from recplug.utils import distributed
 from tests.ranks import logged_warnings, on_ranks
 
@@ -95,7 +96,7 @@ DYNAMIC = {"static_graph": False, "find_unused_parameters": True}
         (3, "mx8", torch.float32, SMALL_BUCKETS, None),
         (3, "bf16", torch.float32, SMALL_BUCKETS | DYNAMIC, None),
         (3, "mx8", torch.bfloat16, DYNAMIC, None),
-        (3, "bf16", torch.float16, {}, None),
+        (3, "bf16", torch.float16, {}, None),  # two dtypes, so a static graph's first step has two buckets
         (3, "mx8", torch.float32, SMALL_BUCKETS, [1, 2]),
     ],
 )
@@ -183,10 +184,54 @@ def test_collectives_start_on_autograds_thread_in_one_order():
     assert owner.count("all_to_all_single") - 1 == owner.count("all_gather_into_tensor") > 2
 
 
+class Tower(nn.Module):
+    """Its backward has dense buckets before, during and after that of the tables."""
+
+    def __init__(self, reentrant):
+        super().__init__()
+        self.reentrant = reentrant
+        self.tables = EmbeddingBagCollection([EmbeddingBagConfig(30, 8, name) for name in "abc"])
+        self.before, self.beside, self.over = nn.Linear(4, 40), nn.Linear(40, 24), nn.Linear(24, 33)
+
+    def forward(self, dense, ids):
+        hidden = self.before(dense)
+        pooled = self.tables(ids)
+        mixed = self.beside(hidden) * pooled.values()
+        return checkpoint(self.over, mixed, use_reentrant=self.reentrant).square().mean()
+
+
+def _beside_embeddings(smallest_pairwise, reentrant):
+    tables = {"a": {"sharding": "table_wise", "rank": 1}, "b": {"sharding": "row_wise"}}
+    config = {"tables": tables | {"c": {"sharding": "data_parallel"}}, "optimizer": {"lr": 0.1}}
+    models = []
+    for name in ("mx8", "fp32"):
+        torch.manual_seed(0)
+        wrapper = DefaultDataParallelWrapper(**SMALL_BUCKETS)
+        models.append(recplug.shard(Tower(reentrant), config | {"dense_comm": name}, data_parallel_wrapper=wrapper))
+    torch.manual_seed(1 + dist.get_rank())
+    for _ in range(4):
+        ids = KeyedJaggedTensor(list("abc"), torch.randint(30, (15,)), lengths=torch.ones(15, dtype=torch.int64))
+        dense = torch.randn(5, 4)
+        for model in models:
+            model.zero_grad()
+            with mock.patch.object(pairwise, "SMALLEST_MESSAGE", smallest_pairwise):
+                model(dense, ids).backward()
+        for layer in ("before", "beside", "over"):
+            ours, theirs = (model.module.get_submodule(layer).weight.grad for model in models)
+            assert 0 < (ours - theirs).norm() < 0.03 * theirs.norm()
+
+
+@pytest.mark.parametrize(("smallest_pairwise", "reentrant"), [(0, False), (2**30, True)])
+def test_between_the_collectives_of_every_kind_of_table(smallest_pairwise, reentrant):
+    on_ranks(3, _beside_embeddings, smallest_pairwise, reentrant)
+
+
 def _saving(name, simulated=None):
     group = dist.group.WORLD
     if simulated:
-        group = FakeProcessGroup._create_internal(0, simulated)
+        group, kind = dist.ProcessGroup(dist.HashStore(), 0, simulated), dist.ProcessGroup.BackendType.CUSTOM
+        group._register_backend(torch.device("cpu"), kind, FakeProcessGroup._create_internal(0, simulated))
+        group._set_default_backend(kind)
     layers = nn.Sequential(nn.Linear(13, 512), nn.Linear(512, 256), nn.Linear(256, 1))
     ddp = nn.parallel.DistributedDataParallel(layers)
     ddp.register_comm_hook(None, dense_gradients.DenseGradients(name, group).hook)
