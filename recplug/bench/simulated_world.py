@@ -100,7 +100,7 @@ class _SimulatedGroup(dist.ProcessGroup):
     """Reductions and gathers count what a ring sends, and are answered as if every rank had given the same."""
 
     def __init__(self, options: Any, tally: Tally) -> None:
-        super().__init__(options.group_rank, options.group_size)  # type: ignore[call-arg, arg-type]
+        super().__init__(options.group_rank, options.group_size)  # type: ignore[call-arg]
         self._tally, self._peers, self._name = tally, options.group_size - 1, options.group_id
 
     def getBackendName(self) -> str:
@@ -151,7 +151,7 @@ class _SimulatedGroup(dist.ProcessGroup):
     def reduce_scatter_single(self, output: torch.Tensor, sent: torch.Tensor, opts: Any = None) -> dist.Work:
         return self.reduce_scatter([output], [sent.detach().reshape(self.size(), *output.shape).unbind()], opts)
 
-    def allgather(self, outputs: Any, sent: Any, opts: Any = None) -> dist.Work:  # type: ignore[override]
+    def allgather(self, outputs: Any, sent: Any, opts: Any = None) -> dist.Work:
         with self._answering(self._peers * sent[0].nbytes):
             _mirror(sent[0], outputs[0])
         return _Done(outputs)
@@ -163,7 +163,7 @@ class _SimulatedGroup(dist.ProcessGroup):
         with self._answering(sum(each.nbytes for each in tensors)):
             return _Done(tensors)
 
-    def barrier(self, opts: Any = None) -> dist.Work:  # type: ignore[override]
+    def barrier(self, opts: Any = None) -> dist.Work:
         return _Done([])
 
     def _reduce(self, tensor: torch.Tensor, opts: Any) -> None:
