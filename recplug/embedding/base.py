@@ -28,6 +28,7 @@ from recplug.embedding.input.input_dist import InputDist, PartialRows
 from recplug.embedding.input.validate import BatchValidator
 from recplug.embedding.layout import Layout
 from recplug.embedding.output.output_dist import OutputDist
+from recplug.embedding.output.reducer import Reduction
 from recplug.embedding.resolve import Module, resolve
 from recplug.embedding.sharded_tables import ShardedTables
 from recplug.errors import ConfigError, InputError
@@ -52,6 +53,7 @@ class StepContext(EmbeddingBagCollectionContext):
     result_rows: Ints | None = None
     # From compute: the rows of the TBEs' outputs that answer each incoming link, and weights that need a gradient.
     looked_up: BlockRows | None = None
+    reduction: Reduction | None = None
     learned_weights: torch.Tensor | None = None
     reply_bytes: int = 0  # of all ranks together
     anchor: Any = None  # see ShardedTables.anchor
@@ -140,12 +142,14 @@ class ShardedCollection(ShardedTables):
         received = dist_input[0]
         if not isinstance(received, ReceivedBags):
             raise ConfigError("recplug's sharders cannot run inside another sharder; use recplug.sharders(config)")
-        outputs, first_rows, ctx.anchor = [], np.empty_like(received.bag_counts), self.anchor()
+        outputs, first_rows, ctx.anchor = [], np.zeros_like(received.bag_counts), self.anchor()
         with phase("recplug.lookup"), outside_checkpoints():
             for tbe, optimizer in zip(self.tbes, self.optimizers, strict=True):
                 bags, first_rows[tbe.links] = tbe.arrange(received)
                 outputs.append(optimizer.look_up(bags, ctx.anchor))
         ctx.looked_up = BlockRows(received.bag_counts, first_rows, received.plain_bag_counts)
+        if reducer := self._output_dist.reducer:
+            ctx.reduction = reducer.plan(received, ctx.looked_up)
         ctx.reply_bytes = received.reply_bytes
         if received.weights is not None and received.weights.requires_grad:
             ctx.learned_weights = received.weights
@@ -157,9 +161,8 @@ class ShardedCollection(ShardedTables):
         self.exchanges[0].training, ranks = self.training, self.group.size()
         for exchange in self.exchanges:
             exchange.message_bytes = ctx.reply_bytes / max(ranks * (ranks - 1), 1)
-        rows = self._output_dist.start(
-            output, ctx.looked_up, ctx.expected, ctx.partial, ctx.result_rows, ctx.anchor, ctx.learned_weights
-        )
+        blocks = ctx.looked_up, ctx.reduction, ctx.expected, ctx.partial
+        rows = self._output_dist.start(output, *blocks, ctx.result_rows, ctx.anchor, ctx.learned_weights)
         if self.fused_optimizer.watches_backward:
             rows.on_backward(self.fused_optimizer.on_backward)
         return self._result(ctx, rows)

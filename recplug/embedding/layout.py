@@ -23,10 +23,15 @@ class Slot(NamedTuple):
 
 
 class Link(NamedTuple):
-    """A slot and the rank at its other end. Bags go from the requesting rank to the slot's owner, and rows return."""
+    """A slot and the rank at its other end. Bags go from the requesting rank to the slot's owner, and rows return.
+
+    A slot of a two-level table has a second link, to the intra-host reducer that adds its rows to those of the host's
+    other shards. In place of ids, that one carries the number of the sum to which each of those rows belongs.
+    """
 
     peer: int
     slot: int  # an index into Layout.slots
+    to_reducer: bool = False
 
 
 def alignments_of(tables: Sequence[TableSpec]) -> list[int]:
@@ -57,8 +62,10 @@ class Layout:
         ]
         self._table_by_name = {table.name: table for table in tables}
         self._slots_by_shard: dict[tuple[str, TableShard], list[int]] = {}
+        self._reduce_groups: dict[tuple[int, int], list[int]] = {}  # the slots whose rows add up
         for index, slot in enumerate(self.slots):
             self._slots_by_shard.setdefault((slot.table.name, slot.shard), []).append(index)
+            self._reduce_groups.setdefault((slot.output, slot.shard.column), []).append(index)
 
     def table(self, name: str) -> TableSpec:
         return self._table_by_name[name]
@@ -67,16 +74,36 @@ class Layout:
         """The shard's slots, one for each of the table's features."""
         return self._slots_by_shard[table.name, shard]
 
+    def reducer(self, slot: int, requester: int) -> int:
+        """Of the slots whose rows add up with this one's, that whose owner has the requester's place in its host."""
+        group = self._reduce_groups[self.slots[slot].output, self.slots[slot].shard.column]
+        return group[requester % len(group)]
+
+    def owner(self, slot: int, requester: int) -> int:
+        return self.slots[slot].shard.owner(requester)
+
+    def returns_rows(self, link: Link, requester: int) -> bool:
+        """Of a two-level table's links, only one in each host does: the one that stands for the reducer's sums."""
+        if not self.slots[link.slot].table.two_level:
+            return True
+        return link.to_reducer and self.reducer(link.slot, requester) == link.slot
+
     def outgoing(self, rank: int) -> list[Link]:
-        """The links along which this rank sends its batch, sorted by peer: one for every slot."""
-        return sorted(Link(slot.shard.owner(rank), index) for index, slot in enumerate(self.slots))
+        """The links along which this rank sends its batch, sorted by peer."""
+        links = [Link(slot.shard.owner(rank), index) for index, slot in enumerate(self.slots)]
+        two_level = (index for index, slot in enumerate(self.slots) if slot.table.two_level)
+        return sorted(links + [Link(self.owner(self.reducer(each, rank), rank), each, True) for each in two_level])
 
     def incoming(self, rank: int) -> list[Link]:
-        """The links to the slots that this rank owns, sorted by peer. A replica serves its own rank alone."""
+        """The links that end at this rank, sorted by peer. A replica serves its own rank alone."""
         links = []
         for index, slot in enumerate(self.slots):
             if slot.shard.rank == rank:
                 links += [Link(peer, index) for peer in range(self.world_size)]
+                if slot.table.two_level:
+                    served = [peer for peer in range(self.world_size) if self.reducer(index, peer) == index]
+                    group = self._reduce_groups[slot.output, slot.shard.column]
+                    links += [Link(peer, each, True) for peer in served for each in group]
             elif slot.shard.rank is None:
                 links.append(Link(rank, index))
         return sorted(links)

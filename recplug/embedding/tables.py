@@ -117,7 +117,7 @@ class TableSpec:
     @property
     def sparse_replies(self) -> bool:
         """Whether a shard gets, and answers, only the bags that have an id in it."""
-        return self.pooled and self.sharding == "row_wise" and len(self.shards) > 1
+        return self.two_level or (self.pooled and self.row_split and len(self.shards) > 1)
 
     @property
     def pooled(self) -> bool:

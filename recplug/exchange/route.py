@@ -26,7 +26,6 @@ class Block:
     width: int
     formats: Sequence[WireFormat]  # for each pass
     entry: int  # the entry of a step's BlockRows that has this block's rows
-    add: bool = False  # whether unpack adds it to what an earlier block wrote
     label: str = ""  # under which its error is reported
 
 
@@ -104,8 +103,7 @@ def _place(
 def _table(blocks: Sequence[Block], direction: int) -> b.Blocks:
     """Each step fills in the rows and offsets."""
     return b.work_list(
-        b.block(each.formats[direction], 0, each.width, matrix=each.matrix, column=each.column, add=each.add)
-        for each in blocks
+        b.block(each.formats[direction], 0, each.width, matrix=each.matrix, column=each.column) for each in blocks
     )
 
 

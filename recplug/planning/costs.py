@@ -7,9 +7,11 @@ from torchrec.distributed.planner.constants import UVM_CACHING_RATIO, kernel_bw_
 from torchrec.distributed.planner.types import Perf, Storage
 
 from recplug.config import Cluster
+from recplug.embedding.lookup.data_parallel import SMALL_VALUES
 from recplug.embedding.tables import TWO_LEVEL, tbe_width
 from recplug.formats.spec import WireFormat
 from recplug.planning.shard_sizes import ShardSizes, World
+from recplug.planning.traffic import share_hit
 
 # An optimizer's float32 values for each weight, and for each row.
 _STATE = {
@@ -23,6 +25,7 @@ _STATE = {
 _MOST_STATE = (2, 0)
 _BYTES_PER_MS_IN_A_GBPS = 1e9 / 8 / 1000
 _ID_BYTES = 4
+_LONG_BAG = 1e12
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,7 @@ class Load:
 
     features: int
     pooled: bool
-    pooling_factor: float
+    pooling_factor: float | None
     value_bytes: int
     optimizer: str
     frozen: bool
@@ -55,8 +58,12 @@ class Costs:
     def of_shard(self, load: Load, sharding: str, kernel: str, sizes: ShardSizes, rows: int) -> tuple[Storage, Perf]:
         replicated, parts = sharding == "data_parallel", len(sizes.rows)
         bags = self.cluster.batch_size_per_rank * load.features * (1 if replicated else self.ranks.total)
-        ids = bags * load.pooling_factor / parts
+        ids = bags * (load.pooling_factor or 1) / parts
+        # Bags of unknown length may reach every shard and every row, so they earn no discount.
+        length = load.pooling_factor or _LONG_BAG
         returned = bags if load.pooled else ids
+        if load.pooled and (parts > 1 or sharding in TWO_LEVEL):  # a shard answers the bags that have an id in it
+            returned *= share_hit(1 / parts, length)
         stored = load.stored_bytes(rows, sizes.width, replicated)
         in_flight = int(2 * 4 * returned * sizes.width + _ID_BYTES * ids)  # the lookup's output, and its gradient
 
@@ -66,22 +73,29 @@ class Costs:
         )
         lookup_ms = sizes.width * (ids * load.value_bytes + 4 * returned) / (speed or topology.hbm_to_ddr_mem_bw)
         if replicated:
-            ring_bytes = 2 * 4 * rows * sizes.width * (1 - 1 / self.ranks.total)
-            forward_ms, backward_ms = 0.0, ring_bytes / self._bandwidth(self.ranks.hosts > 1) + stored / speed
+            forward_ms, backward_ms = 0.0, self._replica_ms(rows, sizes.width, bags * length, stored / speed)
         else:
+            sums = bags * share_hit(1, length) / parts if sharding in TWO_LEVEL else None
             forward_ms, backward_ms = (
-                self._exchange_ms(returned, sizes.width, wire, sharding) for wire in (load.forward, load.backward)
+                self._exchange_ms(returned, sums, sizes.width, wire) for wire in (load.forward, load.backward)
             )
-            forward_ms += self._all_to_all_ms(_ID_BYTES * (ids + bags * load.pooled))
+            forward_ms += self._all_to_all_ms(_ID_BYTES * (ids + returned * (load.pooled + (sums is not None))))
         storage = storage_for(topology.compute_device, kernel, stored, in_flight)
         return storage, Perf(lookup_ms, forward_ms, 2 * lookup_ms, backward_ms)
 
-    def _exchange_ms(self, rows: float, width: int, wire: WireFormat, sharding: str) -> float:
-        if sharding not in TWO_LEVEL:
+    def _replica_ms(self, rows: int, width: int, ids: float, whole_step_ms: float) -> float:
+        """A rank sends the rows that it has read, then the sums of its share of all that were read, and steps those."""
+        own, of_any = (share_hit(1 / rows, ids * ranks) for ranks in (1, self.ranks.total))
+        sent = rows * (4 * width + _ID_BYTES) * (2 if rows * width <= SMALL_VALUES else own + of_any)
+        return sent * (1 - 1 / self.ranks.total) / self._bandwidth(self.ranks.hosts > 1) + of_any * whole_step_ms
+
+    def _exchange_ms(self, rows: float, sums: float | None, width: int, wire: WireFormat) -> float:
+        """The shard of a two-level table sends its `rows` to the host's reducers, and `sums` as one of them."""
+        if sums is None:
             return self._all_to_all_ms(rows * wire.row_bytes(width))
         per_host = self.ranks.per_host
         to_reducers = 4 * rows * width * (1 - 1 / per_host) / self._bandwidth(between_hosts=False)
-        return to_reducers + self._all_to_all_ms(rows / per_host * wire.row_bytes(width))
+        return to_reducers + self._all_to_all_ms(sums * wire.row_bytes(width))
 
     def _all_to_all_ms(self, size: float) -> float:
         """For bytes that are meant for all ranks alike."""

@@ -31,7 +31,7 @@ class Shardable(NamedTuple):
         return Load(
             features=self.features.get(table, 1),
             pooled=self.pooled,
-            pooling_factor=config.table(table).pooling_factor or 1.0,
+            pooling_factor=config.table(table).pooling_factor,
             value_bytes=weight.element_size(),
             optimizer=optimizer_name(table, weight, self.fused_params, config),
             frozen=self.is_frozen(table),

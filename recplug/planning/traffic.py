@@ -1,6 +1,7 @@
 """The bytes of embeddings and gradients that a plan will send, by arithmetic alone."""
 
 from collections import defaultdict
+from typing import Any
 
 import numpy as np
 
@@ -10,10 +11,18 @@ from recplug.embedding.tables import TableSpec
 from recplug.utils.arrays import Ints
 
 
+def share_hit(share: Any, ids: float) -> Any:
+    """The chance that a bag has an id in that share of a table's rows, if bags have `ids` ids, drawn evenly.
+
+    A mean that is no whole number stands for a mix of the two lengths next to it.
+    """
+    return 1 - (1 - share) ** (ids // 1) * (1 - share * (ids % 1))
+
+
 def wire_bytes(tables: list[TableSpec], config: ShardingConfig, samples: Ints) -> dict[str, Ints]:
     """For each table of a collection, what each rank sends to others in a training step. `samples` is by rank.
 
-    For sequences and row-wise tables it expects `pooling_factor` ids a sample, spread evenly over the rows. For all
+    For sequences and row-split tables it expects `pooling_factor` ids a sample, spread evenly over the rows. For all
     others it is exact.
     """
     everyone, alignments = np.arange(len(samples)), alignments_of(tables)
@@ -26,15 +35,15 @@ def wire_bytes(tables: list[TableSpec], config: ShardingConfig, samples: Ints) -
         for shards in reduce_groups.values():
             owners, width = np.array([shard.rank for shard in shards]), shards[0].width
             rows = np.tile(samples, (len(shards), 1))  # by shard and requesting rank
+            ids = config.table(table.name).pooling_factor or 1
             if not table.pooled or table.sparse_replies:
                 shares = np.array([shard.rows / table.rows for shard in shards])[:, None]
-                ids = config.table(table.name).pooling_factor or 1
-                rows = np.rint(rows * (1 - (1 - shares) ** ids if table.pooled else shares * ids)).astype(np.int64)
+                rows = np.rint(rows * (share_hit(shares, ids) if table.pooled else shares * ids)).astype(np.int64)
             senders = np.tile(owners[:, None], len(samples))
             if table.two_level:
                 reducers = owners[everyone % len(owners)]
                 _add(sent, senders, reducers, 4 * width * rows, 4 * width * rows)
-                senders, rows = reducers[None], rows[:1]
+                senders, rows = reducers[None], np.rint(samples[None] * share_hit(1, ids)).astype(np.int64)
             forward, backward = (
                 -(-rows * wire.row_bytes(width) // alignment) * alignment
                 for wire, alignment in zip(table.formats[:2], alignments, strict=False)

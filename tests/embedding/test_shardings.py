@@ -71,8 +71,8 @@ def test_only_the_shard_of_a_row_wise_id_answers():
 
 def test_only_sums_leave_a_host():
     sent = sorted(stats.wire_bytes for _, stats in on_ranks(4, _one_id, "table_row_wise", "mx4", 1.0))
-    # An owner sends its neighbour 2 partial sums and 2 gradients in fp32, and one sum to the other host.
-    assert sent == [68, 68, 4 * 512 + 68, 4 * 512 + 68]
+    # The id's owner sends its neighbour 2 partial sums in fp32, and gets 2 gradients. Each sends the other host a sum.
+    assert sent == [68, 68, 2 * 512 + 68, 2 * 512 + 68]
 
 
 def test_ids_past_int32_find_their_shard():
@@ -82,8 +82,8 @@ def test_ids_past_int32_find_their_shard():
     )
     resolved = resolve(module, recplug.plan(module, config, world_size=4).plan[""], config, None, "cpu")
     assert resolved.index_types["t"].dtype == torch.int64
-    splitter = Bucketizer(Layout(list(resolved.tables.values()), 4).outputs, torch.device("cpu"))
-    split = splitter.split_bags(Bags.of_one(torch.tensor([2**32 + 5]), torch.tensor([1]).numpy()))
+    splitter = Bucketizer(Layout(list(resolved.tables.values()), 4).outputs, [0], torch.device("cpu"))
+    split = splitter.split_bags(Bags.of_one(torch.tensor([2**32 + 5]), torch.tensor([1]).numpy())).bags
     assert (split.id_counts.tolist(), split.ids.tolist()) == ([0, 0, 0, 1], [2**32 + 5 - 3_750_000_000])
 
 

@@ -15,7 +15,7 @@ from recplug.embedding.lookup import data_parallel
 from recplug.exchange import pairwise
 from tests.embedding.cases import KERNELS, TABLES, WORLDS, cases, mixed
 from tests.embedding.twins import T, collection, make_batch, train_beside_twin
-from tests.ranks import on_ranks
+from tests.ranks import close_ranks, on_ranks
 
 
 def as_if_large(function, *args):
@@ -28,6 +28,17 @@ def as_if_large(function, *args):
 @given(data=st.data())
 def test_they_equal_the_unsharded_module(world_size, hosts, data):
     on_ranks(world_size, as_if_large, train_beside_twin, data.draw(cases(world_size, hosts)))
+
+
+@pytest.mark.parametrize(("world_size", "hosts"), [(6, 3), (8, 2)])
+def test_so_they_do_on_more_ranks(world_size, hosts):
+    @settings(max_examples=6)
+    @given(cases(world_size, hosts))
+    def check(case):
+        on_ranks(world_size, as_if_large, train_beside_twin, case)
+
+    check()
+    close_ranks(world_size)
 
 
 @pytest.mark.parametrize("batch_sizes", [(5, 3, 4), (0, 4, 0), (0, 0, 0)])
@@ -90,3 +101,21 @@ def _row_wise_bytes():
 
 def test_a_row_wise_shard_gets_and_answers_only_the_bags_that_have_an_id_in_it():
     on_ranks(3, _row_wise_bytes)
+
+
+def _two_level_bytes():
+    rank, tables = dist.get_rank(), [T("t", rows=30)]
+    config = {"tables": {"t": {"sharding": "table_row_wise", "ranks": [0, 1]}}, "cluster": {"hosts": 2}}
+    model = recplug.shard(collection(tables), config | {"optimizer": {}})
+    batch = make_batch(tables, 50, rank)
+    model(batch).values().sum().backward()
+    return recplug.wire_stats(model).wire_bytes, [set((bag // 15).tolist()) for bag in batch["t"].to_dense()]
+
+
+def test_a_reducer_gets_only_the_parts_that_exist_and_returns_no_empty_bag():
+    sent, shards = zip(*on_ranks(4, _two_level_bytes), strict=True)
+    assert set() in shards[2]
+    # Ranks 0 and 1 reduce for themselves, and for ranks 2 and 3 of the other host.
+    parts = sum(1 - rank % 2 in each for rank in range(4) for each in shards[rank])
+    sums = [sum(map(bool, shards[rank])) for rank in (2, 3)]
+    assert list(sent) == [8 * 4 * rows for rows in (parts + sums[0], parts + sums[1], *sums)]

@@ -3,11 +3,15 @@ from typing import get_args
 import pytest
 import torch
 from torchrec.distributed import DistributedModelParallel
+from torchrec.distributed.planner import Topology
 from torchrec.distributed.planner.enumerators import EmbeddingEnumerator
 
 import recplug
-from recplug.config import Optimizer
+from recplug.config import Cluster, Optimizer
 from recplug.embedding.lookup.optimizers import optimizer_params
+from recplug.formats.spec import WireFormat
+from recplug.planning.costs import Costs, Load
+from recplug.planning.shard_sizes import ShardSizes, World
 from tests.embedding.twins import T, collection
 from tests.ranks import on_ranks
 
@@ -138,3 +142,21 @@ def test_ties_do_not_depend_on_the_order_of_torchrecs_sets(monkeypatch):
 def test_every_optimizer_of_the_config_has_a_kernel():
     names = get_args(Optimizer.model_fields["name"].annotation)
     assert len({optimizer_params(Optimizer(name=name), "cuda")["optimizer"] for name in names}) == len(names) > 0
+
+
+def test_a_row_wise_shard_and_a_replica_are_priced_by_the_ids_of_a_step():
+    ranks, fp32 = World(128, 8), WireFormat()
+    costs = Costs(Topology(128, "cuda", local_world_size=8), Cluster(batch_size_per_rank=1024), ranks)
+
+    def backward_ms(sharding, rows, pooling_factor):
+        sizes = ShardSizes([rows // 128] * 128 if sharding == "row_wise" else [rows], 1, 128)
+        load = Load(1, True, pooling_factor, 4, "sgd", False, fp32, fp32)
+        return costs.of_shard(load, sharding, "fused", sizes, sizes.rows[0])[1].bwd_comms
+
+    # With one id a bag, a shard answers one bag in 128. With very many, it answers all, as a whole table does.
+    assert backward_ms("row_wise", 2**20, 1) == pytest.approx(backward_ms("table_wise", 2**20, 1) / 128)
+    assert backward_ms("row_wise", 2**20, 5000) == pytest.approx(backward_ms("table_wise", 2**20, 1))
+    assert backward_ms("row_wise", 2**20, None) == pytest.approx(backward_ms("table_wise", 2**20, 1))
+    # Once hardly any two ids meet, a replica's cost follows the ids and not the rows.
+    assert backward_ms("data_parallel", 10**9, 1) == pytest.approx(backward_ms("data_parallel", 10**8, 1), rel=0.01)
+    assert backward_ms("data_parallel", 10**9, 2) == pytest.approx(2 * backward_ms("data_parallel", 10**9, 1), rel=0.01)

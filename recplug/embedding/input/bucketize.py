@@ -1,6 +1,7 @@
 """Bucketizes ids: sorts those of a table that is split by rows by the shard that holds their row."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -8,7 +9,16 @@ import torch
 from recplug.embedding.input.bags import Bags, LocalBatch
 from recplug.embedding.layout import Output, Slot
 from recplug.utils import segments
-from recplug.utils.arrays import bounds_of, ints, on_device, starts_of
+from recplug.utils.arrays import Ints, bounds_of, ints, on_device, starts_of
+
+
+class Buckets(NamedTuple):
+    """The runs that a pooled collection's row-split tables send, and the partial sums that will come back."""
+
+    bags: Bags
+    row_counts: Ints  # [runs]: the rows that answer each
+    first_rows: Ints  # [runs]: where those will stand in the matrix of partial sums
+    bag_of_row: torch.Tensor  # [rows of that matrix] int64
 
 
 class Bucketizer:
@@ -22,44 +32,56 @@ class Bucketizer:
         self.outputs, tables = ints(chosen), [outputs[index].table for index in chosen]
         ranges = sorted({(i, shard.row, shard.rows) for i, table in enumerate(tables) for shard in table.shards})
         self._run_of = {(chosen[i], row, rows): run for run, (i, row, rows) in enumerate(ranges)}
-        self.run_count = len(ranges)
+        self._run_count = len(ranges)
         self._output_of_run = ints(output for output, _, _ in ranges)
+        self._two_level = np.array([table.two_level for table in tables])
         self.split = np.bincount(self._output_of_run) > 1
         # With the tables laid end to end, one search finds any id's bucket.
         self._table_starts = starts_of(ints(table.rows for table in tables))
         self._edges = on_device(self._table_starts[self._output_of_run] + ints(row for _, row, _ in ranges), device)
 
-    def run_of(self, slot: Slot) -> int:
-        return self._run_of[slot.output, slot.shard.row, slot.shard.rows]
+    def run_of(self, slot: Slot, to_reducer: bool) -> int:
+        return self._run_of[slot.output, slot.shard.row, slot.shard.rows] + self._run_count * to_reducer
 
-    def split_bags(self, bags: Bags) -> Bags:
-        """For two-level tables: every bucket gets every bag, with the ids that fall in it."""
-        runs, local_ids = self._locate(bags)
-        bag_counts = bags.bag_counts[self._output_of_run]
-        bounds = bounds_of(bag_counts)
-        shifts = on_device(bounds[:-1] - starts_of(bags.bag_counts)[self._output_of_run], runs.device)
-        new_bags = bags.per_id(torch.arange(bags.lengths.numel(), device=runs.device)) + shifts[runs]
-        offsets, order = segments.group(new_bags, int(bounds[-1]))
-        weights = None if bags.weights is None else bags.weights[order]
-        return Bags(
-            offsets.diff().int(), local_ids[order], weights, bag_counts, np.diff(segments.read(offsets, bounds))
-        )
-
-    def split_into_parts(self, bags: Bags) -> tuple[Bags, torch.Tensor]:
-        """For row-wise tables: a bucket gets only the bags that have an id in it. Also gives each part's bag."""
+    def split_bags(self, bags: Bags) -> Buckets:
+        """For pooled tables: a bucket gets only its parts of the bags that have an id in it."""
         (runs, local_ids), count = self._locate(bags), max(bags.lengths.numel(), 1)
-        id_bounds, order = segments.group(runs, self.run_count)
+        id_bounds, order = segments.group(runs, self._run_count)
         keys = runs * count + bags.per_id(torch.arange(bags.lengths.numel(), device=runs.device))
-        parts, lengths = keys[order].unique_consecutive(return_counts=True)
-        bag_bounds = torch.searchsorted(parts, torch.arange(self.run_count + 1, device=runs.device) * count)
+        keys, lengths = keys[order].unique_consecutive(return_counts=True)
+        bag_bounds = torch.searchsorted(keys, torch.arange(self._run_count + 1, device=runs.device) * count)
         bag_counts, id_counts = torch.stack([bag_bounds, id_bounds]).diff().cpu().numpy()
         weights = None if bags.weights is None else bags.weights[order]
-        return Bags(lengths.int(), local_ids[order], weights, bag_counts, id_counts), parts % count
+        parts = Bags(lengths.int(), local_ids[order], weights, bag_counts, id_counts)
+        buckets = Buckets(parts, bag_counts, starts_of(bag_counts), keys % count)
+        return self._with_reducers(bags, buckets) if self._two_level.any() else buckets
+
+    def _with_reducers(self, bags: Bags, buckets: Buckets) -> Buckets:
+        """A two-level table returns a sum for each bag that is not empty. Its reducer is told each part's sum."""
+        parts, part_counts, first_parts, bag_of_part = buckets
+        filled, outputs = bags.lengths > 0, self._output_of_run
+        number = segments.offsets(filled)
+        bounds = segments.read(number, bounds_of(bags.bag_counts))
+        sum_of_part = number[bag_of_part] - segments.spread(bounds[outputs], part_counts, number.device)
+        weights = None if bags.weights is None else bags.weights.new_zeros(len(sum_of_part))
+        for_reducers = Bags(parts.lengths[:0], sum_of_part, weights, 0 * part_counts, part_counts)
+
+        direct, sums = part_counts * ~self._two_level[outputs], np.diff(bounds) * self._two_level
+        bag_of_row = [
+            segments.gather(bag_of_part, first_parts, direct),
+            segments.gather(filled.nonzero().flatten(), bounds[:-1], sums),
+        ]
+        return Buckets(
+            Bags.joined([parts, for_reducers]),
+            np.concatenate([part_counts, sums[outputs]]),
+            np.concatenate([starts_of(direct), direct.sum() + starts_of(sums)[outputs]]),
+            torch.cat(bag_of_row),
+        )
 
     def split_ids(self, batch: LocalBatch) -> LocalBatch:
         """For sequences, whose bags have one id: each goes to its own bucket alone."""
         runs, local_ids = self._locate(batch.bags)
-        offsets, order = segments.group(runs, self.run_count)
+        offsets, order = segments.group(runs, self._run_count)
         place = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
         return batch.with_bags(Bags.of_one(local_ids[order], offsets.diff().cpu().numpy()), place, self.split)
 

@@ -20,6 +20,7 @@ from recplug.embedding.input.bags import Bags
 from recplug.embedding.layout import Layout, Link
 from recplug.errors import InputError
 from recplug.exchange.message import Message
+from recplug.exchange.route import BlockRows
 from recplug.utils import distributed, segments
 from recplug.utils.arrays import INT32_MAX, Ints, ints, on_device, starts_of, sums_between
 from recplug.utils.profiling import phase
@@ -38,10 +39,12 @@ class _Status(NamedTuple):
 class _Links:
     """A rank's outgoing or incoming links, and where their counts stand in the header."""
 
-    def __init__(self, links: Sequence[Link], id_words: Ints, rank: int, world_size: int) -> None:
-        peers = ints(link.peer for link in links)
+    def __init__(self, links: Sequence[Link], layout: Layout, id_words: Ints, rank: int) -> None:
+        peers, world_size = ints(link.peer for link in links), layout.world_size
         self.slots = ints(link.slot for link in links)
-        self.id_words = id_words[self.slots]
+        self.to_owner = ints(not link.to_reducer for link in links)
+        self.length_words = self.to_owner * layout.pooled  # in a sequence every bag has one id
+        self.id_words = np.where(self.to_owner, id_words[self.slots], 1)
         self.remote = (peers != rank).astype(np.int64)
         self.peer_bounds = np.searchsorted(peers, np.arange(world_size + 1))
         # Each peer's header: the sender's status, then three counts for each link.
@@ -78,12 +81,12 @@ class IdsAllToAll:
     def __init__(
         self, layout: Layout, index_types: Mapping[str, torch.dtype], group: dist.ProcessGroup, device: torch.device
     ) -> None:
-        self.length_words = int(layout.pooled)  # in a sequence every bag has one id
         rank, id_words = group.rank(), ints(index_types[slot.table.name].itemsize // 4 for slot in layout.slots)
-        self.outgoing = _Links(layout.outgoing(rank), id_words, rank, group.size())
-        self.incoming = _Links(layout.incoming(rank), id_words, rank, group.size())
+        self.outgoing = _Links(outgoing := layout.outgoing(rank), layout, id_words, rank)
+        self.incoming = _Links(layout.incoming(rank), layout, id_words, rank)
         row_bytes = ints(slot.table.forward.row_bytes(slot.shard.width) for slot in layout.slots)
-        self._reply_row_bytes = row_bytes[self.outgoing.slots] * self.outgoing.remote
+        returns_rows = ints(layout.returns_rows(link, rank) for link in outgoing)
+        self._reply_row_bytes = row_bytes[self.outgoing.slots] * self.outgoing.remote * returns_rows
         self.group = group
         self.device = device
         self.settings: Mapping[str, str] = {}
@@ -92,11 +95,11 @@ class IdsAllToAll:
         self._has_wide_ids = bool((id_words == 2).any())
 
     def start(
-        self, bags: Bags, run_of_link: Ints, plain_bag_counts: Ints, plain_id_counts: Ints, problem: InputError | None
+        self, bags: Bags, run_of_link: Ints, expected: BlockRows, plain_id_counts: Ints, problem: InputError | None
     ) -> Awaitable:
         """Sends one run of the bags along each outgoing link. The plain counts are a link's without dedup."""
-        links = self.outgoing
-        bag_counts, id_counts = bags.bag_counts[run_of_link], bags.id_counts[run_of_link]
+        links, id_counts = self.outgoing, bags.id_counts[run_of_link]
+        bag_counts, plain_bag_counts = expected.counts, expected.plain_counts
         first_ids = starts_of(bags.id_counts)[run_of_link]
 
         # Ids are narrowed to int32 here. That wraps the ids of int64 tables, but their links read the second copy.
@@ -108,7 +111,7 @@ class IdsAllToAll:
             sources.append(bags.ids.long().view(torch.int32))
             starts[:, 1] += (links.id_words - 1) * (bags.ids.numel() + first_ids)
         counts = np.empty_like(starts)
-        counts[:, 0] = bag_counts * self.length_words
+        counts[:, 0] = bag_counts * links.length_words
         counts[:, 1] = id_counts * links.id_words
         words = segments.gather(torch.cat(sources), starts.ravel(), counts.ravel())
         weights = None if bags.weights is None else segments.gather(bags.weights, first_ids, id_counts)
@@ -126,7 +129,8 @@ class IdsAllToAll:
         header[links.counts_at + 2] = plain_bag_counts
         sizes = counts[:, 0] + counts[:, 1]
         self.id_bytes += 4 * int(sizes @ links.remote)
-        self.int64_id_bytes += int((4 * self.length_words * plain_bag_counts + 8 * plain_id_counts) @ links.remote)
+        plain_sizes = 4 * links.length_words * plain_bag_counts + 8 * links.to_owner * plain_id_counts
+        self.int64_id_bytes += int(plain_sizes @ links.remote)
         messages = [(words, links.splits(sizes))]
         if weights is not None:
             messages.append((weights, links.splits(id_counts)))
@@ -166,7 +170,7 @@ class _HeaderAwaitable(BareAwaitable):
             )
             return _ErrorAwaitable(problem if group.rank() == 0 else None, group)
         bag_counts, id_counts = header[links.counts_at], header[links.counts_at + 1]
-        sizes = bag_counts * self._owner.length_words + id_counts * links.id_words
+        sizes = bag_counts * links.length_words + id_counts * links.id_words
         messages = [
             Message(sent, splits, links.splits(received), group)
             for (sent, splits), received in zip(self._messages, (sizes, id_counts), strict=False)

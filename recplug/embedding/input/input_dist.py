@@ -9,10 +9,10 @@ import torch.distributed as dist
 from torchrec.distributed.types import Awaitable
 
 from recplug.embedding.input.bags import Bags, LocalBatch
-from recplug.embedding.input.bucketize import Bucketizer
+from recplug.embedding.input.bucketize import Bucketizer, Buckets
 from recplug.embedding.input.dedup import deduplicate
 from recplug.embedding.input.ids_all_to_all import IdsAllToAll
-from recplug.embedding.layout import Layout, Slot
+from recplug.embedding.layout import Layout, Link
 from recplug.errors import InputError
 from recplug.exchange.route import BlockRows
 from recplug.formats.blocks import NONE, RowMap
@@ -22,7 +22,7 @@ from recplug.utils.profiling import phase
 
 
 class PartialRows(NamedTuple):
-    """How the partial sums that row-wise shards return add up. The blocks are those of the row-wise outputs."""
+    """How the partial sums of row-split tables add up. There is a block for each of their outputs."""
 
     height: int  # of their matrix
     by_bag: BlockRows  # for each distinct bag, its partial sums
@@ -36,16 +36,11 @@ class InputDist:
         self.all_to_all = IdsAllToAll(layout, index_types, group, device)
         self._pooled, outputs = layout.pooled, layout.outputs
         tables = [output.table for output in outputs]
-        # In a pooled collection, the buckets' runs follow those of all outputs. In a sequence they replace them.
-        self._sparse, self._dense = (
-            Bucketizer(outputs, chosen, device) if chosen else None
-            for chosen in (
-                [index for index, table in enumerate(tables) if table.sparse_replies],
-                [index for index, table in enumerate(tables) if table.two_level or not layout.pooled],
-            )
-        )
-        slots = [layout.slots[link.slot] for link in layout.outgoing(group.rank())]
-        self._run_of_link = ints(self._run_of(slot, len(outputs)) for slot in slots)
+        chosen = [index for index, table in enumerate(tables) if table.sparse_replies or not layout.pooled]
+        self._bucketizer = Bucketizer(outputs, chosen, device) if chosen else None
+        links = layout.outgoing(group.rank())
+        slots = [layout.slots[link.slot] for link in links]
+        self._run_of_link = ints(self._run_of(layout, link) for link in links)
         self._output_of_link = ints(slot.output for slot in slots)
         self._sparse_links = np.array([slot.table.sparse_replies for slot in slots])
         self._no_map = RowMap.empty(device)
@@ -54,11 +49,11 @@ class InputDist:
         # A row-wise shard sees only its part of a bag, so it sums, and the requesting rank divides by the length.
         self._divided = np.array([table.mean and table.row_split and not table.weighted for table in tables])
 
-    def _run_of(self, slot: Slot, outputs: int) -> int:
-        if self._sparse and slot.table.sparse_replies:
-            return outputs + (self._dense.run_count if self._dense else 0) + self._sparse.run_of(slot)
-        if self._dense and (slot.table.two_level or not self._pooled):
-            return outputs * self._pooled + self._dense.run_of(slot)
+    def _run_of(self, layout: Layout, link: Link) -> int:
+        """In a pooled collection, the buckets' runs follow those of all outputs. In a sequence they replace them."""
+        slot = layout.slots[link.slot]
+        if self._bucketizer and (slot.table.sparse_replies or not layout.pooled):
+            return len(layout.outputs) * layout.pooled + self._bucketizer.run_of(slot, link.to_reducer)
         return slot.output
 
     def start(self, batch: LocalBatch, problem: InputError | None) -> tuple[Awaitable, BlockRows, PartialRows | None]:
@@ -66,37 +61,33 @@ class InputDist:
 
         Returns:
             TorchRec's two-stage awaitable, which ends in the `ReceivedBags` that this rank has to look up; the rows
-            that this rank expects back along each outgoing link; and how those of row-wise tables add up.
+            that this rank expects back along each outgoing link; and how those of row-split tables add up.
         """
         whole, outputs = batch.bags, self._output_of_link
         if self._dedup.any():
             with phase("recplug.dedup"):
                 batch = deduplicate(batch, self._dedup)
-        distinct, partial = batch.bags, None
-        if not self._pooled and self._dense and self._dense.split.any():
-            batch = self._dense.split_ids(batch)
+        distinct, partial, bucketizer = batch.bags, None, self._bucketizer
+        if not self._pooled and bucketizer and bucketizer.split.any():
+            batch = bucketizer.split_ids(batch)
         bags, row_map = batch.bags, self._row_map(batch)
         expected = self._result_rows(batch, row_map, outputs if self._pooled else self._run_of_link, outputs)
         plain_bags = expected.counts
         if self._weighted_means.any():
             bags = bags.with_mean_weights(self._weighted_means)
-        buckets = [self._dense.split_bags(bags.of_runs(self._dense.outputs))] if self._pooled and self._dense else []
-        if self._sparse:
-            parts, bag_of_part = self._sparse.split_into_parts(bags.of_runs(self._sparse.outputs))
-            buckets.append(parts)
-            partial = self._partial_rows(batch, row_map, self._sparse.outputs, bag_of_part)
-        if buckets:
-            bags = Bags.joined([bags, *buckets])
-        if partial:
-            expected = self._as_partial_sums(expected, bags.bag_counts, partial.height)
+        if self._pooled and bucketizer:
+            buckets = bucketizer.split_bags(bags.of_runs(bucketizer.outputs))
+            partial = self._partial_rows(batch, row_map, bucketizer.outputs, buckets.bag_of_row)
+            expected = self._as_partial_sums(expected, len(bags.bag_counts), buckets)
+            bags = Bags.joined([bags, buckets.bags])
 
         # What each link would carry with every bag and without dedup, for wire_stats.
         plain_ids = bags.id_counts[self._run_of_link]
         if distinct is not whole:  # exact, except that the copies of ids count as spread evenly over row-wise shards
             plain_bags = plain_bags * whole.bag_counts[outputs] // np.maximum(distinct.bag_counts[outputs], 1)
             plain_ids = plain_ids * whole.id_counts[outputs] // np.maximum(distinct.id_counts[outputs], 1)
-        awaitable = self.all_to_all.start(bags, self._run_of_link, plain_bags, plain_ids, problem)
-        return awaitable, expected._replace(plain_counts=plain_bags), partial
+        expected = expected._replace(plain_counts=plain_bags)
+        return self.all_to_all.start(bags, self._run_of_link, expected, plain_ids, problem), expected, partial
 
     def _row_map(self, batch: LocalBatch) -> RowMap:
         """Which result rows each bag fills, and what a mean is divided by."""
@@ -118,20 +109,19 @@ class InputDist:
         maps, divisors = np.where(mapped, first_bags, NONE), np.where(divided, first_bags, NONE)
         return rows._replace(maps=maps, divisors=divisors, row_map=row_map)
 
-    def _partial_rows(
-        self, batch: LocalBatch, row_map: RowMap, outputs: Ints, bag_of_part: torch.Tensor
-    ) -> PartialRows:
+    def _partial_rows(self, batch: LocalBatch, row_map: RowMap, outputs: Ints, bag_of_row: torch.Tensor) -> PartialRows:
         results = self._result_rows(batch, row_map, outputs, outputs)
         counts = results.counts
-        parts = RowMap(*segments.group(bag_of_part, int(counts.sum())), self._no_map.divisors)
+        parts = RowMap(*segments.group(bag_of_row, int(counts.sum())), self._no_map.divisors)
         by_bag = BlockRows(counts, 0 * counts, counts, starts_of(counts), np.full_like(counts, NONE), parts)
-        return PartialRows(len(bag_of_part), by_bag, results)
+        return PartialRows(len(bag_of_row), by_bag, results)
 
-    def _as_partial_sums(self, expected: BlockRows, bag_counts: Ints, parts: int) -> BlockRows:
-        """A row-wise shard's rows go as they are into the matrix of partial sums. Their runs are the last."""
-        sparse, runs = self._sparse_links, self._run_of_link
-        first = starts_of(bag_counts)[runs] - (bag_counts.sum() - parts)
-        expected = expected._replace(counts=bag_counts[runs], first=np.where(sparse, first, 0))
+    def _as_partial_sums(self, expected: BlockRows, outputs: int, buckets: Buckets) -> BlockRows:
+        """The rows of a row-split table go as they are into the matrix of partial sums."""
+        sparse, runs = self._sparse_links, np.maximum(self._run_of_link - outputs, 0)
+        expected = expected._replace(
+            counts=np.where(sparse, buckets.row_counts[runs], expected.counts), first=sparse * buckets.first_rows[runs]
+        )
         if expected.maps is None or expected.divisors is None:
             return expected
         return expected._replace(

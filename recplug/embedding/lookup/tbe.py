@@ -76,7 +76,11 @@ class Tbe:
         self.row_bounds = bounds_of(ints(shard.rows for shard in self.shards))  # of its tables, laid end to end
 
         feature_of = {slot: feature for feature, slot in enumerate(self.columns)}
-        mine = sorted((feature_of[link.slot], index) for index, link in enumerate(incoming) if link.slot in feature_of)
+        mine = sorted(
+            (feature_of[link.slot], index)
+            for index, link in enumerate(incoming)
+            if link.slot in feature_of and not link.to_reducer
+        )
         self.links = ints(index for _, index in mine)
         self._features = ints(feature for feature, _ in mine)
         self._feature_bounds = np.searchsorted(self._features, np.arange(len(self.columns) + 1))

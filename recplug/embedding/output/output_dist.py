@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Callable, Sequence
 
-import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -12,10 +11,11 @@ from recplug.embedding.input.input_dist import PartialRows
 from recplug.embedding.layout import Layout
 from recplug.embedding.lookup.tbe import Tbe
 from recplug.embedding.output.partial_sums import PartialSums
+from recplug.embedding.output.reducer import Reducer, Reduction
 from recplug.embedding.output.routes import build_routes
 from recplug.exchange.all_to_all import AllToAllRequest, Exchange
 from recplug.exchange.route import BlockRows
-from recplug.utils.arrays import Ints, starts_of
+from recplug.utils.arrays import Ints
 
 
 class OutputDist:
@@ -30,7 +30,8 @@ class OutputDist:
             for matrix, index in enumerate(sources)
             for slot, column in tbes[index].columns.items()
         }
-        *routes, self._reduced = build_routes(layout, group.rank(), places, sums_matrix=len(self._direct))
+        routes = build_routes(layout, group.rank(), places, reducer_matrix=len(self._direct))
+        self.reducer = Reducer(layout, group.rank(), device) if routes.intra_host else None
         self.exchanges = [Exchange(route, group, device) for route in routes if route]
         self._partial_sums = PartialSums(layout) if any(table.sparse_replies for table in layout.tables) else None
         self._group = group
@@ -40,12 +41,12 @@ class OutputDist:
         self._dtype = dtypes.pop() if len(dtypes) == 1 else torch.float32
         # Partial sums are added in fp32, whatever the output's dtype.
         self._unpacked_dtype = torch.float32 if any(table.row_split for table in layout.tables) else self._dtype
-        self._sums_width = max((slot.shard.width for slot in layout.slots if slot.table.two_level), default=0)
 
     def start(
         self,
         outputs: Sequence[torch.Tensor],
         looked_up: BlockRows,
+        reduction: Reduction | None,
         expected: BlockRows,
         partial: PartialRows | None,
         result_rows: Ints,
@@ -57,21 +58,20 @@ class OutputDist:
         Args:
             outputs: Each TBE's output, [rows, columns].
             looked_up: For each incoming link, the rows of those outputs that answer it.
+            reduction: What this rank adds up for its host, if any table is two-level.
             expected: For each outgoing link, the rows that come back, and the result rows that they fill.
-            partial: How the rows of row-wise tables add up.
+            partial: How the rows of row-split tables add up.
             result_rows: For each output, its number of samples, or of ids in a sequence.
             anchor: The tensor that stands for the tables in the autograd graph.
             learned_weights: The per-sample weights that arrived, if their gradient has to travel back.
         """
         sources = [outputs[index] for index in self._direct]
         after = [anchor] if learned_weights is None else [anchor, learned_weights]
-        if len(self.exchanges) > 1:
-            counts = looked_up.counts[self._reduced]
-            sums = BlockRows(counts, starts_of(counts), looked_up.plain_counts[self._reduced])
-            partial_sums, shape = [outputs[index] for index in self._two_level], (int(counts.sum()), self._sums_width)
-            inside_host = self.exchanges[1].start(partial_sums, looked_up, [shape], torch.float32, sums, after=after)
+        if reduction:
+            partial_sums, (shape, stacked, answers) = [outputs[index] for index in self._two_level], reduction
+            inside_host = self.exchanges[1].start(partial_sums, looked_up, [shape], torch.float32, stacked, after=after)
             sources += inside_host.wait()
-            looked_up = BlockRows(*np.concatenate([looked_up[:3], sums[:3]], axis=1))
+            looked_up = answers
         shapes = list(zip(result_rows.tolist(), self._widths, strict=False))
         add_up = None
         if self._partial_sums and partial:

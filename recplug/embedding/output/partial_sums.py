@@ -1,7 +1,8 @@
-"""Adds up the partial sums of row-wise tables, on the rank that asked for them.
+"""Adds up the partial sums of row-split tables, on the rank that asked for them.
 
-A shard answers only the bags that have an id in it. Its answers arrive in a matrix of their own, one below another, and
-one local pack and unpack in fp32 adds those of each bag, and puts the sum into the result's columns.
+A shard, or the host of a two-level table, answers only the bags that have an id in it. The answers arrive in a matrix
+of their own, one below another. One local pack and unpack in fp32 adds those of each bag, and puts the sum into the
+result's columns.
 """
 
 from typing import Any
@@ -21,9 +22,9 @@ from recplug.utils.buffers import BufferPool
 
 class PartialSums:
     def __init__(self, layout: Layout) -> None:
-        first_slots = {slot.output: index for index, slot in enumerate(layout.slots) if slot.table.sparse_replies}
-        columns, fp32 = output_columns(layout), 3 * [WireFormat()]
-        places = [(columns[slot], layout.dims[output]) for output, slot in first_slots.items()]
+        slots, fp32 = zip(layout.slots, output_columns(layout), strict=True), 3 * [WireFormat()]
+        columns = {slot.output: column - slot.shard.column for slot, column in slots if slot.table.sparse_replies}
+        places = [(column, layout.dims[output]) for output, column in columns.items()]
         self.width = max(width for _, width in places)
         sources = [Block(0, 0, 0, width, fp32, entry) for entry, (_, width) in enumerate(places)]
         targets = [Block(0, 0, column, width, fp32, entry) for entry, (column, width) in enumerate(places)]
@@ -31,7 +32,7 @@ class PartialSums:
         self.pool = BufferPool(capacity=3)
 
     def add(self, result: torch.Tensor, partial: torch.Tensor, rows: PartialRows) -> torch.Tensor:
-        """Fills the row-wise tables' columns of `result`, in place."""
+        """Fills the row-split tables' columns of `result`, in place."""
         return _Add.apply(result, partial, self, rows)
 
     def move(self, source: torch.Tensor, target: torch.Tensor, rows: PartialRows, direction: int) -> torch.Tensor:
