@@ -37,7 +37,7 @@ class RecplugEmbeddingCollection(ShardedCollection, ShardedEmbeddingCollection):
         bounds = segments.read(offsets, bounds_of(batch.result_rows))
         shifts = segments.offsets(bags.lengths)[batch.inverse] - offsets[:-1]
         total = int(bounds[-1])
-        inverse = shifts.repeat_interleave(lengths, output_size=total) + torch.arange(total, device=lengths.device)
+        inverse = segments.repeated(shifts, lengths, total) + torch.arange(total, device=lengths.device)
         ctx.kept = lengths, bags.ids[inverse]
         return LocalBatch(singles, np.diff(bounds), inverse, batch.mapped)
 

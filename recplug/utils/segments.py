@@ -1,49 +1,110 @@
-"""Operations on runs of a 1-D tensor whose places the host knows. Numba serves the CPU, and torch any device."""
+"""Operations on runs of a 1-D tensor whose places the host knows.
 
+Numba serves the CPU, and the Triton kernels of cuda/segments.py a GPU. The plain-torch branches are their references.
+"""
+
+from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from recplug.utils.arrays import Ints, bounds_of, on_device, starts_of
+from recplug.utils import devices
+from recplug.utils.arrays import Ints, bounds_of, on_device, on_device_together, starts_of
 from recplug.utils.native import native
 
 
-def positions(starts: Ints, counts: Ints, device: torch.device) -> torch.Tensor:
-    """The index of every element of the runs, in order."""
-    total = int(counts.sum())
-    return spread(starts - starts_of(counts), counts, device) + torch.arange(total, device=device)
+@dataclass(slots=True)
+class Runs:
+    """Runs of a tensor that are copied to another, one after another or else to their `targets`."""
+
+    starts: Ints
+    counts: Ints
+    targets: Ints | None = None
+    table: torch.Tensor | None = None  # what Triton reads, once it is on the device; see cuda/segments.py
+
+    def as_table(self) -> Ints:
+        ends = self.counts.cumsum()
+        places = [self.starts] if self.targets is None else [self.starts, self.targets]
+        return np.stack([ends, *(each + self.counts - ends for each in places)])
+
+    def of(self, source: torch.Tensor, size: int | None = None, dtype: torch.dtype | None = None) -> torch.Tensor:
+        """The runs of `source`, as `dtype`. With `targets` they stand among zeros, `size` values in all."""
+        total, device, dtype = int(self.counts.sum()), source.device, dtype or source.dtype
+        new = source.new_empty if self.targets is None else source.new_zeros
+        if _numba_serves(source):
+            targets = starts_of(self.counts) if self.targets is None else self.targets
+            _copy_runs(source, result := new(size or total), self.starts, targets, self.counts)
+            return result.to(dtype)
+        if (((self.starts < 0) | (self.starts + self.counts > len(source))) & (self.counts > 0)).any():
+            raise IndexError("a run passes the end of its tensor")
+        if cuda := _triton_kernels(device):
+            table = on_device(self.as_table(), device) if self.table is None else self.table
+            if not source.requires_grad:
+                return cuda.copy_runs(source, new(size or total, dtype=dtype), table, total)
+            places = cuda.spread(table[1], table[0], total, torch.arange(total, device=device))
+        else:
+            places = positions(self.starts, self.counts, device)
+        values = source.index_select(0, places).to(dtype)
+        if self.targets is None:
+            return values
+        return new(size or total, dtype=dtype).index_put_((positions(self.targets, self.counts, device),), values)
 
 
-def spread(values: Ints, counts: Ints, device: torch.device) -> torch.Tensor:
-    """Each run's value, once for each of its elements."""
-    if device.type == "cpu":
-        return torch.from_numpy(values.repeat(counts))
-    return on_device(values, device).repeat_interleave(on_device(counts, device), output_size=int(counts.sum()))
+def upload(device: torch.device, runs: list[Runs], *arrays: Ints) -> list[torch.Tensor]:
+    """Brings the tables of the runs to the device in one copy with the arrays, which it returns as tensors."""
+    runs = runs if devices.kernels_for(device) == "triton" else []
+    tensors = on_device_together([*arrays, *(each.as_table() for each in runs)], device)
+    for each, table in zip(runs, tensors[len(arrays) :], strict=True):
+        each.table = table
+    return tensors[: len(arrays)]
 
 
 def gather(source: torch.Tensor, starts: Ints, counts: Ints) -> torch.Tensor:
     """The runs, one after another."""
-    if not _numba_serves(source):
-        return source[positions(starts, counts, source.device)]
-    result = source.new_empty(int(counts.sum()))
-    _copy_runs(source, result, starts, starts_of(counts), counts)
-    return result
+    return Runs(starts, counts).of(source)
 
 
-def place(source: torch.Tensor, starts: Ints, counts: Ints, targets: Ints, size: int) -> torch.Tensor:
-    """`size` zeros, with each run copied to its target."""
-    result = source.new_zeros(size)
-    if _numba_serves(source):
-        _copy_runs(source, result, starts, targets, counts)
-    else:
-        result[positions(targets, counts, source.device)] = gather(source, starts, counts)
-    return result
+def positions(starts: Ints, counts: Ints, device: torch.device) -> torch.Tensor:
+    """The index of every element of the runs, in order."""
+    return shifted(torch.arange(int(counts.sum()), device=device), starts - starts_of(counts), counts)
+
+
+def shifted(values: torch.Tensor, shifts: Ints, counts: Ints) -> torch.Tensor:
+    """The values of consecutive runs as int64, each plus its run's shift."""
+    if cuda := _triton_kernels(values.device):
+        shift, ends = on_device_together([shifts, counts.cumsum()], values.device)
+        return cuda.spread(shift, ends, len(values), values.contiguous())
+    return values + spread(shifts, counts, values.device)
+
+
+def spread(values: Ints, counts: Ints, device: torch.device) -> torch.Tensor:
+    """Each run's value, once for each of its elements."""
+    if devices.kernels_for(device) == "numba":
+        return torch.from_numpy(values.repeat(counts))
+    return repeated(*on_device_together([values, counts], device), int(counts.sum()))
+
+
+def repeated(values: torch.Tensor, counts: torch.Tensor, total: int) -> torch.Tensor:
+    """`repeat_interleave`, which on CUDA would leave each run to one warp."""
+    if cuda := _triton_kernels(values.device):
+        return cuda.spread(values, counts.cumsum(0), total)
+    return values.repeat_interleave(counts, output_size=total)
+
+
+def _triton_kernels(device: torch.device) -> ModuleType | None:
+    if devices.kernels_for(device) != "triton":
+        return None
+    from recplug.utils.cuda import segments
+
+    return segments
 
 
 def _numba_serves(source: torch.Tensor) -> bool:
-    return source.is_cpu and source.is_contiguous() and not source.requires_grad and source.element_size() >= 4
+    is_plain = source.is_contiguous() and not source.requires_grad and source.element_size() >= 4
+    return is_plain and devices.kernels_for(source.device) == "numba"
 
 
 def _copy_runs(source: torch.Tensor, result: torch.Tensor, starts: Ints, targets: Ints, counts: Ints) -> None:
@@ -100,7 +161,7 @@ def offsets(lengths: torch.Tensor) -> torch.Tensor:
 
 def read(values: torch.Tensor, places: Ints) -> Ints:
     """A few of the values, on the host."""
-    if values.is_cpu:
+    if devices.kernels_for(values.device) == "numba":
         return values.numpy()[places]
     return values[on_device(places, values.device)].cpu().numpy()
 
@@ -129,4 +190,4 @@ def _counting_sort(keys: NDArray, count: int, bounds: Ints, order: Ints) -> None
 
 def within_runs(order: torch.Tensor, counts: Ints) -> torch.Tensor:
     """For an order that keeps each of the consecutive runs in its place, indices from the start of their run."""
-    return order - spread(starts_of(counts), counts, order.device)
+    return shifted(order, -starts_of(counts), counts)

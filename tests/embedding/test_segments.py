@@ -11,7 +11,7 @@ RUNS = st.lists(st.tuples(st.integers(0, 20), st.integers(0, 10)), max_size=6)
 
 
 def both_paths(values):
-    """Numba takes contiguous CPU tensors. A strided one takes the path that GPUs take."""
+    """Numba takes contiguous CPU tensors. A strided one takes the reference."""
     return values, values.repeat_interleave(2)[::2]
 
 
@@ -23,7 +23,7 @@ def test_gather_and_place(runs):
         row[:count] = np.arange(start, start + count) + 1
     for source in both_paths(torch.arange(1, 31)):
         assert segments.gather(source, starts, counts).tolist() == expected[expected > 0].tolist()
-        placed = segments.place(source, starts, counts, 10 * np.arange(len(runs)), expected.size)
+        placed = segments.Runs(starts, counts, 10 * np.arange(len(runs))).of(source, expected.size)
         assert placed.tolist() == expected.ravel().tolist()
 
 

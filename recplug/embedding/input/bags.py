@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from recplug.utils import segments
-from recplug.utils.arrays import Ints, starts_of
+from recplug.utils.arrays import Ints, on_device, starts_of
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,24 @@ class Bags:
     weights: torch.Tensor | None  # [ids] float32
     bag_counts: Ints  # [runs]
     id_counts: Ints  # [runs]
+    known_ends: tuple[torch.Tensor, torch.Tensor] | None = None  # see `ends`
+
+    def ends(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """Where each run's bags and ids end, on their device. A kernel that has made the bags spares the upload."""
+        if self.known_ends:
+            return self.known_ends
+        ends = on_device(np.stack([self.bag_counts, self.id_counts]).cumsum(axis=1), self.ids.device)
+        return ends[0], ends[1]
+
+    @classmethod
+    def cut_to(
+        cls, ends: torch.Tensor, lengths: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor | None
+    ) -> "Bags":
+        """The bags that a kernel has written to the start of these tensors. It waits for their `ends`, [2, runs]."""
+        bag_counts, id_counts = np.diff(ends.cpu().numpy(), prepend=0)
+        count = int(id_counts.sum())
+        weights = None if weights is None else weights[:count]
+        return cls(lengths[: int(bag_counts.sum())], ids[:count], weights, bag_counts, id_counts, (ends[0], ends[1]))
 
     @classmethod
     def of_one(cls, ids: torch.Tensor, counts: Ints) -> "Bags":
@@ -43,13 +61,18 @@ class Bags:
         )
 
     def of_runs(self, runs: Ints) -> "Bags":
-        bags, ids = ((starts_of(counts)[runs], counts[runs]) for counts in (self.bag_counts, self.id_counts))
-        weights = None if self.weights is None else segments.gather(self.weights, *ids)
-        return Bags(segments.gather(self.lengths, *bags), segments.gather(self.ids, *ids), weights, bags[1], ids[1])
+        bags, ids = (segments.Runs(starts_of(each)[runs], each[runs]) for each in (self.bag_counts, self.id_counts))
+        segments.upload(self.ids.device, [bags, ids])
+        return self.gathered(bags, ids)
+
+    def gathered(self, bags: segments.Runs, ids: segments.Runs) -> "Bags":
+        weights = None if self.weights is None else ids.of(self.weights)
+        ends = None if bags.table is None or ids.table is None else (bags.table[0], ids.table[0])
+        return Bags(bags.of(self.lengths, dtype=torch.int32), ids.of(self.ids), weights, bags.counts, ids.counts, ends)
 
     def per_id(self, values: torch.Tensor) -> torch.Tensor:
         """[bags] to [ids]: each bag's value, once for each of its ids."""
-        return values.repeat_interleave(self.lengths, output_size=self.ids.numel())
+        return segments.repeated(values, self.lengths, self.ids.numel())
 
     def keeping(self, keep: torch.Tensor) -> "Bags":
         """The same bags, with only those ids for which `keep`, [ids] bool, is true."""

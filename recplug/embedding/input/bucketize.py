@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from recplug.embedding.input.bags import Bags, LocalBatch
+from recplug.embedding.input.parts import RowRanges, locate, split
 from recplug.embedding.layout import Output, Slot
 from recplug.utils import segments
 from recplug.utils.arrays import Ints, bounds_of, ints, on_device, starts_of
@@ -36,24 +37,17 @@ class Bucketizer:
         self._output_of_run = ints(output for output, _, _ in ranges)
         self._two_level = np.array([table.two_level for table in tables])
         self.split = np.bincount(self._output_of_run) > 1
-        # With the tables laid end to end, one search finds any id's bucket.
-        self._table_starts = starts_of(ints(table.rows for table in tables))
-        self._edges = on_device(self._table_starts[self._output_of_run] + ints(row for _, row, _ in ranges), device)
+        table_starts = starts_of(ints(table.rows for table in tables))
+        edges = table_starts[self._output_of_run] + ints(row for _, row, _ in ranges)
+        self._ranges = RowRanges(on_device(table_starts, device), on_device(edges, device))
 
     def run_of(self, slot: Slot, to_reducer: bool) -> int:
         return self._run_of[slot.output, slot.shard.row, slot.shard.rows] + self._run_count * to_reducer
 
     def split_bags(self, bags: Bags) -> Buckets:
         """For pooled tables: a bucket gets only its parts of the bags that have an id in it."""
-        (runs, local_ids), count = self._locate(bags), max(bags.lengths.numel(), 1)
-        id_bounds, order = segments.group(runs, self._run_count)
-        keys = runs * count + bags.per_id(torch.arange(bags.lengths.numel(), device=runs.device))
-        keys, lengths = keys[order].unique_consecutive(return_counts=True)
-        bag_bounds = torch.searchsorted(keys, torch.arange(self._run_count + 1, device=runs.device) * count)
-        bag_counts, id_counts = torch.stack([bag_bounds, id_bounds]).diff().cpu().numpy()
-        weights = None if bags.weights is None else bags.weights[order]
-        parts = Bags(lengths.int(), local_ids[order], weights, bag_counts, id_counts)
-        buckets = Buckets(parts, bag_counts, starts_of(bag_counts), keys % count)
+        parts, bag_of_part = split(bags, self._ranges)
+        buckets = Buckets(parts, parts.bag_counts, starts_of(parts.bag_counts), bag_of_part)
         return self._with_reducers(bags, buckets) if self._two_level.any() else buckets
 
     def _with_reducers(self, bags: Bags, buckets: Buckets) -> Buckets:
@@ -62,7 +56,7 @@ class Bucketizer:
         filled, outputs = bags.lengths > 0, self._output_of_run
         number = segments.offsets(filled)
         bounds = segments.read(number, bounds_of(bags.bag_counts))
-        sum_of_part = number[bag_of_part] - segments.spread(bounds[outputs], part_counts, number.device)
+        sum_of_part = segments.shifted(number[bag_of_part], -bounds[outputs], part_counts)
         weights = None if bags.weights is None else bags.weights.new_zeros(len(sum_of_part))
         for_reducers = Bags(parts.lengths[:0], sum_of_part, weights, 0 * part_counts, part_counts)
 
@@ -80,13 +74,7 @@ class Bucketizer:
 
     def split_ids(self, batch: LocalBatch) -> LocalBatch:
         """For sequences, whose bags have one id: each goes to its own bucket alone."""
-        runs, local_ids = self._locate(batch.bags)
+        runs, local_ids = locate(batch.bags, self._ranges)
         offsets, order = segments.group(runs, self._run_count)
         place = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
         return batch.with_bags(Bags.of_one(local_ids[order], offsets.diff().cpu().numpy()), place, self.split)
-
-    def _locate(self, bags: Bags) -> tuple[torch.Tensor, torch.Tensor]:
-        """Each id's bucket, and its row there; both are [ids] int64."""
-        rows = bags.ids + segments.spread(self._table_starts, bags.id_counts, bags.ids.device)
-        runs = torch.searchsorted(self._edges, rows, right=True) - 1  # of equal edges the last, which has rows
-        return runs, rows - self._edges[runs]

@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 
 from recplug.embedding.input.bags import Bags, LocalBatch
-from recplug.utils import segments
+from recplug.utils import devices, segments
 from recplug.utils.arrays import HASH_FACTOR, Ints, bounds_of
 from recplug.utils.native import native
 
@@ -21,16 +21,25 @@ class Distinct(NamedTuple):
     bags: Bags
 
 
-def deduplicate(batch: LocalBatch, wanted: Ints) -> LocalBatch:
-    """The same result rows from fewer bags. `wanted`, [outputs], is 1 for the outputs to deduplicate."""
+def deduplicate(batch: LocalBatch, wanted: torch.Tensor) -> LocalBatch:
+    """The same result rows from fewer bags. `wanted`, [outputs] int64, is 1 for the outputs to deduplicate."""
     bags = batch.bags
     if bags.weights is not None and bags.weights.requires_grad:  # equal weights may still need different gradients
         return batch
-    found = (distinct_on_cpu if bags.ids.is_cpu else distinct_on_any_device)(bags, wanted)
+    found = distinct(bags, wanted)
     shrunk = found.bags.bag_counts < bags.bag_counts
     if not shrunk.any():
         return batch
     return batch.with_bags(found.bags, found.place, shrunk)
+
+
+def distinct(bags: Bags, wanted: torch.Tensor) -> Distinct:
+    kernels = devices.kernels_for(bags.ids.device)
+    if kernels == "triton":
+        from recplug.embedding.input.cuda import dedup
+
+        return Distinct(*dedup.distinct(bags, wanted))
+    return distinct_on_cpu(bags, wanted.numpy()) if kernels == "numba" else distinct_by_sorting(bags, wanted)
 
 
 def distinct_on_cpu(bags: Bags, wanted: Ints) -> Distinct:
@@ -112,8 +121,8 @@ def _distinct(
         kept_bag_counts[run], kept_id_counts[run] = kept - first_kept, copied - first_copied
 
 
-def distinct_on_any_device(bags: Bags, wanted: Ints) -> Distinct:
-    """Sorts the bags by hash, and compares each with the first of its hash. After a collision, a copy may stay."""
+def distinct_by_sorting(bags: Bags, wanted: torch.Tensor) -> Distinct:
+    """The reference. It compares each bag with the first of its hash, so after a collision a copy may stay."""
     device, lengths = bags.ids.device, bags.lengths
     each_bag, each_id = torch.arange(len(lengths), device=device), torch.arange(len(bags.ids), device=device)
     starts, bag_of_id = segments.offsets(lengths)[:-1], bags.per_id(each_bag)
@@ -126,9 +135,7 @@ def distinct_on_any_device(bags: Bags, wanted: Ints) -> Distinct:
     hashes, order = _stirred(runs).index_add_(0, bag_of_id, codes).sort(stable=True)
     first = torch.empty_like(order).scatter_(0, order, order[torch.searchsorted(hashes, hashes)])
 
-    alike = (
-        segments.spread(wanted, bags.bag_counts, device).bool() & (runs[first] == runs) & (lengths[first] == lengths)
-    )
+    alike = wanted[runs].bool() & (runs[first] == runs) & (lengths[first] == lengths)
     first = torch.where(alike, first, each_bag)
     differences = torch.zeros_like(each_bag)
     for field in fields:

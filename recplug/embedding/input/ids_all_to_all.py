@@ -22,7 +22,7 @@ from recplug.errors import InputError
 from recplug.exchange.message import Message
 from recplug.exchange.route import BlockRows
 from recplug.utils import distributed, segments
-from recplug.utils.arrays import INT32_MAX, Ints, ints, on_device, starts_of, sums_between
+from recplug.utils.arrays import INT32_MAX, Ints, ints, starts_of, sums_between
 from recplug.utils.profiling import phase
 
 
@@ -113,13 +113,13 @@ class IdsAllToAll:
         counts = np.empty_like(starts)
         counts[:, 0] = bag_counts * links.length_words
         counts[:, 1] = id_counts * links.id_words
-        words = segments.gather(torch.cat(sources), starts.ravel(), counts.ravel())
-        weights = None if bags.weights is None else segments.gather(bags.weights, first_ids, id_counts)
+        word_runs, weight_runs = segments.Runs(starts.ravel(), counts.ravel()), segments.Runs(first_ids, id_counts)
+        weights = bags.weights
 
         header = np.empty(sum(links.header_splits), np.int64)
         header[links.status_at] = _Status(
             refused=problem is not None,
-            weights_need_gradient=weights is not None and weights.requires_grad,
+            weights_need_gradient=weights is not None and weights.requires_grad and torch.is_grad_enabled(),
             int32_ids=max(links.splits(id_counts * (2 - links.id_words))),
             reply_bytes=int(bag_counts @ self._reply_row_bytes),
             settings=zlib.crc32(repr(self.settings).encode()),
@@ -131,10 +131,11 @@ class IdsAllToAll:
         self.id_bytes += 4 * int(sizes @ links.remote)
         plain_sizes = 4 * links.length_words * plain_bag_counts + 8 * links.to_owner * plain_id_counts
         self.int64_id_bytes += int(plain_sizes @ links.remote)
-        messages = [(words, links.splits(sizes))]
+        (on_its_device,) = segments.upload(self.device, [word_runs, *[weight_runs] * (weights is not None)], header)
+        messages = [(word_runs.of(torch.cat(sources)), links.splits(sizes))]
         if weights is not None:
-            messages.append((weights, links.splits(id_counts)))
-        return _HeaderAwaitable(self, on_device(header, self.device), messages, problem)
+            messages.append((weight_runs.of(weights), links.splits(id_counts)))
+        return _HeaderAwaitable(self, on_its_device, messages, problem)
 
 
 class _HeaderAwaitable(BareAwaitable):

@@ -17,7 +17,7 @@ from recplug.errors import InputError
 from recplug.exchange.route import BlockRows
 from recplug.formats.blocks import NONE, RowMap
 from recplug.utils import segments
-from recplug.utils.arrays import Ints, ints, starts_of
+from recplug.utils.arrays import Ints, ints, on_device, starts_of
 from recplug.utils.profiling import phase
 
 
@@ -38,22 +38,24 @@ class InputDist:
         tables = [output.table for output in outputs]
         chosen = [index for index, table in enumerate(tables) if table.sparse_replies or not layout.pooled]
         self._bucketizer = Bucketizer(outputs, chosen, device) if chosen else None
+        # The buckets' runs follow those of all outputs, unless they replace all.
+        self._first_bucket = len(outputs) * (len(chosen) < len(outputs))
         links = layout.outgoing(group.rank())
         slots = [layout.slots[link.slot] for link in links]
         self._run_of_link = ints(self._run_of(layout, link) for link in links)
         self._output_of_link = ints(slot.output for slot in slots)
         self._sparse_links = np.array([slot.table.sparse_replies for slot in slots])
         self._no_map = RowMap.empty(device)
-        self._dedup = ints(table.dedup for table in tables)
+        dedup = ints(table.dedup for table in tables)
+        self._dedup = on_device(dedup, device) if dedup.any() else None
         self._weighted_means = ints(table.mean and table.weighted for table in tables)
         # A row-wise shard sees only its part of a bag, so it sums, and the requesting rank divides by the length.
         self._divided = np.array([table.mean and table.row_split and not table.weighted for table in tables])
 
     def _run_of(self, layout: Layout, link: Link) -> int:
-        """In a pooled collection, the buckets' runs follow those of all outputs. In a sequence they replace them."""
         slot = layout.slots[link.slot]
         if self._bucketizer and (slot.table.sparse_replies or not layout.pooled):
-            return len(layout.outputs) * layout.pooled + self._bucketizer.run_of(slot, link.to_reducer)
+            return self._first_bucket + self._bucketizer.run_of(slot, link.to_reducer)
         return slot.output
 
     def start(self, batch: LocalBatch, problem: InputError | None) -> tuple[Awaitable, BlockRows, PartialRows | None]:
@@ -64,7 +66,7 @@ class InputDist:
             that this rank expects back along each outgoing link; and how those of row-split tables add up.
         """
         whole, outputs = batch.bags, self._output_of_link
-        if self._dedup.any():
+        if self._dedup is not None:
             with phase("recplug.dedup"):
                 batch = deduplicate(batch, self._dedup)
         distinct, partial, bucketizer = batch.bags, None, self._bucketizer
@@ -76,10 +78,10 @@ class InputDist:
         if self._weighted_means.any():
             bags = bags.with_mean_weights(self._weighted_means)
         if self._pooled and bucketizer:
-            buckets = bucketizer.split_bags(bags.of_runs(bucketizer.outputs))
+            buckets = bucketizer.split_bags(bags.of_runs(bucketizer.outputs) if self._first_bucket else bags)
             partial = self._partial_rows(batch, row_map, bucketizer.outputs, buckets.bag_of_row)
-            expected = self._as_partial_sums(expected, len(bags.bag_counts), buckets)
-            bags = Bags.joined([bags, buckets.bags])
+            expected = self._as_partial_sums(expected, buckets)
+            bags = Bags.joined([bags, buckets.bags]) if self._first_bucket else buckets.bags
 
         # What each link would carry with every bag and without dedup, for wire_stats.
         plain_ids = bags.id_counts[self._run_of_link]
@@ -116,9 +118,9 @@ class InputDist:
         by_bag = BlockRows(counts, 0 * counts, counts, starts_of(counts), np.full_like(counts, NONE), parts)
         return PartialRows(len(bag_of_row), by_bag, results)
 
-    def _as_partial_sums(self, expected: BlockRows, outputs: int, buckets: Buckets) -> BlockRows:
+    def _as_partial_sums(self, expected: BlockRows, buckets: Buckets) -> BlockRows:
         """The rows of a row-split table go as they are into the matrix of partial sums."""
-        sparse, runs = self._sparse_links, np.maximum(self._run_of_link - outputs, 0)
+        sparse, runs = self._sparse_links, np.maximum(self._run_of_link - self._first_bucket, 0)
         expected = expected._replace(
             counts=np.where(sparse, buckets.row_counts[runs], expected.counts), first=sparse * buckets.first_rows[runs]
         )

@@ -10,6 +10,7 @@ from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 
 from recplug.config import ShardingConfig
 from recplug.embedding.input.bags import Bags, LocalBatch
+from recplug.embedding.input.scan import scan
 from recplug.embedding.layout import Output
 from recplug.errors import InputError, did_you_mean
 from recplug.utils import segments
@@ -47,19 +48,13 @@ class BatchValidator:
         lengths, ids = self._integers(batch.lengths(), "lengths"), self._integers(batch.values(), "ids")
         weights = self._weights(batch.weights_or_none(), ids)
         bag_counts = self._bag_counts(batch, lengths)
-        id_counts = self._id_counts(keys, lengths, bag_counts, ids.numel())
-
-        first_ids, id_counts = starts_of(id_counts)[chosen], id_counts[chosen]
-        bags = Bags(
-            lengths=segments.gather(lengths, starts_of(bag_counts)[chosen], bag_counts[chosen]).int(),
-            ids=segments.gather(ids, first_ids, id_counts),
-            weights=None if weights is None else segments.gather(weights, first_ids, id_counts),
-            bag_counts=bag_counts[chosen],
-            id_counts=id_counts,
-        )
-        if self._config.check_inputs:
-            self._check_weights(bags)
-        bags = self._with_ids_in_range(bags)
+        bags, bad_ids, bad_weights = scan(lengths, ids, weights, bag_counts, chosen, self._table_rows)
+        if bags is None:
+            raise self._bad_lengths(keys, lengths, bag_counts, ids.numel())
+        if bad_weights and self._config.check_inputs:
+            raise self._bad_weight(bags)
+        if bad_ids:
+            bags = self._with_ids_in_range(bags)
         if (inverse := batch.inverse_indices_or_none()) is not None:
             return self._with_inverse(bags, *inverse)
         if self._outputs[0].table.pooled and (bags.bag_counts != bags.bag_counts[0]).any():
@@ -78,7 +73,7 @@ class BatchValidator:
             output, index = self._first(samples, (inverse < 0) | (inverse >= limits))
             problem = f"inverse index {int(inverse[index])} is outside its {int(limits[index])} bags"
             raise self._error(problem, output.feature)
-        inverse = inverse + segments.spread(starts_of(bags.bag_counts), samples, inverse.device)
+        inverse = segments.shifted(inverse, starts_of(bags.bag_counts), samples)
         return LocalBatch(bags, samples, inverse, np.ones(len(samples), bool))
 
     def _error(self, problem: str, feature: str | None = None) -> InputError:
@@ -135,21 +130,13 @@ class BatchValidator:
             raise self._error(f"it has {lengths.numel()} lengths, for {keys} keys with batch size {sizes}")
         return counts
 
-    def _id_counts(self, keys: list[str], lengths: torch.Tensor, bag_counts: Ints, id_count: int) -> Ints:
-        """Each key's number of ids. The batch's own cached offsets could be stale."""
-        longest = min(id_count, INT32_MAX)
-        if not segments.all_below(lengths, ints([lengths.numel()]), ints([longest + 1])):
-            bag = int(((lengths < 0) | (lengths > longest)).nonzero()[0])
+    def _bad_lengths(self, keys: list[str], lengths: torch.Tensor, bag_counts: Ints, id_count: int) -> InputError:
+        for bag in ((lengths < 0) | (lengths > min(id_count, INT32_MAX))).nonzero().flatten()[:1].tolist():
             problem = f"a bag has length {int(lengths[bag])}, in a batch of {id_count} ids"
-            raise self._error(problem, keys[_run_of(bag, bounds_of(bag_counts))])
-        counts = segments.sums(lengths, bag_counts)
-        if counts.sum() != id_count:
-            raise self._error(f"its lengths sum to {counts.sum()}, but it has {id_count} ids")
-        return counts
+            return self._error(problem, keys[_run_of(bag, bounds_of(bag_counts))])
+        return self._error(f"its lengths sum to {int(lengths.sum())}, but it has {id_count} ids")
 
     def _with_ids_in_range(self, bags: Bags) -> Bags:
-        if segments.all_below(bags.ids, bags.id_counts, self._table_rows):
-            return bags
         limits = segments.spread(self._table_rows, bags.id_counts, bags.ids.device)
         bad = (bags.ids < 0) | (bags.ids >= limits)
         if self._config.bad_ids == "error" and self._config.check_inputs:
@@ -159,11 +146,10 @@ class BatchValidator:
         self.bad_id_counts += segments.sums(bad.int(), bags.id_counts)
         return replace(bags, ids=bags.ids.remainder(limits)) if self._config.bad_ids == "modulo" else bags.keeping(~bad)
 
-    def _check_weights(self, bags: Bags) -> None:
-        # The sum is the quick test, but it can also overflow.
-        if bags.weights is not None and not bags.weights.sum().isfinite() and not bags.weights.isfinite().all():
-            output, index = self._first(bags.id_counts, ~bags.weights.isfinite())
-            raise self._error(f"a weight is {bags.weights[index].item()}", output.feature)
+    def _bad_weight(self, bags: Bags) -> InputError:
+        assert bags.weights is not None
+        output, index = self._first(bags.id_counts, ~bags.weights.isfinite())
+        return self._error(f"a weight is {bags.weights[index].item()}", output.feature)
 
     def _first(self, counts: Ints, marked: torch.Tensor) -> tuple[Output, int]:
         index = int(marked.nonzero()[0])

@@ -76,7 +76,7 @@ class FbgemmUpdater:
         """The rows as the ids of their table's first feature."""
         tbe = self._tbe
         counts = np.diff(torch.searchsorted(gradient.rows, on_device(tbe.row_bounds, tbe.device)).cpu().numpy())
-        ids = gradient.rows - segments.spread(tbe.row_bounds[:-1], counts, tbe.device)
+        ids = segments.shifted(gradient.rows, -tbe.row_bounds[:-1], counts)
         id_counts = np.zeros_like(tbe.table_of_feature)
         id_counts[np.searchsorted(tbe.table_of_feature, np.arange(len(counts)))] = counts
         return BagGradient(tbe.as_sequence(ids.to(tbe.index_type), id_counts), gradient.values)

@@ -49,13 +49,13 @@ def _rows_of(tbe: Tbe, gradient: BagGradient) -> RowGradient:
 
 
 def _rows(tbe: Tbe, bags: TbeInput) -> torch.Tensor:
-    return bags.ids + segments.spread(tbe.row_bounds[tbe.table_of_feature], bags.id_counts, tbe.device)
+    return segments.shifted(bags.ids, tbe.row_bounds[tbe.table_of_feature], bags.id_counts)
 
 
 def _sources(tbe: Tbe, bags: TbeInput) -> tuple[torch.Tensor, torch.Tensor]:
     """For each id, its bag's row in the pooled gradient seen as [rows * features, width], and that bag's length."""
     features, lengths = len(tbe.columns), bags.offsets.diff().long()
-    bag = torch.repeat_interleave(lengths, output_size=len(bags.ids))
+    bag = segments.repeated(torch.arange(len(lengths), device=tbe.device), lengths, len(bags.ids))
     rows = len(lengths) // features
     return bag % rows * features + bag // rows if tbe.side_by_side else bag, lengths[bag]
 

@@ -15,7 +15,7 @@ from recplug.embedding.input.ids_all_to_all import ReceivedBags
 from recplug.embedding.layout import Layout, Link
 from recplug.embedding.tables import tbe_width
 from recplug.utils import compat, segments
-from recplug.utils.arrays import Ints, bounds_of, ints, on_device, starts_of
+from recplug.utils.arrays import Ints, bounds_of, ints, on_device, starts_of, sums_between
 
 _IDS_PER_WARP = 8
 
@@ -119,30 +119,30 @@ class Tbe:
         """The TBE's input, and for each of `links` the row of the TBE's output at which its answer will start."""
         bag_counts, id_counts = received.bag_counts[self.links], received.id_counts[self.links]
         starts = received.starts[self.links]
-        ids = segments.gather(
-            received.words, starts + bag_counts * self.pooled, id_counts * self.index_type.itemsize // 4
-        )
+        first_rows, targets, rows = self._bag_places(bag_counts)
+        id_runs = segments.Runs(starts + bag_counts * self.pooled, id_counts * self.index_type.itemsize // 4)
+        length_runs = segments.Runs(starts, bag_counts, targets)
+        weight_runs = segments.Runs(starts_of(received.id_counts)[self.links], id_counts)
+        segments.upload(self.device, [id_runs, length_runs, *[weight_runs] * (received.weights is not None)])
+
+        ids, id_counts = id_runs.of(received.words), sums_between(id_counts, self._feature_bounds)
         ids = ids.view(self.index_type) if ids.numel() else ids.to(self.index_type)
-        weights = None
-        if received.weights is not None:
-            weights = segments.gather(received.weights, starts_of(received.id_counts)[self.links], id_counts)
-        return self._bags(received, ids, weights, np.diff(bounds_of(id_counts)[self._feature_bounds]))
-
-    def _bags(
-        self, received: ReceivedBags, ids: torch.Tensor, weights: torch.Tensor | None, id_counts: Ints
-    ) -> tuple[TbeInput, Ints]:
-        bag_counts, starts = received.bag_counts[self.links], received.starts[self.links]
-        bag_bounds = bounds_of(bag_counts)
         if not self.pooled:
-            return self.as_sequence(ids, id_counts), bag_bounds[:-1]
+            return self.as_sequence(ids, id_counts), first_rows
+        weights = None if received.weights is None else weight_runs.of(received.weights)
+        offsets = self.offsets_of(length_runs.of(received.words, int(rows.sum()), self.index_type))
+        return TbeInput(ids, offsets, weights, id_counts, rows), first_rows
 
+    def _bag_places(self, bag_counts: Ints) -> tuple[Ints, Ints | None, Ints]:
+        """Each link's first row in the output; its first bag in the input, if there are gaps; each feature's bags."""
+        bounds = bounds_of(bag_counts)
+        if not self.side_by_side:
+            return bounds[:-1], None, np.diff(bounds[self._feature_bounds])
         # Empty bags bring every feature to one count, because FBGEMM's variable-batch TBE is slow on CPU, and corrupts
         # the heap with int32.
-        first_rows = bag_bounds[:-1] - bag_bounds[self._feature_bounds][self._features]
+        first_rows = bounds[:-1] - bounds[self._feature_bounds][self._features]
         rows = max(int((first_rows + bag_counts).max()), 1)
-        targets = self._features * rows + first_rows
-        lengths = segments.place(received.words, starts, bag_counts, targets, len(self.columns) * rows)
-        return TbeInput(ids, self.offsets_of(lengths), weights, id_counts, np.full_like(id_counts, rows)), first_rows
+        return first_rows, self._features * rows + first_rows, np.full(len(self.columns), rows)
 
     def offsets_of(self, lengths: torch.Tensor) -> torch.Tensor:
         return torch.ops.fbgemm.asynchronous_complete_cumsum(lengths.to(self.index_type))

@@ -43,7 +43,7 @@ class Reducer:
         parts, sums = received.id_counts * self._is_mine, received.bag_counts * self._answers
         first_sums = starts_of(sums)
         sum_of_part = segments.gather(received.words, received.starts, parts)
-        sum_of_part = sum_of_part + segments.spread(first_sums[self._answered_by], parts, sum_of_part.device)
+        sum_of_part = segments.shifted(sum_of_part, first_sums[self._answered_by], parts)
         answers = looked_up._replace(
             maps=np.where(self._answers, first_sums, NONE),
             divisors=np.full_like(sums, NONE),

@@ -9,11 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from recplug.embedding.input.ids_all_to_all import ReceivedBags
 from recplug.embedding.lookup.cpu.bag_sums import IndexedBags, store_sums
 from recplug.embedding.lookup.cpu.transpose import transposed
 from recplug.embedding.lookup.tbe import Tbe, TbeInput
-from recplug.utils import compat, segments
+from recplug.utils import compat
 from recplug.utils.arrays import Ints, bounds_of, starts_of
 from recplug.utils.buffers import BufferPool
 
@@ -33,16 +32,8 @@ class StackedTbe(Tbe):
         """Its tables laid end to end, [rows, padded width]."""
         return compat.tbe_storage(self.module).detach().view(-1, self.width)
 
-    def _bags(
-        self, received: ReceivedBags, ids: torch.Tensor, weights: torch.Tensor | None, id_counts: Ints
-    ) -> tuple[TbeInput, Ints]:
-        bag_counts = received.bag_counts[self.links]
-        if self.pooled:
-            offsets = self.offsets_of(segments.gather(received.words, received.starts[self.links], bag_counts))
-        else:
-            offsets = torch.arange(len(ids) + 1, dtype=self.index_type)
-        bounds = bounds_of(bag_counts)
-        return TbeInput(ids, offsets, weights, id_counts, np.diff(bounds[self._feature_bounds])), bounds[:-1]
+    def as_sequence(self, ids: torch.Tensor, id_counts: Ints) -> TbeInput:
+        return TbeInput(ids, torch.arange(len(ids) + 1, dtype=self.index_type), None, id_counts, id_counts)
 
     def forward(self, bags: TbeInput) -> torch.Tensor:
         """[bags, padded width]."""
