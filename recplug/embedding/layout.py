@@ -1,6 +1,6 @@
 """Which rank looks up which shard of which feature. It is computed once from the plan, without a process group."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from recplug.embedding.tables import TableShard, TableSpec
@@ -92,7 +92,9 @@ class Layout:
         """The links along which this rank sends its batch, sorted by peer."""
         links = [Link(slot.shard.owner(rank), index) for index, slot in enumerate(self.slots)]
         two_level = (index for index, slot in enumerate(self.slots) if slot.table.two_level)
-        return sorted(links + [Link(self.owner(self.reducer(each, rank), rank), each, True) for each in two_level])
+        return self._sorted(
+            links + [Link(self.owner(self.reducer(each, rank), rank), each, True) for each in two_level]
+        )
 
     def incoming(self, rank: int) -> list[Link]:
         """The links that end at this rank, sorted by peer. A replica serves its own rank alone."""
@@ -106,4 +108,13 @@ class Layout:
                     links += [Link(peer, each, True) for peer in served for each in group]
             elif slot.shard.rank is None:
                 links.append(Link(rank, index))
-        return sorted(links)
+        return self._sorted(links)
+
+    def _sorted(self, links: Iterable[Link]) -> list[Link]:
+        """Links that fewer peers have come later, so that any peer's message is like the start of a rank's own.
+
+        A simulated world makes up the others' ids in that way.
+        """
+        return sorted(
+            links, key=lambda link: (link.peer, self.slots[link.slot].table.replicated, link.to_reducer, link)
+        )
