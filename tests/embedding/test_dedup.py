@@ -21,7 +21,7 @@ ENTRY = st.tuples(st.sampled_from([0, 1, 2**32]), st.sampled_from([1.0, 2.0]))
 RUNS = st.lists(st.tuples(st.lists(st.lists(ENTRY, max_size=2), max_size=12), st.booleans()), min_size=1, max_size=3)
 
 
-@pytest.mark.parametrize("find", [dedup.distinct_on_cpu, dedup.distinct_on_any_device])
+@pytest.mark.parametrize("find", [dedup.distinct, dedup.distinct_by_sorting])
 @pytest.mark.parametrize("colliding", [False, True])
 @given(RUNS, st.booleans())
 def test_distinct_bags(find, colliding, runs, weighted):
@@ -35,7 +35,7 @@ def test_distinct_bags(find, colliding, runs, weighted):
         ints(sum(map(len, bags)) for bags, _ in runs),
     )
     with mock.patch.object(dedup, "_MIX", 0 if colliding else dedup._MIX):  # with 0, all bags have one hash
-        found = find(bags, ints(wanted for _, wanted in runs))
+        found = find(bags, torch.tensor([int(wanted) for _, wanted in runs]))
 
     places, found = found
     kept = zip(found.ids.tolist(), found.weights.tolist(), strict=True) if weighted else iter(found.ids.tolist())
@@ -43,7 +43,7 @@ def test_distinct_bags(find, colliding, runs, weighted):
     new = [(run, tuple(next(kept) for _ in range(n))) for run, n in zip(run_of_bag, found.lengths, strict=True)]
     assert [new[place] for place in places] == old
     assert found.id_counts.tolist() == [sum(len(bag) for run, bag in new if run == each) for each in range(len(runs))]
-    if not colliding or find is dedup.distinct_on_cpu:
+    if not colliding or find is dedup.distinct:
         fewest = [
             len({bag for bag in old if bag[0] == run}) if wanted else len(b) for run, (b, wanted) in enumerate(runs)
         ]
