@@ -202,8 +202,8 @@ def _renumber_replica_rows(received: Sequence[torch.Tensor], tbe: Any) -> None:
     adds up. The sums then come back from p moved up by p. With uniform ids, that gives as many distinct rows as real
     ranks read. With skewed ids it gives more, since real ranks share their popular rows.
     """
-    ranks, last_row = len(received), int(tbe.row_bounds[-1]) - 1
+    ranks, last_row, width = len(received), int(tbe.row_bounds[-1]) - 1, max(table.width for table in tbe.tables)
     for peer, part in enumerate(received):
-        words = part.view(-1, tbe.width + tbe.index_type.itemsize // 4)[:, tbe.width :]
+        words = part.view(-1, width + tbe.index_type.itemsize // 4)[:, width:]
         rows = words.clone(memory_format=torch.contiguous_format).view(tbe.index_type)
         words.copy_((rows - rows % ranks + (peer - rows) % ranks).clamp(max=last_row).view(torch.int32))

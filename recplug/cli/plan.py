@@ -76,7 +76,7 @@ def _print(report: "PlanReport") -> None:
             table.sharding,
             _spans(each.ranks) or "all",
             each.placed_by,
-            "none sent" if table.replicated else f"{table.forward.name}, {table.backward.name}",
+            "replica" if table.replicated else f"{table.forward.name}, {table.backward.name}",
             f"{each.index_type.name}: {each.index_type.reason}",
             f"{each.compute_kernel} {table.kernel.name}: {table.kernel.reason}",
             decimal(int(each.memory_bytes.sum())),

@@ -7,7 +7,6 @@ from torchrec.distributed.planner.constants import UVM_CACHING_RATIO, kernel_bw_
 from torchrec.distributed.planner.types import Perf, Storage
 
 from recplug.config import Cluster
-from recplug.embedding.lookup.data_parallel import SMALL_VALUES
 from recplug.embedding.tables import TWO_LEVEL, tbe_width
 from recplug.formats.spec import WireFormat
 from recplug.planning.shard_sizes import ShardSizes, World
@@ -86,7 +85,7 @@ class Costs:
     def _replica_ms(self, rows: int, width: int, ids: float, whole_step_ms: float) -> float:
         """A rank sends the rows that it has read, then the sums of its share of all that were read, and steps those."""
         own, of_any = (share_hit(1 / rows, ids * ranks) for ranks in (1, self.ranks.total))
-        sent = rows * (4 * width + _ID_BYTES) * (2 if rows * width <= SMALL_VALUES else own + of_any)
+        sent = rows * min((4 * width + _ID_BYTES) * (own + of_any), 2 * 4 * width)
         return sent * (1 - 1 / self.ranks.total) / self._bandwidth(self.ranks.hosts > 1) + of_any * whole_step_ms
 
     def _exchange_ms(self, rows: float, sums: float | None, width: int, wire: WireFormat) -> float:

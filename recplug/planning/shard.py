@@ -101,7 +101,7 @@ def _zero_grad(model: DistributedModelParallel, set_to_none: bool = True) -> Non
 
 
 def _sync_first_backward(ddp: nn.parallel.DistributedDataParallel, _: Any) -> None:
-    """A static graph fails under `no_sync` until it is recorded. An all-reduce too many changes no gradient."""
+    """A static graph fails under `no_sync` until it is recorded. An all-reduce too many at most rounds a gradient."""
     if compat.awaits_first_backward(ddp):
         ddp.require_backward_grad_sync = True  # `no_sync` restores it as it ends
 

@@ -85,6 +85,25 @@ def test_a_replica_sends_only_the_rows_read_and_stays_bit_equal(world_size):
     assert all(1024 * 64 < sent < all_reduce / 10 and torch.equal(table, results[0][1]) for sent, table in results)
 
 
+def _bytes_of_a_replica_that_is_read_whole():
+    table = T("t", 1, 20_000)
+    twin, config = collection([table]), {"tables": {"t": {"sharding": "data_parallel"}}, "optimizer": {"lr": 1}}
+    model, ids = recplug.shard(collection([table]), config), torch.arange(1, 20_000)
+    total = model(KeyedJaggedTensor(["t"], ids, lengths=torch.ones_like(ids))).values().sum()
+    with (
+        mock.patch("torch.distributed.all_to_all_single", wraps=dist.all_to_all_single) as pairs,
+        mock.patch("torch.distributed.all_reduce", wraps=dist.all_reduce) as sums,
+    ):
+        total.backward()
+    expected = twin.embedding_bags["t"].weight - (torch.arange(20_000) > 0).float()[:, None]
+    torch.testing.assert_close(model.state_dict()["embedding_bags.t.weight"], expected)
+    return sum(call.args[0].nbytes for call in pairs.call_args_list + sums.call_args_list)
+
+
+def test_a_replica_that_is_read_whole_is_all_reduced_without_its_padding():
+    assert on_ranks(2, _bytes_of_a_replica_that_is_read_whole) == 2 * [20_000 * (4 + 1) + 2 * 16]
+
+
 def _row_wise_bytes():
     rank, ranks, tables = dist.get_rank(), dist.get_world_size(), [T("t", rows=30)]
     model = recplug.shard(collection(tables), {"tables": {"t": {"sharding": "row_wise"}}, "optimizer": {}})

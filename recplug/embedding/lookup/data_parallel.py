@@ -12,28 +12,39 @@ from recplug.embedding.lookup.gradients import RowGradient
 from recplug.embedding.lookup.tbe import Tbe
 from recplug.exchange.message import Message
 from recplug.utils import segments
+from recplug.utils.arrays import Ints
 
-# Tables of up to this many values together are all-reduced whole, since three more collectives would take longer.
+# Tables of up to this many values together are all-reduced whole, since more collectives would take longer.
 SMALL_VALUES = 2**14
 
 
 def sum_over_ranks(tbe: Tbe, gradient: RowGradient, group: dist.ProcessGroup) -> RowGradient:
     """The same bits on every rank. It is a sum, since the exchange has divided by the world size already.
 
-    Each row goes to one rank, which sums it and sends the sum to all. That is an all-reduce without the rows that no
-    rank has read, so it never sends more than one would, but for the rows' numbers.
+    Each row goes with its number to one rank, which sums it and sends the sum to all. Where so many rows were read that
+    this could send more than an all-reduce of the whole tables, the ranks take that all-reduce.
     """
-    ranks, rows = group.size(), int(tbe.row_bounds[-1])
+    ranks, rows, width = group.size(), int(tbe.row_bounds[-1]), sent_width(tbe)
     if ranks == 1:
         return gradient
-    if rows * tbe.width <= SMALL_VALUES:
-        return _all_reduced(gradient, rows, group)
-    bounds, order = segments.group(gradient.rows % ranks, ranks)
-    received = _sent(_as_words(gradient, tbe.index_type)[order], bounds.diff(), group)
-    sums = _as_words(gradients.summed(*_from_words(received, tbe)), tbe.index_type)
-    found, values = _from_words(_sent(sums.repeat(ranks, 1), bounds.new_full((ranks,), len(sums)), group), tbe)
-    found, order = found.sort()
-    return RowGradient(found, values[order])
+    gradient, total = RowGradient(gradient.rows, gradient.values[:, :width]), None
+    if rows * width > SMALL_VALUES:
+        bounds, order = segments.group(gradient.rows % ranks, ranks)
+        counts, arriving, read = _counts(bounds.diff(), group)
+        if (read / ranks + min(read, rows)) * (4 * width + tbe.index_type.itemsize) < 2 * rows * (4 * width + 1):
+            received = _sent(_as_words(gradient, tbe.index_type)[order], counts, arriving, group)
+            sums = _as_words(gradients.summed(*_from_words(received, tbe)), tbe.index_type)
+            counts, arriving, _ = _counts(bounds.new_full((ranks,), len(sums)), group)
+            found, values = _from_words(_sent(sums.repeat(ranks, 1), counts, arriving, group), tbe)
+            found, order = found.sort()
+            total = RowGradient(found, values[order])
+    found, values = total or _all_reduced(gradient, rows, group)
+    return RowGradient(found, values if width == tbe.width else nn.functional.pad(values, (0, tbe.width - width)))
+
+
+def sent_width(tbe: Tbe) -> int:
+    """The columns without the TBE's padding."""
+    return max(table.width for table in tbe.tables)
 
 
 def _as_words(gradient: RowGradient, index_type: torch.dtype) -> torch.Tensor:
@@ -43,25 +54,31 @@ def _as_words(gradient: RowGradient, index_type: torch.dtype) -> torch.Tensor:
 
 
 def _from_words(words: torch.Tensor, tbe: Tbe) -> tuple[torch.Tensor, torch.Tensor]:
-    numbers = words[:, tbe.width :].clone(memory_format=torch.contiguous_format).view(tbe.index_type)
-    return numbers.flatten().long(), words[:, : tbe.width].view(torch.float32)
+    numbers = words[:, sent_width(tbe) :].clone(memory_format=torch.contiguous_format).view(tbe.index_type)
+    return numbers.flatten().long(), words[:, : sent_width(tbe)].view(torch.float32)
 
 
-def _sent(words: torch.Tensor, counts: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
-    """Sends each rank its count of the rows, and returns those that arrive."""
-    each, width = [1] * group.size(), words.size(1)
-    arriving = Message(counts, each, each, group).wait()
-    return (
-        Message(words.flatten(), (counts * width).tolist(), (arriving * width).tolist(), group).wait().view(-1, width)
-    )
+def _counts(counts: torch.Tensor, group: dist.ProcessGroup) -> tuple[Ints, Ints, int]:
+    """The rows that go to each rank, those that will come from each, and those that all ranks send together."""
+    sent, each = torch.stack([counts, counts.sum().expand_as(counts)], dim=1), [2] * group.size()
+    both = torch.cat([sent, Message(sent.flatten(), each, each, group).wait().view(-1, 2)], dim=1).cpu().numpy()
+    return both[:, 0], both[:, 2], int(both[:, 3].sum())
+
+
+def _sent(words: torch.Tensor, counts: Ints, arriving: Ints, group: dist.ProcessGroup) -> torch.Tensor:
+    width = words.size(1)
+    message = Message(words.flatten(), (counts * width).tolist(), (arriving * width).tolist(), group)
+    return message.wait().view(-1, width)
 
 
 def _all_reduced(gradient: RowGradient, rows: int, group: dist.ProcessGroup) -> RowGradient:
-    dense = gradient.values.new_zeros(rows, gradient.values.size(1) + 1)  # the last column marks the rows read
-    dense[gradient.rows, :-1], dense[gradient.rows, -1] = gradient.values, 1
+    dense = gradient.values.new_zeros(rows, gradient.values.size(1)).index_copy_(0, gradient.rows, gradient.values)
+    is_read = dense.new_zeros(rows, dtype=torch.uint8).index_fill_(0, gradient.rows, 1)
+    marking = dist.all_reduce(is_read, dist.ReduceOp.MAX, group, async_op=True)
     dist.all_reduce(dense, group=group)
-    read = dense[:, -1].nonzero().squeeze(1)
-    return RowGradient(read, dense[read, :-1])
+    marking.wait()
+    read = is_read.nonzero().squeeze(1)
+    return RowGradient(read, dense[read])
 
 
 class ReplicatedLookup(nn.Module):
