@@ -32,6 +32,7 @@ from recplug.embedding.output.reducer import Reduction
 from recplug.embedding.resolve import Module, resolve
 from recplug.embedding.sharded_tables import ShardedTables
 from recplug.errors import ConfigError, InputError
+from recplug.exchange import streams
 from recplug.exchange.route import BlockRows
 from recplug.utils import compat, distributed
 from recplug.utils.arrays import Ints
@@ -51,6 +52,7 @@ class StepContext(EmbeddingBagCollectionContext):
     expected: BlockRows | None = None
     partial: PartialRows | None = None
     result_rows: Ints | None = None
+    input_stream: torch.Stream | None = None
     # From compute: the rows of the TBEs' outputs that answer each incoming link, and weights that need a gradient.
     looked_up: BlockRows | None = None
     reduction: Reduction | None = None
@@ -129,7 +131,7 @@ class ShardedCollection(ShardedTables):
             self.ids_all_to_all.settings = self._live_settings()
             batch = self._one_row_a_bag(ctx, batch)
             header, ctx.expected, ctx.partial = self._input_dist.start(batch, problem)
-            ctx.result_rows = batch.result_rows
+            ctx.result_rows, ctx.input_stream = batch.result_rows, streams.current_stream(self.device)
         return KJTListSplitsAwaitable([header], ctx)
 
     def prefetch(self, dist_input: KJTList, forward_stream: torch.Stream | None = None, ctx: Any = None) -> None:
@@ -142,6 +144,8 @@ class ShardedCollection(ShardedTables):
         received = dist_input[0]
         if not isinstance(received, ReceivedBags):
             raise ConfigError("recplug's sharders cannot run inside another sharder; use recplug.sharders(config)")
+        # TrainPipelineSemiSync does not wait for the ids to arrive, nor does a lookup stream of the fused pipeline's.
+        streams.take_over([received, ctx], ctx.input_stream, self.device)
         outputs, first_rows, ctx.anchor = [], np.zeros_like(received.bag_counts), self.anchor()
         with phase("recplug.lookup"), outside_checkpoints():
             for tbe, optimizer in zip(self.tbes, self.optimizers, strict=True):

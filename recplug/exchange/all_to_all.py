@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.autograd.function import once_differentiable
 
-from recplug.exchange import pairwise
+from recplug.exchange import pairwise, streams
 from recplug.exchange.meter import ErrorMeter
 from recplug.exchange.route import BACKWARD, EVAL, FORWARD, BlockRows, Route, Transfer
 from recplug.formats.kernels import pack, unpack
@@ -102,10 +102,11 @@ class _Transit:
         """`rows` and `layouts` are pairs: that of the source matrices, and that of the target matrices."""
         self.exchange, self.number, self.more_collectives = exchange, next(self._numbers), more_collectives
         self.gradients: Sequence[torch.Tensor] | None = None  # that have yet to be sent
+        self.gradients_stream: torch.Stream | None = None
         self.sent_back_in = -1  # a call of backward
         self._rows, self._layouts, self._gradient_divisor = rows, layouts, divisor
         self._pairwise = exchange.may_go_pairwise and exchange.message_bytes >= pairwise.SMALLEST_MESSAGE
-        self._pending: tuple[Transfer, torch.Tensor, Any] | None = None
+        self._pending: tuple[Transfer, torch.Tensor, Any, torch.Stream | None] | None = None
 
     def may_send_back(self) -> bool:
         backward = compat.current_backward()
@@ -119,6 +120,7 @@ class _Transit:
     def send_back(self) -> None:
         if self.gradients is not None:
             gradients, self.gradients, self.sent_back_in = self.gradients, None, compat.current_backward()
+            streams.take_over(gradients, self.gradients_stream, self.exchange.device)
             self.send(gradients, BACKWARD)
 
     def send(self, matrices: Sequence[torch.Tensor], direction: int) -> None:
@@ -139,14 +141,15 @@ class _Transit:
                 work = pairwise.PairwiseAllToAll(*messages, exchange.group)
             else:
                 work = dist.all_to_all_single(*messages, group=exchange.group, async_op=True)
-        self._pending = transfer, wire, work
+        self._pending = transfer, wire, work, streams.current_stream(exchange.device)
         exchange.wire_bytes += transfer.send.stop - transfer.send.start
         exchange.fp32_wire_bytes += sender.fp32_bytes(rows.plain_counts)
 
     def receive(self, backward: bool) -> tuple[torch.Tensor, ...]:
         assert self._pending is not None
-        (transfer, wire, work), self._pending = self._pending, None
+        (transfer, wire, work, packed_on), self._pending = self._pending, None
         exchange = self.exchange
+        streams.take_over([wire], packed_on, exchange.device)
         matrices = [exchange.matrices.empty(*layout, exchange.device) for layout in self._layouts[not backward]]
         if backward and torch.is_anomaly_enabled():  # it looks at padding too, which no block writes
             matrices = [matrix.zero_() for matrix in matrices]
@@ -195,6 +198,7 @@ class _Receive(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[None, torch.Tensor]:
         ctx.transit.gradients = gradients
+        ctx.transit.gradients_stream = streams.current_stream(ctx.transit.exchange.device)
         if ctx.transit.may_send_back():
             ctx.transit.send_back()
         return None, ctx.token_gradient
