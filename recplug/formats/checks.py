@@ -29,6 +29,7 @@ from recplug.formats.blocks import (
 )
 from recplug.formats.reference import FLOAT_DTYPES
 from recplug.formats.spec import FORMAT_NAMES, GROUP_SIZES, WireFormat
+from recplug.utils import devices
 
 # The columns of Work.matrices. ELEMENT is the kind of the float format that has the matrix's dtype.
 ADDRESS, STRIDE_BYTES, ELEMENT, ELEMENT_BYTES, HEIGHT, LENGTH, MATRIX_FIELDS = range(7)
@@ -86,7 +87,7 @@ def check(matrices: Sequence[Tensor], blocks: Blocks, wire: Tensor, row_map: Row
             if tensor.dtype != model.dtype or tensor.dim() != 1 or (tensor.device != device and tensor.numel()):
                 raise ValueError(f"RowMap.{name} must be 1-D {model.dtype} on {device}, not {_describe(tensor)}")
         lengths = row_map.starts.numel(), row_map.divisors.numel()
-        if wire.is_cpu:
+        if devices.kernels_for(device) == "numba":
             arrays = tuple(tensor.contiguous().numpy(force=True) for tensor in row_map)
 
     index, problem = _first_problem(table, blocks, wire.numel(), *lengths, arrays[0], arrays[1], unpacking)

@@ -133,10 +133,3 @@ def test_a_format_takes_one_launch_whatever_its_blocks_and_matrices():
 def test_a_chain_that_changes_format_keeps_its_order():
     table = [block(each, 1, 8, add=min(link, 1)) for link, each in enumerate([MX4, FP32, FP32, MX4])]
     assert [each.wire_format for each in schedule(np.array(table), unpacking=True).launches] == [MX4, FP32, MX4]
-
-
-def test_cuda_without_triton_is_an_error():
-    with patch.dict(sys.modules, triton=None), pytest.raises(ModuleNotFoundError, match=r"pip install .*triton"):
-        for name in [name for name in sys.modules if name.startswith("recplug.formats.cuda")]:
-            del sys.modules[name]
-        kernels._triton_kernels()

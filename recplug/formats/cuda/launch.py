@@ -12,6 +12,7 @@ from recplug.formats.blocks import RowMap
 from recplug.formats.checks import ADDRESS, ELEMENT, ELEMENT_BYTES, STRIDE_BYTES, Work
 from recplug.formats.cuda import programs
 from recplug.formats.cuda.schedule import WARPS, Launch, schedule, unit_values
+from recplug.utils import arrays
 
 # A fused multiply-add rounds once where the reference rounds twice, and libdevice would flush subnormals to zero.
 OPTIONS = {"num_warps": WARPS, "enable_fp_fusion": False, "enable_reflect_ftz": False}
@@ -58,10 +59,7 @@ def _run(program: Any, work: Work, wire: Tensor, row_map: RowMap | None, **extra
         return
     # CPU tensors come here only under Triton's interpreter.
     with torch.cuda.device(wire.device) if wire.is_cuda else nullcontext():
-        # torch's pinned allocator holds the buffer back until the copy has run, so it can be dropped at once.
-        host = torch.empty(work.matrices.size + table.size, dtype=torch.int64, device="cpu", pin_memory=wire.is_cuda)
-        np.concatenate([work.matrices.ravel(), table], out=host.numpy())
-        uploaded = host.to(wire.device, non_blocking=True)
+        uploaded = arrays.on_device(np.concatenate([work.matrices.ravel(), table]), wire.device)
         starts, members, divisors = (None,) * 3 if row_map is None else (tensor.contiguous() for tensor in row_map)
         row_arguments = starts, members, 0 if members is None else members.numel(), divisors
         matrices = work.matrices.tolist()
