@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from recplug.embedding.sharder import RecplugSharder as RecplugSharder
     from recplug.embedding.sharder import sharders as sharders
     from recplug.embedding.stats import bad_id_counts as bad_id_counts
+    from recplug.embedding.stats import collision_stats as collision_stats
     from recplug.embedding.stats import wire_errors as wire_errors
     from recplug.embedding.stats import wire_stats as wire_stats
     from recplug.errors import ConfigError as ConfigError
@@ -42,6 +43,7 @@ _MODULE_OF = {
     "bad_id_counts": "embedding.stats",
     "clip_grad_norm_": "embedding.clipping",
     "codec_registry": "exchange.codec",
+    "collision_stats": "embedding.stats",
     "decode": "formats.rows",
     "encode": "formats.rows",
     "full_state_dict": "checkpoint.full",

@@ -8,7 +8,7 @@ A *slot* is one feature's share of one shard, and a *link* is a slot's traffic b
 
 import logging
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,6 +27,8 @@ from recplug.embedding.input.ids_all_to_all import ReceivedBags
 from recplug.embedding.input.input_dist import InputDist, PartialRows
 from recplug.embedding.input.validate import BatchValidator
 from recplug.embedding.layout import Layout
+from recplug.embedding.lookup.table_optimizer import TableOptimizer
+from recplug.embedding.lookup.tbe import TbeInput
 from recplug.embedding.output.output_dist import OutputDist
 from recplug.embedding.output.reducer import Reduction
 from recplug.embedding.resolve import Module, resolve
@@ -62,11 +64,36 @@ class StepContext(EmbeddingBagCollectionContext):
     # For sequences: the lengths and ids that the result repeats, and each output's number of lengths.
     kept: tuple[torch.Tensor, ...] = ()
     samples: Sequence[int] = ()
+    # For remapped ids: the batch; the raw ids that were sent, and the rows of those received, with each link's number.
+    batch: LocalBatch | None = None
+    sent_ids: tuple[torch.Tensor, Ints] | None = None
+    remapped: tuple[torch.Tensor, Ints] | None = None
 
     def record_stream(self, stream: torch.Stream) -> None:
         blocks = (self.expected, *(self.partial[1:] if self.partial else ()))
         for tensor in (*self.kept, *(tensor for rows in blocks if rows for tensor in rows.row_map or ())):
             tensor.record_stream(stream)
+        if self.batch and self.sent_ids:
+            bags = self.batch.bags
+            for each in (self.sent_ids[0], self.batch.inverse, bags.lengths, bags.ids, bags.weights):
+                if each is not None:
+                    each.record_stream(stream)
+
+
+class StepHooks:
+    """The three places where a module of wrappers/ adds to its collection's step."""
+
+    def read(self, validator: BatchValidator, features: KeyedJaggedTensor) -> LocalBatch:
+        """The checked batch that is sent. An InputError is raised on all ranks."""
+        return validator.read(features)
+
+    def on_arrival(self, ctx: StepContext, received: ReceivedBags) -> ReceivedBags:
+        return received
+
+    def before_lookup(
+        self, ctx: StepContext, received: ReceivedBags, optimizer: TableOptimizer, bags: TbeInput
+    ) -> TbeInput:
+        return bags
 
 
 class ShardedCollection(ShardedTables):
@@ -99,7 +126,8 @@ class ShardedCollection(ShardedTables):
             raise ConfigError(f"table {odd[0]!r} is padded or two-level, and has no DTensor; leave output_dtensor off")
         self.group, self.device = group, device
         self._has_eval_formats = any(table.eval != table.forward for table in layout.tables)
-        self._build(module, plan, env, options)
+        self._build(compat.wrapped_collection(module), plan, env, options)
+        self.hooks = StepHooks()
 
         index_types = {name: choice.dtype for name, choice in self.resolved.index_types.items()}
         self.validator = BatchValidator(layout.outputs, config, rank, device)
@@ -115,6 +143,11 @@ class ShardedCollection(ShardedTables):
         """TorchRec's forward runs the three stages below. To torch.compile it is one opaque call."""
         return super().forward(*args, **kwargs)
 
+    def route_raw_ids(self, owners: Sequence[Callable[[torch.Tensor], torch.Tensor]], keep_sent: bool) -> None:
+        """For managed tables. `owners` has, for each output, the function from its raw ids to their ranks."""
+        self._input_dist.route_raw_ids(owners)
+        self.ids_all_to_all.keeps_sent_ids = keep_sent
+
     def create_context(self) -> StepContext:
         return StepContext()
 
@@ -123,14 +156,16 @@ class ShardedCollection(ShardedTables):
         problem = None
         with phase("recplug.check"):
             try:
-                batch = self.validator.read(features)
+                batch = self.hooks.read(self.validator, features)
             except InputError as error:  # this rank still takes part, with no bags, so that the others hear of it
                 batch = LocalBatch.empty(len(self.layout.outputs), self.layout.tables[0].weighted, self._device)
                 problem = error
         with phase("recplug.send_ids"):
             self.ids_all_to_all.settings = self._live_settings()
-            batch = self._one_row_a_bag(ctx, batch)
+            whole, batch = batch, self._one_row_a_bag(ctx, batch)
             header, ctx.expected, ctx.partial = self._input_dist.start(batch, problem)
+            if header.sent_ids:
+                ctx.batch, ctx.sent_ids = whole, header.sent_ids
             ctx.result_rows, ctx.input_stream = batch.result_rows, streams.current_stream(self.device)
         return KJTListSplitsAwaitable([header], ctx)
 
@@ -148,8 +183,10 @@ class ShardedCollection(ShardedTables):
         streams.take_over([received, ctx], ctx.input_stream, self.device)
         outputs, first_rows, ctx.anchor = [], np.zeros_like(received.bag_counts), self.anchor()
         with phase("recplug.lookup"), outside_checkpoints():
+            received = self.hooks.on_arrival(ctx, received)
             for tbe, optimizer in zip(self.tbes, self.optimizers, strict=True):
                 bags, first_rows[tbe.links] = tbe.arrange(received)
+                bags = self.hooks.before_lookup(ctx, received, optimizer, bags)
                 outputs.append(optimizer.look_up(bags, ctx.anchor))
         ctx.looked_up = BlockRows(received.bag_counts, first_rows, received.plain_bag_counts)
         if reducer := self._output_dist.reducer:

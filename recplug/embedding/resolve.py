@@ -49,6 +49,7 @@ class Resolved:
                 "the dtypes": (table.dtype, table.output_dtype),
                 "the freezing": "frozen" if table.frozen else "trained",
                 "the optimizer": table.tbe_key,
+                "the dedup": table.managed and table.dedup,  # which changes what arrives
             }
             facts |= {f"{what} of table {name!r}": str(value) for what, value in found.items()}
         return facts
@@ -79,7 +80,8 @@ class Resolved:
         }
 
 
-def table_configs(module: Module) -> list[Any]:
+def table_configs(module: nn.Module) -> list[Any]:
+    module = compat.wrapped_collection(module)
     return module.embedding_bag_configs() if isinstance(module, EmbeddingBagCollection) else module.embedding_configs()
 
 
@@ -107,7 +109,7 @@ def refuse_tied_tables(model: nn.Module, tables: Iterable[tuple[str, torch.Tenso
 
 def _refuse_changed_modules(module: Module) -> None:
     """The sharded collection replaces these modules, and runs nothing that was added to them."""
-    if has_hooks(module):
+    if has_hooks(module) or has_hooks(module := compat.wrapped_collection(module)):
         raise ConfigError("the collection has hooks, which sharding would drop; register them on the sharded one")
     holders = module.get_submodule(holder_name(module))
     for name, holder in holders.items():
@@ -138,7 +140,9 @@ def resolve(
     device_type: str,
 ) -> Resolved:
     """Merges the module, the plan, the config and the sharder's fused parameters, or raises a ConfigError."""
+    managed = compat.collision_modules(module)
     _refuse_changed_modules(module)
+    module = compat.wrapped_collection(module)
     with quiet_torchrec(), ExitStack() as stack:
         for weight in module.parameters():
             stack.enter_context(compat.in_backward_arguments(weight, model_params(weight)))
@@ -149,7 +153,10 @@ def resolve(
         else:
             infos = ShardedEmbeddingCollection.create_grouped_sharding_infos(module, plan, fused_params)
     info_of = {info.embedding_config.name: info for group in infos.values() for info in group}
-    tables = {each.name: describe_table(info_of[each.name], config, device_type) for each in table_configs(module)}
+    tables = {
+        each.name: describe_table(info_of[each.name], config, device_type, each.name in managed)
+        for each in table_configs(module)
+    }
     for table in tables.values():
         if not table.frozen:
             table.check_trainable()

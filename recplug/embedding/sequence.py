@@ -13,7 +13,7 @@ from recplug.config import ShardingConfig
 from recplug.embedding.base import ShardedCollection, StepContext
 from recplug.embedding.conventions import LazyResult
 from recplug.embedding.input.bags import Bags, LocalBatch
-from recplug.utils import segments
+from recplug.utils import compat, segments
 from recplug.utils.arrays import bounds_of
 
 
@@ -22,7 +22,7 @@ class RecplugEmbeddingCollection(ShardedCollection, ShardedEmbeddingCollection):
 
     def __init__(self, config: ShardingConfig, module: EmbeddingCollection, *args: Any, **options: Any) -> None:
         super().__init__(config, module, *args, **options)
-        self._returns_ids = module.need_indices()
+        self.returns_ids = compat.wrapped_collection(module).need_indices()
 
     def _one_row_a_bag(self, ctx: StepContext, batch: LocalBatch) -> LocalBatch:
         bags = batch.bags
@@ -44,7 +44,7 @@ class RecplugEmbeddingCollection(ShardedCollection, ShardedEmbeddingCollection):
     def _result(self, ctx: StepContext, rows: Awaitable) -> LazyAwaitable:
         lengths, ids = ctx.kept
         return _SequenceAwaitable(
-            rows, self.layout.names, lengths.split(ctx.samples), ids if self._returns_ids else None
+            rows, self.layout.names, lengths.split(ctx.samples), ids if self.returns_ids else None
         )
 
 

@@ -87,6 +87,9 @@ class ShardedTables(ShardedEmbeddingModule):
         if self._init_fns:  # TorchRec also calls this while it builds
             self._fill(self._init_fns)
 
+    def init_fn(self, table: str) -> Any:
+        return self._init_fns[table]
+
     def _fill(self, sources: dict[str, Any]) -> None:
         if self.device.type != "meta":
             self.padding.restore()

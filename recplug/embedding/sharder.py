@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import nn
 from torchrec.distributed.embedding import EmbeddingCollectionSharder
 from torchrec.distributed.embedding_types import BaseEmbeddingSharder
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
@@ -12,7 +13,7 @@ from torchrec.distributed.mc_embedding import ManagedCollisionEmbeddingCollectio
 from torchrec.distributed.mc_embeddingbag import ManagedCollisionEmbeddingBagCollectionSharder
 from torchrec.distributed.pec_embedding import PECEmbeddingCollectionSharder
 from torchrec.distributed.sharding_plan import get_default_sharders
-from torchrec.distributed.types import ModuleSharder, ParameterSharding, ShardingEnv
+from torchrec.distributed.types import ModuleSharder, ParameterSharding, ShardedModule, ShardingEnv
 
 from recplug.config import ConfigSource, ShardingConfig, load_embedding_config
 from recplug.embedding.base import ShardedCollection
@@ -21,11 +22,20 @@ from recplug.embedding.lookup.optimizers import optimizer_params
 from recplug.embedding.resolve import Module
 from recplug.embedding.sequence import RecplugEmbeddingCollection
 from recplug.embedding.tables import FUSED_KERNELS, POOLED_SHARDINGS, SEQUENCE_SHARDINGS
+from recplug.embedding.wrappers.feature_processed import RecplugFeatureProcessedCollection
+from recplug.embedding.wrappers.managed import RecplugManagedBagCollection, RecplugManagedSequenceCollection
 from recplug.errors import ConfigError
+from recplug.utils import compat
 
 # The planner sets this attribute on the placements of a plan that the ranks' memory cannot hold, with the reason. Such
 # a plan still shards onto the meta device.
 TOO_LARGE = "recplug_too_large"
+# TorchRec's sharders for wrapped collections, and what recplug builds in their place.
+_WRAPPERS = {
+    FeatureProcessedEmbeddingBagCollectionSharder: RecplugFeatureProcessedCollection,
+    ManagedCollisionEmbeddingBagCollectionSharder: RecplugManagedBagCollection,
+    ManagedCollisionEmbeddingCollectionSharder: RecplugManagedSequenceCollection,
+}
 
 
 class _Sharder(BaseEmbeddingSharder):
@@ -111,11 +121,54 @@ class RecplugSequenceSharder(_Sharder, EmbeddingCollectionSharder):
         return list(SEQUENCE_SHARDINGS)
 
 
-class _RowWiseOnCpu(EmbeddingBagCollectionSharder):
-    """A managed-collision table has to be row-wise, which TorchRec runs on CPU but does not offer there."""
+class WrapperSharder(BaseEmbeddingSharder):
+    """The sharder for a feature-processed or managed-collision collection, around that for the collection inside."""
+
+    def __init__(self, stock_type: type, config: ShardingConfig, fused_params: dict[str, Any] | None) -> None:
+        super().__init__(fused_params)
+        self._managed = stock_type is not FeatureProcessedEmbeddingBagCollectionSharder
+        pooled = stock_type is not ManagedCollisionEmbeddingCollectionSharder
+        self._inner = (RecplugSharder if pooled else RecplugSequenceSharder)(config, fused_params)
+        stock_inner = EmbeddingBagCollectionSharder if pooled else EmbeddingCollectionSharder
+        self._stock = stock_type(stock_inner(_stock_params(config, fused_params)))
+
+    @property
+    def module_type(self) -> type[nn.Module]:
+        return self._stock.module_type
+
+    @property
+    def sharded_module_type(self) -> type:
+        return _WRAPPERS[type(self._stock)]
+
+    def with_config(self, config: ShardingConfig, fused_params: dict[str, Any] | None) -> "WrapperSharder":
+        return WrapperSharder(type(self._stock), config, _as_recplugs(self._inner, config, fused_params).fused_params)
+
+    def left_to_stock(self, module: nn.Module) -> str | None:
+        """The option, if any, for whose sake TorchRec's own sharder takes this module."""
+        return next(
+            filter(None, map(compat.unsupported_collision_option, compat.collision_modules(module).values())), None
+        )
+
+    def shard(
+        self,
+        module: nn.Module,
+        params: dict[str, ParameterSharding],
+        env: ShardingEnv,
+        device: torch.device | None = None,
+        module_fqn: str | None = None,
+    ) -> ShardedModule:
+        if self.left_to_stock(module):
+            return self._stock.shard(module, params, env, device, module_fqn)
+        return self.sharded_module_type(module, self._inner.shard(module, params, env, device, module_fqn), params, env)
+
+    def shardable_parameters(self, module: nn.Module) -> dict[str, nn.Parameter]:
+        return self._inner.shardable_parameters(compat.wrapped_collection(module))
 
     def sharding_types(self, compute_device_type: str) -> list[str]:
-        return list(dict.fromkeys([*super().sharding_types(compute_device_type), "row_wise"]))
+        return ["row_wise"] if self._managed else self._inner.sharding_types(compute_device_type)
+
+    def compute_kernels(self, sharding_type: str, compute_device_type: str) -> list[str]:
+        return self._inner.compute_kernels(sharding_type, compute_device_type)
 
 
 def sharders(config: ConfigSource = None) -> list[ModuleSharder]:
@@ -141,16 +194,12 @@ def all_sharders(
 ) -> list[ModuleSharder]:
     """The sharders of `recplug.shard`. Those that the user has `given` come first for their modules."""
     config = config.model_copy(update={"dense_comm": "fp32"})  # `shard` applies that itself
-    params = (fused_params or {}) | optimizer_params(
-        config.optimizer, "cuda"
-    ) or None  # other modules get the config's optimizer too
     chosen = [
         RecplugSharder(config, fused_params),
         RecplugSequenceSharder(config, fused_params),
-        FeatureProcessedEmbeddingBagCollectionSharder(EmbeddingBagCollectionSharder(params)),
-        ManagedCollisionEmbeddingBagCollectionSharder(_RowWiseOnCpu(params)),
-        ManagedCollisionEmbeddingCollectionSharder(EmbeddingCollectionSharder(params)),
-        PECEmbeddingCollectionSharder(EmbeddingCollectionSharder(params)),  # a default from TorchRec 1.9 on
+        *(WrapperSharder(stock_type, config, fused_params) for stock_type in _WRAPPERS),
+        # A default from TorchRec 1.9 on.
+        PECEmbeddingCollectionSharder(EmbeddingCollectionSharder(_stock_params(config, fused_params))),
     ]
     by_type = {sharder.module_type: sharder for sharder in chosen}
     defaults = {sharder.module_type: by_type.get(sharder.module_type, sharder) for sharder in get_default_sharders()}
@@ -158,10 +207,15 @@ def all_sharders(
 
 
 def _as_recplugs(sharder: ModuleSharder, config: ShardingConfig, fused_params: dict[str, Any] | None) -> ModuleSharder:
-    """A script that names TorchRec's sharder for a plain collection does so for its fused parameters."""
+    """A script that names TorchRec's sharder for one of recplug's modules does so for its fused parameters."""
     name = type(sharder).__name__
     if isinstance(sharder, _Sharder) and sharder.config not in (config, ShardingConfig()):
         raise ConfigError(f"sharders has a {name} with another config; give the config to recplug.shard alone")
+    if isinstance(sharder, WrapperSharder):
+        return sharder.with_config(config, fused_params)
+    if type(sharder) in _WRAPPERS:
+        inner = _as_recplugs(compat.wrapped_sharder(sharder), config, fused_params)
+        return WrapperSharder(type(sharder), config, inner.fused_params) if isinstance(inner, _Sharder) else sharder
     pooled = type(sharder) in (EmbeddingBagCollectionSharder, RecplugSharder)
     if not pooled and type(sharder) not in (EmbeddingCollectionSharder, RecplugSequenceSharder):
         return sharder
@@ -169,3 +223,8 @@ def _as_recplugs(sharder: ModuleSharder, config: ShardingConfig, fused_params: d
         raise ConfigError(f"sharders has a {name} with codecs; leave them out, and set `comm` in the config")
     params = (fused_params or {}) | (sharder.fused_params or {})
     return (RecplugSharder if pooled else RecplugSequenceSharder)(config, params)
+
+
+def _stock_params(config: ShardingConfig, fused_params: dict[str, Any] | None) -> dict[str, Any] | None:
+    """The modules that TorchRec shards get the config's optimizer too."""
+    return (fused_params or {}) | optimizer_params(config.optimizer, "cuda") or None

@@ -1,4 +1,4 @@
-"""What a sharded model has sent, what that cost in precision, and the bad ids that it met."""
+"""What a sharded model has sent, what that cost in precision, the bad ids that it met, and how full its tables are."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,7 +8,9 @@ import torch.distributed as dist
 from torch import nn
 
 from recplug.embedding.whole_model import collections_of
+from recplug.embedding.wrappers.managed import ShardedManagedCollection
 from recplug.exchange.meter import ErrorMeter
+from recplug.utils import distributed
 
 
 @dataclass(frozen=True)
@@ -114,3 +116,42 @@ def bad_id_counts(model: nn.Module) -> dict[str, int]:
         for name, count in zip(each.layout.names, each.validator.bad_id_counts.tolist(), strict=True):
             counts[name] = counts.get(name, 0) + count
     return counts
+
+
+@dataclass(frozen=True)
+class CollisionStats:
+    """A managed table, over all ranks."""
+
+    ids: int  # the raw ids that have a row
+    capacity: int  # the most that can
+    fullest_shard: float  # the largest share of its capacity that any rank uses; a full shard evicts
+    evictions: int  # the ids that have lost their row since the model was sharded
+
+
+def collision_stats(model: nn.Module) -> dict[str, CollisionStats]:
+    """The occupancy and the evictions of each managed-collision table that recplug shards. Every rank has to call it.
+
+    Args:
+        model: A model that recplug has sharded.
+
+    Returns:
+        For each table: the `ids` that have a row, its `capacity`, the share of the `fullest_shard` that is in use, and
+        the `evictions` since the model was sharded. It is empty for a model without managed tables.
+
+    Raises:
+        ConfigError: If recplug has sharded no collection in the model.
+
+    Example:
+        for table, stats in recplug.collision_stats(model).items():
+            print(f"{table}: {stats.ids} of {stats.capacity} rows, {stats.evictions} evictions")
+    """
+    collections_of(model)
+    found = {}
+    for module in model.modules():
+        if isinstance(module, ShardedManagedCollection):
+            own = [(*table.occupancy(), int(table.evictions)) for table in module.managed_tables.values()]
+            by_table = zip(*distributed.gather(own, module.collection.group), strict=True)
+            for name, shards in zip(module.managed_tables, by_table, strict=True):
+                ids, capacity, evictions = map(sum, zip(*shards, strict=True))
+                found[name] = CollisionStats(ids, capacity, max(n / max(most, 1) for n, most, _ in shards), evictions)
+    return found

@@ -74,6 +74,7 @@ class TableSpec:
     optimizer_problem: str | None
     warnings: tuple[str, ...]  # each continues "Table 'name' "
     dedup: bool
+    managed: bool  # its ids are raw, and their owner gives them rows
     kernel: Kernel
     own_kernel: bool  # recplug's lookup and backward run on its TBE's memory, in place of FBGEMM's
     frozen: bool  # when it was sharded
@@ -151,10 +152,12 @@ def tbe_width(width: int) -> int:
     return -(-width // 4) * 4
 
 
-def describe_table(info: EmbeddingShardingInfo, config: ShardingConfig, device_type: str) -> TableSpec:
+def describe_table(info: EmbeddingShardingInfo, config: ShardingConfig, device_type: str, managed: bool) -> TableSpec:
     table, placement = info.embedding_config, info.param_sharding
     pooled = table.pooling != PoolingType.NONE
     _check_placement(table.name, placement, config, pooled)
+    if managed and placement.sharding_type != "row_wise":
+        raise ConfigError(f"table {table.name!r} has managed collisions, so it has to be row_wise in the plan")
     if table.use_virtual_table or table.num_embeddings_post_pruning is not None:
         raise ConfigError(f"table {table.name!r} is virtual or pruned; only TorchRec's own sharder handles that")
     if placement.sharding_type == "data_parallel":
@@ -234,6 +237,7 @@ def describe_table(info: EmbeddingShardingInfo, config: ShardingConfig, device_t
         by_row=by_row,
         fused_params=fused_params,
         dedup=config.dedup_of(table.name),
+        managed=managed,
         kernel=kernel,
         own_kernel=own_kernel,
         frozen=frozen,

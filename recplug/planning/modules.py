@@ -9,8 +9,9 @@ from torchrec.distributed.types import ModuleSharder
 
 from recplug.config import Comm, ShardingConfig
 from recplug.embedding.lookup.optimizers import optimizer_name
-from recplug.embedding.sharder import RecplugSequenceSharder, RecplugSharder
+from recplug.embedding.sharder import RecplugSequenceSharder, RecplugSharder, WrapperSharder
 from recplug.planning.costs import Load
+from recplug.utils import compat
 
 
 class Shardable(NamedTuple):
@@ -21,6 +22,11 @@ class Shardable(NamedTuple):
     weights: dict[str, torch.Tensor]  # by table
     features: dict[str, int]
     fused_params: dict[str, Any] | None  # its sharder's
+    kind: str  # as a message names it
+
+    @property
+    def managed(self) -> bool:
+        return bool(compat.collision_modules(self.module))
 
     def is_frozen(self, table: str) -> bool:
         """Some sharders show a table by its state dict entry, which never requires a gradient."""
@@ -52,7 +58,8 @@ def shardable_modules(module: nn.Module, sharders: Sequence[ModuleSharder], path
         for method in ("embedding_bag_configs", "embedding_configs")
         for table in getattr(inner, method, list)()
     }
-    ours = isinstance(sharder, RecplugSharder | RecplugSequenceSharder)
+    option = sharder.left_to_stock(module) if isinstance(sharder, WrapperSharder) else None
+    ours = isinstance(sharder, RecplugSharder | RecplugSequenceSharder | WrapperSharder) and not option
     pooled = any(hasattr(inner, "embedding_bag_configs") for inner in module.modules())
     yield Shardable(
         path,
@@ -62,4 +69,5 @@ def shardable_modules(module: nn.Module, sharders: Sequence[ModuleSharder], path
         sharder.shardable_parameters(module),
         features,
         getattr(sharder, "fused_params", None),
+        type(module).__name__ + (f" with {option}" if option else ""),
     )

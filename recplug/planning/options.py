@@ -41,7 +41,7 @@ class Enumerator(EmbeddingEnumerator):
         return not (entry.comm.lossy or entry.compute_kernel) and (module.ours or is_left)
 
     def _check_entry(self, name: str, module: Shardable) -> None:
-        entry, kind = self._config.table(name), type(module.module).__name__
+        entry, kind = self._config.table(name), module.kind
         problem = None
         if not module.ours and entry.comm.lossy:
             problem = f"cannot have a `comm` of its own: recplug does not shard a {kind}"
@@ -57,6 +57,8 @@ class Enumerator(EmbeddingEnumerator):
             problem = f"needs a dim that is a multiple of 4: recplug does not shard a {kind}"
         elif entry.sharding == "data_parallel" and not self._may_replicate(name, module):
             problem = f"cannot have the config's optimizer while it is data_parallel: recplug does not shard a {kind}"
+        elif module.managed and entry.sharding not in (None, "row_wise"):
+            problem = f"has managed collisions, so it is row_wise, and cannot be {entry.sharding}"
         elif entry.sharding and not module.pooled and entry.sharding not in SEQUENCE_SHARDINGS:
             problem = f"is in a {kind}, so it cannot be {entry.sharding}; choose from {', '.join(SEQUENCE_SHARDINGS)}"
         elif entry.compute_kernel not in (None, "fused") and self._costs.topology.compute_device == "cpu":
@@ -76,7 +78,7 @@ class Enumerator(EmbeddingEnumerator):
     def populate_estimates(self, sharding_options: list[ShardingOption]) -> None:
         """TorchRec copies every option next, which takes minutes for many ranks, so `enumerate` cuts them later."""
         for option in sharding_options:
-            if self._shardables[option.path].ours:
+            if (module := self._shardables[option.path]).ours and not module.managed:
                 option.shards = []
 
     def enumerate(self, module: nn.Module, sharders: list[ModuleSharder]) -> list[ShardingOption]:
@@ -95,7 +97,7 @@ class Enumerator(EmbeddingEnumerator):
         """False if the option is only another one under a different name."""
         module, entry, sharding = self._shardables[option.path], self._config.table(option.name), option.sharding_type
         ranks, (rows, dim) = self._costs.ranks, option.tensor.shape
-        if module.ours or entry.ranks:
+        if (module.ours or entry.ranks) and not module.managed:  # whose shards have to end with its buckets
             shape = shard_sizes(option.name, rows, dim, sharding, entry, ranks)
             if not entry.sharding and self._is_redundant(sharding, shape):
                 return False

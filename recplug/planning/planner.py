@@ -124,7 +124,7 @@ def _plan_within_limits(search: Search, cap_bytes: float, limits: RanksByLimit) 
 
 
 def _say_what_the_config_misses(modules: Sequence[Shardable], plan: ShardingPlan, config: ShardingConfig) -> None:
-    if others := [f"{each.path or 'the model'} ({type(each.module).__name__})" for each in modules if not each.ours]:
+    if others := [f"{each.path or 'the model'} ({each.kind})" for each in modules if not each.ours]:
         logger.warning(
             "recplug has no sharder for %s. TorchRec's takes over, with the config's placement and optimizer, but with "
             "fp32 on the wire and no input checks.",

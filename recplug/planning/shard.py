@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.model_parallel import DataParallelWrapper
-from torchrec.distributed.types import ModuleSharder, ShardingEnv
+from torchrec.distributed.types import LazyAwaitable, ModuleSharder, ShardingEnv
 
 from recplug.config import ConfigSource, load_config
 from recplug.embedding.sharder import all_sharders
@@ -42,7 +43,7 @@ def shard(
             kept.
         config: The sharding config: a file, a shipped config's name, a dict or a `ShardingConfig`.
         fused_params: Arguments for FBGEMM's TBEs, as TorchRec's sharders take them.
-        sharders: Sharders for other kinds of module. Of TorchRec's own for the plain collections, only the
+        sharders: Sharders for other kinds of module. Of TorchRec's own for the modules that recplug shards, only the
             `fused_params` are taken.
         process_group: The ranks to shard over; by default all.
         data_parallel_wrapper: What wraps the dense layers; by default DDP with a static graph, as in TorchRec.
@@ -87,6 +88,7 @@ def shard(
     if isinstance(ddp := compat.data_parallel_module(sharded), nn.parallel.DistributedDataParallel):
         sharded.no_sync = ddp.no_sync
         ddp.register_forward_pre_hook(_sync_first_backward)
+        ddp.register_forward_hook(_notice_first_backward)
     sharded.zero_grad = partial(_zero_grad, weakref.proxy(sharded))
     for path, weights in tables.items():
         if weights:
@@ -104,6 +106,22 @@ def _sync_first_backward(ddp: nn.parallel.DistributedDataParallel, _: Any) -> No
     """A static graph fails under `no_sync` until it is recorded. An all-reduce too many at most rounds a gradient."""
     if compat.awaits_first_backward(ddp):
         ddp.require_backward_grad_sync = True  # `no_sync` restores it as it ends
+
+
+def _notice_first_backward(ddp: nn.parallel.DistributedDataParallel, _: Any, output: Any) -> None:
+    """A static graph would never average the gradients of a model that returns only a collection's lazy result."""
+    if not compat.awaits_first_backward(ddp) or not torch.is_grad_enabled():
+        return
+    parts = output.values() if isinstance(output, dict) else output if isinstance(output, tuple | list) else [output]
+    if any(isinstance(each, LazyAwaitable) for each in parts):
+
+        def on_gradient(_: Tensor) -> None:
+            compat.end_first_backward(ddp)
+            for handle in handles:
+                handle.remove()
+
+        dense = [each for name, each in ddp.module.named_parameters() if name not in ddp.parameters_to_ignore]
+        handles = [each.register_post_accumulate_grad_hook(on_gradient) for each in dense if each.requires_grad]
 
 
 def _is_held_table(key: str, weight: Tensor) -> bool:

@@ -207,6 +207,13 @@ def awaits_first_backward(ddp: Any) -> bool:
     return ddp.static_graph and not ddp._static_graph_delay_allreduce_enqueued
 
 
+def end_first_backward(ddp: Any) -> None:
+    """Inside that backward, does what DDP leaves to a node on the model's outputs, if it finds tensors among them."""
+    if awaits_first_backward(ddp):
+        at_end_of_backward(ddp.reducer._delay_all_reduce)
+        ddp._static_graph_delay_allreduce_enqueued = True
+
+
 def option_that_bypasses_comm_hook(ddp: Any) -> str | None:
     """The option, if any, under which a DistributedDataParallel keeps some bucket from its comm hook."""
     options = {
@@ -279,3 +286,49 @@ def is_profiling() -> bool:
 
 def keep_gpu_busy(cycles: int) -> None:
     torch.cuda._sleep(cycles)
+
+
+def wrapped_collection(module: nn.Module) -> Any:
+    """The collection inside a feature-processed or managed-collision one. Any other module is returned as it is."""
+    children = dict(module.named_children())
+    return children.get("_embedding_module", children.get("_embedding_bag_collection", module))
+
+
+def wrapped_sharder(sharder: Any) -> Any:
+    return getattr(sharder, "_e_sharder", None) or sharder._ebc_sharder
+
+
+def feature_processors(wrapper: Any) -> nn.Module:
+    return wrapper._feature_processors
+
+
+def collision_modules(owner: Any) -> Mapping[str, Any]:
+    """By table, of a ManagedCollisionCollection or the module that has one, sharded or not. Others have none."""
+    return getattr(getattr(owner, "_managed_collision_collection", owner), "_managed_collision_modules", {})
+
+
+def unsupported_collision_option(module: Any) -> str | None:
+    """An option with which a collision module changes a batch's lengths, or needs more of it than its ids."""
+    options = "disable_fallback", "enable_per_feature_lookups", "write_runtime_meta_dim"
+    return next((option for option in options if getattr(module, f"_{option}", False)), None)
+
+
+def preprocesses_ids(module: Any) -> bool:
+    is_stock = type(module).preprocess.__module__.startswith("torchrec.modules.")
+    return not is_stock or getattr(module, "_input_hash_func", None) is not None
+
+
+def taken_identities(module: Any) -> torch.Tensor | None:
+    """For each row of a HashZch module, which always says that it has no open slot, whether an id has it."""
+    return module._hash_zch_identities[:, 0] != -1 if hasattr(module, "_hash_zch_identities") else None
+
+
+def make_room_in_history(module: Any, count: int) -> None:
+    """An MCH module sizes its history of ids by its first batch, and forgets those that then do not fit."""
+    size = getattr(module, "_input_history_buffer_size", -1)
+    if size >= 0 and (needed := module._current_history_buffer_offset + count) > size:
+        module._input_history_buffer_size = new_size = needed + needed // 4
+        module._history_accumulator = nn.functional.pad(module._history_accumulator, (0, new_size - size))
+        for name, values in module._history_metadata.items():
+            module._history_metadata[name] = values = nn.functional.pad(values, (0, new_size - size))
+            setattr(module, f"_history_{name}", values)

@@ -25,6 +25,7 @@ class Bags:
     bag_counts: Ints  # [runs]
     id_counts: Ints  # [runs]
     known_ends: tuple[torch.Tensor, torch.Tensor] | None = None  # see `ends`
+    copies: torch.Tensor | None = None  # [bags] int32: for managed tables, how many bags dedup has merged into each
 
     def ends(self) -> tuple[torch.Tensor, torch.Tensor]:
         """Where each run's bags and ids end, on their device. A kernel that has made the bags spares the upload."""

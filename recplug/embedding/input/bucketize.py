@@ -1,6 +1,7 @@
 """Bucketizes ids: sorts those of a table that is split by rows by the shard that holds their row."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -40,13 +41,16 @@ class Bucketizer:
         table_starts = starts_of(ints(table.rows for table in tables))
         edges = table_starts[self._output_of_run] + ints(row for _, row, _ in ranges)
         self._ranges = RowRanges(on_device(table_starts, device), on_device(edges, device))
+        self.owners: Sequence[Callable[[torch.Tensor], torch.Tensor]] = ()  # of each output's raw ids
 
     def run_of(self, slot: Slot, to_reducer: bool) -> int:
         return self._run_of[slot.output, slot.shard.row, slot.shard.rows] + self._run_count * to_reducer
 
     def split_bags(self, bags: Bags) -> Buckets:
         """For pooled tables: a bucket gets only its parts of the bags that have an id in it."""
-        parts, bag_of_part = split(bags, self._ranges)
+        parts, bag_of_part = split(bags, *self._locate(bags), self._run_count)
+        if bags.copies is not None:
+            parts = replace(parts, copies=bags.copies[bag_of_part])
         buckets = Buckets(parts, parts.bag_counts, starts_of(parts.bag_counts), bag_of_part)
         return self._with_reducers(bags, buckets) if self._two_level.any() else buckets
 
@@ -74,7 +78,16 @@ class Bucketizer:
 
     def split_ids(self, batch: LocalBatch) -> LocalBatch:
         """For sequences, whose bags have one id: each goes to its own bucket alone."""
-        runs, local_ids = locate(batch.bags, self._ranges)
+        runs, local_ids = self._locate(batch.bags)
         offsets, order = segments.group(runs, self._run_count)
         place = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
-        return batch.with_bags(Bags.of_one(local_ids[order], offsets.diff().cpu().numpy()), place, self.split)
+        bags, copies = Bags.of_one(local_ids[order], offsets.diff().cpu().numpy()), batch.bags.copies
+        return batch.with_bags(bags if copies is None else replace(bags, copies=copies[order]), place, self.split)
+
+    def _locate(self, bags: Bags) -> tuple[torch.Tensor, torch.Tensor]:
+        """Each id's bucket, and what is sent there. A managed table has a bucket on each rank, and its ids stay raw."""
+        if not self.owners:
+            return locate(bags, self._ranges)
+        found = [of(ids) for of, ids in zip(self.owners, bags.ids.split(bags.id_counts.tolist()), strict=True)]
+        first_buckets = np.searchsorted(self._output_of_run, np.arange(len(found)))
+        return segments.shifted(torch.cat(found), first_buckets, bags.id_counts), bags.ids

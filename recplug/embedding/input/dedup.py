@@ -1,5 +1,6 @@
 """Finds the distinct bags of each output. Bags with equal hashes are then compared id by id, and weight by weight."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -21,7 +22,7 @@ class Distinct(NamedTuple):
     bags: Bags
 
 
-def deduplicate(batch: LocalBatch, wanted: torch.Tensor) -> LocalBatch:
+def deduplicate(batch: LocalBatch, wanted: torch.Tensor, count_copies: bool = False) -> LocalBatch:
     """The same result rows from fewer bags. `wanted`, [outputs] int64, is 1 for the outputs to deduplicate."""
     bags = batch.bags
     if bags.weights is not None and bags.weights.requires_grad:  # equal weights may still need different gradients
@@ -30,7 +31,10 @@ def deduplicate(batch: LocalBatch, wanted: torch.Tensor) -> LocalBatch:
     shrunk = found.bags.bag_counts < bags.bag_counts
     if not shrunk.any():
         return batch
-    return batch.with_bags(found.bags, found.place, shrunk)
+    copies = None
+    if count_copies:
+        copies = torch.zeros_like(found.bags.lengths).index_add_(0, found.place, torch.ones_like(bags.lengths))
+    return batch.with_bags(replace(found.bags, copies=copies), found.place, shrunk)
 
 
 def distinct(bags: Bags, wanted: torch.Tensor) -> Distinct:

@@ -39,12 +39,15 @@ class _Status(NamedTuple):
 class _Links:
     """A rank's outgoing or incoming links, and where their counts stand in the header."""
 
-    def __init__(self, links: Sequence[Link], layout: Layout, id_words: Ints, rank: int) -> None:
+    def __init__(self, links: Sequence[Link], layout: Layout, index_words: Ints, rank: int) -> None:
         peers, world_size = ints(link.peer for link in links), layout.world_size
         self.slots = ints(link.slot for link in links)
         self.to_owner = ints(not link.to_reducer for link in links)
         self.length_words = self.to_owner * layout.pooled  # in a sequence every bag has one id
-        self.id_words = np.where(self.to_owner, id_words[self.slots], 1)
+        managed = layout.tables[0].managed
+        self.id_words = np.where(self.to_owner, 2 if managed else index_words[self.slots], 1)
+        self.has_int32_offsets = index_words[self.slots] == 1
+        self.copy_words = int(managed and any(table.dedup for table in layout.tables))
         self.remote = (peers != rank).astype(np.int64)
         self.peer_bounds = np.searchsorted(peers, np.arange(world_size + 1))
         # Each peer's header: the sender's status, then three counts for each link.
@@ -61,13 +64,24 @@ class _Links:
 class ReceivedBags(Multistreamable):
     """The bags that a rank has to look up. The arrays have an entry for each incoming link."""
 
-    words: torch.Tensor  # int32: for each link its lengths, if the collection is pooled, and then its ids
+    words: torch.Tensor  # int32: for each link its lengths if the collection is pooled, its ids, and any `Bags.copies`
     weights: torch.Tensor | None  # [ids] float32
     reply_bytes: int  # about what all ranks will get back together
     bag_counts: Ints
     id_counts: Ints
     starts: Ints  # where the link starts in `words`
     plain_bag_counts: Ints  # what `bag_counts` would be without dedup
+    has_copies: bool
+
+    def copies_of_ids(self, links: Ints, pooled: bool) -> torch.Tensor | None:
+        """For each raw id of these links, the number of those in the senders' batches that it stands for."""
+        if not self.has_copies:
+            return None
+        starts, bags, ids = self.starts[links], self.bag_counts[links], self.id_counts[links]
+        copies = segments.gather(self.words, starts + bags * pooled + 2 * ids, bags)
+        return (
+            segments.repeated(copies, segments.gather(self.words, starts, bags), int(ids.sum())) if pooled else copies
+        )
 
     def record_stream(self, stream: torch.Stream) -> None:
         for tensor in (self.words, self.weights):
@@ -92,11 +106,12 @@ class IdsAllToAll:
         self.settings: Mapping[str, str] = {}
         self.id_bytes = 0
         self.int64_id_bytes = 0
-        self._has_wide_ids = bool((id_words == 2).any())
+        self.sends_copies, self.keeps_sent_ids = bool(self.outgoing.copy_words), False
+        self._has_wide_ids = bool((self.outgoing.id_words == 2).any())
 
     def start(
         self, bags: Bags, run_of_link: Ints, expected: BlockRows, plain_id_counts: Ints, problem: InputError | None
-    ) -> Awaitable:
+    ) -> "HeaderAwaitable":
         """Sends one run of the bags along each outgoing link. The plain counts are a link's without dedup."""
         links, id_counts = self.outgoing, bags.id_counts[run_of_link]
         bag_counts, plain_bag_counts = expected.counts, expected.plain_counts
@@ -104,7 +119,7 @@ class IdsAllToAll:
 
         # Ids are narrowed to int32 here. That wraps the ids of int64 tables, but their links read the second copy.
         sources = [bags.lengths, bags.ids.int()]
-        starts = np.empty((len(run_of_link), 2), np.int64)
+        starts = np.empty((len(run_of_link), 2 + links.copy_words), np.int64)
         starts[:, 0] = starts_of(bags.bag_counts)[run_of_link]
         starts[:, 1] = bags.lengths.numel() + first_ids
         if self._has_wide_ids and bags.ids.numel() > 0:
@@ -113,6 +128,9 @@ class IdsAllToAll:
         counts = np.empty_like(starts)
         counts[:, 0] = bag_counts * links.length_words
         counts[:, 1] = id_counts * links.id_words
+        if self.sends_copies:
+            starts[:, 2], counts[:, 2] = sum(map(len, sources)) + starts[:, 0], bag_counts
+            sources.append(torch.ones_like(bags.lengths) if bags.copies is None else bags.copies)
         word_runs, weight_runs = segments.Runs(starts.ravel(), counts.ravel()), segments.Runs(first_ids, id_counts)
         weights = bags.weights
 
@@ -120,14 +138,14 @@ class IdsAllToAll:
         header[links.status_at] = _Status(
             refused=problem is not None,
             weights_need_gradient=weights is not None and weights.requires_grad and torch.is_grad_enabled(),
-            int32_ids=max(links.splits(id_counts * (2 - links.id_words))),
+            int32_ids=max(links.splits(id_counts * links.has_int32_offsets)),
             reply_bytes=int(bag_counts @ self._reply_row_bytes),
             settings=zlib.crc32(repr(self.settings).encode()),
         )
         header[links.counts_at] = bag_counts
         header[links.counts_at + 1] = id_counts
         header[links.counts_at + 2] = plain_bag_counts
-        sizes = counts[:, 0] + counts[:, 1]
+        sizes = counts.sum(axis=1)
         self.id_bytes += 4 * int(sizes @ links.remote)
         plain_sizes = 4 * links.length_words * plain_bag_counts + 8 * links.to_owner * plain_id_counts
         self.int64_id_bytes += int(plain_sizes @ links.remote)
@@ -135,10 +153,11 @@ class IdsAllToAll:
         messages = [(word_runs.of(torch.cat(sources)), links.splits(sizes))]
         if weights is not None:
             messages.append((weight_runs.of(weights), links.splits(id_counts)))
-        return _HeaderAwaitable(self, on_its_device, messages, problem)
+        sent_ids = (weight_runs.of(bags.ids.long()), id_counts) if self.keeps_sent_ids else None
+        return HeaderAwaitable(self, on_its_device, messages, problem, sent_ids)
 
 
-class _HeaderAwaitable(BareAwaitable):
+class HeaderAwaitable(BareAwaitable):
     """The first stage of TorchRec's input dist protocol: waiting on it starts the second."""
 
     def __init__(
@@ -147,8 +166,10 @@ class _HeaderAwaitable(BareAwaitable):
         header: torch.Tensor,
         messages: list[tuple[torch.Tensor, list[int]]],
         problem: InputError | None,
+        sent_ids: tuple[torch.Tensor, Ints] | None,
     ) -> None:
         super().__init__()
+        self.sent_ids = sent_ids  # link by link, with each one's number
         self._owner = owner
         self._messages = messages
         self._problem = problem
@@ -171,7 +192,7 @@ class _HeaderAwaitable(BareAwaitable):
             )
             return _ErrorAwaitable(problem if group.rank() == 0 else None, group)
         bag_counts, id_counts = header[links.counts_at], header[links.counts_at + 1]
-        sizes = bag_counts * links.length_words + id_counts * links.id_words
+        sizes = bag_counts * (links.length_words + links.copy_words) + id_counts * links.id_words
         messages = [
             Message(sent, splits, links.splits(received), group)
             for (sent, splits), received in zip(self._messages, (sizes, id_counts), strict=False)
@@ -197,7 +218,8 @@ class _BagsAwaitable(BareAwaitable):
         if self._status.weights_need_gradient:
             # Like any activation, a weight gets the gradient of its own rank's loss, undivided.
             weights = [self._messages[1].wait_with_gradient(gradient_divisor(self._owner.group))]
-        return ReceivedBags(words, weights[0] if weights else None, self._status.reply_bytes, *self._counts_and_starts)
+        sizes = self._status.reply_bytes, *self._counts_and_starts
+        return ReceivedBags(words, weights[0] if weights else None, *sizes, has_copies=self._owner.sends_copies)
 
 
 class _ErrorAwaitable(BareAwaitable):

@@ -1,17 +1,16 @@
 """The input dist: dedups and bucketizes a checked batch, sends it, and notes which rows will come back."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 import torch.distributed as dist
-from torchrec.distributed.types import Awaitable
 
 from recplug.embedding.input.bags import Bags, LocalBatch
 from recplug.embedding.input.bucketize import Bucketizer, Buckets
 from recplug.embedding.input.dedup import deduplicate
-from recplug.embedding.input.ids_all_to_all import IdsAllToAll
+from recplug.embedding.input.ids_all_to_all import HeaderAwaitable, IdsAllToAll
 from recplug.embedding.layout import Layout, Link
 from recplug.errors import InputError
 from recplug.exchange.route import BlockRows
@@ -52,13 +51,19 @@ class InputDist:
         # A row-wise shard sees only its part of a bag, so it sums, and the requesting rank divides by the length.
         self._divided = np.array([table.mean and table.row_split and not table.weighted for table in tables])
 
+    def route_raw_ids(self, owners: Sequence[Callable[[torch.Tensor], torch.Tensor]]) -> None:
+        if self._bucketizer:  # a single rank needs none
+            self._bucketizer.owners = owners
+
     def _run_of(self, layout: Layout, link: Link) -> int:
         slot = layout.slots[link.slot]
         if self._bucketizer and (slot.table.sparse_replies or not layout.pooled):
             return self._first_bucket + self._bucketizer.run_of(slot, link.to_reducer)
         return slot.output
 
-    def start(self, batch: LocalBatch, problem: InputError | None) -> tuple[Awaitable, BlockRows, PartialRows | None]:
+    def start(
+        self, batch: LocalBatch, problem: InputError | None
+    ) -> tuple[HeaderAwaitable, BlockRows, PartialRows | None]:
         """Starts to send the batch. If any rank has a `problem` with its own, all ranks raise it.
 
         Returns:
@@ -68,7 +73,7 @@ class InputDist:
         whole, outputs = batch.bags, self._output_of_link
         if self._dedup is not None:
             with phase("recplug.dedup"):
-                batch = deduplicate(batch, self._dedup)
+                batch = deduplicate(batch, self._dedup, self.all_to_all.sends_copies)
         distinct, partial, bucketizer = batch.bags, None, self._bucketizer
         if not self._pooled and bucketizer and bucketizer.split.any():
             batch = bucketizer.split_ids(batch)

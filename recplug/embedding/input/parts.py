@@ -27,16 +27,15 @@ def locate(bags: Bags, ranges: RowRanges) -> tuple[torch.Tensor, torch.Tensor]:
     return buckets, rows - ranges.edges[buckets]
 
 
-def split(bags: Bags, ranges: RowRanges) -> tuple[Bags, torch.Tensor]:
+def split(bags: Bags, buckets: torch.Tensor, local_ids: torch.Tensor, bucket_count: int) -> tuple[Bags, torch.Tensor]:
     """A run of parts for each bucket, in the order of their bags and ids; and each part's bag, [parts] int64."""
-    device, bucket_count, count = bags.ids.device, len(ranges.edges), max(len(bags.lengths), 1)
+    device, count = bags.ids.device, max(len(bags.lengths), 1)
     if devices.kernels_for(device) == "triton":
         from recplug.embedding.input.cuda import parts
 
-        return parts.split(bags, *ranges)
-    buckets, local_ids = locate(bags, ranges)
+        return parts.split(bags, buckets.int(), local_ids, bucket_count)
     id_bounds, order = segments.group(buckets, bucket_count)
-    keys = buckets * count + bags.per_id(torch.arange(len(bags.lengths), device=device))
+    keys = buckets.long() * count + bags.per_id(torch.arange(len(bags.lengths), device=device))
     keys, lengths = keys[order].unique_consecutive(return_counts=True)
     bag_bounds = torch.searchsorted(keys, torch.arange(bucket_count + 1, device=device) * count)
     bag_counts, id_counts = torch.stack([bag_bounds, id_bounds]).diff().cpu().numpy()

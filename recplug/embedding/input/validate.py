@@ -1,6 +1,6 @@
 """Checks a user's batch before it is sent. Given a bad one, FBGEMM would train the wrong rows, or crash."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -18,6 +18,8 @@ from recplug.utils.arrays import INT32_MAX, Ints, bounds_of, ints, starts_of
 
 _INDEX_TYPES = (torch.int32, torch.int64)
 
+WeightsFrom = Callable[["BatchValidator", Bags], torch.Tensor]
+
 
 class BatchValidator:
     """Turns a KeyedJaggedTensor into one run of bags for each output, or raises InputError."""
@@ -33,33 +35,46 @@ class BatchValidator:
         self._keys: list[str] | None = None
         self._key_of_output = ints([])
 
-    def read(self, batch: KeyedJaggedTensor) -> LocalBatch:
-        """The batch's features in the order of the outputs, whatever the order of its keys."""
+    def read(self, batch: KeyedJaggedTensor, weights_from: WeightsFrom | None = None) -> LocalBatch:
+        """The batch's features in the order of the outputs, whatever the order of its keys.
+
+        `weights_from` gives weights in place of the batch's own. It sees the bags before any bad id is dropped.
+        """
         try:
-            return self._read(maybe_td_to_kjt(batch, None))
+            return self._read(maybe_td_to_kjt(batch, None), weights_from)
         except InputError:
             raise
         except Exception as error:  # whatever it is, the other ranks have to hear of it
             raise self._error(f"it is no usable KeyedJaggedTensor: {error!r}") from error
 
-    def _read(self, batch: KeyedJaggedTensor) -> LocalBatch:
+    def _read(self, batch: KeyedJaggedTensor, weights_from: WeightsFrom | None) -> LocalBatch:
         keys = batch.keys()
         chosen = self._find_keys(keys)
         lengths, ids = self._integers(batch.lengths(), "lengths"), self._integers(batch.values(), "ids")
-        weights = self._weights(batch.weights_or_none(), ids)
+        weights = None if weights_from else self._weights(batch.weights_or_none(), ids)
         bag_counts = self._bag_counts(batch, lengths)
         bags, bad_ids, bad_weights = scan(lengths, ids, weights, bag_counts, chosen, self._table_rows)
         if bags is None:
             raise self._bad_lengths(keys, lengths, bag_counts, ids.numel())
         if bad_weights and self._config.check_inputs:
             raise self._bad_weight(bags)
-        if bad_ids:
+        if weights_from:
+            bags = replace(bags, weights=weights_from(self, bags))
+        if bad_ids and not self._outputs[0].table.managed:  # any raw id is good
             bags = self._with_ids_in_range(bags)
         if (inverse := batch.inverse_indices_or_none()) is not None:
             return self._with_inverse(bags, *inverse)
         if self._outputs[0].table.pooled and (bags.bag_counts != bags.bag_counts[0]).any():
             raise self._error("its features differ in their batch sizes, so it needs inverse_indices")
         return LocalBatch.plain(bags)
+
+    def check_lengths(self, bags: Bags, longest: Ints, limit: str) -> None:
+        """Raises unless each output's bags have at most `longest` ids, which is its number of `limit`."""
+        if not segments.all_below(bags.lengths, bags.bag_counts, longest + 1):
+            limits = segments.spread(longest, bags.bag_counts, bags.lengths.device)
+            output, bag = self._first(bags.bag_counts, bags.lengths > limits)
+            problem = f"a bag has {int(bags.lengths[bag])} ids, and there are {int(limits[bag])} {limit}"
+            raise self._error(problem, output.feature)
 
     def _with_inverse(self, bags: Bags, keys: list[str], indices: torch.Tensor) -> LocalBatch:
         """`indices` has a row for each of the keys, which names each sample's bag."""

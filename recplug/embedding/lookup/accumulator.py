@@ -1,5 +1,7 @@
 """A TBE's gradient between backward and a later step, in memory that grows with the rows read."""
 
+from typing import Any
+
 import numpy as np
 import torch
 import torch.distributed as dist
@@ -48,6 +50,12 @@ class Accumulator:
 
     def clear(self) -> None:
         self._own = self._summed = None
+
+    def forget(self, rows: torch.Tensor) -> None:
+        """Forgets the gradient of these rows of the TBE's tables, laid end to end."""
+        own: Any = self._own
+        self._own = own and gradients.without_rows(self._tbe, own, rows)
+        self._summed = self._summed and gradients.without_rows(self._tbe, self._summed, rows)
 
     def keep_only(self, features: NDArray[np.bool_]) -> None:
         """Forgets the gradient of the tables of all other features."""

@@ -1,7 +1,7 @@
 """The two forms of a TBE's gradient, and the arithmetic on them in plain torch. Neither is as large as the tables."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -26,6 +26,9 @@ class RowGradient(NamedTuple):
 
     rows: torch.Tensor  # [n] int64, with the TBE's tables laid end to end; ascending, unless it is stacked
     values: torch.Tensor  # [n, padded width] fp32
+
+
+Gradient = TypeVar("Gradient", BagGradient, RowGradient)
 
 
 def by_row(tbe: Tbe, gradients: Sequence[BagGradient | RowGradient]) -> RowGradient:
@@ -95,6 +98,20 @@ def without_empty_bags(tbe: Tbe, gradient: BagGradient) -> torch.Tensor:
             empty = empty.view(len(tbe.columns), -1).T[:, tbe.feature_of_column]
         gradient.values.masked_fill_(empty, 0)
     return gradient.values
+
+
+def without_rows(tbe: Tbe, gradient: Gradient, rows: torch.Tensor) -> Gradient:
+    """The gradient of a TBE that sums, as if it had never read these rows of its tables laid end to end."""
+    if isinstance(gradient, RowGradient):
+        keep = ~torch.isin(gradient.rows, rows)
+        return RowGradient(gradient.rows[keep], gradient.values[keep])
+    bags, keep = gradient.bags, ~torch.isin(_rows(tbe, gradient.bags), rows)
+    ids, id_counts = bags.ids[keep], segments.sums(keep.int(), bags.id_counts)
+    if not tbe.pooled and not tbe.stacked:
+        return BagGradient(tbe.as_sequence(ids, id_counts), gradient.values[keep])
+    offsets = segments.offsets(keep)[bags.offsets].to(tbe.index_type)
+    weights = None if bags.weights is None else bags.weights[keep]
+    return BagGradient(TbeInput(ids, offsets, weights, id_counts, bags.bag_counts), gradient.values)
 
 
 def joined(tbe: Tbe, gradients: Sequence[BagGradient], features: NDArray[np.bool_]) -> BagGradient:

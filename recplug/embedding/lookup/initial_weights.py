@@ -68,14 +68,25 @@ def fill(table: TableSpec, init_fn: InitFn, shards: Sequence[tuple[TableShard, T
         raise ConfigError(f"the init_fn of table {table.name!r} failed: {clip(repr(error))}") from error
 
 
+def fresh_rows(table: TableSpec, init_fn: InitFn, count: int, like: Tensor, seed: int) -> Tensor:
+    """[count, dim]: new first weights for some of the table's rows, after their ids have been evicted."""
+    rows = range(count)
+    with suppress(_NotValueByValue):
+        return _draw_block(table, init_fn, rows, like, seed)
+    return _draw(table, init_fn, rows, like, seed)
+
+
+def _draw_block(table: TableSpec, init_fn: InitFn, rows: range, like: Tensor, seed: int) -> Tensor:
+    view = like.new_empty(len(rows), table.dim).detach()
+    with _seeded(seed, view.device), _WholeShape(table, rows), _OnBlock(table, rows):
+        init_fn(view)
+    return _part(view, table, rows)
+
+
 def _fill_by_blocks(table: TableSpec, init_fn: InitFn, shards: Sequence[tuple[TableShard, Tensor]], seed: int) -> bool:
     with suppress(_NotValueByValue):
         for number, rows in _blocks(table, shards):
-            block = shards[0][1].new_empty(len(rows), table.dim)
-            view = block.detach()
-            with _seeded(seed + number, block.device), _WholeShape(table, rows), _OnBlock(table, rows):
-                init_fn(view)
-            _copy(_part(view, table, rows), rows, shards)
+            _copy(_draw_block(table, init_fn, rows, shards[0][1], seed + number), rows, shards)
         return True
     return False
 

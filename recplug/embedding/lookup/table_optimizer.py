@@ -95,6 +95,21 @@ class TableOptimizer(FusedOptimizer):
         if not trained:
             self.accumulated.keep_only(self._trained_features)
 
+    def reset_rows(self, index: int, rows: torch.Tensor, values: torch.Tensor) -> None:
+        """Gives rows of the TBE's table `index` new weights, and neither the state nor any gradient of the old ones."""
+        tbe = self.tbe
+        self.padding.restore()
+        tbe.kernel.flush()
+        tbe.module.split_embedding_weights()[index].data[rows, : values.size(1)] = values
+        for states in self._updater.states()[index : index + 1]:
+            for state in states.values():
+                state.data.index_fill_(0, rows, 0)
+        tbe.kernel.purge()
+        rows = rows + int(tbe.row_bounds[index])
+        self.accumulated.forget(rows)
+        for node in self._lookups:
+            node.evicted.append(rows)
+
     def allocate_state(self) -> None:
         """Tables that were frozen when they were sharded have no optimizer state until they need it."""
         if not self.has_state and not self.tbe.tables[0].external:
@@ -116,7 +131,7 @@ class TableOptimizer(FusedOptimizer):
 
     def run_forward(self, node: Any, bags: TbeInput) -> tuple[torch.Tensor, Any]:
         self._lookups.add(node)
-        node.features = self._trained_features.copy()
+        node.features, node.evicted = self._trained_features.copy(), []
         return self._updater.forward(bags, self._lr, self.steps)
 
     def take_gradient(self, node: Any, gradient: BagGradient, of_weights: bool) -> torch.Tensor | None:
@@ -127,6 +142,8 @@ class TableOptimizer(FusedOptimizer):
         weights_gradient = gradients.of_weights(tbe, gradient) if of_weights else None
         if not _reaches_tables(node):
             return weights_gradient
+        if node.evicted:  # by a later forward
+            gradient = gradients.without_rows(tbe, gradient, torch.cat(node.evicted))
         if self.unscale and not table.external:
             self.unscale(gradients.without_empty_bags(tbe, gradient))
         if table.max_output_gradient is not None:

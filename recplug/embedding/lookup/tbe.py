@@ -59,6 +59,7 @@ class Tbe:
         self.side_by_side = self.pooled and not self.stacked
         self.device = self.module.current_device
         self.index_type = kernel.config.fused_params["embedding_table_index_type"]
+        self._id_type = torch.int64 if self.tables[0].managed else self.index_type  # on arrival
 
         # The TBE has this rank's shards of a table in the plan's order, and each shard's features in the table's.
         self.shards, self.columns = [], dict[int, int]()
@@ -120,13 +121,13 @@ class Tbe:
         bag_counts, id_counts = received.bag_counts[self.links], received.id_counts[self.links]
         starts = received.starts[self.links]
         first_rows, targets, rows = self._bag_places(bag_counts)
-        id_runs = segments.Runs(starts + bag_counts * self.pooled, id_counts * self.index_type.itemsize // 4)
+        id_runs = segments.Runs(starts + bag_counts * self.pooled, id_counts * self._id_type.itemsize // 4)
         length_runs = segments.Runs(starts, bag_counts, targets)
         weight_runs = segments.Runs(starts_of(received.id_counts)[self.links], id_counts)
         segments.upload(self.device, [id_runs, length_runs, *[weight_runs] * (received.weights is not None)])
 
         ids, id_counts = id_runs.of(received.words), sums_between(id_counts, self._feature_bounds)
-        ids = ids.view(self.index_type) if ids.numel() else ids.to(self.index_type)
+        ids = ids.view(self._id_type) if ids.numel() else ids.to(self._id_type)
         if not self.pooled:
             return self.as_sequence(ids, id_counts), first_rows
         weights = None if received.weights is None else weight_runs.of(received.weights)

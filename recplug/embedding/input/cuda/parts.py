@@ -14,14 +14,13 @@ def locate(bags: Bags, table_starts: torch.Tensor, edges: torch.Tensor) -> tuple
     return buckets, local_ids
 
 
-def split(bags: Bags, table_starts: torch.Tensor, edges: torch.Tensor) -> tuple[Bags, torch.Tensor]:
-    count, (buckets, local_ids) = len(bags.ids), locate(bags, table_starts, edges)
-    buckets, order = buckets.sort(stable=True)
+def split(bags: Bags, buckets: torch.Tensor, local_ids: torch.Tensor, bucket_count: int) -> tuple[Bags, torch.Tensor]:
+    count, (buckets, order) = len(bags.ids), buckets.sort(stable=True)
     bag_of_id, opens, bag_of_part = (torch.empty_like(order) for _ in range(3))
     launch(_mark, count, buckets, order, bags.lengths.cumsum(0), bag_of_id, opens, count, len(bags.lengths))
-    ends, lengths, ids = order.new_empty(2, len(edges)), torch.empty_like(buckets), torch.empty_like(local_ids)
+    ends, lengths, ids = order.new_empty(2, bucket_count), torch.empty_like(buckets), torch.empty_like(local_ids)
     sources = buckets, order, local_ids, bag_of_id, opens.cumsum(0)
-    launch(_emit, max(count, len(edges)), *sources, ids, lengths, bag_of_part, ends, count, len(edges))
+    launch(_emit, max(count, bucket_count), *sources, ids, lengths, bag_of_part, ends, count, bucket_count)
     parts = Bags.cut_to(ends, lengths, ids, None if bags.weights is None else bags.weights.index_select(0, order))
     return parts, bag_of_part[: len(parts.lengths)]
 

@@ -1,0 +1,139 @@
+"""The sharded managed-collision collections. Raw ids travel to their owner, whose shard of the module remaps them."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torchrec import JaggedTensor, KeyedJaggedTensor
+from torchrec.distributed.mc_embedding import ShardedManagedCollisionEmbeddingCollection
+from torchrec.distributed.mc_embeddingbag import ShardedManagedCollisionEmbeddingBagCollection
+from torchrec.distributed.mc_modules import ManagedCollisionCollectionSharder
+from torchrec.distributed.types import NoWait, ParameterSharding, ShardingEnv
+from torchrec.modules.mc_embedding_modules import BaseManagedCollisionEmbeddingCollection
+
+from recplug.embedding.base import ShardedCollection, StepContext, StepHooks
+from recplug.embedding.input.bags import Bags, LocalBatch
+from recplug.embedding.input.ids_all_to_all import ReceivedBags
+from recplug.embedding.input.validate import BatchValidator
+from recplug.embedding.lookup.table_optimizer import TableOptimizer
+from recplug.embedding.lookup.tbe import TbeInput
+from recplug.embedding.wrappers.managed_table import ManagedTable
+from recplug.embedding.wrappers.remapped_ids import RemappedIds
+from recplug.embedding.wrappers.wrapper import ShardedWrapper, sharder_that_gives
+from recplug.errors import ConfigError, InputError, clip
+from recplug.utils import compat, distributed, segments
+from recplug.utils.arrays import Ints, bounds_of, starts_of
+from recplug.utils.profiling import phase
+
+
+class ShardedManagedCollection(ShardedWrapper):
+    """Its result is a pair, as TorchRec's is: the collection's, and the remapped ids if the module returns them."""
+
+    def __init__(
+        self,
+        module: BaseManagedCollisionEmbeddingCollection,
+        collection: ShardedCollection,
+        plan: dict[str, ParameterSharding],
+        env: ShardingEnv,
+    ) -> None:
+        for table in collection.layout.tables:
+            if min(shard.rows for shard in table.shards) < 1:
+                raise ConfigError(f"managed table {table.name!r} has too few rows to give some to every rank")
+            if table.fused_params.get("prefetch_pipeline"):
+                raise ConfigError(f"managed table {table.name!r} is remapped too late for prefetch_pipeline")
+        sharders = sharder_that_gives(collection), ManagedCollisionCollectionSharder()
+        super().__init__(module, plan, *sharders, env, collection.device)
+        collisions = self._managed_collision_collection
+        compat.mark_input_dist_ready(collisions)
+        self.train(module.training)
+        modules = compat.collision_modules(collisions)
+        self.managed_tables = {
+            name: ManagedTable(collection, name, modules[name]) for name in collection.resolved.tables
+        }
+        distributed.agree(
+            {f"the collision module of {n!r}": t.facts() for n, t in self.managed_tables.items()}, collection.group
+        )
+        self._returns_ids = self._return_remapped_features or getattr(collection, "returns_ids", False)
+        collection.hooks = _RawIds(collection, self.managed_tables, collisions.need_preprocess, self._returns_ids)
+        collection.route_raw_ids(
+            [self.managed_tables[each.table.name].owners for each in collection.layout.outputs], self._returns_ids
+        )
+
+    def output_dist(self, ctx: StepContext, output: list[torch.Tensor]) -> tuple[Any, Any]:
+        result = super().output_dist(ctx, output)
+        if not self._returns_ids:
+            return result, NoWait(None)
+        remapped = RemappedIds(self.collection, ctx)
+        if getattr(self.collection, "returns_ids", False):
+            result.callbacks.append(remapped.in_sequences)
+        return result, remapped if self._return_remapped_features else NoWait(None)
+
+
+class RecplugManagedBagCollection(ShardedManagedCollection, ShardedManagedCollisionEmbeddingBagCollection):
+    pass
+
+
+class RecplugManagedSequenceCollection(ShardedManagedCollection, ShardedManagedCollisionEmbeddingCollection):
+    pass
+
+
+class _RawIds(StepHooks):
+    def __init__(
+        self, collection: ShardedCollection, tables: dict[str, ManagedTable], preprocesses: bool, returns_ids: bool
+    ) -> None:
+        self._tables, self._returns_ids, self._rank = tables, returns_ids, collection.group.rank()
+        self._pooled = collection.layout.pooled
+        self._feature_bounds = bounds_of(np.array([len(table.spec.features) for table in tables.values()]))
+        self._preprocesses = preprocesses and any(table.preprocesses for table in tables.values())
+        self._unchecked = set(tables) if self._rank == 0 and collection.group.size() > 1 else set()
+
+    def read(self, validator: BatchValidator, features: KeyedJaggedTensor) -> LocalBatch:
+        batch = validator.read(features)
+        bags = replace(batch.bags, ids=batch.bags.ids.long())
+        if self._preprocesses:
+            bags = replace(bags, ids=self._preprocessed(bags))
+        for name, ids in zip(
+            self._tables, self._by_table(bags.ids, bags.id_counts) if self._unchecked else (), strict=False
+        ):
+            if name in self._unchecked and self._tables[name].warn_of_one_owner(ids):
+                self._unchecked.remove(name)
+        return replace(batch, bags=bags)
+
+    def _by_table(self, values: torch.Tensor, counts: Ints) -> tuple[torch.Tensor, ...]:
+        return values.split(np.diff(bounds_of(counts)[self._feature_bounds]).tolist())
+
+    def _preprocessed(self, bags: Bags) -> torch.Tensor:
+        parts = []
+        ids, lengths = self._by_table(bags.ids, bags.id_counts), self._by_table(bags.lengths, bags.bag_counts)
+        for (name, table), own_ids, own_lengths in zip(self._tables.items(), ids, lengths, strict=True):
+            try:
+                hashed = table.module.preprocess({name: JaggedTensor(own_ids, lengths=own_lengths)})[name].values()
+                parts.append(hashed.long().reshape(own_ids.shape))
+            except Exception as error:  # whatever it is, the other ranks have to hear of it
+                problem = f"the collision module of table {name!r} could not preprocess it: {clip(repr(error))}"
+                raise InputError(f"the batch on rank {self._rank}: {problem}") from error
+        return torch.cat(parts)
+
+    def before_lookup(
+        self, ctx: StepContext, received: ReceivedBags, optimizer: TableOptimizer, bags: TbeInput
+    ) -> TbeInput:
+        tbe, links = optimizer.tbe, optimizer.tbe.links
+        bounds = np.searchsorted(tbe.table_of_feature, np.arange(len(tbe.tables) + 1))
+        ends = bounds_of(bags.id_counts)[bounds[1:]]
+        copies = received.copies_of_ids(links, self._pooled)
+        rows, id_counts = [], np.split(bags.id_counts, bounds[1:-1])
+        with phase("recplug.remap"), torch.inference_mode(False), torch.no_grad():
+            for index, (table, end) in enumerate(zip(tbe.tables, ends, strict=True)):
+                own = slice(end - id_counts[index].sum(), end)
+                own_copies = None if copies is None else copies[own]
+                rows.append(
+                    self._tables[table.name].remap(bags.ids[own], own_copies, id_counts[index], optimizer, index)
+                )
+        if self._returns_ids:
+            counts = received.id_counts[links]
+            whole = torch.cat([each + shard.row for each, shard in zip(rows, tbe.shards, strict=True)])
+            runs = segments.Runs(starts_of(counts), counts, starts_of(received.id_counts)[links])
+            placed = runs.of(whole, int(received.id_counts.sum()))
+            ctx.remapped = (placed if ctx.remapped is None else placed + ctx.remapped[0]), received.id_counts
+        return bags._replace(ids=torch.cat(rows).to(tbe.index_type))
