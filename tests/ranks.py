@@ -9,6 +9,7 @@ import pickle
 import tempfile
 import traceback
 from multiprocessing.connection import wait
+from unittest.mock import patch
 
 TIMEOUT_SECONDS = int(os.environ.get("RECPLUG_TEST_TIMEOUT", 180))
 
@@ -38,14 +39,17 @@ def _serve(rank, world_size, backend, store, pipe):
 
 
 class _Group:
-    def __init__(self, world_size, backend):
+    def __init__(self, world_size, backend, interpreted):
+        # Triton reads TRITON_INTERPRET on import, which the fork server is past.
+        context = multiprocessing.get_context("spawn") if interpreted else _context
         self.folder = tempfile.TemporaryDirectory()
         self.pipes, self.processes = [], []
         for rank in range(world_size):
-            ours, theirs = _context.Pipe()
+            ours, theirs = context.Pipe()
             store = f"{self.folder.name}/store"
-            process = _context.Process(target=_serve, args=(rank, world_size, backend, store, theirs), daemon=True)
-            process.start()
+            process = context.Process(target=_serve, args=(rank, world_size, backend, store, theirs), daemon=True)
+            with patch.dict(os.environ, {"TRITON_INTERPRET": "1"} if interpreted else {}):
+                process.start()
             theirs.close()
             self.pipes.append(ours)
             self.processes.append(process)
@@ -76,9 +80,12 @@ class _Group:
 _groups = {}
 
 
-def on_ranks(world_size, function, *args, backend="gloo", **kwargs):
-    """Calls a module-level function on every rank of a process group, and returns the results by rank."""
-    key = world_size, backend
+def on_ranks(world_size, function, *args, backend="gloo", interpreted=False, **kwargs):
+    """Calls a module-level function on every rank of a process group, and returns the results by rank.
+
+    Ranks that are `interpreted` run Triton's kernels on CPU tensors.
+    """
+    key = world_size, backend, interpreted
     if key not in _groups:
         _groups[key] = _Group(*key)
     try:

@@ -15,48 +15,22 @@ from tests.embedding.cases import WORLDS, cases
 from tests.embedding.models import Batch, dense_optimizer
 from tests.embedding.twins import (
     T,
-    Twin,
     assert_same_weights,
-    batch_of,
     collection,
-    expanded,
     gradient_for,
     make_batch,
     round_trip,
     sequences,
+    sequences_beside_twin,
 )
 from tests.ranks import on_ranks
-
-
-def _train_beside_twin(case):
-    rank, world_size = dist.get_rank(), dist.get_world_size()
-    module = sequences(case.tables, case.seed)
-    twin = Twin(module, case)
-    model = recplug.shard(module, case.config)
-    for step in range(case.steps):
-        output = model(batch_of(case, rank, step)).wait()
-        values = torch.cat([each.values() for each in output.values()])
-        assert case.batch_sizes[rank] or values.shape == (0, case.tables[0].dim)
-        for peer in (peer for peer in range(world_size) if case.batch_sizes[peer]):
-            expected = twin.module(expanded(batch_of(case, peer, step)))
-            if peer == rank:
-                assert list(output) == list(expected)
-                for name, each in expected.items():
-                    torch.testing.assert_close(output[name].values(), each.values(), rtol=1e-4, atol=1e-5)
-                    assert output[name].lengths().tolist() == each.lengths().tolist()
-                    assert output[name].weights().tolist() == each.weights().tolist()
-            rows = torch.cat([each.values() for each in expected.values()])
-            rows.backward(gradient_for(rows, peer, step) / world_size)
-        values.backward(gradient_for(values, rank, step))
-        twin.step(model.plan.plan[""])
-        assert_same_weights(model.state_dict(), twin.module.state_dict(), rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.parametrize(("world_size", "hosts"), WORLDS)
 @settings(max_examples=15)
 @given(data=st.data())
 def test_lossless_equals_unsharded(world_size, hosts, data):
-    on_ranks(world_size, _train_beside_twin, data.draw(cases(world_size, hosts, sequence=True)))
+    on_ranks(world_size, sequences_beside_twin, data.draw(cases(world_size, hosts, sequence=True)))
 
 
 def _mx4(sharding):

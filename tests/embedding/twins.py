@@ -225,6 +225,30 @@ def expanded(batch):
     return KeyedJaggedTensor(keys, torch.cat([batch.values()[:0], *bags]), lengths=lengths)
 
 
+def sequences_beside_twin(case):
+    rank, world_size = dist.get_rank(), dist.get_world_size()
+    module = sequences(case.tables, case.seed)
+    twin = Twin(module, case)
+    model = recplug.shard(module, case.config)
+    for step in range(case.steps):
+        output = model(batch_of(case, rank, step).to(model.device)).wait()
+        values = torch.cat([each.values() for each in output.values()]).cpu()
+        assert case.batch_sizes[rank] or values.shape == (0, case.tables[0].dim)
+        for peer in (peer for peer in range(world_size) if case.batch_sizes[peer]):
+            expected = twin.module(expanded(batch_of(case, peer, step)))
+            if peer == rank:
+                assert list(output) == list(expected)
+                for name, each in expected.items():
+                    torch.testing.assert_close(output[name].values().cpu(), each.values(), rtol=1e-4, atol=1e-5)
+                    assert output[name].lengths().tolist() == each.lengths().tolist()
+                    assert output[name].weights().tolist() == each.weights().tolist()
+            rows = torch.cat([each.values() for each in expected.values()])
+            rows.backward(gradient_for(rows, peer, step) / world_size)
+        values.backward(gradient_for(values, rank, step))
+        twin.step(model.plan.plan[""])
+        assert_same_weights(model.state_dict(), twin.module.state_dict(), rtol=1e-4, atol=1e-5)
+
+
 def learned_weights_beside_twin(case, learning_ranks, frozen=()):
     rank, world_size = dist.get_rank(), dist.get_world_size()
     module = collection(case.tables, weighted=True)
@@ -234,7 +258,7 @@ def learned_weights_beside_twin(case, learning_ranks, frozen=()):
     model = recplug.shard(module, case.config)
     batch = batch_of(case, rank, 0)
     batch.weights().requires_grad_(rank in learning_ranks)
-    values = model(batch).values()
+    values = model(batch.to(model.device)).values().cpu()
     values.backward(gradient_for(values, rank, 0))
 
     for peer in range(world_size):

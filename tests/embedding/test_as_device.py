@@ -1,0 +1,231 @@
+"""The step's device branches on CPU: parity, the budgets of host work, and the pipelines' streams. See as_device.py."""
+
+import sys
+from dataclasses import replace
+from unittest.mock import patch
+
+import pytest
+import torch
+import torch.distributed as dist
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torchrec.distributed.train_pipeline import train_pipelines
+
+import recplug
+from recplug.embedding.base import StepContext
+from recplug.embedding.input import input_dist
+from recplug.embedding.input.ids_all_to_all import ReceivedBags
+from recplug.embedding.input.validate import BatchValidator
+from recplug.utils.arrays import on_device
+from tests.as_device import DEVICE, as_device, totals
+from tests.embedding.cases import cases
+from tests.embedding.models import Batch, Model, dense_optimizer
+from tests.embedding.twins import (
+    Case,
+    T,
+    Twin,
+    collection,
+    learned_weights_beside_twin,
+    make_batch,
+    sequences_beside_twin,
+    train_beside_twin,
+)
+from tests.ranks import close_ranks, on_ranks
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton is built for Linux only")
+FBGEMM = {"backward_kernel": "fbgemm"}  # as on CUDA
+
+
+def on_two(function, *args):
+    return on_ranks(2, function, *args, interpreted=True)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _free_the_interpreted_ranks():
+    yield
+    close_ranks(2)
+
+
+def _parity(kernels, check, case, *args):
+    with as_device(kernels) as device:
+        check(replace(case, config=case.config | FBGEMM), *args)
+    return {name for kind, name in device.log if kind == "launches"}
+
+
+@pytest.mark.parametrize(("world_size", "hosts"), [(2, 1), (4, 2)])
+@settings(max_examples=6)
+@given(data=st.data())
+def test_the_references_equal_the_unsharded_module(world_size, hosts, data):
+    case = data.draw(cases(world_size, hosts))
+    on_ranks(world_size, _parity, "torch", train_beside_twin, case)
+
+
+@settings(max_examples=6)
+@given(case=cases(2, 1, sequence=True))
+def test_the_references_equal_the_unsharded_sequences(case):
+    on_ranks(2, _parity, "torch", sequences_beside_twin, case)
+
+
+def _each_sharding(shardings, mean=False, weighted=False):
+    """Few rows, so that bags repeat. One rank has a variable batch."""
+    tables = tuple(T(name, 6, 5, mean=mean and index % 2 == 0) for index, name in enumerate(shardings))
+    config = {"tables": {name: {"sharding": name, "dedup": True} for name in shardings}, "optimizer": {"lr": 1.0}}
+    return Case(tables, config, (9, 6), weighted, steps=1, variable=True)
+
+
+POOLED = "row_wise", "table_row_wise", "column_wise", "table_wise", "data_parallel", "grid"
+SEQUENCES = "row_wise", "column_wise", "table_wise", "data_parallel"
+PARITY = {
+    "pooled": (train_beside_twin, _each_sharding(POOLED, mean=True)),
+    "weighted": (train_beside_twin, _each_sharding(POOLED[::3], mean=True, weighted=True)),
+    "learned weights": (learned_weights_beside_twin, _each_sharding(POOLED[1::2], mean=True, weighted=True), {0}),
+    "sequences": (sequences_beside_twin, _each_sharding(SEQUENCES)),
+}
+
+
+@pytest.mark.parametrize("kernels", ["triton", "torch"])
+@pytest.mark.parametrize("name", PARITY)
+def test_every_sharding_equals_the_unsharded_module(name, kernels):
+    for launched in on_two(_parity, kernels, *PARITY[name]):
+        assert ({"pack", "unpack"} <= launched) == (kernels == "triton")
+
+
+# The most launches, uploads and syncs of a step, for 26 tables on two ranks. The input dist ends at the TBE's input.
+BUDGETS = {
+    ("table_wise", False): {"input dist": (15, 3, 3), "output dist": (2, 2, 0), "backward": (3, 2, 0)},
+    ("row_wise", True): {"input dist": (35, 4, 4), "output dist": (4, 4, 0), "backward": (5, 4, 0)},
+}
+
+
+def _within_budget(sharding, dedup):
+    tables, logs = [T(f"t{index}", rows=6) for index in range(26)], {}
+    with as_device("triton") as device:
+        config = {"tables": {"*": {"sharding": sharding, "dedup": dedup}}} | FBGEMM
+        sparse = recplug.shard(collection(tables), config).module
+        ctx, features = sparse.create_context(), make_batch(tables, 8, 2 * dist.get_rank()).to(DEVICE)
+        with device.counted() as logs["input dist"]:
+            outputs = sparse.compute(ctx, sparse.input_dist(ctx, features).wait().wait())
+        del logs["input dist"][logs["input dist"].index(("launches", "FBGEMM's forward")) :]
+        assert len(outputs) == 1
+        with device.counted() as logs["output dist"]:
+            values = sparse.output_dist(ctx, outputs).wait().values()
+        gradient = torch.ones_like(values)
+        with device.counted() as logs["backward"]:
+            values.backward(gradient)
+    for stage, log in logs.items():
+        counts = zip(("launches", "uploads", "syncs"), totals(log), BUDGETS[sharding, dedup][stage], strict=True)
+        for kind, count, most in counts:
+            found = [name for each, name in log if each == kind]
+            assert count <= most, f"the {stage} has {count} {kind}, and a budget of {most}: {found}"
+    return {stage: totals(log) for stage, log in logs.items()}
+
+
+@pytest.mark.parametrize(("sharding", "dedup"), BUDGETS)
+def test_a_step_is_within_its_budget(sharding, dedup):
+    print(on_two(_within_budget, sharding, dedup))
+
+
+def _through_pipeline(kernels, name, lookup_stream=None):
+    """TorchRec's own pipeline, with the streams that it would make for a GPU."""
+    tables = [T("rows", rows=5, mean=True), T("whole", rows=5)]
+    entries = {"rows": {"sharding": "row_wise"}, "whole": {"sharding": "column_wise", "ranks": [0, 1]}}
+    config = {"tables": {name: entry | {"dedup": True} for name, entry in entries.items()}, "optimizer": {"lr": 0}}
+    module = Model(tables)
+    twin = Twin(module.sparse, Case(tables))
+    batches = [make_batch(tables, 8, 10 * step + dist.get_rank()) for step in range(4)]
+    with as_device(kernels) as device:
+        model, streams = recplug.shard(module, config | FBGEMM), device.streams
+        options = {"start_batch": 1} if name == "TrainPipelineSemiSync" else {}
+        pipeline = getattr(train_pipelines, name)(model, dense_optimizer(model), DEVICE, **options)
+        pipeline._stream_context = streams.stream
+        pipeline._memcpy_stream, pipeline._data_dist_stream = streams.new("memcpy"), streams.new("data dist")
+        pipeline._emb_lookup_stream = streams.new(lookup_stream) if lookup_stream else pipeline._data_dist_stream
+        loader = map(Batch, batches)
+        outputs = [pipeline.progress(loader) for _ in batches]  # a copy to the host would hide races
+        for values, batch in zip(outputs, batches, strict=True):
+            torch.testing.assert_close(values.cpu(), twin(batch)[1])
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ("torch", "TrainPipelineSparseDist"),
+        ("triton", "TrainPipelineFusedSparseDist"),
+        ("torch", "TrainPipelineFusedSparseDist", "lookup"),
+        ("torch", "TrainPipelineSemiSync"),
+    ],
+    ids="-".join,
+)
+def test_a_pipeline_orders_and_records_its_streams(arguments):
+    on_two(_through_pipeline, *arguments)
+
+
+def _after_the_check(extra):
+    read = BatchValidator.read
+
+    def planted(validator, features):
+        batch = read(validator, features)
+        extra(batch.bags)
+        return batch
+
+    return patch.object(BatchValidator, "read", planted)
+
+
+def _nothing(owner, name):
+    return patch.object(owner, name, lambda *_: None)
+
+
+def _budget():
+    _within_budget("table_wise", False)
+
+
+def _pipeline(name):
+    return lambda: _through_pipeline("torch", name)
+
+
+def _host_table():
+    return patch.object(input_dist, "on_device", lambda array, _: torch.from_numpy(array))
+
+
+PLANTED = {
+    "launch": (lambda: _after_the_check(lambda bags: bags.ids + 1), _budget, r"input dist has \d+ launches"),
+    "upload": (
+        lambda: _after_the_check(lambda bags: on_device(bags.id_counts, bags.ids.device)),
+        _budget,
+        r"input dist has \d+ uploads",
+    ),
+    "sync": (lambda: _after_the_check(lambda bags: bags.ids[0].item()), _budget, r"input dist has \d+ syncs"),
+    "host tensor in an operator": (
+        lambda: _after_the_check(lambda bags: bags.ids + torch.arange(len(bags.ids))),
+        _budget,
+        "add is given a host tensor",
+    ),
+    "host tensor in a kernel": (_host_table, lambda: _within_budget("row_wise", True), r"_\w+ is given a host tensor"),
+    "device tensor in NumPy": (lambda: _after_the_check(lambda bags: bags.ids.numpy()), _budget, "NumPy is given"),
+    "unrecorded ids": (
+        lambda: _nothing(ReceivedBags, "record_stream"),
+        _pipeline("TrainPipelineSparseDist"),
+        "data dist stream is used on the default stream without record_stream",
+    ),
+    "unrecorded row map": (
+        lambda: _nothing(StepContext, "record_stream"),
+        _pipeline("TrainPipelineSparseDist"),
+        "data dist stream is used on the default stream without record_stream",
+    ),
+    "no wait for the ids": (
+        lambda: patch("recplug.exchange.streams.current_stream", lambda _: None),
+        _pipeline("TrainPipelineSemiSync"),
+        "the default stream, which has not waited for a write on the NCCL stream",
+    ),
+}
+
+
+def _planted(name):
+    plant, run, message = PLANTED[name]
+    with plant(), pytest.raises(AssertionError, match=message):
+        run()
+
+
+@pytest.mark.parametrize("name", PLANTED)
+def test_a_planted_fault_is_caught(name):
+    on_two(_planted, name)
