@@ -27,6 +27,7 @@ def dlrm(
     mounts: Optional[List[str]] = None,  # noqa: UP006, UP045
     env: Optional[Dict[str, str]] = None,  # noqa: UP006, UP045
     port: int = 29500,
+    devices: Optional[Dict[str, int]] = None,  # noqa: UP006, UP045
 ) -> specs.AppDef:
     """Trains and evaluates a DLRM with `recplug train`, on one node or several.
 
@@ -46,11 +47,15 @@ def dlrm(
         mounts: a container's volumes for the data and the outputs, as type=volume,src=CLAIM,dst=PATH
         env: the job's environment variables, as NAME=VALUE,NAME=VALUE
         port: where the nodes meet on the first one; jobs that may share a host need one each
+        devices: other devices per node, such as RDMA adapters, by their Kubernetes names, as NAME=COUNT,NAME=COUNT
     """
     if nodes < 1 or nproc < 1:
         raise ValueError(f"--nodes and --nproc must be at least 1, not {nodes} and {nproc}")
     if gpus != 0 and gpus < nproc:
         raise ValueError(f"{nproc} ranks per node need a GPU each, and --gpus is {gpus}")
+    for name, count in (devices or {}).items():
+        if count < 1:
+            raise ValueError(f"--devices asks for {count} of {name}, and a count must be at least 1")
     # The `--flag=value` form, and the `--` before the config, protect values that start with a dash.
     paths = {"data": data, "sharding": sharding, "out": out}
     arguments = [f"--{flag}={value}" for flag, value in paths.items() if value]
@@ -72,6 +77,7 @@ def dlrm(
         # A local scheduler leaves the machine's GPUs visible, and the job would take them.
         env={**(env or {}), **({} if gpus else {"CUDA_VISIBLE_DEVICES": ""})},
     )
+    app.roles[0].resource.devices = dict(devices or {})
     # torchx, its Slurm script and Kubernetes each rewrite `$` in their own way, so the command spells it as a code
     # that only bash reads. It is doubled for torchrun, which halves `$$`.
     for argument in arguments:

@@ -50,7 +50,14 @@ def test_nodes_and_gpus_reach_the_scheduler():
     assert "CUDA_VISIBLE_DEVICES" not in role.env
 
 
-@pytest.mark.parametrize(("keys", "message"), [({"nproc": 4, "gpus": 2}, "a GPU each"), ({"nodes": 0}, "at least 1")])
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"nproc": 4, "gpus": 2}, "a GPU each"),
+        ({"nodes": 0}, "at least 1"),
+        ({"devices": {"rdma/hca": 0}}, "0 of rdma/hca"),
+    ],
+)
 def test_an_impossible_shape_is_refused(keys, message):
     with pytest.raises(ValueError, match=message):
         dlrm(**keys)

@@ -75,14 +75,16 @@ def test_slurm_gets_a_script_that_starts_both_nodes():
 
 def test_kubernetes_gets_a_pod_for_each_node():
     mounts = "type=volume,src=logs,dst=/data,readonly,type=volume,src=runs,dst=/shared"
-    job = yaml.safe_load(str(dry_run("kubernetes", {"queue": "ml"}, "--image", "mine:1", "--mounts", mounts)))
+    flags = "--image", "mine:1", "--mounts", mounts, "--devices", "rdma/hca=2"
+    job = yaml.safe_load(str(dry_run("kubernetes", {"queue": "ml"}, *flags)))
     assert job["spec"]["queue"] == "ml"
     points = []
     for task in job["spec"]["tasks"]:
         pod = task["template"]["spec"]
         (container,) = pod["containers"]
         assert container["image"] == "mine:1"
-        assert container["resources"]["limits"] == {"cpu": "16000m", "memory": "9000M", "nvidia.com/gpu": "4"}
+        limits = {"cpu": "16000m", "memory": "9000M", "nvidia.com/gpu": "4", "rdma/hca": "2"}
+        assert container["resources"]["limits"] == limits
         assert [port["containerPort"] for port in container["ports"]] == [29600]
         claims = {each["name"]: each.get("persistentVolumeClaim", {}).get("claimName") for each in pod["volumes"]}
         mounted = {

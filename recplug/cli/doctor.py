@@ -10,7 +10,7 @@ import typer
 
 from recplug.cli.console import console
 from recplug.doctor.diagnosis import diagnose, needs_mending, release_of
-from recplug.doctor.facts import Facts, check_device, gather
+from recplug.doctor.facts import Facts, gather
 from recplug.doctor.guard import InstallError
 from recplug.doctor.packages import TITLES
 from recplug.doctor.remedy import Command, remedy
@@ -54,7 +54,8 @@ def _examine(facts: Facts) -> list[Command] | None:
     for finding in findings:
         console.print(f"{'Problem' if broken else 'Note'}: {textwrap.indent(finding.text, '    ').lstrip()}")
     if facts.works:
-        console.print(f"The two-rank check passed on {check_device(facts.imports)}: sharded equals unsharded.")
+        device = "cuda" if facts.imports.gpus else "cpu"
+        console.print(f"The {facts.imports.check_name} passed on {device}: sharded equals unsharded.")
     if commands:
         console.print("To mend it:" if broken else "It works, so --fix leaves it alone. To move to tested versions:")
         for command in commands:

@@ -23,7 +23,9 @@ class Batch(Pipelineable):
     loss_scale: float  # multiplies the sum of this rank's losses
 
     def to(self, device: torch.device, non_blocking: bool = False) -> "Batch":
-        dense, sparse, labels, weights, *twa = (part.to(device, non_blocking=non_blocking) for part in self._parts())
+        # A copy from memory that is not pinned holds the host up, whatever `non_blocking` says.
+        parts = (part.pin_memory() if device.type == "cuda" else part for part in self._parts())
+        dense, sparse, labels, weights, *twa = (part.to(device, non_blocking=non_blocking) for part in parts)
         return Batch(dense, sparse, labels, weights, dict(zip(self.twa, twa, strict=True)), self.loss_scale)
 
     def record_stream(self, stream: torch.Stream) -> None:

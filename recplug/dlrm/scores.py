@@ -8,6 +8,8 @@ from torchrec.metrics.rec_metric import RecTaskInfo
 from recplug.dlrm.auc import Auc
 
 _TASK = "label"
+# AUC is counted on the host. Reading waits for the device, so it is done for several batches at once.
+_BATCHES_PER_READ = 32
 
 
 class Scores:
@@ -20,6 +22,7 @@ class Scores:
         self._ne = NEMetric(world_size, dist.get_rank(), 1, tasks, window_size=window, compute_on_all_ranks=True)
         self._ne.to(device)
         self._auc = Auc()
+        self._unread: list[torch.Tensor] = []  # each [3, samples]: logits, labels and weights
 
     def update(self, logits: torch.Tensor, labels: torch.Tensor, weights: torch.Tensor) -> None:
         weights = weights.double()
@@ -28,10 +31,18 @@ class Scores:
         # In float32, the sigmoid of a logit over 17 is exactly 1. AUC needs only the order.
         predictions = logits.double().sigmoid()
         self._ne.update(predictions={_TASK: predictions}, labels={_TASK: labels}, weights={_TASK: weights})
-        self._auc.update(*(each.cpu().numpy() for each in (logits, labels, weights)))
+        self._unread.append(torch.stack([logits.double(), labels.double(), weights]))
+        if len(self._unread) == _BATCHES_PER_READ:
+            self._read()
+
+    def _read(self) -> None:
+        if self._unread:
+            self._auc.update(*torch.cat(self._unread, dim=1).cpu().numpy())
+            self._unread = []
 
     def compute(self) -> dict[str, float]:
         """A collective, which gives every rank the values over all ranks."""
+        self._read()
         auc = Auc()
         for rank in range(dist.get_world_size()):  # one at a time, so that memory does not grow with the ranks
             theirs = [self._auc]

@@ -21,6 +21,7 @@ class Cause(Enum):
     DEPENDENCY = auto()
     IMPORT_ERROR = auto()
     CHECK_FAILED = auto()
+    NO_TRITON = auto()
 
 
 @dataclass(frozen=True)
@@ -35,17 +36,24 @@ def diagnose(facts: Facts) -> list[Finding]:
     if failed := facts.imports.failed:
         findings += _import_failure(facts, failed, explained=any(each.module == failed for each in findings))
     findings += _untested(facts.packages, named={each.module for each in findings})
+    if problem := facts.imports.triton_problem:
+        text = f"recplug will run plain torch on CUDA, far more slowly than its kernels. {problem}."
+        findings.append(Finding(Cause.NO_TRITON, "triton", text))
     if facts.check_error:
-        findings.append(Finding(Cause.CHECK_FAILED, "recplug", f"The two-rank check failed: {facts.check_error}"))
+        text = f"The {facts.imports.check_name} failed: {facts.check_error}"
+        findings.append(Finding(Cause.CHECK_FAILED, "recplug", text))
     return findings
 
 
 def needs_mending(facts: Facts, findings: list[Finding]) -> bool:
-    """An install that passes the check keeps an untested torch, and any version that is only untested."""
+    """An install that passes the check keeps an untested torch, and any version that is only untested.
+
+    It works without Triton too, if slowly.
+    """
     if not facts.works:
         return True
     keeps_torch = release_of(facts.packages, "torch") is not None
-    return keeps_torch and any(each.cause != Cause.UNTESTED for each in findings)
+    return keeps_torch and any(each.cause not in (Cause.UNTESTED, Cause.NO_TRITON) for each in findings)
 
 
 def release_of(packages: Mapping[str, Package], module: str) -> Release | None:

@@ -43,12 +43,8 @@ def gather(timeout_seconds: float) -> Facts:
         lost_files=count_lost_files(packages[imports.failed]) if imports.failed in packages else 0,
         unmet_needs=_unmet(TORCHREC_NEEDS),
         unmet_own_needs=_unmet(metadata.requires("recplug") or ()) if installed_version("recplug") else (),
-        check_error=None if imports.failed else _check(check_device(imports), timeout_seconds),
+        check_error=None if imports.failed else _check(timeout_seconds),
     )
-
-
-def check_device(imports: Imports) -> str:
-    return "cuda" if imports.gpus >= 2 else "cpu"
 
 
 def _unmet(needs: Iterable[str]) -> tuple[str, ...]:
@@ -60,7 +56,6 @@ def _is_met(need: Requirement) -> bool:
     return version is not None and need.specifier.contains(version, prereleases=True)
 
 
-def _check(device: str, timeout_seconds: float) -> str | None:
-    hidden = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
-    outcome = run_module("recplug.doctor.two_ranks", timeout_seconds, {"OMP_NUM_THREADS": "1", **hidden})
+def _check(timeout_seconds: float) -> str | None:
+    outcome = run_module("recplug.doctor.two_ranks", timeout_seconds, {"OMP_NUM_THREADS": "1"})
     return outcome.failure and "\n".join([outcome.failure, *outcome.output.splitlines()[-12:]])

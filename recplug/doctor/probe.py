@@ -30,6 +30,11 @@ class Imports:
     driver: bool = False  # NVIDIA's
     cpu_torch: bool = False
     gpus: int = 0
+    triton_problem: str | None = None  # looked for only where there is a GPU
+
+    @property
+    def check_name(self) -> str:
+        return "one-rank check" if self.gpus == 1 else "two-rank check"
 
 
 def try_imports(timeout_seconds: float = 600) -> Imports:
@@ -68,6 +73,8 @@ def _main() -> None:
             lacks = error.name if isinstance(error, ModuleNotFoundError) else None
             _tell(error=f"{type(error).__name__}: {error}{cause}", lacks=lacks)
             sys.exit(1)
+    if sys.modules["torch"].cuda.device_count():
+        _tell(triton_problem=importlib.import_module("recplug.utils.devices").triton_problem())
     _tell(failed=None, error="")
 
 

@@ -1,4 +1,7 @@
-"""The doctor's check, as a program: on two ranks, a sharded model has to give and learn what the unsharded one does."""
+"""The doctor's check, as a program: on two ranks, a sharded model has to give and learn what the unsharded one does.
+
+With a single GPU it runs on one rank, which still takes every kernel through CUDA.
+"""
 
 import copy
 import sys
@@ -10,7 +13,7 @@ from recplug.runner.environment import rank_device
 from recplug.runner.errors import EXPLAINED_ERRORS
 from recplug.runner.run import run_on_ranks
 
-_RANKS, _STEPS, _ROWS, _DIM, _SAMPLES, _BAG, _RATE = 2, 3, 64, 16, 8, 3, 0.5
+_STEPS, _ROWS, _DIM, _SAMPLES, _BAG, _RATE = 3, 64, 16, 8, 3, 0.5
 _TABLES = ("table_wise", "row_wise", "column_wise")
 
 
@@ -25,7 +28,7 @@ def _compare() -> None:
         [EmbeddingBagConfig(name=name, num_embeddings=_ROWS, embedding_dim=_DIM) for name in _TABLES]
     )
     lengths = torch.full((len(_TABLES) * _SAMPLES,), _BAG)
-    steps = torch.randint(_ROWS, (_STEPS, _RANKS, int(lengths.sum())))
+    steps = torch.randint(_ROWS, (_STEPS, dist.get_world_size(), int(lengths.sum())))
     config = {"optimizer": {"name": "sgd", "lr": _RATE}, "tables": {name: {"sharding": name} for name in _TABLES}}
     rank, device = dist.get_rank(), rank_device()
     sharded = shard(copy.deepcopy(whole).to(device), config)
@@ -42,8 +45,12 @@ def _compare() -> None:
         optimizer.step()
 
 
-if __name__ == "__main__":
+def main() -> None:
     try:
-        run_on_ranks(_compare, nproc=_RANKS)
+        run_on_ranks(_compare, nproc=1 if torch.cuda.device_count() == 1 else 2)
     except EXPLAINED_ERRORS as error:
         sys.exit(str(error))
+
+
+if __name__ == "__main__":
+    main()

@@ -153,5 +153,5 @@ def resolve(
     for table in tables.values():
         if not table.frozen:
             table.check_trainable()
-    index_types = choose_index_types(list(tables.values()), config.indices)
+    index_types = choose_index_types(list(tables.values()), config.indices, device_type)
     return Resolved(tables, index_types, _output_order(tables.values(), config))

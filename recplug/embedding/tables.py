@@ -184,7 +184,8 @@ def describe_table(info: EmbeddingShardingInfo, config: ShardingConfig, device_t
     frozen, data_type, given = not info.param.requires_grad, _data_type(info), info.fused_params or {}
     fused_params = table_params(table.name, info.param, given, config, device_type)
     own_kernel = config.backward_kernel == "auto" and device_type == "cpu" and has_own_kernel(fused_params)
-    site = Site(device_type, _WEIGHT_DTYPES[data_type], width, placement.compute_kernel, own_kernel)
+    replicated = placement.sharding_type == "data_parallel"
+    site = Site(device_type, _WEIGHT_DTYPES[data_type], width, placement.compute_kernel, own_kernel, replicated)
     manual, max_gradient = config.is_manual(table.name), config.max_gradient_of(table.name)
     external = config.table(table.name).optimizer.name == "external"
     ignored = ignored_arguments(fused_params, site)

@@ -6,7 +6,6 @@ Kernels are imported on first use, so that the CPU needs no Triton and CUDA no N
 from collections.abc import Sequence
 from types import ModuleType
 
-import torch
 from torch import Tensor
 
 from recplug.formats import reference

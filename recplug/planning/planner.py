@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 import torch
 from torch import nn
@@ -76,7 +77,19 @@ def collective_plan(
                     setattr(placement, TOO_LARGE, str(refusal))
             return found
 
-    return distributed.on_rank_0(find, group)
+    return _on_devices(distributed.on_rank_0(find, group), distributed.gather(str(device), group))
+
+
+def _on_devices(plan: ShardingPlan, devices: Sequence[str]) -> ShardingPlan:
+    """TorchRec's planner numbers the GPUs by `cluster.hosts`, and a ShardedTensor refuses any but its rank's own."""
+    for placements in plan.plan.values():
+        for placement in placements.values():
+            if spec := placement.sharding_spec:
+                spec.shards = [
+                    replace(shard, placement=f"rank:{rank}/{devices[rank]}")
+                    for rank, shard in zip(placement.ranks, spec.shards, strict=True)
+                ]
+    return plan
 
 
 def plan_for(

@@ -11,6 +11,7 @@ from torch import nn
 from recplug.config import Cluster
 from recplug.errors import ConfigError
 from recplug.planning.shard_sizes import World
+from recplug.runner.environment import own_gpu
 
 logger = logging.getLogger("recplug")
 
@@ -22,7 +23,8 @@ def device_for(model: nn.Module, group: dist.ProcessGroup | None = None) -> torc
             return parameter.device
     if not torch.cuda.is_available() or (dist.is_initialized() and "nccl" not in dist.get_backend_config(group)):
         return torch.device("cpu")
-    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())))
+    bound = (group or dist.group.WORLD).bound_device_id if dist.is_initialized() else None  # type: ignore[union-attr]
+    return bound or own_gpu()
 
 
 def ranks_for(cluster: Cluster, world_size: int) -> World:

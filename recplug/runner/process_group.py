@@ -9,7 +9,9 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from recplug.errors import ConfigError
 from recplug.runner.attempts import fresh_store
+from recplug.runner.environment import own_gpu
 from recplug.runner.errors import JobError, RankDied, RankFroze
 
 # Of the timeout, the share for which a rank waits on the others. The rest is for ending them all.
@@ -27,9 +29,10 @@ def process_group(timeout_seconds: float) -> Iterator[None]:
     try:
         store, rank, world_size = next(dist.rendezvous("env://", timeout=timeout))
         store = fresh_store(store, rank, world_size, timeout)
-        device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if torch.cuda.is_available() else None
+        device = own_gpu() if torch.cuda.is_available() else None
         if device:
             torch.cuda.set_device(device)
+            _refuse_shared_gpus(store, rank, world_size, device)
         backend = "nccl" if device else "gloo"
         dist.init_process_group(
             backend, store=store, rank=rank, world_size=world_size, timeout=timeout, device_id=device
@@ -48,3 +51,15 @@ def process_group(timeout_seconds: float) -> Iterator[None]:
             ) from None
         raise RankDied(f"{who} lost its connection to another rank, which has died") from None
     dist.destroy_process_group()
+
+
+def _refuse_shared_gpus(store: dist.Store, rank: int, world_size: int, device: torch.device) -> None:
+    """Ranks that each see one GPU all call it cuda:0, whether or not it is the same one."""
+    store.set(f"recplug/gpu/{rank}", str(torch.cuda.get_device_properties(device).uuid))
+    owners: dict[bytes, int] = {}
+    for peer, gpu in enumerate(store.multi_get([f"recplug/gpu/{peer}" for peer in range(world_size)])):
+        if owners.setdefault(gpu, peer) != peer:
+            raise ConfigError(
+                f"ranks {owners[gpu]} and {peer} need a GPU each, and have the same one; "
+                "use fewer ranks, or set CUDA_VISIBLE_DEVICES='' to run on CPU"
+            )

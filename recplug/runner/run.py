@@ -35,7 +35,8 @@ def run_on_ranks(
     started = int(os.environ["LOCAL_WORLD_SIZE"])
     if nproc not in (None, started):
         raise ConfigError(f"--nproc is {nproc}, but the launcher started {started} on this node; leave --nproc out")
-    _check_gpus(started)
+    if torch.cuda.device_count() != 1:  # a scheduler may show each rank only its own; see process_group.py
+        _check_gpus(started)
     hide_routine_warnings()
     with process_group(timeout_seconds):
         result = function(*args)

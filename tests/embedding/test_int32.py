@@ -42,6 +42,23 @@ def test_limits(tables, expected):
     assert chosen(tables) == expected
 
 
+@pytest.mark.parametrize(
+    ("rows", "sharding", "device", "expected"),
+    [
+        (2**27 - 1, "table_wise", "cuda", "int32"),
+        (2**27, "table_wise", "cuda", "int64"),
+        (2**27, "table_wise", "cpu", "int32"),
+        (2**27, "row_wise", "cuda", "int32"),
+        (2**28, "row_wise", "cuda", "int64"),
+    ],
+)
+def test_a_shard_past_the_reach_of_the_v2_forward_takes_int64(rows, sharding, device, expected):
+    config = load_config({"tables": {"t": {"sharding": sharding}}})
+    module = collection([T("t", dim=128, rows=rows)], device=torch.device("meta"))
+    plan = recplug.plan(module, config, world_size=2).plan[""]
+    assert resolve(module, plan, config, None, device).index_types["t"].name == expected
+
+
 def test_tables_in_different_tbes_do_not_add_up():
     assert chosen({"a": (LIMIT, 0), "b": (11, 0)}, mean={"b"}) == ["int32", "int32"]
 

@@ -2,17 +2,21 @@
 
 import copy
 import logging
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 from torchrec import KeyedJaggedTensor
+from torchrec.distributed import DistributedModelParallel
 from torchrec.modules.feature_processor_ import PositionWeightedModuleCollection
 from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
 from torchrec.modules.mc_embedding_modules import ManagedCollisionEmbeddingBagCollection
 from torchrec.modules.mc_modules import LFU_EvictionPolicy, ManagedCollisionCollection, MCHManagedCollisionModule
 
 import recplug
+from recplug.config import load_config
+from recplug.planning import planner
 from tests.embedding.twins import T, assert_same_weights, collection, make_batch
 from tests.ranks import on_ranks
 
@@ -44,6 +48,21 @@ def _train_both():
 
 def test_they_keep_their_weights_and_get_the_optimizer():
     on_ranks(2, _train_both)
+
+
+def _placed_under_a_plan_for_other_devices():
+    config = load_config({"cluster": {"hosts": 2}, "tables": {"*": {"sharding": "row_wise"}}})
+    both, ours = (planner.plan_for(each, config, 2, torch.device("cuda")) for each in (Both(), collection(PLAIN)))
+    assert str(ours.plan[""]["plain"].sharding_spec.shards[1].placement) == "rank:1/cuda:0"
+    with mock.patch.object(planner, "plan_for", return_value=both):
+        shard = recplug.shard(Both(), config)
+    own_plan = DistributedModelParallel(collection(PLAIN), plan=ours, sharders=recplug.sharders(config))
+    tables = [each for model in (shard, own_plan) for key, each in model.state_dict().items() if "_bags" in key]
+    return [[str(part.placement) for part in table.metadata().shards_metadata] for table in tables]
+
+
+def test_shards_name_their_real_devices_whoever_builds_them():
+    assert on_ranks(2, _placed_under_a_plan_for_other_devices) == [[["rank:0/cpu", "rank:1/cpu"]] * 3] * 2
 
 
 def _managed_collisions():

@@ -10,9 +10,13 @@ from typing import NamedTuple
 
 import torch
 
-from recplug.embedding.tables import TableSpec
+from recplug.embedding.tables import TableSpec, tbe_width
 from recplug.errors import ConfigError
 from recplug.utils.arrays import INT32_MAX
+
+# FBGEMM's v2 forward finds a row by id * (width / 4), in 32 unsigned bits if the id is int32. FBGEMM may run v2 though
+# recplug chose v1: for a TBE with any table wider than 1024, or under FBGEMM_EXPERIMENTAL_TBE.
+_V2_VALUES = 2**34
 
 
 class IndexType(NamedTuple):
@@ -24,12 +28,15 @@ class IndexType(NamedTuple):
         return str(self.dtype).removeprefix("torch.")
 
 
-def choose_index_types(tables: Sequence[TableSpec], setting: str) -> dict[str, IndexType]:
+def choose_index_types(tables: Sequence[TableSpec], setting: str, device_type: str) -> dict[str, IndexType]:
     """The type of each table's ids and offsets, on the wire and in its TBE."""
     if setting == "int64":
         return {table.name: IndexType(torch.int64, "the config asks for it") for table in tables}
 
     unsafe = {table.name: f"its {table.rows:,} rows pass int32" for table in tables if table.rows > INT32_MAX}
+    for table in tables if device_type == "cuda" else ():
+        if (values := max(shard.rows * tbe_width(shard.width) for shard in table.shards)) >= _V2_VALUES:
+            unsafe.setdefault(table.name, f"a shard's {values:,} values pass what FBGEMM's v2 forward reaches by int32")
     # FBGEMM's backward holds a table's offset in its TBE plus the id in the index type. Tables that take int64 have
     # TBEs of their own, and do not count.
     rows_in_tbe: dict[tuple[int | None, str], list[tuple[str, int]]] = defaultdict(list)
