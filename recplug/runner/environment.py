@@ -5,8 +5,6 @@ import os
 import torch
 import torch.distributed as dist
 
-from recplug.errors import ConfigError
-
 
 def is_main_process() -> bool:
     """Whether this process speaks for the job: it is rank 0, or it will start the ranks."""
@@ -16,19 +14,6 @@ def is_main_process() -> bool:
 def launch_id() -> str | None:
     """Under a launcher, a name that all ranks have alike, and that its restarts keep."""
     return os.environ.get("TORCHELASTIC_RUN_ID", "none") if under_launcher() else None
-
-
-def own_gpu() -> torch.device:
-    """The GPU that the program has made current, or the only one that it sees, or else that of its local rank."""
-    current, visible = torch.cuda.current_device(), torch.cuda.device_count()
-    if current != 0 or visible == 1:
-        return torch.device("cuda", current)
-    if (local_rank := int(os.environ.get("LOCAL_RANK", 0))) >= visible:
-        raise ConfigError(
-            f"LOCAL_RANK is {local_rank}, and this process sees {visible} GPUs; "
-            "let each rank see only its own GPU, or all of its node's"
-        )
-    return torch.device("cuda", local_rank)
 
 
 def rank_device() -> torch.device:

@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 
 from recplug.errors import ConfigError
+from recplug.gpus import own_gpu
 from recplug.runner.attempts import fresh_store
-from recplug.runner.environment import own_gpu
 from recplug.runner.errors import JobError, RankDied, RankFroze
 
 # Of the timeout, the share for which a rank waits on the others. The rest is for ending them all.

@@ -10,8 +10,8 @@ from recplug.cli.doctor import _examine
 from recplug.doctor import facts as gathering
 from recplug.doctor import probe, two_ranks
 from recplug.doctor.child import Outcome
+from recplug.doctor.packages import Package
 from recplug.doctor.probe import Imports
-from tests.doctor.test_diagnosis import facts
 from tests.ranks import on_ranks
 
 
@@ -37,8 +37,10 @@ def test_a_missing_compiler_is_a_note(monkeypatch, capsys):
     monkeypatch.setattr("recplug.utils.devices.triton_problem", lambda: "Triton needs a C compiler")
     probe._main()
     monkeypatch.setattr(probe, "run_module", lambda *_: Outcome(capsys.readouterr().out, None))
+    owners = {"torch": {"torch": "2.13.0"}, "fbgemm_gpu": {"fbgemm-gpu": "1.8.0"}, "torchrec": {"torchrec": "1.8.0"}}
+    packages = {module: Package(each, "/env/site/package") for module, each in owners.items()}
     with mock.patch.object(console, "print") as shown:
-        assert _examine(facts(probe.try_imports(), fbgemm="fbgemm-gpu 1.8.0")) is None
+        assert _examine(gathering.Facts("py", True, None, packages, probe.try_imports())) is None
     *_, note, verdict = (call.args[0] for call in shown.call_args_list)
     assert note.startswith("Note: recplug will run plain torch") and "needs a C compiler" in note
     assert verdict.startswith("The one-rank check passed on cuda")
