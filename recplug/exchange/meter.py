@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 
 from recplug.formats import blocks as b
 from recplug.formats.kernels import pack, unpack
 from recplug.formats.spec import WireFormat
+from recplug.utils.arrays import ints, on_device, starts_of
 
 
 class ErrorMeter:
@@ -25,12 +27,27 @@ class ErrorMeter:
         row_map: b.RowMap | None,
         backward: bool,
     ) -> None:
-        for block, label in zip(blocks, labels, strict=True):
-            exact, arrived = wire.new_empty((2, block[b.ROWS], block[b.WIDTH]), dtype=torch.float32)
-            in_fp32, alone = block[None].copy(), block[None].copy()
-            in_fp32[:, [b.KIND, b.OFFSET, b.ROW_BYTES]] = WireFormat("fp32").kind, 0, 4 * block[b.WIDTH]
-            pack(matrices, in_fp32, exact.flatten().view(torch.uint8), row_map)
-            alone[:, [b.MATRIX, b.ROW, b.COLUMN, b.ADD, b.MAP, b.DIVISOR]] = 0, 0, 0, 0, b.NONE, b.NONE
-            unpack(wire, alone, [arrived])
-            values = torch.stack([arrived.double() - exact, exact.double()])
-            self.sums[self._index[label], int(backward)] += values.square().sum(dim=(1, 2))
+        rows, widths = blocks[:, b.ROWS], blocks[:, b.WIDTH]
+        if not rows.any():
+            return
+        in_fp32, sizes = blocks.copy(), 4 * rows * widths
+        in_fp32[:, b.KIND], in_fp32[:, b.ROW_BYTES] = WireFormat("fp32").kind, 4 * widths
+        in_fp32[:, b.OFFSET] = starts_of(sizes)
+        exact_wire = wire.new_empty(int(sizes.sum()))
+        pack(matrices, in_fp32, exact_wire, row_map)
+
+        errors, exact = values = wire.new_zeros((2, int(rows.sum()), int(widths.max())), dtype=torch.float32)
+        unpack(wire, _stacked(blocks), [errors])
+        unpack(exact_wire, _stacked(in_fp32), [exact])
+        errors -= exact
+        squares = torch.linalg.vector_norm(values, dim=2, dtype=torch.float64).square()
+        label_of_row = on_device(np.repeat(ints(map(self._index.__getitem__, labels)), rows), wire.device)
+        self.sums[:, int(backward)].index_add_(0, label_of_row, squares.T)
+
+
+def _stacked(blocks: b.Blocks) -> b.Blocks:
+    """The same wire rows, one block below another in a single matrix."""
+    stacked = blocks.copy()
+    stacked[:, [b.MATRIX, b.COLUMN, b.MAP, b.DIVISOR]] = 0, 0, b.NONE, b.NONE
+    stacked[:, b.ROW] = starts_of(blocks[:, b.ROWS])
+    return stacked

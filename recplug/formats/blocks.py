@@ -24,12 +24,13 @@ KIND = 5  # WireFormat.kind
 GROUP = 6  # WireFormat.group_size
 OFFSET = 7  # the first byte on the wire
 ROW_BYTES = 8  # WireFormat.row_bytes of the width, or of the padded width to keep the padding's zero codes
-ADD = 9  # 1: unpack adds to what an earlier block wrote, which has the same rectangle and the same MAP
-MAP = 10  # NONE, or where the block's entries start in RowMap.starts
-DIVISOR = 11  # NONE, or where the block's entries start in RowMap.divisors
-FIELDS = 12
+MAP = 9  # NONE, or where the block's entries start in RowMap.starts
+DIVISOR = 10  # NONE, or where the block's entries start in RowMap.divisors
+FIELDS = 11
 
 NONE = -1
+# The sum of a wire row with up to this many members is taken in their order, by every kernel. A power of two.
+IN_ORDER = 64
 
 
 def block(
@@ -41,12 +42,11 @@ def block(
     column: int = 0,
     offset: int = 0,
     padded: bool = False,
-    add: bool = False,
 ) -> list[int]:
     """The fields of a block that starts at its matrix's first row, and has no map and no divisor."""
     kind, group = wire_format.kind, wire_format.group_size
     row_bytes = wire_format.padded_row_bytes(width) if padded else wire_format.row_bytes(width)
-    return [matrix, 0, column, rows, width, kind, group, offset, row_bytes, add, NONE, NONE]
+    return [matrix, 0, column, rows, width, kind, group, offset, row_bytes, NONE, NONE]
 
 
 def work_list(blocks: Iterable[list[int]]) -> Blocks:

@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from recplug.formats.blocks import (
-    ADD,
     COLUMN,
     DIVISOR,
     FIELDS,
@@ -49,7 +48,6 @@ _PROBLEMS = (
     "has ROW_BYTES that fit neither its width nor its padded width",
     "lies outside the wire",
     "starts at an OFFSET that is not aligned for its format",
-    "adds to a matrix that is not fp32",
     "has entries outside RowMap.divisors",
     "has entries outside RowMap.starts",
     "has RowMap.starts that decrease or point outside RowMap.members",
@@ -90,7 +88,7 @@ def check(matrices: Sequence[Tensor], blocks: Blocks, wire: Tensor, row_map: Row
         if devices.kernels_for(device) == "numba":
             arrays = tuple(tensor.contiguous().numpy(force=True) for tensor in row_map)
 
-    index, problem = _first_problem(table, blocks, wire.numel(), *lengths, arrays[0], arrays[1], unpacking)
+    index, problem = _first_problem(table, blocks, wire.numel(), *lengths, arrays[0], arrays[1])
     if problem:
         shapes = [tuple(matrix.shape) for matrix in matrices]
         raise ValueError(
@@ -115,8 +113,8 @@ def _describe(tensor: Tensor) -> str:
     return f"{tensor.dtype} of shape {tuple(tensor.shape)} and strides {tensor.stride()} on {tensor.device}"
 
 
-def _native_if_possible(function: Callable[..., Any]) -> Any:
-    """The CUDA kernels need no Numba. Without it, the check runs as it is written, only slower."""
+def native_if_possible(function: Callable[..., Any]) -> Any:
+    """The CUDA kernels need no Numba. Without it, their loops on the host run as they are written, far more slowly."""
     if find_spec("numba") is None:
         return function
     from recplug.utils.native import native
@@ -124,7 +122,7 @@ def _native_if_possible(function: Callable[..., Any]) -> Any:
     return native(function)
 
 
-@_native_if_possible
+@native_if_possible
 def _first_problem(
     matrices: Any,
     blocks: Any,
@@ -133,7 +131,6 @@ def _first_problem(
     divisor_count: int,
     starts: Any,
     members: Any,
-    unpacking: bool,
 ) -> tuple[int, int]:
     """The first bad block, and its place in `_PROBLEMS`. Comparisons subtract and divide, so that none overflows."""
     for index in range(len(blocks)):
@@ -166,22 +163,20 @@ def _first_problem(
             return index, 5
         if blocks[index, OFFSET] % ((bits + 7) // 8):
             return index, 6
-        if unpacking and blocks[index, ADD] and matrices[matrix, ELEMENT_BYTES] != 4:
-            return index, 7
 
         if divided != NONE and not 0 <= divided <= divisor_count - rows:
-            return index, 8
+            return index, 7
         if mapped != NONE and not 0 <= mapped < start_count - rows:
-            return index, 9
+            return index, 8
         if mapped != NONE and len(starts):
             # Unsigned indices, flags and no early exit let these two loops vectorise.
             signs = -1 if starts[mapped] < 0 or starts[mapped + rows] > len(members) else 0
             for row in range(mapped, mapped + rows):
                 signs |= -1 if starts[np.uint64(row)] > starts[np.uint64(row + 1)] else 0
             if signs < 0:
-                return index, 10
+                return index, 9
             for entry in range(starts[mapped], starts[mapped + rows]):
                 signs |= -1 if members[np.uint64(entry)] >= height else members[np.uint64(entry)]
             if signs < 0:
-                return index, 11
+                return index, 10
     return 0, 0

@@ -6,7 +6,6 @@ Kernels are imported on first use, so that the CPU needs no Triton and CUDA no N
 from collections.abc import Sequence
 from types import ModuleType
 
-import torch
 from torch import Tensor
 
 from recplug.formats import reference
@@ -32,10 +31,10 @@ def pack(matrices: Sequence[Tensor], blocks: Blocks, wire: Tensor, row_map: RowM
 def unpack(
     wire: Tensor, blocks: Blocks, matrices: Sequence[Tensor], row_map: RowMap | None = None, divisor: float = 1.0
 ) -> None:
-    """Decodes each block of `wire`, and writes or adds it to `matrices`.
+    """Decodes each block of `wire`, and writes it to `matrices`.
 
-    Values are divided in fp32, first by their row's divisor and then by `divisor`. Apart from a block that adds, no
-    two wire rows may stand for the same part of a matrix.
+    Values are divided in fp32, first by their row's divisor and then by `divisor`. No two wire rows may stand for
+    the same part of a matrix.
     """
     work = check(matrices, blocks, wire, row_map, unpacking=True)
     kernels = devices.kernels_for(wire.device)

@@ -1,4 +1,8 @@
-"""Pack and unpack in plain torch, on any device. This is the definition that every other kernel has to match."""
+"""Pack and unpack in plain torch, on any device. This is the definition that every other kernel has to match.
+
+They match to the bit, but for one freedom: a wire row with more than `blocks.IN_ORDER` members may add them in any
+fixed order, in fp32, and Triton's kernels do. On CUDA this code leaves the order of every sum to torch. Results repeat.
+"""
 
 from collections.abc import Sequence
 
@@ -15,7 +19,7 @@ FLOAT_DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bflo
 
 @torch.no_grad()
 def pack(matrices: Sequence[Tensor], blocks: Blocks, wire: Tensor, row_map: RowMap | None = None) -> None:
-    for matrix, row, column, rows, width, kind, group, offset, row_bytes, _, mapped, divided in blocks.tolist():
+    for matrix, row, column, rows, width, kind, group, offset, row_bytes, mapped, divided in blocks.tolist():
         if rows == 0 or width == 0:
             continue
         source = matrices[matrix][row:, column : column + width]
@@ -26,7 +30,10 @@ def pack(matrices: Sequence[Tensor], blocks: Blocks, wire: Tensor, row_map: RowM
             members, wire_rows = _members(row_map, mapped, rows)
             # -0 is the one start that leaves every sum as it is, a lone -0 included. A sum of nothing is +0.
             values = torch.zeros(rows, width, dtype=torch.float32, device=wire.device).index_fill_(0, wire_rows, -0.0)
-            values.index_add_(0, wire_rows, source[members].float())
+            if values.is_cuda:  # where index_add_ uses atomics, and this sorts
+                values.index_put_((wire_rows,), source[members].float(), accumulate=True)
+            else:
+                values.index_add_(0, wire_rows, source[members].float())
         if divided != NONE:
             assert row_map is not None
             values = values / row_map.divisors[divided : divided + rows, None]
@@ -38,7 +45,7 @@ def pack(matrices: Sequence[Tensor], blocks: Blocks, wire: Tensor, row_map: RowM
 def unpack(
     wire: Tensor, blocks: Blocks, matrices: Sequence[Tensor], row_map: RowMap | None = None, divisor: float = 1.0
 ) -> None:
-    for matrix, row, column, rows, width, kind, group, offset, row_bytes, add, mapped, divided in blocks.tolist():
+    for matrix, row, column, rows, width, kind, group, offset, row_bytes, mapped, divided in blocks.tolist():
         if rows == 0 or width == 0:
             continue
         encoded = wire[offset : offset + rows * row_bytes].view(rows, row_bytes)
@@ -55,7 +62,7 @@ def unpack(
             assert row_map is not None
             members, wire_rows = _members(row_map, mapped, rows)
             values = values[wire_rows]
-        target[members] = (target[members] + values if add else values).to(target.dtype)
+        target[members] = values.to(target.dtype)
 
 
 def _members(row_map: RowMap, first: int, rows: int) -> tuple[Tensor, Tensor]:

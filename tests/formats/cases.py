@@ -10,7 +10,7 @@ CORNERS = [0.0, -0.0, 1e-45, -1e-39, 2.0**-126, 6e-8, 65504.0, 65520.0, -3e38, 3
 
 def block(wire_format, rows, width, *, matrix=0, row=0, column=0, offset=0, padded=False, **rest):
     row_bytes = wire_format.row_bytes(wire_format.padded_width(width) if padded else width)
-    last = {"add": 0, "map": NONE, "divisor": NONE} | rest
+    last = {"map": NONE, "divisor": NONE} | rest
     kind, group = wire_format.kind, wire_format.group_size
     return [matrix, row, column, rows, width, kind, group, offset, row_bytes, *last.values()]
 

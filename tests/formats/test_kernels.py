@@ -38,7 +38,7 @@ rectangles = st.fixed_dictionaries(
         "matrix": st.integers(0, 2),
         "rows": st.integers(0, 9),
         "width": st.integers(0, 270) | st.sampled_from([8, 16, 32, 128]),
-        "formats": st.lists(st.sampled_from(FORMATS), min_size=1, max_size=3),  # those after the first add
+        "format": st.sampled_from(FORMATS),
         "padded": st.booleans(),
         "mapped": st.booleans(),
         "divided": st.booleans(),
@@ -66,12 +66,11 @@ def test_numba_equals_the_reference(rectangles, dtypes, thread_count, divisor, s
             place["map"] = len(starts)
             starts += list(len(members) + np.sort(rng.integers(0, 13, rows + 1)))
             members += list(rng.permutation(12))
-        for add, wire_format in enumerate(each["formats"][: 3 if dtypes[matrix] == torch.float32 else 1]):
-            offset += -offset % wire_format.alignment + wire_format.alignment * rng.integers(2)
-            extra = {"add": min(add, 1), "divisor": len(divisors) if each["divided"] else NONE}
-            table.append(block(wire_format, rows, width, offset=offset, padded=each["padded"], **place, **extra))
-            divisors += list(rng.integers(1, 8, rows))
-            offset += rows * table[-1][fields.ROW_BYTES]
+        wire_format, place["divisor"] = each["format"], len(divisors) if each["divided"] else NONE
+        offset += -offset % wire_format.alignment + wire_format.alignment * rng.integers(2)
+        table.append(block(wire_format, rows, width, offset=offset, padded=each["padded"], **place))
+        divisors += list(rng.integers(1, 8, rows))
+        offset += rows * table[-1][fields.ROW_BYTES]
     blocks = np.array(table, np.int64).reshape(-1, fields.FIELDS)
     row_map = RowMap(torch.tensor(starts).long(), torch.tensor(members).long(), torch.tensor(divisors).float())
     # The margins of the wire and of the matrices show any write outside a block.
@@ -145,14 +144,6 @@ def test_a_row_map_sums_in_pack_and_repeats_in_unpack(kernel):
     result = torch.full((5, 1), -1.0)
     kernel.unpack(wire, blocks, [result], row_map, divisor=0.5)
     assert result.flatten().tolist() == [-1, 128.5, 1.25, 128.5, -1]
-
-
-@both_kernels
-def test_blocks_add_in_order(kernel):
-    wire = torch.tensor([1.0, 1e8, -1e8, 3.0]).view(torch.uint8)
-    result = torch.full((1, 1), torch.nan)
-    kernel.unpack(wire, np.array([block(FP32, 1, 1, offset=4 * i, add=min(i, 1)) for i in range(4)]), [result])
-    assert result.item() == 3  # the 1 is lost in 1e8
 
 
 @both_kernels
@@ -270,14 +261,13 @@ def test_a_bad_block_is_refused_before_anything_is_written(change, message):
         ({"matrices": [torch.zeros(2, 4, device="meta")]}, "on cpu, not"),
         ({"matrices": [torch.zeros(4, 2).T]}, "column stride"),
         ({"matrices": [torch.zeros(4).expand(2, 4)]}, "rows overlap"),
-        ({"matrices": [torch.zeros(2, 4).half()]}, "adds to a matrix that is not fp32"),
         ({"row_map": RowMap(torch.zeros(3).int(), torch.zeros(3).long(), torch.ones(2))}, "RowMap.starts must be"),
     ],
 )
 def test_bad_tensors_are_refused(change, message):
     good = {
         "wire": torch.zeros(32, dtype=torch.uint8),
-        "blocks": np.array([block(FP32, 2, 4, add=1)]),
+        "blocks": np.array([block(FP32, 2, 4)]),
         "matrices": [torch.zeros(2, 4)],
     }
     with pytest.raises(ValueError, match=message):

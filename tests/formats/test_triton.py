@@ -11,8 +11,9 @@ import pytest
 import torch
 
 from recplug.formats import kernels, reference
-from recplug.formats.blocks import ADD, RowMap
+from recplug.formats.blocks import IN_ORDER, RowMap
 from recplug.formats.checks import check
+from recplug.formats.cuda import schedule as scheduling
 from recplug.formats.cuda.schedule import schedule
 from recplug.formats.spec import WireFormat
 from tests.formats.cases import block
@@ -70,30 +71,36 @@ def test_kernels_queue_on_the_current_stream_without_waiting_for_it():
     assert torch.equal(wire.cpu(), expected)
 
 
-def _ptx(unpacking, capability, matrices, table, wire, row_map=None, divisor=2.0):
-    """Compiles what a launch with these arguments would, by way of Triton's own binding of them."""
+def _launched(unpacking, matrices, table, wire, row_map=None, divisor=2.0):
+    """The kernels that a call would launch, in order, each with its arguments."""
+    from triton import JITFunction
+
+    from recplug.formats.cuda import launch
+
+    work = check(matrices, np.array(table), wire, row_map, unpacking)
+    with patch.object(JITFunction, "run", autospec=True) as run:
+        launch.unpack(work, wire, row_map, divisor) if unpacking else launch.pack(work, wire, row_map)
+    return run.call_args_list
+
+
+def _ptx(call, capability):
+    """Compiles what a launch would, by way of Triton's own binding of its arguments."""
     import triton
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource, make_backend
     from triton.runtime.jit import create_function_from_signature
 
-    from recplug.formats.cuda import launch, programs
-
-    program, target = programs.unpack if unpacking else programs.pack, GPUTarget("cuda", capability, 32)
-    work = check(matrices, np.array(table), wire, row_map, unpacking)
-    with patch.object(program, "run") as run:
-        launch.unpack(work, wire, row_map, divisor) if unpacking else launch.pack(work, wire, row_map)
-    run.assert_called_once()
-    keywords = {name: value for name, value in run.call_args.kwargs.items() if name not in ("grid", "warmup")}
+    (program, *arguments), target = call.args, GPUTarget("cuda", capability, 32)
+    keywords = {name: value for name, value in call.kwargs.items() if name not in ("grid", "warmup")}
     backend = make_backend(target)
-    bound = create_function_from_signature(program.signature, program.params, backend)(*run.call_args.args, **keywords)
+    bound = create_function_from_signature(program.signature, program.params, backend)(*arguments, **keywords)
     options, *source = program._pack_args(backend, keywords, *bound)
     compiled = triton.compile(ASTSource(program, *source), target, options.__dict__)
     assert compiled.asm["cubin"]
     ptx = compiled.asm["ptx"]
     assert f".target sm_{capability}" in ptx
     # The interpreter cannot show any of these, and each would change the bytes.
-    assert not re.findall(r"\S*\.ftz\S*|fma\.\S*f32|div\.(?:full|approx)\S*", ptx)
+    assert not re.findall(r"\S*\.ftz\S*|fma\.\S*f32|div\.(?:full|approx)\S*|\b(?:atom|red)\.\S*", ptx)
     return ptx
 
 
@@ -105,7 +112,8 @@ def _ptx(unpacking, capability, matrices, table, wire, row_map=None, divisor=2.0
 )
 def test_aligned_blocks_compile_to_vector_accesses(capability, name, unpacking):
     table = [block(WireFormat(name), 4, 128)]
-    ptx = _ptx(unpacking, capability, [torch.zeros(4, 128)], table, torch.zeros(2048, dtype=torch.uint8))
+    (call,) = _launched(unpacking, [torch.zeros(4, 128)], table, torch.zeros(2048, dtype=torch.uint8))
+    ptx = _ptx(call, capability)
     assert ("st.global.v4.b32" if unpacking else "ld.global.v4.b32") in ptx
 
 
@@ -113,23 +121,40 @@ def test_aligned_blocks_compile_to_vector_accesses(capability, name, unpacking):
 @pytest.mark.parametrize("unpacking", [False, True], ids=["pack", "unpack"])
 @pytest.mark.parametrize(("capability", "wire_format"), [(80, BF16), (90, WireFormat("mx4", 8))], ids=str)
 def test_row_maps_mixed_dtypes_and_an_unaligned_wire_compile(capability, wire_format, unpacking):
-    matrices = [torch.zeros(2, 8), torch.zeros(2, 8).half()]
+    matrices = [torch.zeros(99, 8), torch.zeros(2, 8).half()]
     table = [block(wire_format, 1, 8, map=0, divisor=0), block(wire_format, 1, 8, matrix=1, offset=16)]
-    table.append(block(wire_format, 1, 8, offset=32, add=1, map=0))
-    table[0][ADD] = 1
-    row_map = RowMap(torch.tensor([0, 2]), torch.tensor([1, 0]), torch.ones(1))
-    wire = torch.zeros(64, dtype=torch.uint8)[1:]
-    assert "div.rn.f32" in _ptx(unpacking, capability, matrices, table, wire, row_map, divisor=3.0)
+    row_map = RowMap(torch.tensor([0, 99]), torch.arange(99), torch.ones(1))
+    calls = _launched(unpacking, matrices, table, torch.zeros(64, dtype=torch.uint8)[1:], row_map, divisor=3.0)
+    pieces, rows = (_ptx(call, capability) for call in (calls[::-1] if unpacking else calls))
+    assert "div.rn.f32" in rows
+    assert ("st.global.v4.b32" if unpacking else "ld.global.v4.b32") in pieces
+
+
+@needs_triton
+@pytest.mark.parametrize(("height", "launches"), [(IN_ORDER, 2), (IN_ORDER + 1, 3)])
+def test_long_rows_take_one_launch_and_only_where_there_can_be_any(height, launches):
+    table = [block(MX4, 1, 8, map=0), block(BF16, 1, 8, column=8, offset=16, map=0)]
+    row_map = RowMap(torch.tensor([0, height]), torch.arange(height), torch.ones(0))
+    for unpacking in (False, True):
+        assert len(_launched(unpacking, [torch.zeros(height, 16)], table, torch.zeros(32).byte(), row_map)) == launches
+
+
+def _work(matrices, table):
+    return check(matrices, np.array(table), torch.empty(2**20, dtype=torch.uint8), None, unpacking=False)
 
 
 def test_a_format_takes_one_launch_whatever_its_blocks_and_matrices():
-    table = [block(MX4, 2048, 128, matrix=matrix, add=min(link, 1)) for link in range(4) for matrix in range(3)]
-    table += [block(BF16, 2048, 16, matrix=3), block(WireFormat("bf16", 8), 0, 16), block(BF16, 1, 5000, matrix=4)]
-    launches = schedule(np.array(table), unpacking=True).launches
-    # 4,096 values a tile, and the four blocks of a chain share theirs.
-    assert [(each.wire_format, each.tiles) for each in launches] == [(BF16, 8 + 2), (MX4, 3 * 64)]
+    table = [block(MX4, 2048, 128, matrix=matrix) for matrix in range(3)]
+    table += [block(BF16, 2048, 16), block(FP32, 0, 16), block(WireFormat("bf16", 8), 1, 5000, matrix=3)]
+    launches = schedule(_work([*torch.empty(3, 2048, 128), torch.empty(1, 5000)], table)).launches
+    assert [(each.wire_format, each.tiles) for each in launches] == [(BF16, 8 + 2), (MX4, 3 * 64)]  # of 4,096 values
 
 
-def test_a_chain_that_changes_format_keeps_its_order():
-    table = [block(each, 1, 8, add=min(link, 1)) for link, each in enumerate([MX4, FP32, FP32, MX4])]
-    assert [each.wire_format for each in schedule(np.array(table), unpacking=True).launches] == [MX4, FP32, MX4]
+def test_the_compiled_schedule_is_the_one_that_the_interpreter_runs():
+    rng = np.random.default_rng(0)
+    table = [block(each, *rng.integers(40, size=2), column=rng.integers(8)) for each in (FP32, BF16, MX4) * 20]
+    work = _work([torch.empty(40, 48)], table)
+    compiled = schedule(work)
+    with patch.multiple(scheduling, _survey=scheduling._survey.py_func, _fill=scheduling._fill.py_func):
+        plain = schedule(work)
+    assert compiled.table.tolist() == plain.table.tolist() and compiled[1:] == plain[1:]

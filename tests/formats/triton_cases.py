@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from recplug.formats import kernels, reference
-from recplug.formats.blocks import FIELDS, NONE, ROW_BYTES, RowMap
+from recplug.formats.blocks import FIELDS, IN_ORDER, NONE, ROW_BYTES, RowMap
 from recplug.formats.checks import check
 from recplug.formats.spec import FORMAT_NAMES, WireFormat
 from tests.formats.cases import CORNERS, assert_same_floats, awkward_values, block
@@ -75,7 +75,7 @@ def compare(device, wholes, table, row_map=None, divisor=1.0, margin=8, wire_mar
 
 
 def seeded_table(device, seed):
-    """Mixed dtypes and formats, chains, row maps and divisors. Even seeds are aligned for vector accesses."""
+    """Mixed dtypes and formats, row maps and divisors. Even seeds are aligned for vector accesses."""
     rng = np.random.default_rng(seed)
     step, height = (1 if seed % 2 else 8), 14
     formats = [FORMATS[seed // 2 % len(FORMATS)], FORMATS[rng.integers(len(FORMATS))]]
@@ -88,13 +88,12 @@ def seeded_table(device, seed):
             place["map"] = len(starts)
             starts += list(len(members) + np.sort(rng.integers(0, 7, rows + 1)))
             members += list(rng.permutation(12)[:6])
-        for link in range(rng.integers(1, 4) if matrix == 0 else 1):
-            wire_format = formats[int(rng.random() < 0.25)]
-            offset += -offset % (step * wire_format.alignment) + step * wire_format.alignment * rng.integers(2)
-            extra = {"add": min(link, 1), "divisor": len(divisors) if rng.random() < 0.4 else NONE}
-            table.append(block(wire_format, rows, width, offset=offset, padded=rng.random() < 0.5, **place, **extra))
-            divisors += list(rng.choice([1, 2, 3, 7, -5, 0], rows))
-            offset += rows * table[-1][ROW_BYTES]
+        wire_format = formats[int(rng.random() < 0.25)]
+        offset += -offset % (step * wire_format.alignment) + step * wire_format.alignment * rng.integers(2)
+        place["divisor"] = len(divisors) if rng.random() < 0.4 else NONE
+        table.append(block(wire_format, rows, width, offset=offset, padded=rng.random() < 0.5, **place))
+        divisors += list(rng.choice([1, 2, 3, 7, -5, 0], rows))
+        offset += rows * table[-1][ROW_BYTES]
     row_map = RowMap(torch.tensor(starts).long(), torch.tensor(members).long(), torch.tensor(divisors).float())
     wholes = [awkward_values(rng, height, n + 2 * step).to(dtype) for n, dtype in zip(lengths, DTYPES, strict=True)]
     compare(device, wholes, table, row_map, rng.choice([1.0, 2.0, 3.0]), margin=step, wire_margin=1 if seed % 2 else 32)
@@ -142,18 +141,48 @@ def every_code_and_scale(device):
     assert_same_floats(actual.cpu(), expected)
 
 
-def blocks_add_in_order(device):
-    wire = torch.tensor([1.0, 1e8, -1e8, 3.0], device=device).view(torch.uint8)
-    result = torch.full((1, 1), torch.nan, device=device)
-    blocks = np.array([block(FP32, 1, 1, offset=4 * link, add=min(link, 1)) for link in range(4)])
-    triton_on(device).unpack(wire, blocks, [result])
-    assert result.item() == 3  # the 1 is lost in 1e8
+def _row_map_of(counts, rng):
+    starts = torch.tensor(np.cumsum([3, *counts]))
+    members = torch.tensor([0, 0, 0, *rng.permutation(sum(counts))])
+    return RowMap(starts, members, torch.tensor(rng.integers(1, 8, len(counts))).float())
 
 
-def adding_to_earlier_contents(device):
-    row_map = RowMap(torch.tensor([0, 2, 2, 3]), torch.tensor([3, 0, 1]), torch.empty(0))
-    table = [block(each, 3, 5, offset=64 * link, add=1, map=0) for link, each in enumerate([FP32, FORMATS[-1], FP32])]
-    compare(device, [torch.arange(52.0).view(4, 13)], table, row_map)
+def long_rows(device, step):
+    """Small whole numbers add up alike in any order. Blocks of two formats and dtypes share the map, or have none."""
+    rng = np.random.default_rng(step)
+    counts = [IN_ORDER + 1, 0, IN_ORDER, 2 * IN_ORDER, *rng.integers(3, size=140), 0, 0, 5 * IN_ORDER + 7]
+    wholes = [torch.tensor(rng.integers(1, 9, (sum(counts) + 2, 88))).to(dtype) for dtype in (DTYPES[0], DTYPES[2])]
+    table = [
+        block(FP32, 3, step, column=72),
+        block(FP32, len(counts), 64 + step, row=2, offset=256, map=0, divisor=0),
+        block(WireFormat("mx4"), len(counts) - 1, 3 * step, matrix=1, column=step, offset=50_000, map=1),
+    ]
+    compare(device, wholes, table, _row_map_of(counts, rng), divisor=3.0)
+
+
+def a_hot_row(device):
+    """Its sum repeats, and is as close to float64's as a few roundings allow. Short rows keep the reference's order."""
+    rng, counts = np.random.default_rng(3), [IN_ORDER, 70 * IN_ORDER, 5]
+    row_map, blocks = _row_map_of(counts, rng), np.array([block(FP32, 3, 8, map=0)])
+    values, expected = torch.tensor(rng.random((sum(counts), 8))).float(), torch.empty(3, 8)
+    reference.pack([values], blocks, expected.view(-1).view(torch.uint8), row_map)
+    exact = values[row_map.members[row_map.starts[1] : row_map.starts[2]]].double().sum(0)
+    sums, row_map = torch.empty(2, 3, 8, device=device), RowMap(*(each.to(device) for each in row_map))
+    for each in sums:
+        triton_on(device).pack([values.to(device)], blocks, each.view(-1).view(torch.uint8), row_map)
+    first, second = sums.cpu()
+    assert torch.equal(first, second) and torch.equal(first[::2], expected[::2])
+    assert not torch.equal(first[1], expected[1]), "one program walked the hot row"
+    torch.testing.assert_close(first[1].double(), exact, rtol=5e-7, atol=0)
+
+
+def a_block_with_most_of_the_members(device):
+    """It has too few slots for the shortest step."""
+    rng, counts = np.random.default_rng(4), [100, 900, 129, 300]
+    row_map = _row_map_of([*counts, 0], rng)
+    table = [block(FP32, 4, 8, map=0)]
+    table += [block(FP32, 1, 8, offset=128 + 32 * index, map=4) for index in range(9)]
+    compare(device, [torch.tensor(rng.integers(1, 9, (sum(counts), 16))).float()], table, row_map)
 
 
 def far_rows(device):
@@ -178,13 +207,18 @@ def bad_members_are_skipped(device):
     bad = good._replace(starts=torch.tensor([-2, 9], device=device), members=torch.tensor([-1, 1, 2], device=device))
     launch.unpack(check([whole[1:3]], blocks, wire, good, unpacking=True), wire, bad, 1.0)
     assert whole.flatten().tolist() == [0, 0, 1, 0]
+    whole = torch.zeros(102, 1, device=device)
+    members = torch.tensor([0, -1, *range(1, 101)], device=device)
+    bad = bad._replace(starts=torch.tensor([-2, 900], device=device), members=members)
+    launch.unpack(check([whole[1:-1]], blocks, wire, good, unpacking=True), wire, bad, 1.0)
+    assert whole.flatten().tolist() == [0, *[1] * 100, 0]
 
 
 def _name(wire_format):
     return f"{wire_format.name}-{wire_format.group_size}" if wire_format.grouped else wire_format.name
 
 
-_SINGLE = (every_code_and_scale, blocks_add_in_order, adding_to_earlier_contents, far_rows, bad_members_are_skipped)
+_SINGLE = (every_code_and_scale, a_hot_row, a_block_with_most_of_the_members, far_rows, bad_members_are_skipped)
 CASES = {
     **{f"seeded_table-{seed}": partial(seeded_table, seed=seed) for seed in range(2 * len(FORMATS))},
     **{f"shapes-{_name(each)}": partial(shapes, wire_format=each) for each in FORMATS},
@@ -193,5 +227,6 @@ CASES = {
         for each in FORMATS[: len(FORMAT_NAMES)]
     },
     **{f"narrow_matrix-{dtype}": partial(narrow_matrix, dtype=dtype) for dtype in DTYPES[1:]},
+    **{f"long_rows-{step}": partial(long_rows, step=step) for step in (1, 8)},
     **{case.__name__: case for case in _SINGLE},
 }

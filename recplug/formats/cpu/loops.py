@@ -1,7 +1,6 @@
 """The native loops of pack and unpack, block after block. They trust their arguments, a checked `Work`'s fields.
 
-Each call does share `part` of `parts` of every block's wire rows. Blocks that add to one rectangle have the same rows,
-so shares never write the same memory, and the order of additions does not depend on how many shares there are.
+Each call does share `part` of `parts` of every block's wire rows. Shares never write the same memory.
 
 A block is plain if it goes straight between an fp32 matrix and the wire. The others pass row by row through a scratch
 row. The loops for work that is all plain stand apart, since they take a fraction of the time to compile.
@@ -12,7 +11,6 @@ from typing import Any
 from numba.extending import register_jitable
 
 from recplug.formats.blocks import (
-    ADD,
     COLUMN,
     DIVISOR,
     GROUP,
@@ -91,7 +89,7 @@ def survey(matrices: Any, blocks: Any) -> tuple[int, int, int, int, bool, bool]:
             in_matrices |= 1 << 3 * matrices[blocks[index, MATRIX], ELEMENT]
             mapped |= blocks[index, MAP] - NONE
             divided |= blocks[index, DIVISOR] - NONE
-            stacked |= blocks[index, MATRIX] | blocks[index, ROW] | blocks[index, ADD]
+            stacked |= blocks[index, MATRIX] | blocks[index, ROW]
     direct = in_matrices == 1 << FP32_CODEC and divided == 0
     return values, widest, on_wire, in_matrices, direct and mapped == 0, direct and stacked == 0
 
@@ -112,7 +110,7 @@ def move_plain(
             if direction == ENCODE:
                 encode_rows(codec, corner, stride, first_byte, row_bytes, count, width)
             else:
-                decode_rows(codec, first_byte, row_bytes, corner, stride, count, width, divisor, blocks[index, ADD])
+                decode_rows(codec, first_byte, row_bytes, corner, stride, count, width, divisor, 0)
 
 
 @native
@@ -178,10 +176,10 @@ def unpack(
             continue
         width, row_bytes, codec = block[WIDTH], block[ROW_BYTES], codecs[DECODE, codec_of(block[KIND], block[GROUP])]
         corner, stride, element, span = _locate(matrices, block)
-        mapped, divided, first_byte, add = block[MAP], block[DIVISOR], wire + block[OFFSET], block[ADD]
+        mapped, divided, first_byte = block[MAP], block[DIVISOR], wire + block[OFFSET]
         if element == FP32_CODEC and mapped == divided == NONE:
             source, target = first_byte + begin * row_bytes, corner + begin * stride
-            decode_rows(codec, source, row_bytes, target, stride, end - begin, width, divisor, add)
+            decode_rows(codec, source, row_bytes, target, stride, end - begin, width, divisor, 0)
             continue
         for row in range(begin, end):
             first_divisor = divisor if divided == NONE else divisors[divided + row]
@@ -191,7 +189,4 @@ def unpack(
             first, stop = (row, row + 1) if mapped == NONE else (starts[mapped + row], starts[mapped + row + 1])
             for entry in range(first, stop):
                 address = _visit(corner, stride, span, members, mapped, entry)
-                if add:
-                    decode_rows(copy, scratch, 0, address, 0, 1, width, 1, 1)
-                else:
-                    encode_rows(codecs[ENCODE, element], scratch, 0, address, 0, 1, width)
+                encode_rows(codecs[ENCODE, element], scratch, 0, address, 0, 1, width)

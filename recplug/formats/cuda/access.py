@@ -8,17 +8,35 @@ cannot see that in an address from a table, and moves single values unless it is
 import triton
 import triton.language as tl
 
+from recplug.formats import blocks, checks
 from recplug.formats.cuda.steps import FP32, as_bits, decode_floats, decode_groups, encode_floats, encode_groups
 from recplug.formats.reference import FLOAT_DTYPES
 
 # The float formats have the lowest kinds.
 _FLOAT_KINDS = tl.constexpr(len(FLOAT_DTYPES))
+_MATRIX, _ROW, _COLUMN = map(tl.constexpr, (blocks.MATRIX, blocks.ROW, blocks.COLUMN))
+_ADDRESS, _STRIDE_BYTES, _ELEMENT = map(tl.constexpr, (checks.ADDRESS, checks.STRIDE_BYTES, checks.ELEMENT))
+_HEIGHT, _MATRIX_FIELDS = map(tl.constexpr, (checks.HEIGHT, checks.MATRIX_FIELDS))
 
 
 @triton.jit
 def multiple(number: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:
     """`number` itself, in a form that shows the compiler its factor."""
     return number // VECTOR * VECTOR
+
+
+@triton.jit
+def locate_matrix(
+    table: tl.tensor, block: tl.tensor, first_column: tl.tensor, ELEMENTS: tl.constexpr, VECTOR: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """The address of `first_column` in the block's ROW, the stride in values, the rows left, and the dtype."""
+    entry = table + tl.load(block + _MATRIX) * _MATRIX_FIELDS
+    # A lone bit, 1, 2 or 4, halves to its kind. The masks of that dtype then fold away.
+    element = tl.load(entry + _ELEMENT) if ELEMENTS & (ELEMENTS - 1) else ELEMENTS // 2
+    size_shift = tl.where(element == FP32, 2, 1)
+    row, stride_bytes = tl.load(block + _ROW), tl.load(entry + _STRIDE_BYTES)
+    address = tl.load(entry + _ADDRESS) + row * stride_bytes + ((tl.load(block + _COLUMN) + first_column) << size_shift)
+    return address, multiple(stride_bytes >> size_shift, VECTOR), tl.load(entry + _HEIGHT) - row, element
 
 
 @triton.jit

@@ -1,7 +1,9 @@
-"""Uploads the tables and launches the kernels, on the current stream of the wire's device, without waiting for it."""
+"""Uploads the table and launches the kernels, on the current stream of the wire's device, without waiting for it."""
 
 import math
+import operator
 from contextlib import nullcontext
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -9,9 +11,9 @@ import torch
 from torch import Tensor
 
 from recplug.formats.blocks import RowMap
-from recplug.formats.checks import ADDRESS, ELEMENT, ELEMENT_BYTES, STRIDE_BYTES, Work
-from recplug.formats.cuda import programs
-from recplug.formats.cuda.schedule import WARPS, Launch, schedule, unit_values
+from recplug.formats.checks import Work
+from recplug.formats.cuda import long_rows, programs
+from recplug.formats.cuda.schedule import WARPS, WIDEST_VECTOR, Launch, schedule, unit_values
 from recplug.utils import arrays
 
 # A fused multiply-add rounds once where the reference rounds twice, and libdevice would flush subnormals to zero.
@@ -30,21 +32,17 @@ def unpack(work: Work, wire: Tensor, row_map: RowMap | None, divisor: float) -> 
     _run(programs.unpack, work, wire, row_map, scale_bits=int(scale.view(np.int32)), EXACT=exact)
 
 
-def _constants(launch: Launch, matrices: list[list[int]], wire_address: int) -> dict[str, int]:
-    """What a kernel is compiled for. `matrices` holds the rows of `Work.matrices`."""
-    wire_format, used = launch.wire_format, [matrices[index] for index in launch.matrices]
-    elements = {entry[ELEMENT] for entry in used}
+def _constants(launch: Launch, wire_address: int) -> dict[str, int]:
+    """What a kernel is compiled for."""
+    wire_format, vector = launch.wire_format, launch.vector
     unit = unit_values(wire_format)
-    vector = math.gcd(
-        launch.vector, *((entry[ADDRESS] | entry[STRIDE_BYTES]) // entry[ELEMENT_BYTES] for entry in used)
-    )
     if not wire_format.grouped:
         vector = math.gcd(vector, wire_address // wire_format.alignment)
     return {
         "KIND": wire_format.kind,
         "UNIT": unit,
         "CODE_BYTES": wire_format.row_bytes(unit) - 1 if wire_format.grouped else 0,
-        "ELEMENTS": sum(1 << element for element in elements),
+        "ELEMENTS": launch.elements,
         "VECTOR": vector,
         "BYTEWISE": wire_address % wire_format.alignment != 0,
         "MAPPED": launch.mapped,
@@ -52,19 +50,33 @@ def _constants(launch: Launch, matrices: list[list[int]], wire_address: int) -> 
     }
 
 
-def _run(program: Any, work: Work, wire: Tensor, row_map: RowMap | None, **extra: int) -> None:
-    unpacking = program is programs.unpack
-    table, launches = schedule(work.blocks, unpacking)
+def _run(program: Any, work: Work, wire: Tensor, row_map: RowMap | None, **extra: Any) -> None:
+    packing = program is programs.pack
+    table, launches, mapped = schedule(work)
     if not launches:
         return
     # CPU tensors come here only under Triton's interpreter.
     with torch.cuda.device(wire.device) if wire.is_cuda else nullcontext():
-        uploaded = arrays.on_device(np.concatenate([work.matrices.ravel(), table]), wire.device)
+        uploaded = arrays.on_device(table, wire.device)
         starts, members, divisors = (None,) * 3 if row_map is None else (tensor.contiguous() for tensor in row_map)
-        row_arguments = starts, members, 0 if members is None else members.numel(), divisors
-        matrices = work.matrices.tolist()
+        member_count = 0 if members is None else members.numel()
+        slots, widest = long_rows.slots_for(mapped, member_count), mapped.widest + -mapped.widest % WIDEST_VECTOR
+        partials = wire.new_empty((mapped.blocks * slots, widest), dtype=torch.float32) if packing and slots else None
+        row_arguments = starts, members, member_count, slots
+        if packing:
+            extra |= {"partials": partials, "widest": widest}
+
+        def move_pieces() -> None:
+            elements = reduce(operator.or_, (launch.elements for launch in launches if launch.mapped))
+            vector = min(launch.vector for launch in launches if launch.mapped)
+            long_rows.move_pieces[(mapped.blocks * slots,)](
+                uploaded, mapped.start, *row_arguments, partials, widest, elements, vector, packing, **OPTIONS
+            )
+
+        if slots and packing:
+            move_pieces()
         for launch in launches:
-            keywords = _constants(launch, matrices, work.wire_address) | extra | OPTIONS
-            if unpacking:
-                keywords |= {"CHAINED": launch.chained, "CONTINUED": launch.continued}
-            program[(launch.tiles,)](uploaded, work.matrices.size + launch.start, wire, *row_arguments, **keywords)
+            keywords = _constants(launch, work.wire_address) | {"SPLIT": launch.mapped and slots > 0} | extra | OPTIONS
+            program[(launch.tiles,)](uploaded, launch.start, wire, *row_arguments, divisors, **keywords)
+        if slots and not packing:
+            move_pieces()

@@ -1,35 +1,20 @@
-"""Cuts a block table into tiles of equal size, and sorts it into launches. Pure index arithmetic.
+"""Cuts a work list into tiles of equal size, and sorts them into one launch for each format. Pure index arithmetic.
 
 A unit is a run of values in one row: a group in an MX format, and `FLOAT_UNIT` values in the others. A tile is
 `TILE_VALUES` values' worth of units, `2**SHIFT` of them across, so narrow blocks get tall tiles. One program takes one
-tile, and walks the chain of blocks that add up in it.
+tile.
+
+A large world has thousands of blocks, whose rows change at every step, so the two passes over them are compiled.
 """
 
-import math
-from collections import defaultdict
-from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from recplug.formats.blocks import (
-    ADD,
-    COLUMN,
-    DIVISOR,
-    FIELDS,
-    GROUP,
-    KIND,
-    MAP,
-    MATRIX,
-    NONE,
-    OFFSET,
-    ROW,
-    ROWS,
-    WIDTH,
-    Blocks,
-)
-from recplug.formats.spec import FORMAT_NAMES, WireFormat
+from recplug.formats.blocks import COLUMN, DIVISOR, FIELDS, GROUP, KIND, MAP, MATRIX, NONE, OFFSET, ROWS, WIDTH
+from recplug.formats.checks import ADDRESS, ELEMENT, ELEMENT_BYTES, HEIGHT, STRIDE_BYTES, Work, native_if_possible
+from recplug.formats.spec import FORMAT_NAMES, GROUP_SIZES, WireFormat
+from recplug.utils.arrays import Ints
 
 # Four warps then hold 32 values a thread, enough loads in flight to hide the reads of the table.
 TILE_VALUES = 4096
@@ -38,92 +23,119 @@ FLOAT_UNIT = 8
 # 16 bytes, the widest access, of the narrowest matrix element.
 WIDEST_VECTOR = 8
 
-# A launch's copy of a block has these further columns, which every block of a chain shares.
-FIRST_TILE, TILES_ACROSS, SHIFT, LINKS, TILED_FIELDS = range(FIELDS, FIELDS + 5)
-
-Chain = list[list[int]]
-
-
-class Launch(NamedTuple):
-    wire_format: WireFormat
-    start: int  # where its part of the table begins: for each tile, how far on from there the chain's first block is
-    tiles: int
-    vector: int  # every column, width and float offset is a multiple of this many values
-    matrices: tuple[int, ...]
-    mapped: bool  # whether any block has a MAP
-    divided: bool  # whether any block has a DIVISOR
-    chained: bool  # whether any chain has several blocks
-    continued: bool  # whether any chain begins with a block that adds
-
-
-class Schedule(NamedTuple):
-    table: NDArray[np.int64]
-    launches: tuple[Launch, ...]
+# The table's copy of a block has these further columns. ORDINAL counts the blocks with a MAP that come before it.
+FIRST_TILE, TILES_ACROSS, SHIFT, ORDINAL, TILED_FIELDS = range(FIELDS, FIELDS + 5)
 
 
 def unit_values(wire_format: WireFormat) -> int:
     return wire_format.group_size if wire_format.grouped else FLOAT_UNIT
 
 
-def schedule(blocks: Blocks, unpacking: bool) -> Schedule:
-    """One launch a format, for checked blocks. A chain that changes format goes on in a later launch."""
-    return _schedule(blocks.tobytes(), unpacking)
+# Each of these may have a launch. A float format is the same whatever its GROUP.
+_FORMATS = [
+    WireFormat(name, size)
+    for name in FORMAT_NAMES
+    for size in (GROUP_SIZES if WireFormat(name).grouped else [WireFormat.group_size])
+]
+_FORMAT_OF = np.zeros((len(FORMAT_NAMES), max(GROUP_SIZES) + 1), np.int64)  # by KIND and GROUP
+for _index, _format in enumerate(_FORMATS):
+    _FORMAT_OF[_format.kind, _format.group_size if _format.grouped else slice(None)] = _index
+# The base-2 logarithms of the values in a unit, of the units in a tile, and of the bytes of a float on the wire.
+_UNIT_SHIFTS = np.array([unit_values(each).bit_length() - 1 for each in _FORMATS])
+_TILE_SHIFTS = TILE_VALUES.bit_length() - 1 - _UNIT_SHIFTS
+_FLOAT_SHIFTS = np.array([NONE if each.grouped else each.alignment.bit_length() - 1 for each in _FORMATS])
+# What `_survey` finds out about a launch.
+_TILES, _SIZES, _ELEMENTS, _MAPPED, _DIVIDED, _FINDINGS = range(6)
 
 
-# With a fixed batch size the same tables recur at every step, and this loop would take longer than the kernel.
-@lru_cache(maxsize=64)
-def _schedule(block_bytes: bytes, unpacking: bool) -> Schedule:
-    parts, launches, start = [np.empty(0, np.int64)], [], 0
-    blocks = np.frombuffer(block_bytes, np.int64).reshape(-1, FIELDS).tolist()
-    for (_, kind, group), chains in sorted(_chains(blocks, unpacking).items()):
-        wire_format = WireFormat(FORMAT_NAMES[kind], group)
-        tiles, tiled = _tile(chains, unit_values(wire_format))
-        sizes = [tiled[:, COLUMN], tiled[:, WIDTH]]
-        if not wire_format.grouped:
-            sizes.append(tiled[:, OFFSET] // wire_format.alignment)
-        vector = math.gcd(WIDEST_VECTOR, int(np.gcd.reduce(sizes, axis=None)))
-        matrices = tuple(set(tiled[:, MATRIX].tolist()))
-        mapped, divided = (bool((tiled[:, field] != NONE).any()) for field in (MAP, DIVISOR))
-        chained, continued = len(tiled) > len(chains), any(chain[0][ADD] for chain in chains)
-        launches.append(Launch(wire_format, start, len(tiles), vector, matrices, mapped, divided, chained, continued))
-        parts += [tiles, tiled.ravel()]
-        start += tiles.size + tiled.size
-    return Schedule(np.concatenate(parts), tuple(launches))
+class Launch(NamedTuple):
+    wire_format: WireFormat
+    start: int  # where the table says, for each tile, where its block is
+    tiles: int
+    vector: int  # every access to a matrix, and every float OFFSET, is aligned to this many values
+    elements: int  # a bit for the kind of each dtype among its matrices
+    mapped: bool  # whether any block has a MAP
+    divided: bool  # whether any block has a DIVISOR
 
 
-def _chains(blocks: list[list[int]], unpacking: bool) -> dict[tuple[int, int, int], list[Chain]]:
-    """The chains of each (turn, kind, group). A turn has to finish before the next begins."""
-    chains: dict[tuple[int, int, int], list[Chain]] = defaultdict(list)
-    latest: dict[tuple[int, ...], tuple[tuple[int, int, int], Chain]] = {}
-    for block in blocks:
-        if block[ROWS] == 0 or block[WIDTH] == 0:
+class MappedBlocks(NamedTuple):
+    """The blocks that have a MAP, in any format."""
+
+    start: int  # where the table says, for each, where it is
+    blocks: int
+    widest: int
+    tallest: int  # of their matrices
+
+
+class Schedule(NamedTuple):
+    table: Ints  # `Work.matrices`, the blocks that are not empty, and the lists that point to them
+    launches: list[Launch]
+    mapped: MappedBlocks
+
+
+def schedule(work: Work) -> Schedule:
+    findings, tilings = np.zeros((len(_FORMATS), _FINDINGS), np.int64), np.empty((len(work.blocks), 5), np.int64)
+    count, mapped, widest, tallest = _survey(work.matrices, work.blocks, findings, tilings)
+    mapped_start = work.matrices.size + count * TILED_FIELDS
+    end, launches, starts = mapped_start + mapped, [], np.zeros(len(_FORMATS), np.int64)
+    for index, (tiles, sizes, elements, has_map, has_divisor) in enumerate(findings.tolist()):
+        if tiles:
+            vector = min(sizes & -sizes, WIDEST_VECTOR)
+            launches.append(Launch(_FORMATS[index], end, tiles, vector, elements, bool(has_map), bool(has_divisor)))
+            starts[index], end = end, end + tiles
+    table = np.empty(end, np.int64)
+    table[: work.matrices.size] = work.matrices.ravel()
+    _fill(table, work.blocks, tilings[:count], starts, work.matrices.size, mapped_start)
+    return Schedule(table, launches, MappedBlocks(mapped_start, mapped, int(widest), int(tallest)))
+
+
+@native_if_possible
+def _survey(matrices: Any, blocks: Any, findings: Any, tilings: Any) -> tuple[int, int, int, int]:
+    """Notes the tiling of each block that is not empty. Returns their number, and the sizes of `MappedBlocks`."""
+    count = mapped = widest = tallest = 0
+    for index in range(len(blocks)):
+        rows, width, matrix = blocks[index, ROWS], blocks[index, WIDTH], blocks[index, MATRIX]
+        if rows == 0 or width == 0:
             continue
-        group = block[GROUP] if WireFormat(FORMAT_NAMES[block[KIND]]).grouped else WireFormat.group_size
-        rectangle = block[MATRIX], block[ROW], block[COLUMN], block[ROWS], block[WIDTH], block[MAP]
-        launch = 0, block[KIND], group
-        if unpacking and block[ADD] and rectangle in latest:
-            earlier, chain = latest[rectangle]
-            if earlier[1:] == launch[1:]:
-                chain.append(block)
-                continue
-            launch = earlier[0] + 1, block[KIND], group
-        chain = [block]
-        chains[launch].append(chain)
-        latest[rectangle] = launch, chain
-    return chains
+        launch = _FORMAT_OF[blocks[index, KIND], blocks[index, GROUP]]
+        last_unit, shift = (width - 1) >> _UNIT_SHIFTS[launch], 0
+        while last_unit >> shift and shift < _TILE_SHIFTS[launch]:
+            shift += 1
+        across = (last_unit >> shift) + 1
+        tiles = across * (((rows - 1) >> (_TILE_SHIFTS[launch] - shift)) + 1)
+        tilings[count, 0], tilings[count, 1], tilings[count, 2] = index, findings[launch, _TILES], tiles
+        tilings[count, 3], tilings[count, 4] = across, shift
+        count += 1
+
+        # The lowest bit of all these sizes is the largest power of two that divides them. 2 and 4 halve to their logs.
+        sizes = (matrices[matrix, ADDRESS] | matrices[matrix, STRIDE_BYTES]) >> (matrices[matrix, ELEMENT_BYTES] >> 1)
+        if _FLOAT_SHIFTS[launch] != NONE:
+            sizes |= blocks[index, OFFSET] >> _FLOAT_SHIFTS[launch]
+        findings[launch, _SIZES] |= sizes | blocks[index, COLUMN] | width
+        findings[launch, _TILES] += tiles
+        findings[launch, _ELEMENTS] |= 1 << matrices[matrix, ELEMENT]
+        findings[launch, _MAPPED] |= blocks[index, MAP] - NONE
+        findings[launch, _DIVIDED] |= blocks[index, DIVISOR] - NONE
+        if blocks[index, MAP] != NONE:
+            mapped += 1
+            widest = width if width > widest else widest
+            tallest = matrices[matrix, HEIGHT] if matrices[matrix, HEIGHT] > tallest else tallest
+    return count, mapped, widest, tallest
 
 
-def _tile(chains: list[Chain], unit: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """For each tile, where its chain starts in the launch's part of the table; and the blocks, chain by chain."""
-    tile_units = TILE_VALUES // unit
-    tiled: list[list[int]] = []
-    heads, counts, tiles = [], [], 0
-    for chain in chains:
-        row_units = -(-chain[0][WIDTH] // unit)
-        shift = (min(row_units, tile_units) - 1).bit_length()
-        across, down = -(-row_units >> shift), -(-chain[0][ROWS] // (tile_units >> shift))
-        heads.append(len(tiled))
-        counts.append(across * down)
-        tiled += [[*block, tiles, across, shift, len(chain)] for block in chain]
-        tiles += across * down
-    return np.repeat(tiles + np.array(heads, np.int64) * TILED_FIELDS, counts), np.array(tiled, np.int64)
+@native_if_possible
+def _fill(table: Any, blocks: Any, tilings: Any, starts: Any, place: int, mapped_start: int) -> None:
+    ordinal = 0
+    for each in range(len(tilings)):
+        index, first_tile, tiles = tilings[each, 0], tilings[each, 1], tilings[each, 2]
+        for field in range(FIELDS):
+            table[np.uint64(place + field)] = blocks[index, field]
+        table[place + FIRST_TILE], table[place + ORDINAL] = first_tile, ordinal
+        table[place + TILES_ACROSS], table[place + SHIFT] = tilings[each, 3], tilings[each, 4]
+        start = starts[_FORMAT_OF[blocks[index, KIND], blocks[index, GROUP]]] + first_tile
+        for tile in range(start, start + tiles):
+            table[np.uint64(tile)] = place
+        if blocks[index, MAP] != NONE:
+            table[mapped_start + ordinal] = place
+            ordinal += 1
+        place += TILED_FIELDS
