@@ -13,6 +13,9 @@ from recplug.data.config import Data
 from recplug.data.sources import load_dataset
 from recplug.dlrm.interaction import interact
 from recplug.embedding.lookup.cpu.reference import STATE
+from recplug.formats.blocks import work_list
+from recplug.formats.checks import check
+from recplug.formats.cuda.schedule import schedule
 from recplug.formats.spec import FORMAT_NAMES, GROUP_SIZES
 from recplug.runner.errors import JobError
 from recplug.utils import native
@@ -31,6 +34,7 @@ def warm_cache() -> None:
             "tables": {"*": {"sharding": "row_wise" if optimizer == "sgd" else "table_wise"}},
         }
         _train(config | {"indices": indices, "dedup": True}, data_type, pooling)
+    schedule(check([], work_list([]), torch.empty(0, dtype=torch.uint8), None, False))  # the host's part on a GPU
     interact(torch.ones(1, 4, requires_grad=True), torch.ones(1, 4)).sum().backward()
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder) / "log.csv").write_text("label,id\n" + '1,"a"\n0,b\n' * 50)

@@ -6,6 +6,7 @@ repeated down the Triton branch, with a copy for each upload and with the launch
 
 import argparse
 import statistics
+import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -20,6 +21,7 @@ import recplug
 from recplug.bench.run import hardware
 from recplug.bench.simulate import shard_by_stock
 from recplug.bench.simulated_world import simulated_world
+from recplug.config import load_config
 from recplug.embedding.output import partial_sums
 from recplug.exchange import all_to_all
 from recplug.exchange.route import Route
@@ -32,7 +34,7 @@ ROWS, WIDTH = 12_800, 16
 def make_step(shard: Callable[..., Any], tables: int, batch_size: int) -> Callable[[], None]:
     names = [f"t{index}" for index in range(tables)]
     configs = [EmbeddingBagConfig(ROWS, WIDTH, name=name, feature_names=[name]) for name in names]
-    config = recplug.load_config({"tables": {name: {"sharding": "row_wise", "dedup": True} for name in names}})
+    config = load_config({"optimizer": {"name": "sgd"}, "tables": {"*": {"sharding": "row_wise", "dedup": True}}})
     model = shard(EmbeddingBagCollection(configs, device=torch.device("meta")), config)
     ids = torch.randint(ROWS, (tables * batch_size,), generator=torch.Generator().manual_seed(0))
     lengths = torch.ones_like(ids, dtype=torch.int32)
@@ -68,6 +70,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=30)
     options = parser.parse_args()
     hide_routine_warnings()
+    warnings.simplefilter("ignore", FutureWarning)  # of stock's collectives
     torch.set_num_threads(1)
     with simulated_world(options.ranks) as tally:
         stock, ours = (make_step(each, options.tables, options.batch_size) for each in (shard_by_stock, recplug.shard))
