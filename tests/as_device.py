@@ -9,7 +9,6 @@ import math
 import sys
 import threading
 import traceback
-from collections import Counter
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from types import SimpleNamespace
@@ -26,6 +25,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 import recplug
 from recplug.exchange import pairwise
+from recplug.formats import kernels as formats
 from recplug.utils import arrays, buffers, devices
 from tests.streams import Stream, Streams
 
@@ -138,6 +138,7 @@ class Device:
             Event=streams.event,
         )
         yield _around(recplug, "shard", self._shard)
+        yield _around(formats, "check", self._check_matrices)
         yield _around(dist, "all_to_all_single", self._all_to_all)
         yield _around(torch.autograd, "_engine_run_backward", self._backward)
         yield _around(Tbe, "__init__", self._build_tbe)
@@ -179,13 +180,19 @@ class Device:
             self.use(program.fn.__name__, [each for each in _tensors([args, kwargs]) if each.numel()])
             return run(program, *args, **kwargs)
 
-    def _all_to_all(self, all_to_all, received, sent, *args, async_op=False, **kwargs):
+    def _check_matrices(self, check, matrices, blocks, wire, *args, **kwargs):
+        """The kernels of pack and unpack get their matrices by address, which no launch shows."""
+        if any(map(_memory, tensors := [wire, *matrices])):
+            self.use("pack or unpack", tensors)
+        return check(matrices, blocks, wire, *args, **kwargs)
+
+    def _all_to_all(self, all_to_all, output, input, *args, async_op=False, **kwargs):
         """NCCL has a stream of its own, which waits for the caller's, and keeps the tensors alive."""
         self.note("collectives", _place())
         self.collectives.wait_stream(self.streams.current)
         with self.streams.stream(self.collectives), _unseen():
-            self.use("all_to_all_single", [received, sent], [received])
-            work, done = all_to_all(received, sent, *args, async_op=True, **kwargs), self.collectives.record_event()
+            self.use("all_to_all_single", [output, input], [output])
+            work, done = all_to_all(output, input, *args, async_op=True, **kwargs), self.collectives.record_event()
 
         def wait():
             work.wait()
@@ -221,12 +228,6 @@ class Device:
         return result
 
 
-def totals(log):
-    """The launches, uploads and syncs of a log."""
-    counts = Counter(kind for kind, _ in log)
-    return counts["launches"], counts["uploads"], counts["syncs"]
-
-
 class _Functions(TorchFunctionMode):
     """Sees what never reaches the dispatcher on CPU: where a tensor is, where a call wants it, and copies between."""
 
@@ -245,21 +246,20 @@ class _Functions(TorchFunctionMode):
         named = kwargs.get("device")
         if function is Tensor.cpu:
             named = HOST
+        elif function is Tensor.new_tensor and there:
+            named = named or DEVICE
         elif function is Tensor.to and len(args) > 1 and not isinstance(args[1], torch.dtype):
             named = (DEVICE if _memory(args[1]) else HOST) if isinstance(args[1], Tensor) else args[1]
         asked = None if named is None else named is not HOST and named == HOST
-        caller = sys._getframe(1)
         if function in (Tensor.to, Tensor.cpu) and asked not in (None, there) and _is_plain(args[0]):
             # on_device pins its copy, and does not wait, only for a real GPU.
-            blocking = not kwargs.get("non_blocking") and caller.f_code is not arrays.on_device.__code__
+            blocking = not kwargs.get("non_blocking") and sys._getframe(1).f_code is not arrays.on_device.__code__
             args, there = (_Move.apply(args[0], device, asked, blocking), *args[1:]), asked
         elif there and function in (Tensor.numpy, Tensor.__array__) and not kwargs.get("force"):
             device.fault("NumPy is given a device tensor")
         elif there and function in (Tensor.tolist, Tensor.numpy):
             args = (device.moved(args[0].detach(), False), *args[1:])
             there = False
-        elif function is Tensor.data_ptr and caller.f_globals["__name__"].startswith("recplug.formats"):
-            device.use("a kernel", args if args[0].numel() else [])  # pack and unpack get their matrices by address
         before = device.asked, device.implied
         device.asked, device.implied = asked, there if asked is None else asked
         try:

@@ -1,8 +1,9 @@
 """The step's device branches on CPU: parity, the budgets of host work, and the pipelines' streams. See as_device.py."""
 
 import sys
+from contextlib import nullcontext
 from dataclasses import replace
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import pytest
 import torch
@@ -16,8 +17,9 @@ from recplug.embedding.base import StepContext
 from recplug.embedding.input import input_dist
 from recplug.embedding.input.ids_all_to_all import ReceivedBags
 from recplug.embedding.input.validate import BatchValidator
+from recplug.exchange import all_to_all
 from recplug.utils.arrays import on_device
-from tests.as_device import DEVICE, as_device, totals
+from tests.as_device import DEVICE, as_device
 from tests.embedding.cases import cases
 from tests.embedding.models import Batch, Model, dense_optimizer
 from tests.embedding.twins import (
@@ -26,6 +28,7 @@ from tests.embedding.twins import (
     Twin,
     collection,
     learned_weights_beside_twin,
+    local_parts,
     make_batch,
     sequences_beside_twin,
     train_beside_twin,
@@ -90,10 +93,33 @@ def test_every_sharding_equals_the_unsharded_module(name, kernels):
         assert ({"pack", "unpack"} <= launched) == (kernels == "triton")
 
 
+def _lossy(kernels):
+    """Two batches with an id out of range, their gradients summed and clipped, and then one step."""
+    case, rank = _each_sharding(POOLED[::3]), dist.get_rank()
+    options = {"comm": {"forward": "mx4", "backward": "bf16"}, "bad_ids": "drop"}
+    config, results = case.config | FBGEMM | options | {"optimizer": {"lr": 1.0, "step": "manual"}}, []
+    with as_device(kernels) if kernels else nullcontext():
+        model = recplug.shard(collection(case.tables), config)
+        for step in range(2):
+            batch = make_batch(case.tables, 6, 10 * step + rank)
+            batch[case.tables[0].name].values()[0] = 99
+            results.append(model(batch.to(model.device)).values().cpu())
+            results[-1].square().sum().backward()
+        results.append(recplug.clip_grad_norm_(model, 0.1).cpu())
+        model.fused_optimizer.step()
+        results += [part.cpu() for tensor in model.state_dict().values() for part, _ in local_parts(tensor)]
+    return [each.detach() for each in results]
+
+
+@pytest.mark.parametrize("kernels", ["triton", "torch"])
+def test_lossy_formats_bad_ids_and_clipping_equal_the_hosts(kernels):
+    torch.testing.assert_close(on_two(_lossy, kernels), on_two(_lossy, None))
+
+
 # The most launches, uploads and syncs of a step, for 26 tables on two ranks. The input dist ends at the TBE's input.
 BUDGETS = {
-    ("table_wise", False): {"input dist": (15, 3, 3), "output dist": (2, 2, 0), "backward": (3, 2, 0)},
-    ("row_wise", True): {"input dist": (35, 4, 4), "output dist": (4, 4, 0), "backward": (5, 4, 0)},
+    ("table_wise", False): {"input dist": (12, 3, 2), "output dist": (2, 2, 0), "backward": (3, 2, 0)},
+    ("row_wise", True): {"input dist": (33, 4, 4), "output dist": (4, 4, 0), "backward": (5, 4, 0)},
 }
 
 
@@ -113,25 +139,22 @@ def _within_budget(sharding, dedup):
         with device.counted() as logs["backward"]:
             values.backward(gradient)
     for stage, log in logs.items():
-        counts = zip(("launches", "uploads", "syncs"), totals(log), BUDGETS[sharding, dedup][stage], strict=True)
-        for kind, count, most in counts:
+        for kind, most in zip(("launches", "uploads", "syncs"), BUDGETS[sharding, dedup][stage], strict=True):
             found = [name for each, name in log if each == kind]
-            assert count <= most, f"the {stage} has {count} {kind}, and a budget of {most}: {found}"
-    return {stage: totals(log) for stage, log in logs.items()}
+            assert len(found) <= most, f"the {stage} has {len(found)} {kind}, and a budget of {most}: {found}"
 
 
 @pytest.mark.parametrize(("sharding", "dedup"), BUDGETS)
 def test_a_step_is_within_its_budget(sharding, dedup):
-    print(on_two(_within_budget, sharding, dedup))
+    on_two(_within_budget, sharding, dedup)
 
 
-def _through_pipeline(kernels, name, lookup_stream=None):
+def _through_pipeline(kernels, name, shardings=POOLED[:1], lookup_stream=None):
     """TorchRec's own pipeline, with the streams that it would make for a GPU."""
-    tables = [T("rows", rows=5, mean=True), T("whole", rows=5)]
-    entries = {"rows": {"sharding": "row_wise"}, "whole": {"sharding": "column_wise", "ranks": [0, 1]}}
-    config = {"tables": {name: entry | {"dedup": True} for name, entry in entries.items()}, "optimizer": {"lr": 0}}
+    case = _each_sharding(shardings, mean=True)
+    tables, config = case.tables, case.config | {"optimizer": {"lr": 0}}
     module = Model(tables)
-    twin = Twin(module.sparse, Case(tables))
+    twin = Twin(module.sparse, case)
     batches = [make_batch(tables, 8, 10 * step + dist.get_rank()) for step in range(4)]
     with as_device(kernels) as device:
         model, streams = recplug.shard(module, config | FBGEMM), device.streams
@@ -146,18 +169,20 @@ def _through_pipeline(kernels, name, lookup_stream=None):
             torch.testing.assert_close(values.cpu(), twin(batch)[1])
 
 
-@pytest.mark.parametrize(
-    "arguments",
-    [
-        ("torch", "TrainPipelineSparseDist"),
-        ("triton", "TrainPipelineFusedSparseDist"),
-        ("torch", "TrainPipelineFusedSparseDist", "lookup"),
-        ("torch", "TrainPipelineSemiSync"),
-    ],
-    ids="-".join,
-)
-def test_a_pipeline_orders_and_records_its_streams(arguments):
-    on_two(_through_pipeline, *arguments)
+# The references and the replicas wait for the device, which can hide a race. Triton's exchange never does.
+PIPELINES = {
+    "sparse dist": ("torch", "TrainPipelineSparseDist", POOLED),
+    "fused": ("torch", "TrainPipelineFusedSparseDist", POOLED),
+    "fused, with Triton": ("triton", "TrainPipelineFusedSparseDist", POOLED[:2]),
+    "fused, on a third stream": ("torch", "TrainPipelineFusedSparseDist", POOLED, "lookup"),
+    "semi-sync": ("torch", "TrainPipelineSemiSync", POOLED),
+    "semi-sync, with Triton": ("triton", "TrainPipelineSemiSync"),
+}
+
+
+@pytest.mark.parametrize("name", PIPELINES)
+def test_a_pipeline_orders_and_records_its_streams(name):
+    on_two(_through_pipeline, *PIPELINES[name])
 
 
 def _after_the_check(extra):
@@ -211,6 +236,11 @@ PLANTED = {
         lambda: _nothing(StepContext, "record_stream"),
         _pipeline("TrainPipelineSparseDist"),
         "data dist stream is used on the default stream without record_stream",
+    ),
+    "unrecorded wire": (
+        lambda: patch.object(all_to_all, "streams", Mock()),
+        _pipeline("TrainPipelineFusedSparseDist"),
+        "data dist stream is used on the default stream without record_stream, at recplug.formats",
     ),
     "no wait for the ids": (
         lambda: patch("recplug.exchange.streams.current_stream", lambda _: None),
