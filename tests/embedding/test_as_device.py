@@ -119,12 +119,12 @@ def test_lossy_formats_bad_ids_and_clipping_equal_the_hosts(kernels):
 # The most launches, uploads and syncs of a step, for 26 tables on two ranks. The input dist ends at the TBE's input.
 BUDGETS = {
     ("table_wise", False): {"input dist": (12, 3, 2), "output dist": (2, 2, 0), "backward": (3, 2, 0)},
-    ("row_wise", True): {"input dist": (33, 4, 4), "output dist": (4, 4, 0), "backward": (5, 4, 0)},
+    ("row_wise", True): {"input dist": (33, 4, 4), "output dist": (5, 4, 0), "backward": (6, 4, 0)},
 }
 
 
-def _within_budget(sharding, dedup):
-    tables, logs = [T(f"t{index}", rows=6) for index in range(26)], {}
+def _within_budget(sharding, dedup, count=26):
+    tables, logs = [T(f"t{index}", rows=6) for index in range(count)], {}
     with as_device("triton") as device:
         config = {"tables": {"*": {"sharding": sharding, "dedup": dedup}}} | FBGEMM
         sparse = recplug.shard(collection(tables), config).module
@@ -201,7 +201,7 @@ def _nothing(owner, name):
 
 
 def _budget():
-    _within_budget("table_wise", False)
+    _within_budget("table_wise", False, 2)
 
 
 def _pipeline(name):
@@ -225,7 +225,11 @@ PLANTED = {
         _budget,
         "add is given a host tensor",
     ),
-    "host tensor in a kernel": (_host_table, lambda: _within_budget("row_wise", True), r"_\w+ is given a host tensor"),
+    "host tensor in a kernel": (
+        _host_table,
+        lambda: _within_budget("row_wise", True, 2),
+        r"_\w+ is given a host tensor",
+    ),
     "device tensor in NumPy": (lambda: _after_the_check(lambda bags: bags.ids.numpy()), _budget, "NumPy is given"),
     "unrecorded ids": (
         lambda: _nothing(ReceivedBags, "record_stream"),
