@@ -6,6 +6,7 @@ repeated down the Triton branch, with a copy for each upload and with the launch
 
 import argparse
 import statistics
+import time
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -67,12 +68,13 @@ def main() -> None:
     parser.add_argument("--ranks", type=int, default=128)
     parser.add_argument("--tables", type=int, default=64)
     parser.add_argument("--batch-size", type=int, default=8, help="of each rank")
-    parser.add_argument("--repeats", type=int, default=30)
+    parser.add_argument("--repeats", type=int, default=100)
     options = parser.parse_args()
     hide_routine_warnings()
     warnings.simplefilter("ignore", FutureWarning)  # of stock's collectives
     torch.set_num_threads(1)
-    with simulated_world(options.ranks) as tally:
+    # The world's clock becomes CPU time, which leaves out the turns of other processes.
+    with patch.object(time, "perf_counter", time.process_time), simulated_world(options.ranks) as tally:
         stock, ours = (make_step(each, options.tables, options.batch_size) for each in (shard_by_stock, recplug.shard))
         calls, rounds, launches = record_calls(ours), [], []
         for _ in range(options.repeats + 2):  # the first two compile and settle
