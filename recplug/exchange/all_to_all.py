@@ -133,7 +133,7 @@ class _Transit:
             matrices = [with_dense_rows(matrix) for matrix in matrices]
             pack(matrices, transfer.pack, wire, rows.row_map)
         if exchange.meter:
-            exchange.meter.add(matrices, transfer.pack, sender.labels, wire, rows.row_map, backward)
+            exchange.meter.add(matrices, transfer.pack, sender.labels(rows.counts), wire, rows.row_map, backward)
         work: Any = None
         if exchange.group.size() > 1:
             messages = wire[transfer.receive], wire[transfer.send], transfer.receive_splits, transfer.send_splits

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from recplug.utils.arrays import Ints, ints
 from recplug.utils.native import native
 
 _SECTION_ALIGNMENT = 64
+_NO_ENTRIES = np.empty(0, np.int64)
 # The passes over a route, each with formats of its own. EVAL is the forward pass under model.eval().
 FORWARD, BACKWARD, EVAL = range(3)
 
@@ -55,49 +57,74 @@ class Endpoint:
         self._peers, self._rank, self._world_size = ints(block.peer for block in blocks), rank, world_size
         self._fp32_row_bytes = ints(4 * block.width * (block.peer != rank) for block in blocks)
         self._entries = ints(block.entry for block in blocks)
-        self.labels = [block.label for block in blocks]
+        self._labels = [block.label for block in blocks]
         self._tables = [_table(blocks, direction) for direction in (FORWARD, BACKWARD, EVAL)]
+
+    def labels(self, counts: Ints) -> list[str]:
+        """Those of the blocks that `lay_out` gives."""
+        return list(compress(self._labels, counts[self._entries]))
 
     def fp32_bytes(self, counts: Ints) -> int:
         """What the blocks of other ranks would take in fp32."""
         return int(counts[self._entries] @ self._fp32_row_bytes)
 
     def lay_out(self, rows: BlockRows, direction: int, alignment: int, start: int) -> tuple[b.Blocks, list[int], int]:
-        """The kernel's blocks, the bytes for each peer, and where they end in the buffer.
+        """The blocks that have rows, the bytes for each peer, and where they end in the buffer.
 
         This rank's own blocks open the buffer, and those of other ranks follow from `start`, or from the end of the
         own blocks if that is later.
         """
-        table = self._tables[direction].copy()
-        if rows.maps is not None and rows.divisors is not None:
-            table[:, b.MAP] = rows.maps[self._entries]
-            table[:, b.DIVISOR] = rows.divisors[self._entries]
-        counts, first = rows.counts[self._entries], rows.first[self._entries]
-        splits = np.zeros(self._world_size, np.int64)
-        end = _place(table, counts, first, self._peers, self._rank, splits, alignment, start)
-        return table, splits.tolist(), end
+        maps = (_NO_ENTRIES, _NO_ENTRIES) if rows.maps is None or rows.divisors is None else (rows.maps, rows.divisors)
+        template, splits = self._tables[direction], np.zeros(self._world_size, np.int64)
+        table, places = np.empty_like(template), (self._entries, self._peers, self._rank)
+        count, end = _place(template, table, *places, rows.counts, rows.first, *maps, splits, alignment, start)
+        return table[:count], splits.tolist(), end
 
 
-# Compiled, because this runs four times a step, and NumPy's overhead would show at small batches.
+# Compiled, because this runs four times a step, over as many blocks as there are ranks times tables.
 @native
 def _place(
-    table: b.Blocks, counts: Ints, first: Ints, peers: Ints, rank: int, splits: Ints, alignment: int, start: int
-) -> int:
-    end = 0
-    for block in range(len(table)):
-        table[block, b.ROW], table[block, b.ROWS] = first[block], counts[block]
+    template: b.Blocks,
+    table: b.Blocks,
+    entries: Ints,
+    peers: Ints,
+    rank: int,
+    counts: Ints,
+    first: Ints,
+    maps: Ints,
+    divisors: Ints,
+    splits: Ints,
+    alignment: int,
+    start: int,
+) -> tuple[int, int]:
+    own_end = end = count = 0
+    for block in range(len(template)):
         if peers[block] == rank:
-            table[block, b.OFFSET] = end
-            end += (counts[block] * table[block, b.ROW_BYTES] + _SECTION_ALIGNMENT - 1) & -_SECTION_ALIGNMENT
+            end += (
+                counts[entries[block]] * template[block, b.ROW_BYTES] + _SECTION_ALIGNMENT - 1
+            ) & -_SECTION_ALIGNMENT
     if end < start:
         end = (start + _SECTION_ALIGNMENT - 1) & -_SECTION_ALIGNMENT
-    for block in range(len(table)):
-        if peers[block] != rank:
-            size = (counts[block] * table[block, b.ROW_BYTES] + alignment - 1) & -alignment
-            table[block, b.OFFSET] = end
+    for block in range(len(template)):
+        entry = entries[block]
+        if counts[entry] == 0:
+            continue
+        for field in range(b.FIELDS):
+            table[count, field] = template[block, field]
+        table[count, b.ROW], table[count, b.ROWS] = first[entry], counts[entry]
+        if len(maps):
+            table[count, b.MAP], table[count, b.DIVISOR] = maps[entry], divisors[entry]
+        size = counts[entry] * template[block, b.ROW_BYTES]
+        if peers[block] == rank:
+            table[count, b.OFFSET] = own_end
+            own_end += (size + _SECTION_ALIGNMENT - 1) & -_SECTION_ALIGNMENT
+        else:
+            size = (size + alignment - 1) & -alignment
+            table[count, b.OFFSET] = end
             splits[peers[block]] += size
             end += size
-    return end
+        count += 1
+    return count, end
 
 
 def _table(blocks: Sequence[Block], direction: int) -> b.Blocks:

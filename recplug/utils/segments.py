@@ -84,7 +84,8 @@ def spread(values: Ints, counts: Ints, device: torch.device) -> torch.Tensor:
     """Each run's value, once for each of its elements."""
     if devices.kernels_for(device) == "numba":
         return torch.from_numpy(values.repeat(counts))
-    return repeated(*on_device_together([values, counts], device), int(counts.sum()))
+    each, repeats = on_device_together([values, counts], device)
+    return repeated(each, repeats, int(counts.sum()))
 
 
 def repeated(values: torch.Tensor, counts: torch.Tensor, total: int) -> torch.Tensor:

@@ -144,10 +144,11 @@ def distinct_by_sorting(bags: Bags, wanted: torch.Tensor) -> Distinct:
 
     keep = first == each_bag
     kept_before, bounds = segments.offsets(keep), bounds_of(bags.bag_counts)
-    counts = (np.diff(segments.read(each, bounds)) for each in (kept_before, segments.offsets(lengths * keep)))
+    ends = kept_before, segments.offsets(lengths * keep)
+    bag_counts, id_counts = (np.diff(segments.read(each, bounds)) for each in ends)
     places = each_id[keep[bag_of_id]]
     weights = None if bags.weights is None else bags.weights[places]
-    return Distinct(kept_before[first], Bags(lengths[keep], bags.ids[places], weights, *counts))
+    return Distinct(kept_before[first], Bags(lengths[keep], bags.ids[places], weights, bag_counts, id_counts))
 
 
 def _stirred(values: torch.Tensor) -> torch.Tensor:
