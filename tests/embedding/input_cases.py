@@ -1,5 +1,8 @@
 """The input dist's Triton kernels against their references, on a GPU or in the interpreter. It needs no TorchRec."""
 
+import importlib
+import pkgutil
+from contextlib import ExitStack
 from dataclasses import replace
 from unittest import mock
 
@@ -10,7 +13,7 @@ from recplug.embedding.input import dedup, parts
 from recplug.embedding.input.bags import Bags
 from recplug.embedding.input.scan import scan
 from recplug.utils import devices, segments
-from recplug.utils.arrays import ints, starts_of
+from recplug.utils.arrays import ints, on_device, starts_of
 
 
 def _moved(value, device):
@@ -161,3 +164,40 @@ CASES = {
     case.__name__: case
     for case in (runs, gradient_of_runs, good_batches, bad_batches, distinct_bags, equal_hashes, buckets)
 }
+
+
+def kernels():
+    """Every kernel of the two packages, by name. A function that kernels call returns a value, and a kernel none."""
+    modules = [
+        importlib.import_module(module.name)
+        for package in ("recplug.utils.cuda", "recplug.embedding.input.cuda")
+        for module in pkgutil.iter_modules(importlib.import_module(package).__path__, f"{package}.")
+    ]
+    return {
+        f"{module.__name__.rpartition('.')[2]}.{name}": value
+        for module in modules
+        for name, value in vars(module).items()
+        if hasattr(value, "fn") and value.fn.__annotations__["return"] is None
+    }
+
+
+def launch_every_kernel(bags, rows, shards):
+    """Takes a batch through the input dist's steps. Each table has `rows` rows in `shards` buckets."""
+    device, tables = bags.ids.device, np.arange(len(bags.bag_counts))
+    edges = on_device(np.arange(shards * len(tables)) * rows // shards, device)
+    bags = scan(bags.lengths, bags.ids, bags.weights, bags.bag_counts, tables[::-1].copy(), rows + 0 * tables).bags
+    bags = dedup.distinct(bags, on_device(1 + 0 * tables, device)).bags
+    bags, bag_of_part = parts.split(bags, parts.RowRanges(edges[::shards].contiguous(), edges))
+    segments.shifted(bag_of_part, starts_of(bags.bag_counts), bags.bag_counts)
+
+
+def launches(weighted, dtype):
+    """In the interpreter: each kernel's arguments, with a tensor's dtype in its place, or None if it did not run."""
+    with ExitStack() as stack:
+        stack.enter_context(mock.patch.object(devices, "kernels_for", return_value="triton"))
+        spies = {name: stack.enter_context(mock.patch.object(k, "run", wraps=k.run)) for name, k in kernels().items()}
+        launch_every_kernel(make_bags([5, 4], 3, 8, 0, weighted, dtype), 8, 2)
+    return {
+        name: [each.dtype if torch.is_tensor(each) else each for each in spy.call_args.args] if spy.called else None
+        for name, spy in spies.items()
+    }
