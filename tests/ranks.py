@@ -37,25 +37,27 @@ def _serve(rank, world_size, backend, store, pipe):
         pipe.send_bytes(reply)
 
 
-class _Group:
+class RankGroup:
     def __init__(self, world_size, backend):
         self.folder = tempfile.TemporaryDirectory()
         self.pipes, self.processes = [], []
+        # A fork cannot use CUDA once its parent has asked for a device, which importing TorchRec may do.
+        context = multiprocessing.get_context("spawn") if backend == "nccl" else _context
         for rank in range(world_size):
-            ours, theirs = _context.Pipe()
+            ours, theirs = context.Pipe()
             store = f"{self.folder.name}/store"
-            process = _context.Process(target=_serve, args=(rank, world_size, backend, store, theirs), daemon=True)
+            process = context.Process(target=_serve, args=(rank, world_size, backend, store, theirs), daemon=True)
             process.start()
             theirs.close()
             self.pipes.append(ours)
             self.processes.append(process)
 
-    def call(self, function, args, kwargs):
+    def call(self, function, args, kwargs, timeout=TIMEOUT_SECONDS):
         for pipe in self.pipes:
             pipe.send_bytes(pickle.dumps((function, args, kwargs)))
         results = {}
         while len(results) < len(self.pipes):
-            ready = wait([pipe for rank, pipe in enumerate(self.pipes) if rank not in results], TIMEOUT_SECONDS)
+            ready = wait([pipe for rank, pipe in enumerate(self.pipes) if rank not in results], timeout)
             assert ready, f"ranks hung; only {sorted(results)} returned"
             for pipe in ready:
                 rank = self.pipes.index(pipe)
@@ -80,7 +82,7 @@ def on_ranks(world_size, function, *args, backend="gloo", **kwargs):
     """Calls a module-level function on every rank of a process group, and returns the results by rank."""
     key = world_size, backend
     if key not in _groups:
-        _groups[key] = _Group(*key)
+        _groups[key] = RankGroup(*key)
     try:
         return _groups[key].call(function, args, kwargs)
     except BaseException:

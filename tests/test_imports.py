@@ -2,6 +2,7 @@
 
 import ast
 import re
+import sys
 from collections import Counter
 from graphlib import TopologicalSorter
 from importlib.util import resolve_name
@@ -51,9 +52,12 @@ def may_import(part, other):
     return part in LAYERS or other not in ALONE
 
 
-def reached_from(part):
+def reached_from(part, but=()):
     """The modules that a part imports, and those that they do, as far as the first one outside recplug."""
-    reached, waiting = set(), [name for name in SOURCES if part_of(name) == part]
+    reached, waiting = (
+        set(),
+        [name for name in SOURCES if f"{name}.".startswith(f"recplug.{part}.") and name not in but],
+    )
     while waiting:
         reached.add(name := waiting.pop())
         waiting += IMPORTS.get(name, set()) - reached
@@ -82,10 +86,15 @@ def test_there_is_no_cycle(unit_of):
     graph.prepare()  # raises a CycleError that lists the cycle
 
 
-def test_formats_needs_neither_torchrec_nor_fbgemm():
-    packages = {name.partition(".")[0] for name in reached_from("formats")}
+@pytest.mark.parametrize(
+    "part",
+    ["formats", "exchange", "utils.cuda", *(f"embedding.input.{name}" for name in ("cuda", "scan", "dedup", "parts"))],
+)
+def test_the_kernels_and_the_exchange_need_only_torch_and_the_compilers(part):
+    # The codec is for TorchRec's own sharders, and no other module of the exchange imports it.
+    packages = {name.partition(".")[0] for name in reached_from(part, but=["recplug.exchange.codec"])}
     assert "torch" in packages
-    assert not packages & {"torchrec", "fbgemm_gpu"}
+    assert packages - sys.stdlib_module_names <= {"recplug", "torch", "triton", "numpy", "numba", "llvmlite"}
 
 
 def test_metrics_needs_nothing_of_sharding():
