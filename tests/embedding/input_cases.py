@@ -192,11 +192,14 @@ def launch_every_kernel(bags, rows, shards):
 
 
 def launches(weighted, dtype):
-    """In the interpreter: each kernel's arguments, with a tensor's dtype in its place, or None if it did not run."""
+    """In the interpreter: each kernel's last arguments, with dtypes for tensors, or None if it did not run."""
     with ExitStack() as stack:
         stack.enter_context(mock.patch.object(devices, "kernels_for", return_value="triton"))
         spies = {name: stack.enter_context(mock.patch.object(k, "run", wraps=k.run)) for name, k in kernels().items()}
         launch_every_kernel(make_bags([5, 4], 3, 8, 0, weighted, dtype), 8, 2)
+        if weighted:  # the other branch of each of the two kernels on runs
+            segments.Runs(ints([1]), ints([2]), targets=ints([3])).of(torch.arange(4), 5, torch.int32)
+            segments.spread(ints([7]), ints([2]), torch.device("cpu"))
     return {
         name: [each.dtype if torch.is_tensor(each) else each for each in spy.call_args.args] if spy.called else None
         for name, spy in spies.items()
