@@ -9,6 +9,7 @@ import pickle
 import tempfile
 import traceback
 from multiprocessing.connection import wait
+from unittest.mock import patch
 
 TIMEOUT_SECONDS = int(os.environ.get("RECPLUG_TEST_TIMEOUT", 180))
 
@@ -38,16 +39,18 @@ def _serve(rank, world_size, backend, store, pipe):
 
 
 class RankGroup:
-    def __init__(self, world_size, backend):
+    def __init__(self, world_size, backend, interpreted=False):
+        # The fork server is past reading TRITON_INTERPRET. And if its import of TorchRec has asked for a device, its
+        # forks cannot use CUDA.
+        context = multiprocessing.get_context("spawn") if interpreted or backend == "nccl" else _context
         self.folder = tempfile.TemporaryDirectory()
         self.pipes, self.processes = [], []
-        # A fork cannot use CUDA once its parent has asked for a device, which importing TorchRec may do.
-        context = multiprocessing.get_context("spawn") if backend == "nccl" else _context
         for rank in range(world_size):
             ours, theirs = context.Pipe()
             store = f"{self.folder.name}/store"
             process = context.Process(target=_serve, args=(rank, world_size, backend, store, theirs), daemon=True)
-            process.start()
+            with patch.dict(os.environ, TRITON_INTERPRET="1") if interpreted else contextlib.nullcontext():
+                process.start()
             theirs.close()
             self.pipes.append(ours)
             self.processes.append(process)
@@ -78,9 +81,12 @@ class RankGroup:
 _groups = {}
 
 
-def on_ranks(world_size, function, *args, backend="gloo", **kwargs):
-    """Calls a module-level function on every rank of a process group, and returns the results by rank."""
-    key = world_size, backend
+def on_ranks(world_size, function, *args, backend="gloo", interpreted=False, **kwargs):
+    """Calls a module-level function on every rank of a process group, and returns the results by rank.
+
+    Ranks that are `interpreted` run Triton's kernels on CPU tensors.
+    """
+    key = world_size, backend, interpreted
     if key not in _groups:
         _groups[key] = RankGroup(*key)
     try:
