@@ -1,9 +1,6 @@
 """The Triton kernels: in the interpreter, through the compiler, and on a GPU where there is one."""
 
-import multiprocessing
 import re
-import sys
-from concurrent.futures import ProcessPoolExecutor
 from unittest.mock import patch
 
 import numpy as np
@@ -18,26 +15,10 @@ from recplug.formats.cuda.schedule import schedule
 from recplug.formats.spec import WireFormat
 from tests.formats.cases import block
 from tests.formats.triton_cases import CASES, no_host_sync
-
-# The interpreter's worker runs this before it imports recplug.
-_WORKER_SETUP = """
-import os, sys, warnings
-os.environ["TRITON_INTERPRET"] = "1"
-sys.modules.update(numba=None, torchrec=None, fbgemm_gpu=None)
-import torch
-torch.set_num_threads(1)
-warnings.simplefilter("ignore", RuntimeWarning)
-"""
+from tests.triton_tools import interpreter_without, needs_triton, ptx_of
 
 FP32, BF16, MX4 = WireFormat("fp32"), WireFormat("bf16"), WireFormat("mx4")
-needs_triton = pytest.mark.skipif(sys.platform != "linux", reason="Triton is built for Linux only")
-
-
-@pytest.fixture(scope="module")
-def interpreter():
-    """A process of its own, as Triton reads TRITON_INTERPRET on import. It cannot import Numba, TorchRec or FBGEMM."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), exec, (_WORKER_SETUP, {})) as worker:
-        yield worker
+interpreter = interpreter_without("numba", "torchrec", "fbgemm_gpu")
 
 
 @needs_triton
@@ -84,21 +65,9 @@ def _launched(unpacking, matrices, table, wire, row_map=None, divisor=2.0):
 
 
 def _ptx(call, capability):
-    """Compiles what a launch would, by way of Triton's own binding of its arguments."""
-    import triton
-    from triton.backends.compiler import GPUTarget
-    from triton.compiler import ASTSource, make_backend
-    from triton.runtime.jit import create_function_from_signature
-
-    (program, *arguments), target = call.args, GPUTarget("cuda", capability, 32)
+    program, *arguments = call.args
     keywords = {name: value for name, value in call.kwargs.items() if name not in ("grid", "warmup")}
-    backend = make_backend(target)
-    bound = create_function_from_signature(program.signature, program.params, backend)(*arguments, **keywords)
-    options, *source = program._pack_args(backend, keywords, *bound)
-    compiled = triton.compile(ASTSource(program, *source), target, options.__dict__)
-    assert compiled.asm["cubin"]
-    ptx = compiled.asm["ptx"]
-    assert f".target sm_{capability}" in ptx
+    ptx = ptx_of(program, capability, arguments, keywords)
     # The interpreter cannot show any of these, and each would change the bytes.
     assert not re.findall(r"\S*\.ftz\S*|fma\.\S*f32|div\.(?:full|approx)\S*|\b(?:atom|red)\.\S*", ptx)
     return ptx
