@@ -38,28 +38,29 @@ def _serve(rank, world_size, backend, store, pipe):
         pipe.send_bytes(reply)
 
 
-class _Group:
-    def __init__(self, world_size, backend, interpreted):
-        # Triton reads TRITON_INTERPRET on import, which the fork server is past.
-        context = multiprocessing.get_context("spawn") if interpreted else _context
+class RankGroup:
+    def __init__(self, world_size, backend, interpreted=False):
+        # The fork server is past reading TRITON_INTERPRET. And if its import of TorchRec has asked for a device, its
+        # forks cannot use CUDA.
+        context = multiprocessing.get_context("spawn") if interpreted or backend == "nccl" else _context
         self.folder = tempfile.TemporaryDirectory()
         self.pipes, self.processes = [], []
         for rank in range(world_size):
             ours, theirs = context.Pipe()
             store = f"{self.folder.name}/store"
             process = context.Process(target=_serve, args=(rank, world_size, backend, store, theirs), daemon=True)
-            with patch.dict(os.environ, {"TRITON_INTERPRET": "1"} if interpreted else {}):
+            with patch.dict(os.environ, TRITON_INTERPRET="1") if interpreted else contextlib.nullcontext():
                 process.start()
             theirs.close()
             self.pipes.append(ours)
             self.processes.append(process)
 
-    def call(self, function, args, kwargs):
+    def call(self, function, args, kwargs, timeout=TIMEOUT_SECONDS):
         for pipe in self.pipes:
             pipe.send_bytes(pickle.dumps((function, args, kwargs)))
         results = {}
         while len(results) < len(self.pipes):
-            ready = wait([pipe for rank, pipe in enumerate(self.pipes) if rank not in results], TIMEOUT_SECONDS)
+            ready = wait([pipe for rank, pipe in enumerate(self.pipes) if rank not in results], timeout)
             assert ready, f"ranks hung; only {sorted(results)} returned"
             for pipe in ready:
                 rank = self.pipes.index(pipe)
@@ -87,7 +88,7 @@ def on_ranks(world_size, function, *args, backend="gloo", interpreted=False, **k
     """
     key = world_size, backend, interpreted
     if key not in _groups:
-        _groups[key] = _Group(*key)
+        _groups[key] = RankGroup(*key)
     try:
         return _groups[key].call(function, args, kwargs)
     except BaseException:
