@@ -150,6 +150,10 @@ def equal_hashes(device):
     assert assert_as_reference(device, dedup.distinct, bags, torch.tensor([1])).place.tolist() == [0, 1, 0]
 
 
+def split_by_rows(bags, ranges):
+    return parts.split(bags, *parts.locate(bags, ranges), len(ranges.edges))
+
+
 def buckets(device):
     for rows in (10, 2**33):
         for bags in shapes(min(rows, 2**31 - 1)):
@@ -157,7 +161,7 @@ def buckets(device):
             # The second bucket of each table has no rows.
             ranges = parts.RowRanges(starts, (starts[:, None] + torch.tensor([0, 3, 3, rows // 8 + 4])).flatten())
             assert_as_reference(device, parts.locate, bags, ranges)
-            assert_as_reference(device, parts.split, bags, ranges)
+            assert_as_reference(device, split_by_rows, bags, ranges)
 
 
 CASES = {
@@ -187,7 +191,7 @@ def launch_every_kernel(bags, rows, shards):
     edges = on_device(np.arange(shards * len(tables)) * rows // shards, device)
     bags = scan(bags.lengths, bags.ids, bags.weights, bags.bag_counts, tables[::-1].copy(), rows + 0 * tables).bags
     bags = dedup.distinct(bags, on_device(1 + 0 * tables, device)).bags
-    bags, bag_of_part = parts.split(bags, parts.RowRanges(edges[::shards].contiguous(), edges))
+    bags, bag_of_part = split_by_rows(bags, parts.RowRanges(edges[::shards].contiguous(), edges))
     segments.shifted(bag_of_part, starts_of(bags.bag_counts), bags.bag_counts)
 
 

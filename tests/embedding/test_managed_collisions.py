@@ -1,7 +1,6 @@
 """Managed-collision collections beside TorchRec's own modules: unsharded, one for each rank's share of the raw ids."""
 
 import copy
-from dataclasses import replace
 
 import pytest
 import torch
@@ -265,8 +264,3 @@ def test_new_rows_are_drawn_as_the_whole_tables_are():
 def test_another_sharding_is_refused():
     with pytest.raises(recplug.ConfigError, match="table 'item' has managed collisions, so it is row_wise"):
         recplug.plan(managed(TABLES), {"tables": {"item": {"sharding": "table_wise"}}}, world_size=2)
-
-
-def test_a_module_that_drops_ids_goes_to_torchrec_with_a_warning(caplog):
-    recplug.plan(_hash_zch([replace(TABLES[1], dim=8)], disable_fallback=True), world_size=2)
-    assert "ManagedCollisionEmbeddingBagCollection with disable_fallback" in caplog.text

@@ -87,7 +87,8 @@ def _partial_sums(exchange, batch, weights):
     place, distinct = dedup.distinct(found.bags, torch.ones(TABLES, dtype=torch.int64, device=device))
     assert len(distinct.lengths) < TABLES * samples
     count_to = partial(torch.arange, device=device)
-    bags, bag_of_part = parts.split(distinct, parts.RowRanges(ROWS * count_to(TABLES), SHARD_ROWS * count_to(BUCKETS)))
+    ranges = parts.RowRanges(ROWS * count_to(TABLES), SHARD_ROWS * count_to(BUCKETS))
+    bags, bag_of_part = parts.split(distinct, *parts.locate(distinct, ranges), BUCKETS)
     sums, counts = _look_up(bags, weights)
 
     # A part's row on the wire fills those of all samples with that bag, in its bucket's columns.

@@ -1,4 +1,4 @@
-"""Modules that recplug has no sharder for."""
+"""Models with other modules than plain collections, some of which recplug has no sharder for."""
 
 import copy
 import logging
@@ -9,16 +9,21 @@ import torch
 from torch import nn
 from torchrec import KeyedJaggedTensor
 from torchrec.distributed import DistributedModelParallel
+from torchrec.distributed.embedding_tower_sharding import EmbeddingTowerSharder
+from torchrec.modules.embedding_tower import EmbeddingTower, EmbeddingTowerCollection
 from torchrec.modules.feature_processor_ import PositionWeightedModuleCollection
 from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
+from torchrec.modules.hash_mc_modules import HashZchManagedCollisionModule
 from torchrec.modules.mc_embedding_modules import ManagedCollisionEmbeddingBagCollection
 from torchrec.modules.mc_modules import LFU_EvictionPolicy, ManagedCollisionCollection, MCHManagedCollisionModule
 
 import recplug
-from recplug.config import load_config
+from recplug.config import ShardingConfig, load_config
+from recplug.embedding.sharder import all_sharders
 from recplug.planning import planner
+from recplug.planning.planner import plan_for
 from tests.embedding.twins import T, assert_same_weights, collection, make_batch
-from tests.ranks import on_ranks
+from tests.ranks import logged_warnings, on_ranks
 
 PLAIN, PROCESSED = [T("plain")], [T("processed")]
 
@@ -79,21 +84,62 @@ def test_a_managed_collision_collection_shards_and_keeps_its_weights():
     assert on_ranks(2, _managed_collisions) == [[2, 1]] * 2
 
 
+class WithTheirs(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.plain, tables = collection(PLAIN), collection([T("theirs", rows=8)])
+        remapper = HashZchManagedCollisionModule(8, torch.device("cpu"), 2, disable_fallback=True)
+        collisions = ManagedCollisionCollection({"theirs": remapper}, tables.embedding_bag_configs())
+        self.managed = ManagedCollisionEmbeddingBagCollection(tables, collisions)
+
+
 def test_a_frozen_table_of_theirs_is_refused():
-    with pytest.raises(recplug.ConfigError, match="table 'processed' is frozen"):
-        recplug.plan(Both().requires_grad_(False))
+    with pytest.raises(recplug.ConfigError, match="table 'theirs' is frozen"):
+        recplug.plan(WithTheirs().requires_grad_(False))
 
 
 def test_recplug_says_so_once(caplog):
     with caplog.at_level(logging.WARNING, "recplug"):
-        recplug.plan(Both(), world_size=2)
+        recplug.plan(WithTheirs(), world_size=2)
     (message,) = [record.getMessage() for record in caplog.records if record.name == "recplug"]
-    assert "processed (FeatureProcessedEmbeddingBagCollection)" in message
+    assert "managed (ManagedCollisionEmbeddingBagCollection with disable_fallback)" in message
 
 
 def test_a_format_for_their_table_is_refused():
-    with pytest.raises(recplug.ConfigError, match="table 'processed' cannot have a `comm`"):
-        recplug.plan(Both(), {"tables": {"processed": {"comm": {"forward": "mx4"}}}})
+    with pytest.raises(recplug.ConfigError, match="table 'theirs' cannot have a `comm`"):
+        recplug.plan(WithTheirs(), {"tables": {"theirs": {"comm": {"forward": "mx4"}}}})
+
+
+class Interaction(nn.Linear):
+    def forward(self, pooled):
+        return super().forward(pooled.values())
+
+
+def _towers():
+    towers = EmbeddingTowerCollection([EmbeddingTower(collection([T(name)]), Interaction(8, 2)) for name in "ab"])
+    twin, batch = copy.deepcopy(towers), make_batch([T("a"), T("b")], 5, seed=0)
+    with logged_warnings() as said:
+        model = recplug.shard(towers, {"tables": {"*": {"sharding": "row_wise"}}, "optimizer": {}})
+    torch.testing.assert_close(model(batch), twin(batch))
+    assert recplug.wire_stats(model).wire_bytes > 0 and not said
+
+
+def test_the_collections_inside_towers_are_recplugs():
+    on_ranks(2, _towers)
+
+
+def test_torchrecs_tower_sharder_gets_one_warning(caplog):
+    tower, config = EmbeddingTower(collection(PLAIN), Interaction(8, 2)), ShardingConfig()
+    plan_for(
+        nn.Sequential(tower),
+        config,
+        2,
+        torch.device("cuda"),
+        None,
+        all_sharders(config, None, [EmbeddingTowerSharder()]),
+    )
+    (message,) = [record.getMessage() for record in caplog.records if record.name == "recplug"]
+    assert "0 (EmbeddingTower)" in message and "fp32 on the wire and no input checks" in message
 
 
 def test_a_format_that_no_table_uses_is_announced(caplog):
