@@ -23,6 +23,8 @@ def test_bench_reports_every_contender(tmp_path):
     rows_sent = 2 * 2 * 8  # each of 2 ranks sends 8 rows forward and 8 backward
     assert results["embedding", "recplug fp32"]["wire_bytes"] == rows_sent * 128
     assert results["embedding", "recplug mx4"]["wire_bytes"] == rows_sent * 17
+    for section in ("positions", "managed"):
+        assert 0 < 7 * results[section, "recplug mx4"]["wire_bytes"] < results[section, "recplug fp32"]["wire_bytes"]
     assert results["dlrm", "recplug mx4 dedup"]["wire_bytes"] < rows_sent * 17
     assert results["embedding", "stock fp32"]["link_bytes"] > rows_sent * 128
     assert {section for section, _ in results} == {
@@ -34,6 +36,8 @@ def test_bench_reports_every_contender(tmp_path):
         "embedding",
         "multi-hot",
         "weighted",
+        "positions",
+        "managed",
         "dlrm",
     }
     assert report["tuned_malloc"]

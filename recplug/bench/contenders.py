@@ -10,6 +10,7 @@ from torch import nn
 from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.fbgemm_qcomm_codec import CommType, QCommsConfig, get_qcomm_codecs_registry
+from torchrec.distributed.types import ShardingPlan
 
 from recplug import shipped
 from recplug.bench.workload import Workload
@@ -24,7 +25,7 @@ from recplug.utils.log_filters import quiet_torchrec
 OPTIMIZER = Optimizer(name="rowwise_adagrad", lr=0.01)
 _STOCK = {"stock fp32": None, "stock fp16": CommType.FP16, "stock mx4": CommType.MX4}
 _MX4 = {"comm": {"forward": "mx4", "backward": "mx4"}}
-_RECPLUG: dict[str, dict[str, Any] | Path] = {
+RECPLUG: dict[str, dict[str, Any] | Path] = {
     "recplug fp32": {},
     "recplug fp32 manual": {"optimizer": {"step": "manual"}},
     "recplug fp32 dedup": {"dedup": True},
@@ -36,11 +37,11 @@ _JOB = "recplug job"
 
 
 def built_in_contenders(without: Sequence[str]) -> int:
-    return len({*_STOCK, *_RECPLUG} - {*without})
+    return len({*_STOCK, *RECPLUG} - {*without})
 
 
 def contender_names(workload: Workload, without: Sequence[str]) -> list[str]:
-    names = [*_STOCK, *_RECPLUG, *([_JOB] if workload.sharding else [])]
+    names = [*_STOCK, *RECPLUG, *([_JOB] if workload.sharding else [])]
     if unknown := [name for name in without if name not in names]:
         raise ConfigError(f"--without: there is no contender {unknown[0]!r}; {did_you_mean(unknown[0], names)}")
     if "stock mx4" not in without and workload.batch_size * workload.model.embedding_dim % 32:
@@ -60,9 +61,13 @@ def contender(name: str, model: nn.Module, workload: Workload, device: torch.dev
             codecs = precision and get_qcomm_codecs_registry(QCommsConfig(precision, precision), device=device)
         sharder = EmbeddingBagCollectionSharder(fused_params, codecs)
     else:
-        sharder = RecplugSharder(_RECPLUG[name], fused_params)
+        sharder = RecplugSharder(RECPLUG[name], fused_params)
+    return DistributedModelParallel(model, device=device, plan=alternating_plan(model, workload), sharders=[sharder])
+
+
+def alternating_plan(model: nn.Module, workload: Workload) -> ShardingPlan:
     placement = {
         table: {"sharding": "table_wise", "rank": index % dist.get_world_size()}
         for index, table in enumerate(workload.dataset.table_rows)
     }
-    return DistributedModelParallel(model, device=device, plan=plan(model, {"tables": placement}), sharders=[sharder])
+    return plan(model, {"tables": placement})

@@ -33,6 +33,7 @@ def check_memory(
     ranks = dist.get_world_size()
     copy = 4 * rows * (dim + 1)  # with row-wise Adagrad's state
     copies = {"embedding": contenders, "multi-hot": contenders, "dlrm": contenders, "weighted": min(contenders, 2)}
+    copies |= dict.fromkeys(["positions", "managed"], min(contenders, 5))
     steps = {"drawing ids": [Storage(hbm=0, ddr=_BYTES_TO_DRAW_IDS * drawn_rows)] * ranks}
     for section in sections:
         # These sections have half of the tables twice, on rank 0.

@@ -21,6 +21,7 @@ from recplug.bench.steps import bench_dlrm, bench_embedding, bench_multi_hot, be
 from recplug.bench.tbe import bench_tbe
 from recplug.bench.timing import Result
 from recplug.bench.twa import bench_twa
+from recplug.bench.wrappers import bench_managed, bench_positions
 from recplug.dlrm.config import Job
 from recplug.runner.environment import rank_device
 
@@ -29,6 +30,8 @@ _ON_ALL_RANKS = {
     "embedding": bench_embedding,
     "multi-hot": bench_multi_hot,
     "weighted": bench_weighted,
+    "positions": bench_positions,
+    "managed": bench_managed,
     "dlrm": bench_dlrm,
 }
 

@@ -23,22 +23,24 @@ Maker = Callable[[str, Workload, torch.device], tuple[nn.Module, Step]]
 
 
 def bench_embedding(names: Sequence[str], workload: Workload, rounds: int, device: torch.device) -> list[Result]:
-    return _bench("embedding", _embedding_step, names, workload, rounds, device)
+    return bench_steps("embedding", _embedding_step, names, workload, rounds, device)
 
 
 def bench_multi_hot(names: Sequence[str], workload: Workload, rounds: int, device: torch.device) -> list[Result]:
     return (
-        _bench("multi-hot", _embedding_step, names, workload.multi_hot(), rounds, device) if workload.bag_sizes else []
+        bench_steps("multi-hot", _embedding_step, names, workload.multi_hot(), rounds, device)
+        if workload.bag_sizes
+        else []
     )
 
 
 def bench_weighted(names: Sequence[str], workload: Workload, rounds: int, device: torch.device) -> list[Result]:
     lossless = [name for name in names if name in ("stock fp32", "recplug fp32")]
-    return _bench("weighted", _embedding_step, lossless, workload.with_weighted_bags(8), rounds, device)
+    return bench_steps("weighted", _embedding_step, lossless, workload.with_weighted_bags(8), rounds, device)
 
 
 def bench_dlrm(names: Sequence[str], workload: Workload, rounds: int, device: torch.device) -> list[Result]:
-    return _bench("dlrm", _dlrm_step, names, workload, rounds, device)
+    return bench_steps("dlrm", _dlrm_step, names, workload, rounds, device)
 
 
 def _embedding_step(name: str, workload: Workload, device: torch.device) -> tuple[nn.Module, Step]:
@@ -78,7 +80,7 @@ def dlrm_step(model: DistributedModelParallel, workload: Workload, device: torch
     return lambda _: pipeline.progress(stream)
 
 
-def _bench(
+def bench_steps(
     section: str, make: Maker, names: Sequence[str], workload: Workload, rounds: int, device: torch.device
 ) -> list[Result]:
     steps, measured = {}, {}

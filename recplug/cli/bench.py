@@ -28,6 +28,8 @@ class BenchSection(StrEnum):
     embedding = "embedding"
     multi_hot = "multi-hot"
     weighted = "weighted"
+    positions = "positions"
+    managed = "managed"
     dlrm = "dlrm"
 
 
