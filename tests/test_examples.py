@@ -61,3 +61,11 @@ def test_mixed_precision_skips_its_overflows_and_learns():
     output = run(*TORCHRUN, "--local-addr=127.0.0.1", EXAMPLES / "mixed_precision.py").stdout
     loss, skipped = map(float, re.search(r"loss (\S+); skipped (\d+)", output).groups())
     assert loss < 0.1 and 0 < skipped < 15
+
+
+def test_raw_ids_get_rows_and_the_first_position_wins():
+    output = run(*TORCHRUN, "--local-addr=127.0.0.1", EXAMPLES / "raw_ids.py").stdout
+    assert float(re.search(r"loss (\S+);", output)[1]) < 0.1
+    assert "200 of 298 user rows in use, 0 evictions" in output
+    first, *others = map(float, output.partition("position weights:")[2].split())
+    assert first > 5 * max(map(abs, others))

@@ -95,6 +95,8 @@ def bench(
     from recplug.runner.run import run_on_ranks
 
     source = load_job(job_file, overrides or (), data) if job_file else Reference(data=data, **given)  # type: ignore[arg-type]
+    if not isinstance(source, Reference) and source.managed:
+        raise ConfigError(f"recplug bench times plain tables only; remove `managed` from table {source.managed[0]!r}")
     sections = [section.value for section in BenchSection if not only or section in only]
     report: BenchReport | SimulatedReport | None
     if simulate_ranks is not None:

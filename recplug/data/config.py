@@ -1,12 +1,12 @@
 """The `data:` block of a job. docs/data.md describes every key."""
 
 import codecs
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from itertools import cycle
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, PositiveInt, field_validator, model_validator
+from pydantic import AfterValidator, Field, PositiveInt, field_validator, model_serializer, model_validator
 
 from recplug.errors import quote
 from recplug.schema import Section
@@ -19,7 +19,13 @@ _SOURCES_OF_KEY = {
     "positive_rating": ("ratings",),
     **dict.fromkeys(("separator", "decimal", "encoding", "verbatim"), ("ratings", *STREAMED)),
     **dict.fromkeys(("hash_rows", "shuffle_rows", "columns"), STREAMED),
-    **dict.fromkeys(("label", "label_threshold", "weight", "dense", "ids", "multi_hot", "twa"), ("files",)),
+    **dict.fromkeys(("label", "label_threshold", "weight", "dense", "twa"), ("files",)),
+    **dict.fromkeys(("ids", "multi_hot"), ("files", "criteo", "ratings")),
+}
+CRITEO_TABLES = tuple(f"C{number}" for number in range(1, 27))
+_PRESET_TABLES = {
+    "criteo": {"ids": CRITEO_TABLES, "multi_hot": ()},
+    "ratings": {"ids": ("user", "movie"), "multi_hot": ("genres",)},
 }
 
 TableRows = Annotated[int, Field(gt=0, lt=2**31)]
@@ -39,6 +45,12 @@ class TwaColumn(Section):
 class IdColumn(Section):
     column: Name | None = None
     rows: TableRows | None = None
+    managed: bool = False
+
+    @model_serializer(mode="wrap")
+    def _managed_only_if_so(self, dump: Callable[[Self], dict[str, Any]]) -> dict[str, Any]:
+        """The stored config of a job that only hashes stays one that any version can read."""
+        return {key: value for key, value in dump(self).items() if key != "managed" or value}
 
 
 class BagColumn(IdColumn):
@@ -134,9 +146,27 @@ class Data(Section):
             raise ValueError(f"twa: every sample has a {min(taken)!r}; write NAME: {{column: {min(taken)}}}")
         return self
 
+    @model_validator(mode="after")
+    def _entries_fit_preset(self) -> Self:
+        for key, known in _PRESET_TABLES.get(self.source, {}).items():
+            for name, entry in getattr(self, key).items():
+                if name not in known:
+                    has = ", ".join(known) or "none"
+                    raise ValueError(f"{key}: `source: {self.source}` has no table {quote(name)} here; it has {has}")
+                if others := entry.model_dump(exclude_none=True).keys() - {"rows", "managed"}:
+                    raise ValueError(f"{key}.{name}: `{min(others)}` needs `source: files`")
+                if self.source == "ratings" and entry.rows is None:
+                    raise ValueError(f"{key}.{name}: give the table's `rows`, or remove it to keep a row for every id")
+        return self
+
     @property
     def tables(self) -> dict[str, IdColumn]:
         return {**self.ids, **self.multi_hot}
+
+    @property
+    def managed(self) -> tuple[str, ...]:
+        """The tables that take raw ids, and give them rows as they come."""
+        return tuple(name for name, entry in self.tables.items() if entry.managed)
 
     @property
     def bag_tables(self) -> dict[str, int]:

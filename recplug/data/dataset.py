@@ -34,6 +34,7 @@ class Dataset(ABC):
     """Checked samples. Each sparse feature has an embedding table of the same name."""
 
     table_rows: dict[str, int]
+    managed: tuple[str, ...]  # the tables whose ids are any int64, and not rows
     description: str
     notes: tuple[str, ...]  # whatever the reader skipped or filled in
     stats: SampleStats
@@ -61,6 +62,7 @@ class InMemory(Dataset):
     table_rows: dict[str, int]
     description: str
     notes: tuple[str, ...] = ()
+    managed: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         self.stats, self.no_samples = SampleStats.of(self.samples), self.samples.take(np.arange(0))

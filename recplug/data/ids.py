@@ -87,25 +87,31 @@ def _written_out(text: str) -> str | None:
     return plain if exact and abs(number) < 2**53 else None
 
 
-def hash_ids(ids: pa.Array, rows: int) -> np.ndarray:
-    """64-bit FNV-1a of each id's bytes, with its high half folded in, modulo `rows`. Null is the empty id."""
+def hash_ids(ids: pa.Array, rows: int | None) -> np.ndarray:
+    """64-bit FNV-1a of each id's bytes, with its high half folded in. Null is the empty id.
+
+    The result is that modulo `rows`, as int32, or without `rows` all its bits, as int64.
+    """
     # All read-only, or Numba would compile the kernel for each mix.
     filled, offsets, data = (
         np.frombuffer(memoryview(buffer or b"").toreadonly(), np.uint8) for buffer in ids.buffers()
     )
-    return _fnv1a(filled, offsets[: len(offsets) // 4 * 4].view(np.uint32), data, ids.offset, len(ids), np.uint64(rows))
+    offsets = offsets[: len(offsets) // 4 * 4].view(np.uint32)
+    hashes = _fnv1a(filled, offsets, data, ids.offset, len(ids), np.uint64(rows or 0))
+    return hashes.astype(np.int32) if rows else hashes.view(np.int64)
 
 
 @native(allocates=True)
 def _fnv1a(
     filled: np.ndarray, offsets: np.ndarray, data: np.ndarray, first: int, count: int, rows: np.uint64
 ) -> np.ndarray:
-    result = np.empty(count, np.int32)
+    result = np.empty(count, np.uint64)
     for index in range(first, first + count):
         state = np.uint64(0xCBF29CE484222325)
         if not len(filled) or filled[index >> 3] >> (index & 7) & 1:
             for position in range(np.uint64(offsets[index]), np.uint64(offsets[index + 1])):
                 state = (state ^ np.uint64(data[position])) * np.uint64(0x100000001B3)
         # FNV's low bits mix poorly, and a power-of-two table would see nothing else.
-        result[index - first] = (state ^ (state >> np.uint64(32))) % rows
+        state ^= state >> np.uint64(32)
+        result[index - first] = state % rows if rows else state
     return result

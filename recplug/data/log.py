@@ -53,7 +53,8 @@ class Log:
         if not found:
             raise InputError(f"{self.path} has no rows")
         count = min(count, found)
-        return InMemory(concatenate(parts).take(np.arange(count)), self.table_rows, self.describe(count))
+        samples = concatenate(parts).take(np.arange(count))
+        return InMemory(samples, self.table_rows, self.describe(count), managed=self.config.managed)
 
     def _blocks(self) -> Iterator[Samples]:
         with self.reader() as reader:
@@ -74,6 +75,7 @@ class StreamedLog(Dataset):
     def __init__(self, log: Log, blocks: np.ndarray, stats: SampleStats, notes: tuple[str, ...]) -> None:
         self.table_rows, self.description, self.notes = log.table_rows, log.describe(stats.count), notes
         self._log, self._blocks, self.stats, self.no_samples = log, blocks, stats, log.no_samples
+        self.managed = log.config.managed
         self._ends = np.cumsum(blocks["rows"])
         # One reader, on one thread, serves every pass: evaluation goes on in a packed file where training left off.
         self._reader, self._thread = log.reader(), ThreadPoolExecutor(1, "recplug-reader")
@@ -95,7 +97,7 @@ class StreamedLog(Dataset):
 
     def in_memory(self) -> InMemory:
         samples = self._thread.submit(self._read, 0, self.stats.count).result()
-        return InMemory(samples, self.table_rows, self.description, self.notes)
+        return InMemory(samples, self.table_rows, self.description, self.notes, self.managed)
 
     def _window(self, spec: EpochSpec, steps: int, window: int) -> tuple[Samples, list[int]]:
         """This rank's samples of a window, in the order of its steps, and how many each step takes."""

@@ -5,7 +5,7 @@ from itertools import cycle
 import numpy as np
 
 from recplug.data.bags import bags_of_ids
-from recplug.data.config import BagColumn, Data, DenseColumn, IdColumn
+from recplug.data.config import CRITEO_TABLES, BagColumn, Data, DenseColumn, IdColumn
 from recplug.data.files.table import ReadOptions, RowBlock
 from recplug.data.ids import hash_ids, single_ids
 from recplug.data.samples import Samples, SparseColumn
@@ -62,17 +62,17 @@ class ColumnMapping:
         return np.ascontiguousarray(dense.T)
 
     def _bags(self, rows: RowBlock, name: str, entry: IdColumn) -> SparseColumn:
-        column = entry.column or name
+        column, modulus = entry.column or name, None if entry.managed else self.table_rows[name]
         if not isinstance(entry, BagColumn):
             # An empty cell hashes to a row like any other id: that a value is missing is itself a signal.
-            return SparseColumn(hash_ids(single_ids(rows, column, self._config.verbatim), self.table_rows[name]))
+            return SparseColumn(hash_ids(single_ids(rows, column, self._config.verbatim), modulus))
         ids, lengths = bags_of_ids(rows, column, entry.separator, self._config.verbatim)
-        return SparseColumn(hash_ids(ids, self.table_rows[name]), lengths)
+        return SparseColumn(hash_ids(ids, modulus), lengths)
 
 
 def _with_criteo_columns(config: Data) -> Data:
     """Criteo's click logs have a label, 13 counts and 26 ids a row."""
     dense = {f"I{number}": DenseColumn() for number in range(1, 14)}
-    ids = {f"C{number}": IdColumn() for number in range(1, 27)}
+    ids = {name: config.ids.get(name, IdColumn()) for name in CRITEO_TABLES}
     columns = config.columns or ("label", *dense, *ids)
     return config.model_copy(update={"label": "label", "dense": dense, "ids": ids, "columns": columns})

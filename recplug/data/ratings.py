@@ -13,7 +13,7 @@ from recplug.data.dataset import InMemory
 from recplug.data.files.cells import to_mask
 from recplug.data.files.reader import Notes, Reader
 from recplug.data.files.table import ReadOptions, RowBlock
-from recplug.data.ids import single_ids
+from recplug.data.ids import hash_ids, single_ids
 from recplug.data.samples import Samples, SparseColumn
 from recplug.errors import InputError
 
@@ -53,17 +53,24 @@ def read_ratings(folder: Path, config: Data) -> InMemory:
     unlisted = sum(movie not in catalogue for movie in movie_ids)
     notes.add(movies_file, {"rated movies not listed, and kept with no genre or year": unlisted})
     rated = [catalogue.get(movie, _Movie()) for movie in movie_ids]
-    genres, genre_count = _genre_bags(rated)
+    genres, genre_ids = _genre_bags(rated)
     # Scaled by constants, so that no statistic of the held-out ratings reaches training.
     years = np.array([(0, 1) if m.year is None else ((m.year - 2000) / 20, 0) for m in rated], np.float32)
 
     sparse = {"user": SparseColumn(user_rows), "movie": SparseColumn(movie_rows), "genres": genres.take(movie_rows)}
+    ids_of_rows = {"user": user_ids, "movie": movie_ids, "genres": genre_ids}
+    table_rows = {name: max(len(ids), 1) for name, ids in ids_of_rows.items()}
+    for name, entry in config.tables.items():
+        assert entry.rows is not None
+        hashes = hash_ids(pa.array(ids_of_rows[name], pa.string()), None if entry.managed else entry.rows)
+        sparse[name], table_rows[name] = SparseColumn(hashes[sparse[name].ids], sparse[name].lengths), entry.rows
     samples = Samples((ratings >= positive_rating).astype(np.float32), years[movie_rows], sparse)
     return InMemory(
         samples.take(np.argsort(np.concatenate(seconds), kind="stable")),
-        {"user": len(user_ids), "movie": len(movie_ids), "genres": max(genre_count, 1)},
+        table_rows,
         f"{len(samples):,} ratings from {folder}, labelled 1 at {positive_rating:g} or more",
         notes.lines(),
+        config.managed,
     )
 
 
@@ -121,7 +128,7 @@ def _catalogue(blocks: Iterable[RowBlock], verbatim: bool) -> dict[str, _Movie]:
     return catalogue
 
 
-def _genre_bags(movies: list[_Movie]) -> tuple[SparseColumn, int]:
+def _genre_bags(movies: list[_Movie]) -> tuple[SparseColumn, list[str]]:
     row_of = {name: row for row, name in enumerate(sorted({name for movie in movies for name in movie.genres}))}
     ids = np.array([row_of[name] for movie in movies for name in movie.genres], np.int32)
-    return SparseColumn(ids, np.array([len(movie.genres) for movie in movies], np.int32)), len(row_of)
+    return SparseColumn(ids, np.array([len(movie.genres) for movie in movies], np.int32)), list(row_of)

@@ -1,5 +1,6 @@
 """The job config. docs/jobs.md describes every key."""
 
+import glob
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
@@ -8,8 +9,10 @@ from recplug.config import Optimizer, ShardingConfig, Table
 from recplug.data.config import SAMPLE_TENSORS, Data
 from recplug.errors import ConfigError, did_you_mean
 from recplug.schema import Section
+from recplug.utils.patterns import Patterns
 
 Width = Annotated[int, Field(gt=0, le=2**16)]
+_PLACEMENT_KEYS = {"sharding", "rank", "ranks"}
 
 
 class TableShape(Section):
@@ -104,6 +107,11 @@ class Job(Section):
         weight = "weight" if self.data.weight else None
         return {name: TwaTask(tensor=name, weight=weight) for name in self.data.twa} | self.metrics.twa
 
+    @property
+    def managed(self) -> tuple[str, ...]:
+        """The data's managed tables, unless `model.tables` takes the place of its tables."""
+        return () if self.model.tables else self.data.managed
+
     def check_trainable(self) -> None:
         if self.model.tables:
             raise ConfigError(
@@ -120,8 +128,19 @@ class Job(Section):
         cluster = self.sharding.cluster
         if "batch_size_per_rank" not in cluster.model_fields_set:
             cluster = cluster.model_copy(update={"batch_size_per_rank": -(-self.train.batch_size // world_size)})
-        update = {"optimizer": optimizer, "cluster": cluster, "tables": self._entries_with_bag_sizes()}
-        return self.sharding.model_copy(update=update)
+        tables = self._managed_entries() | self._entries_with_bag_sizes()
+        return self.sharding.model_copy(update={"optimizer": optimizer, "cluster": cluster, "tables": tables})
+
+    def _managed_entries(self) -> dict[str, Table]:
+        """A managed table can only be row-wise, so it takes all but the placement from an entry for "*"."""
+        patterns = Patterns.of(self.sharding.tables)
+        return {
+            glob.escape(name): Table.model_validate(
+                self.sharding.table(name).model_dump(exclude_unset=True, exclude=_PLACEMENT_KEYS)
+            )
+            for name in self.managed
+            if patterns.first_match(name) == "*"
+        }
 
     def _entries_with_bag_sizes(self) -> dict[str, Table]:
         """`sharding.tables`, in which each table of `data.bag_sizes` has its size as its `pooling_factor`."""

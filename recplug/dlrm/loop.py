@@ -52,9 +52,10 @@ def run_job(job: Job, dataset: Dataset, out: Path, show: Callable[[Report], None
         device=trainer.device.type,
         data=dataset.description,
         job=job.model_dump(mode="json"),
+        managed_tables={name: asdict(stats) for name, stats in trainer.managed_tables().items()},
     )
     if dist.get_rank() == 0:
-        write_json(asdict(summary), out / SUMMARY_FILE)
+        write_json(summary.content(), out / SUMMARY_FILE)
     return summary
 
 

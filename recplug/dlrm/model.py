@@ -12,44 +12,52 @@ from recplug.data.dataset import Dataset
 from recplug.dlrm.batches import Batch
 from recplug.dlrm.config import Job, Model
 from recplug.dlrm.interaction import interact
-from recplug.dlrm.tables import collection
+from recplug.dlrm.tables import INITIAL_BOUND, collection, hashed_and_managed
 from recplug.utils.compat import ShardedTensor
 
 torch.fx.wrap("interact")  # TorchRec's pipelines trace the model
 
 _ROWS_PER_DRAW = 1 << 14
-_INITIAL_BOUND = 0.01
 
 Output = tuple[torch.Tensor, torch.Tensor, Batch]  # the weighted sum of the losses, the logits, and their batch
 
 
 class ClickModel(nn.Module):
-    """Returns what TorchRec's pipelines expect: the loss, and an output for the caller."""
+    """Returns what TorchRec's pipelines expect: the loss, and an output for the caller.
+
+    The DLRM's own collection has the hashed tables, and `managed` the others. Either is None if it would be empty.
+    """
 
     def __init__(self, config: Model, dataset: Dataset, table_device: str = "meta") -> None:
         super().__init__()
         tables = {name: (rows, config.embedding_dim) for name, rows in dataset.table_rows.items()}
         dcn = config.interaction == "dcn"
         cross = {"dcn_num_layers": config.cross_layers, "dcn_low_rank_dim": config.cross_rank} if dcn else {}
+        hashed, managed = hashed_and_managed(tables, dataset.managed, table_device)
         self.dlrm = (DLRM_DCN if dcn else DLRM)(
-            collection(tables, table_device),
+            collection(tables),  # only to size the layers
             dense_in_features=dataset.no_samples.dense.shape[1],
             dense_arch_layer_sizes=[*config.dense_layers, config.embedding_dim],
             over_arch_layer_sizes=[*config.over_layers, 1],
             **cross,
         )
+        self.dlrm.sparse_arch.embedding_bag_collection, self.managed = hashed, managed
         self._sparse_shape = len(tables), config.embedding_dim
         self._own_interaction = not dcn and not torch.cuda.is_available() and torch.get_num_threads() == 1
 
     def forward(self, batch: Batch) -> tuple[torch.Tensor, Output]:
         dlrm = self.dlrm
         # DLRM's own forward, with the lookup first, so that the dense layers run while the embeddings travel.
-        pooled = dlrm.sparse_arch.embedding_bag_collection(batch.sparse)
+        hashed = dlrm.sparse_arch.embedding_bag_collection
+        lookups = [] if hashed is None else [hashed(batch.sparse)]
+        if self.managed is not None:
+            lookups.append(self.managed(batch.sparse)[0])
         dense = dlrm.dense_arch(batch.dense)
+        pooled = torch.cat([each.values() for each in lookups], dim=1) if len(lookups) > 1 else lookups[0].values()
         if self._own_interaction:
-            features = interact(dense.float(), pooled.values())
+            features = interact(dense.float(), pooled)
         else:
-            features = dlrm.inter_arch(dense, pooled.values().unflatten(1, self._sparse_shape))
+            features = dlrm.inter_arch(dense, pooled.unflatten(1, self._sparse_shape))
         logits = dlrm.over_arch(features).squeeze(1).float()
         loss_sum = nn.functional.binary_cross_entropy_with_logits(logits, batch.labels, batch.weights, reduction="sum")
         return loss_sum * batch.loss_scale, (loss_sum.detach(), logits.detach(), batch)
@@ -61,7 +69,7 @@ def build_model(job: Job, dataset: Dataset) -> DistributedModelParallel:
     model = recplug.shard(ClickModel(job.model, dataset), job.sharding_for(dist.get_world_size()))
     state = model.state_dict()
     for number, name in enumerate(dataset.table_rows):
-        table = state[f"dlrm.sparse_arch.embedding_bag_collection.embedding_bags.{name}.weight"]
+        (table,) = (value for key, value in state.items() if key.endswith(f".embedding_bags.{name}.weight"))
         if isinstance(table, ShardedTensor):
             shards = [(shard.tensor, shard.metadata.shard_offsets) for shard in table.local_shards()]
         else:
@@ -75,5 +83,5 @@ def _fill(shard: torch.Tensor, first_row: int, first_column: int, table_width: i
     """Writes a shard's part of the table's random stream, which has one draw a weight, row by row."""
     stream = np.random.PCG64(seed).advance(first_row * table_width)
     for block in shard.split(_ROWS_PER_DRAW):
-        values = np.random.Generator(stream).uniform(-_INITIAL_BOUND, _INITIAL_BOUND, (len(block), table_width))
+        values = np.random.Generator(stream).uniform(-INITIAL_BOUND, INITIAL_BOUND, (len(block), table_width))
         block.copy_(torch.from_numpy(values[:, first_column : first_column + block.shape[1]]))

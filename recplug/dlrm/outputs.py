@@ -1,7 +1,7 @@
 """What a run produces: reports as it goes, and a summary at the end."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal
 
@@ -37,6 +37,10 @@ class Summary:
     device: str
     data: str
     job: dict[str, Any]
+    managed_tables: dict[str, dict[str, float]]
+
+    def content(self) -> dict[str, Any]:
+        return {key: value for key, value in asdict(self).items() if key != "managed_tables" or value}
 
 
 def write_json(content: dict[str, Any], path: Path) -> None:

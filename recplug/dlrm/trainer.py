@@ -4,7 +4,7 @@ import itertools
 import math
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import astuple, fields
+from dataclasses import astuple, fields, replace
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +20,7 @@ from recplug.dlrm.config import Job
 from recplug.dlrm.model import Output, build_model
 from recplug.dlrm.scores import Scores
 from recplug.dlrm.step import Stepper
-from recplug.embedding.stats import WireStats
+from recplug.embedding.stats import CollisionStats, WireStats
 from recplug.runner.environment import rank_device
 from recplug.runner.errors import JobError
 
@@ -42,6 +42,7 @@ class Trainer:
         self.trained_samples = 0
         self.train_seconds = 0.0
         self._sent_before = [0] * len(fields(WireStats))  # by the starts before this one
+        self._evicted_before = dict.fromkeys(dataset.managed, 0)  # likewise
         self._job = job
         self._dataset = dataset
         self._in_memory_until = 0  # a step; see `load`
@@ -103,6 +104,8 @@ class Trainer:
             raise JobError(f"the weights are not finite after step {self.step}; {_LOWER_THE_RATE}")
         extra: dict[str, object] = {"version": _STATE_VERSION, "step": self.step, "samples": self.trained_samples}
         extra |= {"seconds": self.train_seconds, "sent": astuple(self.sent()), "in_memory_until": self._in_memory_until}
+        if managed := self.managed_tables():
+            extra["evictions"] = {name: stats.evictions for name, stats in managed.items()}
         try:
             recplug.save_checkpoint(folder, self.model, self._optimizer, extra=extra | {"twa": self._averages.state()})
         except OSError as error:
@@ -118,12 +121,20 @@ class Trainer:
         self._in_memory_until = extra["in_memory_until"]
         self.step, self.trained_samples = extra["step"], extra["samples"]
         self.train_seconds, self._sent_before = extra["seconds"], extra["sent"]
+        self._evicted_before = extra.get("evictions", {})
         self._averages.restore(extra["twa"])
 
     def sent(self) -> WireStats:
         """Over all ranks, and the whole run."""
         own = self.sum_over_ranks(list(astuple(recplug.wire_stats(self.model))))
         return WireStats(*(int(now) + before for now, before in zip(own, self._sent_before, strict=True)))
+
+    def managed_tables(self) -> dict[str, CollisionStats]:
+        """With the evictions of the whole run."""
+        return {
+            name: replace(stats, evictions=stats.evictions + self._evicted_before[name])
+            for name, stats in recplug.collision_stats(self.model).items()
+        }
 
     def sum_over_ranks(self, values: list[float]) -> list[float]:
         totals = torch.tensor(values, dtype=torch.float64, device=self.device)

@@ -39,13 +39,15 @@ class Load:
     frozen: bool
     forward: WireFormat
     backward: WireFormat
+    collision_bytes: int = 0  # for each row of a managed table: its raw id, and what the eviction policy keeps
 
     def stored_bytes(self, rows: int, width: int, replicated: bool) -> int:
-        """Weights and optimizer state, and the dense gradient of a replicated table."""
+        """Weights and optimizer state, a managed table's ids, and the dense gradient of a replicated table."""
         if self.frozen:
-            return rows * tbe_width(width) * self.value_bytes
+            return rows * (tbe_width(width) * self.value_bytes + self.collision_bytes)
         per_weight, per_row = _STATE.get(self.optimizer, _MOST_STATE)
-        return rows * (tbe_width(width) * (self.value_bytes + 4 * per_weight + 4 * replicated) + 4 * per_row)
+        row_bytes = tbe_width(width) * (self.value_bytes + 4 * per_weight + 4 * replicated) + 4 * per_row
+        return rows * (row_bytes + self.collision_bytes)
 
 
 @dataclass(frozen=True)

@@ -34,6 +34,8 @@ class Shardable(NamedTuple):
 
     def load(self, table: str, config: ShardingConfig) -> Load:
         comm, weight = config.comm_of(table) if self.ours else Comm(), self.weights[table]
+        remappers = compat.collision_modules(self.module)
+        buffers = remappers[table].buffers() if table in remappers else ()
         return Load(
             features=self.features.get(table, 1),
             pooled=self.pooled,
@@ -43,6 +45,7 @@ class Shardable(NamedTuple):
             frozen=self.is_frozen(table),
             forward=comm.forward_format,
             backward=comm.backward_format,
+            collision_bytes=sum(each.nbytes // len(each) for each in buffers if each.shape[:1] == weight.shape[:1]),
         )
 
 
