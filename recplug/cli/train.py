@@ -54,7 +54,7 @@ def _print_summary(summary: "Summary", out: Path) -> None:
     for name, mean in summary.twa.items():
         table.add_row(f"TWA {name}", "no weight" if mean is None else f"{mean:.4f}")
     for name, stats in summary.managed_tables.items():
-        occupancy = f"{stats['ids']:,} of {stats['capacity']:,} rows in use, fullest shard {stats['fullest_shard']:.0%}"
+        occupancy = f"{stats['ids']:,} of {stats['capacity']:,} rows in use"
         table.add_row(f"Table {name}", f"{occupancy}, {stats['evictions']:,} evictions")
     table.add_row("Samples", f"{summary.train_samples:,} trained, {summary.eval_samples:,} evaluated")
     table.add_row("Ranks", f"{summary.world_size} on {summary.device}")

@@ -118,7 +118,7 @@ def test_a_mixed_job_learns_reports_and_resumes(tmp_path, capsys):
     assert tags["ids"] == tags["capacity"] == 14 and tags["evictions"] > 0
     assert json.loads((out / "summary.json").read_text())["managed_tables"] == whole.managed_tables
     _print_summary(whole, out)
-    assert f"14 of 14 rows in use, fullest shard 100%, {tags['evictions']} evictions" in capsys.readouterr().out
+    assert f"14 of 14 rows in use, {tags['evictions']} evictions" in capsys.readouterr().out
 
     shutil.rmtree(run_folder.checkpoint_at(out, 20))
     assert run_folder.checkpoints(out) == [run_folder.checkpoint_at(out, 10)]
