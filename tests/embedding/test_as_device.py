@@ -17,6 +17,7 @@ from recplug.embedding.base import StepContext
 from recplug.embedding.input import input_dist
 from recplug.embedding.input.ids_all_to_all import ReceivedBags
 from recplug.embedding.input.validate import BatchValidator
+from recplug.embedding.lookup.tbe import Tbe
 from recplug.exchange import all_to_all
 from recplug.utils.arrays import on_device
 from tests.as_device import DEVICE, as_device
@@ -183,6 +184,34 @@ PIPELINES = {
 @pytest.mark.parametrize("name", PIPELINES)
 def test_a_pipeline_orders_and_records_its_streams(name):
     on_two(_through_pipeline, *PIPELINES[name])
+
+
+def _stepped_outside_backward(sharding):
+    """The update runs on the default stream, between a backward and a lookup that both run on another."""
+    tables, reads = [T("a", rows=6)], []
+    config = {"tables": {"*": {"sharding": sharding}}, "optimizer": {"step": "manual"}} | FBGEMM
+    module, batches, look_up = Model(tables), [make_batch(tables, 99, step) for step in range(3)], Tbe.forward
+
+    def through_the_table(tbe, bags):  # FBGEMM's own reads and writes are hidden from the streams
+        reads.append(tbe.module.split_embedding_weights()[0].data.mul_(1))
+        return look_up(tbe, bags)
+
+    with as_device("torch") as device, patch.object(Tbe, "forward", through_the_table):
+        model, streams = recplug.shard(module, config), device.streams
+        optimizer = dense_optimizer(model)
+        optimizer.step = lambda: (recplug.clip_grad_norm_(model, 1.0), model.fused_optimizer.step())
+        pipeline = train_pipelines.TrainPipelineFusedSparseDist(model, optimizer, DEVICE)
+        pipeline._stream_context, pipeline._memcpy_stream = streams.stream, streams.new("memcpy")
+        pipeline._data_dist_stream = pipeline._emb_lookup_stream = streams.new("data dist")
+        loader = map(Batch, batches)
+        for _ in batches:
+            pipeline.progress(loader)
+    return len(reads)
+
+
+@pytest.mark.parametrize("sharding", ["row_wise", "data_parallel"])
+def test_a_lookup_waits_for_a_step_on_another_stream(sharding):
+    assert min(on_two(_stepped_outside_backward, sharding)) >= 6
 
 
 def _after_the_check(extra):

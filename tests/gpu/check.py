@@ -10,7 +10,7 @@ import platform
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from importlib.metadata import version
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -98,7 +98,9 @@ def report(heading, parts, timings, bench):
 
 
 def _heading(device):
-    software = f"Python {platform.python_version()}, torch {torch.__version__}, Triton {version('triton')}"
+    software = (
+        f"Python {platform.python_version()}, torch {torch.__version__}, Triton {import_module('triton').__version__}"
+    )
     if device == "cpu":
         said = "Nothing here ran on a GPU, and the times are those of Triton's interpreter."
         return f"## Rehearsal on CPU\n\n`scripts/check-gpu --device cpu`, with {software}. {said}"
@@ -131,8 +133,9 @@ def main():
         """A part ends by then, so that one that hangs leaves time for the next."""
         return start + 60 * options.minutes * share
 
-    heading, parts = _heading(device), check_references(device, by(0.55))
-    timings = run_cases("bandwidth", bandwidth.CASES, device, by(0.7))
+    shares = (0.55, 0.7) if find_spec("torchrec") else (0.8, 1)
+    heading, parts = _heading(device), check_references(device, by(shares[0]))
+    timings = run_cases("bandwidth", bandwidth.CASES, device, by(shares[1]))
     tests, arguments = check_gpu_tests(by(0.88)), f"recplug bench {BENCH[device]}"
     bench = run_with_torchrec(f"`{arguments}`", arguments.split(), by(1), "typer")
     parts += [timings, tests, bench]

@@ -96,7 +96,7 @@ class BatchValidator:
         return ints(place[output.feature] for output in self._outputs)
 
     def _check_place(self, tensor: torch.Tensor, name: str) -> None:
-        if tensor.device.type != self._device.type:
+        if tensor.device != self._device:
             raise self._error(f"its {name} are on {tensor.device}, and the tables on {self._device}")
         if tensor.dim() != 1:
             raise self._error(f"its {name} have shape {list(tensor.shape)}; they must be flat")

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from recplug.embedding.lookup import data_parallel, gradients
 from recplug.embedding.lookup.gradients import BagGradient, RowGradient
 from recplug.embedding.lookup.tbe import Tbe
+from recplug.exchange import streams
 from recplug.utils.arrays import on_device
 
 
@@ -18,9 +19,11 @@ class Accumulator:
         self._tbe, self._group = tbe, group
         self._own: BagGradient | RowGradient | None = None
         self._summed: RowGradient | None = None  # what `by_row` gave out, which for a replica is over all ranks
+        self._stream: torch.Stream | None = None  # on which they were last used
 
     def add(self, gradient: BagGradient) -> None:
         tbe = self._tbe
+        self._take_over()
         if self._own is None:
             self._own = gradient
         elif tbe.tables[0].by_row:
@@ -31,6 +34,7 @@ class Accumulator:
 
     def by_row(self) -> RowGradient | None:
         """The whole gradient, which the caller may scale in place. For data-parallel tables it is a collective."""
+        self._take_over()
         if self._own is not None:
             new, self._own = gradients.by_row(self._tbe, [self._own]), None
             if self._tbe.tables[0].replicated:
@@ -41,10 +45,16 @@ class Accumulator:
     def take(self) -> BagGradient | RowGradient | None:
         """The whole gradient in the cheapest form that a step can use. It is forgotten here."""
         table = self._tbe.tables[0]
+        self._take_over()
         as_it_came = self._summed is None and not table.replicated and table.max_gradient is None
         gradient = self._own if as_it_came else self.by_row()
         self.clear()
         return gradient
+
+    def _take_over(self) -> None:
+        """A pipeline may run backward on another stream than the optimizer's step."""
+        streams.take_over(filter(None, (self._own, self._summed)), self._stream, self._tbe.device)
+        self._stream = streams.current_stream(self._tbe.device)
 
     def clear(self) -> None:
         self._own = self._summed = None
@@ -52,6 +62,7 @@ class Accumulator:
     def keep_only(self, features: NDArray[np.bool_]) -> None:
         """Forgets the gradient of the tables of all other features."""
         tbe = self._tbe
+        self._take_over()
         kept = on_device(np.bincount(tbe.table_of_feature, features).astype(np.int64), tbe.device) > 0
 
         def of_kept(gradient: RowGradient) -> RowGradient:

@@ -1,5 +1,6 @@
 """The two forms of a TBE's gradient, and the arithmetic on them in plain torch. Neither is as large as the tables."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,8 +10,10 @@ from numpy.typing import NDArray
 
 from recplug.embedding.lookup.cpu.stacked_tbe import StackedTbe
 from recplug.embedding.lookup.tbe import Tbe, TbeInput
-from recplug.utils import compat, segments
+from recplug.utils import compat, devices, segments
 from recplug.utils.arrays import Ints, starts_of
+
+_SHORTEST_PIECE = 64
 
 
 class BagGradient(NamedTuple):
@@ -20,12 +23,21 @@ class BagGradient(NamedTuple):
     values: torch.Tensor  # fp32, in the shape of the TBE's output
     graph: Any = None  # what the updater kept of that lookup
 
+    def record_stream(self, stream: torch.Stream) -> None:
+        for tensor in (self.bags.ids, self.bags.offsets, self.bags.weights, self.values):
+            if tensor is not None:
+                tensor.record_stream(stream)
+
 
 class RowGradient(NamedTuple):
     """The summed gradient of each row that was read, in a TBE whose tables have one width."""
 
     rows: torch.Tensor  # [n] int64, with the TBE's tables laid end to end; ascending, unless it is stacked
     values: torch.Tensor  # [n, padded width] fp32
+
+    def record_stream(self, stream: torch.Stream) -> None:
+        for tensor in self:
+            tensor.record_stream(stream)
 
 
 def by_row(tbe: Tbe, gradients: Sequence[BagGradient | RowGradient]) -> RowGradient:
@@ -63,16 +75,23 @@ def _sources(tbe: Tbe, bags: TbeInput) -> tuple[torch.Tensor, torch.Tensor]:
 def summed(
     rows: torch.Tensor, values: torch.Tensor, sources: torch.Tensor | None = None, factors: torch.Tensor | None = None
 ) -> RowGradient:
-    """Adds `factors[i] * values[sources[i]]` to row `rows[i]`, in the order of `i`, without a copy for each `i`."""
+    """Adds `factors[i] * values[sources[i]]` to row `rows[i]`, in a fixed order, without a copy for each `i`."""
     in_order, order = rows.sort(stable=True)
     distinct, counts = in_order.unique_consecutive(return_counts=True)
+    starts = cuts = segments.offsets(counts)[:-1]
+    if devices.kernels_for(rows.device) != "numba":  # a warp sums a whole bag, so a hot row's is cut into pieces
+        piece = max(math.isqrt(len(rows)), _SHORTEST_PIECE)
+        cuts = torch.cat([starts, torch.arange(0, len(rows), piece, device=rows.device)]).sort().values
     sums = torch.nn.functional.embedding_bag(
         order if sources is None else sources[order],
         values,
-        segments.offsets(counts)[:-1],
+        cuts,
         mode="sum",
         per_sample_weights=None if factors is None else factors.detach()[order],
     )
+    if cuts is not starts:
+        pieces = torch.arange(len(cuts), device=rows.device)
+        sums = torch.nn.functional.embedding_bag(pieces, sums, torch.searchsorted(cuts, starts), mode="sum")
     return RowGradient(distinct, sums)
 
 

@@ -24,6 +24,7 @@ from recplug.embedding.lookup.parameters import TableParameter
 from recplug.embedding.lookup.tbe import Tbe, TbeInput
 from recplug.embedding.lookup.tbe_arguments import OPTIMIZER_ARGUMENTS, SGD, name_of
 from recplug.errors import ConfigError
+from recplug.exchange import streams
 from recplug.utils import compat
 from recplug.utils.profiling import phase
 
@@ -59,10 +60,12 @@ class TableOptimizer(FusedOptimizer):
         self._pending: list[BagGradient] = []
         self._backward = -1  # the one that they came from
         self._has_hidden_lookups = self._steps_at_end = False
+        self._stream: torch.Stream | None = None  # on which the tables were last read or written
         self._describe_state()
 
     def look_up(self, bags: TbeInput, anchor: torch.Tensor) -> torch.Tensor:
         """The TBE's output, whose gradient will come to this optimizer."""
+        self._follow_last_use()
         self.padding.restore()
         if compat.current_backward() >= 0:  # a checkpoint recomputes
             self._wait_for_end_if_hidden()
@@ -75,6 +78,11 @@ class TableOptimizer(FusedOptimizer):
         # FBGEMM registers its lookup as an autograd operator only, which inference mode cannot reach.
         with torch.inference_mode(False), torch.no_grad():
             return self.tbe.forward(bags)
+
+    def _follow_last_use(self) -> None:
+        """A pipeline that has a stream for lookups expects them to step in backward, and waits for no other step."""
+        streams.take_over((), self._stream, self.tbe.device)
+        self._stream = streams.current_stream(self.tbe.device)
 
     def set_trained(self, name: str, trained: bool) -> None:
         """Freezes or unfreezes a table."""
@@ -166,6 +174,7 @@ class TableOptimizer(FusedOptimizer):
         with phase("recplug.update"):
             gradient, bound = self.accumulated.take(), self.tbe.tables[0].max_gradient
             if gradient is not None and self._trained_features.any():
+                self._follow_last_use()
                 if bound is not None:
                     gradient.values.clamp_(-bound, bound)
                 self.padding.restore()

@@ -151,10 +151,10 @@ class Tbe:
 
     def as_sequence(self, ids: torch.Tensor, id_counts: Ints) -> TbeInput:
         """The input that gives a row for each id. On CUDA, one warp walks all the ids between two offsets."""
-        bounds = bounds_of(id_counts)
-        steps = np.arange(0, max(int(id_counts.max()), 1), _IDS_PER_WARP)
-        cuts = np.append(np.minimum(bounds[:-1, None] + steps, bounds[1:, None]), bounds[-1])
-        return TbeInput(ids, on_device(cuts, self.device).to(self.index_type), None, id_counts, id_counts)
+        bounds = on_device(np.append(bounds_of(id_counts), len(ids)), self.device)
+        steps = torch.arange(0, max(int(id_counts.max()), 1), _IDS_PER_WARP, device=self.device)
+        cuts = torch.minimum(bounds[:-1, None] + steps, bounds[1:, None]).flatten()[: len(id_counts) * len(steps) + 1]
+        return TbeInput(ids, cuts.to(self.index_type), None, id_counts, id_counts)
 
     def prefetch(self, received: ReceivedBags, forward_stream: torch.Stream | None) -> None:
         """Fills the GPU cache of tables that live in host memory."""
