@@ -194,7 +194,7 @@ def all_sharders(
 ) -> list[ModuleSharder]:
     """The sharders of `recplug.shard`. Those that the user has `given` come first for their modules."""
     config = config.model_copy(update={"dense_comm": "fp32"})  # `shard` applies that itself
-    chosen = [
+    chosen: list[ModuleSharder] = [
         RecplugSharder(config, fused_params),
         RecplugSequenceSharder(config, fused_params),
         *(WrapperSharder(stock_type, config, fused_params) for stock_type in _WRAPPERS),

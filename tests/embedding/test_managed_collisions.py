@@ -261,6 +261,15 @@ def test_new_rows_are_drawn_as_the_whole_tables_are():
     on_ranks(2, _fresh_rows)
 
 
+def _too_few_rows():
+    with pytest.raises(recplug.ConfigError, match="managed table 't' has too few rows"):
+        recplug.shard(managed([T("t", rows=3)]))
+
+
+def test_a_shard_that_could_admit_no_id_is_refused():
+    on_ranks(2, _too_few_rows)
+
+
 def test_another_sharding_is_refused():
     with pytest.raises(recplug.ConfigError, match="table 'item' has managed collisions, so it is row_wise"):
         recplug.plan(managed(TABLES), {"tables": {"item": {"sharding": "table_wise"}}}, world_size=2)

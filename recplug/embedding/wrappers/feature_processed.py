@@ -104,7 +104,7 @@ def _why_not_by_position(processors: nn.Module, features: Sequence[str], collect
 
 def _position_weights(processors: Any, features: Sequence[str]) -> Mapping[str, torch.Tensor]:
     if isinstance(processors, nn.ModuleDict):
-        return {feature: processors[feature].position_weight for feature in features}
+        return {feature: processors[feature].get_parameter("position_weight") for feature in features}
     weights = processors.position_weights
     return {feature: weights[feature] for feature in features if feature in weights}
 

@@ -38,8 +38,8 @@ class ShardedManagedCollection(ShardedWrapper):
         env: ShardingEnv,
     ) -> None:
         for table in collection.layout.tables:
-            if min(shard.rows for shard in table.shards) < 1:
-                raise ConfigError(f"managed table {table.name!r} has too few rows to give some to every rank")
+            if min(shard.rows for shard in table.shards) < 2:  # one of them is for unknown ids
+                raise ConfigError(f"managed table {table.name!r} has too few rows to give two to every rank")
             if table.fused_params.get("prefetch_pipeline"):
                 raise ConfigError(f"managed table {table.name!r} is remapped too late for prefetch_pipeline")
         sharders = sharder_that_gives(collection), ManagedCollisionCollectionSharder()
