@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from torchrec.distributed.model_parallel import get_unwrapped_module
 
 from recplug.checkpoint import folder as disk
+from recplug.checkpoint.column_order import output_orders, warn_of_another_order
 from recplug.checkpoint.contents import ModelState
 from recplug.checkpoint.dense import to_own_device
 from recplug.checkpoint.fused import hand_over_learning_rates, make_room_for_state, regroupings, restore_schedules
@@ -75,6 +76,7 @@ def save_checkpoint(
         "weights": contents.describe_weights(),
         "tables": ranks.merge(contents.describe_tables()),
         "dense": contents.dense and contents.dense.outline(),
+        "output_orders": ranks.merge(output_orders(contents.module)),
     }
     ranks.first(lambda: disk.commit(folder, manifest))
 
@@ -140,6 +142,7 @@ def load_checkpoint(
     hand_over_learning_rates(contents.module)
     if contents.dense:
         contents.dense.load(state["dense"])
+    ranks.first(lambda: warn_of_another_order(contents.module, manifest, folder))
     return state["extra"]
 
 

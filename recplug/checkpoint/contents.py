@@ -1,5 +1,6 @@
 """What a checkpoint holds of a model, and whether a saved one fits it."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,7 +14,9 @@ from recplug.checkpoint.dense import DenseState
 from recplug.checkpoint.fused import FusedTable, fused_tables
 from recplug.checkpoint.local_shards import LocalShards
 from recplug.errors import InputError
-from recplug.utils.compat import ShardedTensor
+from recplug.utils.compat import ShardedTensor, is_fused
+
+_TABLE_KEY = re.compile(r"(?:^|\.)(?:embedding_bags|embeddings)\.([^.]+)\.weight$")
 
 
 @dataclass(frozen=True)
@@ -69,6 +72,18 @@ class ModelState:
         if problem := self._misfit(manifest):
             raise InputError(f"checkpoint {folder} does not fit this model: {problem}")
 
+    def _tables_left_to_dense_optimizer(self, manifest: dict[str, Any]) -> list[str]:
+        """Those that the saved dense optimizer stepped, and that have a fused one in this model."""
+        if not self.dense or not manifest["dense"]:
+            return []
+        saved, own = (
+            {name for _, groups in outline for group in groups for name in group}
+            for outline in (manifest["dense"], self.dense.outline())
+        )
+        fused = {name for name, parameter in self.module.named_parameters() if is_fused(parameter)}
+        tables = (_TABLE_KEY.search(key) for key in sorted((saved - own) & fused - manifest["tables"].keys()))
+        return [found[1] for found in tables if found]
+
     def _misfit(self, manifest: dict[str, Any]) -> str | None:
         saved, own = manifest["weights"], self.describe_weights()
         for key in {**own, **saved}:
@@ -76,6 +91,12 @@ class ModelState:
                 return f"only the {'model' if key in own else 'checkpoint'} has {key}"
             if saved[key] != own[key]:
                 return f"{key} has shape {saved[key]} in it, and {own[key]} in the model"
+        if left := self._tables_left_to_dense_optimizer(manifest):
+            return (
+                f"its dense optimizer has the tables {left}, as TorchRec's sharder leaves it the data-parallel ones, "
+                "and this one does not. Give each `{sharding: data_parallel, optimizer: {name: external}}` under "
+                "`tables` in the sharding config, or load without the optimizer"
+            )
         way_out = "pass weights_only=True to load the weights alone"
         for key, table in self.describe_tables().items():
             state = manifest["tables"].get(key, {}).get("state", [])

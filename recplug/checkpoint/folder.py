@@ -12,7 +12,7 @@ from typing import Any
 
 from recplug.errors import InputError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "checkpoint.json"
 _DATA_FOLDER = re.compile(r"recplug-[0-9a-f]{32}")
 
@@ -87,9 +87,9 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         raise InputError(f"{folder} holds no checkpoint: cannot read {MANIFEST}: {error.strerror}") from None
     except (ValueError, KeyError, TypeError):
         raise InputError(f"checkpoint file {path} is damaged: it is not a manifest") from None
-    if version != FORMAT_VERSION:
+    if version not in range(1, FORMAT_VERSION + 1):
         raise InputError(
-            f"{path} has format version {version}, and this recplug reads {FORMAT_VERSION}; upgrade recplug"
+            f"{path} has format version {version}, and this recplug reads 1 to {FORMAT_VERSION}; upgrade recplug"
         )
     if manifest.pop("checksum", None) != _checksum(manifest):
         raise InputError(f"checkpoint file {path} is damaged: its checksum differs")

@@ -294,6 +294,16 @@ def wrapped_collection(module: nn.Module) -> Any:
     return children.get("_embedding_module", children.get("_embedding_bag_collection", module))
 
 
+def output_keys(collection: Any) -> list[str]:
+    """The keys of one of TorchRec's pooled collections, sharded or not, in the order of its result's columns."""
+    return list(collection._embedding_names)
+
+
+def bag_configs(collection: Any) -> list[Any]:
+    """The tables of one of TorchRec's pooled collections, sharded or not."""
+    return collection._embedding_bag_configs
+
+
 def wrapped_sharder(sharder: Any) -> Any:
     return getattr(sharder, "_e_sharder", None) or sharder._ebc_sharder
 

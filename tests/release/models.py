@@ -180,9 +180,9 @@ class Wrapped(nn.Module):
         return self.dense(torch.cat([each.values() for each in self.pooled(step)], 1)).squeeze(1)
 
 
-def sharded_wrapped():
+def sharded_wrapped(**config):
     tables = {"clicks": {"sharding": "table_wise", "rank": 1}, "views": {"sharding": "table_wise", "rank": 0}}
-    return recplug.shard(Wrapped(), {"optimizer": {"name": "sgd", "lr": 0.1}, "tables": tables})
+    return recplug.shard(Wrapped(), {"optimizer": {"name": "sgd", "lr": 0.1}, "tables": tables, **config})
 
 
 @torch.no_grad()

@@ -2,9 +2,10 @@
 
 import pytest
 import torch
+import yaml
 
 import recplug
-from tests.ranks import on_ranks
+from tests.ranks import logged_warnings, on_ranks
 from tests.release import models
 from tests.release.records import RELEASES, read_json
 
@@ -41,17 +42,20 @@ def test_tables_load_into_the_unsharded_model(release):
     assert_close(model(0).tolist(), expected["predictions"])
 
 
-def _predict_wrapped(folder):
-    model = models.sharded_wrapped()
-    recplug.load_checkpoint(folder, model)
-    return models.predictions(model), models.output_keys(model)
+def _predict_wrapped(folder, config):
+    model = models.sharded_wrapped(**config)
+    with logged_warnings() as said:
+        recplug.load_checkpoint(folder, model)
+    return said, models.predictions(model), models.output_keys(model)
 
 
-def test_managed_collision_and_feature_processed_tables_predict_the_same(release):
+def test_managed_collision_and_feature_processed_tables_predict_the_same_in_the_printed_order(release):
     """The dense layer has learnt TorchRec's order of columns under this plan, which is not the modules' order."""
     expected = read_json(release / "wrapped.json")
-    for keys, own_order in zip(expected["keys"], (models.Wrapped.MANAGED, models.Wrapped.PROCESSED), strict=True):
-        assert keys != list(own_order)
-    for predictions, keys in on_ranks(2, _predict_wrapped, release / "wrapped"):
-        assert keys == expected["keys"]
+    ([warning], predictions, _), (said_on_rank_1, *_) = on_ranks(2, _predict_wrapped, release / "wrapped", {})
+    assert predictions != pytest.approx(expected["predictions"], abs=1e-3)
+    assert not said_on_rank_1
+    config = yaml.safe_load(warning.splitlines()[-1])
+    for said, predictions, keys in on_ranks(2, _predict_wrapped, release / "wrapped", config):
+        assert (said, keys) == ([], expected["keys"])
         assert_close(predictions, expected["predictions"])
