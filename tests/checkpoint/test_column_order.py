@@ -94,13 +94,13 @@ def _draw(seed, hidden):
     """Tables for 2 hosts of 2 ranks. A `hidden` placement leaves the same shards as a simpler one."""
     draw, tables, placed, rates = random.Random(seed), [], {}, {}
     for name in "abcdef":
-        rank = draw.randrange(4)
+        rank, dim = draw.randrange(4), draw.choice([8, 256, 256])
         choices = [
             *[plans.table_wise(rank)] * 3,
             *[plans.column_wise([rank, draw.randrange(4)])] * 2,
             plans.row_wise(),
             plans.table_row_wise(rank % 2),
-            plans.grid_shard([rank % 2, 1 - rank % 2]),
+            *[plans.grid_shard([rank % 2, 1 - rank % 2])] * 2 * (dim == 256),  # in blocks of 128
             *[plans.column_wise([rank])] * 3 * hidden,
         ]
         replicated = draw.random() < 0.2
@@ -112,7 +112,7 @@ def _draw(seed, hidden):
             "pooling": draw.choice([PoolingType.SUM, PoolingType.MEAN]),
             "data_type": draw.choice([DataType.FP32, DataType.FP32, DataType.FP16]),
         }
-        tables.append(table(name, draw.choice([8, 16]), [name, "shared"][: draw.choice([1, 1, 2])], **options))
+        tables.append(table(name, dim, [name, "shared"][: draw.choice([1, 1, 2])], **options))
     return tables, placed, rates
 
 
@@ -124,7 +124,8 @@ def _drawn_plans(folder, seeds, hidden):
             saved = stock(Model(tables, rates=rates), placed, per_host=2)
             expected = compat.output_keys(compat.wrapped_collection(saved.module.sparse[0]))
             save_version_1(folder, saved)
-            warning = load(folder, Model(tables))
+            model = Model(tables, rates=rates)
+            warning = load(folder, model if seed % 4 else recplug.shard(model))
             found = re.search(r"had (\[.*?\]), and has", warning)
             order = json.loads(found[1]) if found else compat.output_keys(EmbeddingBagCollection(tables))
             misled += order != expected
@@ -181,7 +182,8 @@ def _recorded_orders(folder):
     recplug.save_checkpoint(folder, saved)
     assert not load(folder, saved)
     config = printed_config(load(folder, ours(SGD | {"output_order": ["d", "c"]})))  # which the line has to keep
-    assert not load(folder, restored := ours(config))
+    restored = ours(config)
+    assert not load(folder, restored)
     assert keys_of(restored) == keys_of(saved) == [odd[2:] + odd[:2], ["d", "c"]]
 
     recplug.save_checkpoint(folder, restored)
