@@ -21,6 +21,7 @@ from recplug.checkpoint.dense import to_own_device
 from recplug.checkpoint.fused import hand_over_learning_rates, make_room_for_state, regroupings, restore_schedules
 from recplug.checkpoint.hooks import run_load_hooks
 from recplug.checkpoint.local_shards import in_small_chunks
+from recplug.checkpoint.managed import rehome_loaded_ids
 from recplug.checkpoint.planners import LoadPlanner, SavePlanner
 from recplug.checkpoint.ranks import Participants
 from recplug.errors import ConfigError
@@ -129,6 +130,7 @@ def load_checkpoint(
     }
     tensors = contents.tensors() | {name: regrouping.saved for name, regrouping in regrouped.items()}
     ranks.transfer(dcp.load, storage_reader=dcp.FileSystemReader(data), planner=LoadPlanner(tensors))
+    rehome_loaded_ids(contents)
     ranks.each(lambda: run_load_hooks(contents.module, contents.state_dict, folder))
     for regrouping in regrouped.values():
         regrouping.apply()

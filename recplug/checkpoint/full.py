@@ -7,6 +7,7 @@ from torch.distributed.tensor import DTensor
 from torchrec.distributed.model_parallel import get_unwrapped_module
 
 from recplug.checkpoint.local_shards import LocalShards, in_small_chunks
+from recplug.checkpoint.managed import merge_gathered_ids
 from recplug.checkpoint.ranks import Participants
 from recplug.utils.compat import ShardedTensor, uncompiled
 
@@ -30,13 +31,15 @@ def full_state_dict(model: nn.Module) -> dict[str, torch.Tensor]:
         if state := recplug.full_state_dict(model):
             torch.save(state, "model.pt")
     """
-    ranks, state = Participants(model), {}
-    for key, entry in get_unwrapped_module(uncompiled(model)).state_dict(keep_vars=True).items():
+    ranks, module, state = Participants(model), get_unwrapped_module(uncompiled(model)), {}
+    sharded = module.state_dict(keep_vars=True)
+    for key, entry in sharded.items():
         if isinstance(entry, ShardedTensor | DTensor):
             entry = _gathered(ranks.each(lambda: LocalShards.of(key, entry)), ranks)  # noqa: B023
         elif isinstance(entry, torch.Tensor) and ranks.rank == 0:
             entry = entry.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
         state[key] = entry
+    ranks.first(lambda: merge_gathered_ids(module, sharded, state))
     return state if ranks.rank == 0 else {}
 
 

@@ -13,7 +13,7 @@ from recplug.utils import compat
 
 
 def run_load_hooks(module: nn.Module, state: Mapping[str, Any], folder: Path) -> None:
-    """Empties the tables' caches, and lets the other modules take back copied entries and sort managed ids."""
+    """Empties the tables' caches, and lets the other modules take back copied entries."""
     collections = dict(_collections(module))
     for collection in collections.values():
         for kernel in compat.kernels(collection):

@@ -13,6 +13,7 @@ from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.model_parallel import DataParallelWrapper
 from torchrec.distributed.types import LazyAwaitable, ModuleSharder, ShardingEnv
 
+from recplug.collisions.unsharded import keep_ids
 from recplug.config import ConfigSource, load_config
 from recplug.embedding.sharder import all_sharders
 from recplug.errors import ConfigError
@@ -69,12 +70,14 @@ def shard(
     chosen = distributed.all_or_none(lambda: all_sharders(loaded, fused_params, sharders or ()), group)
     with one_name_each(model, chosen), ties_kept(model):
         placed = collective_plan(model, loaded, chosen, group, must_fit=True)
-        # TorchRec's sharders discard the tables of a module on the CPU.
+        # TorchRec's sharders discard the tables of a module on the CPU, and the ids of a managed one.
+        stock = {each.path: each.module for each in shardable_modules(model, chosen) if not each.ours}
         tables = {
-            each.path: {key: weight for key, weight in each.module.state_dict().items() if _is_held_table(key, weight)}
-            for each in shardable_modules(model, chosen)
-            if not each.ours
+            path: {key: weight for key, weight in module.state_dict().items() if _is_held_table(key, weight)}
+            for path, module in stock.items()
         }
+        collisions = {path: modules for path in stock if (modules := compat.collision_modules(stock[path]))}
+        del stock  # or their tables would stay on a GPU beside the shards
         # Given a group, ShardingEnv makes a device mesh for DTensors, in which the ranks outside would have to join.
         env = ShardingEnv(group.size(), group.rank())
         env.process_group = group
@@ -93,6 +96,8 @@ def shard(
     for path, weights in tables.items():
         if weights:
             sharded.module.get_submodule(path).load_state_dict(weights, strict=False)
+    for path, modules in collisions.items():
+        keep_ids(modules, sharded.module.get_submodule(path), group)
     return sharded
 
 

@@ -332,3 +332,31 @@ def make_room_in_history(module: Any, count: int) -> None:
         for name, values in module._history_metadata.items():
             module._history_metadata[name] = values = nn.functional.pad(values, (0, new_size - size))
             setattr(module, f"_history_{name}", values)
+
+
+def mch_state(module: Any, state: Mapping[str, Any] | None = None, prefix: str = "") -> tuple[Any, ...]:
+    """An MCH module's ids, their rows, the policy's metadata by name, all shards' bounds, and the count of steps.
+
+    They are its own buffers, or else their entries in `state`.
+    """
+    state = dict(module.named_buffers()) if state is None else state
+    names = "_mch_sorted_raw_ids", "_mch_remapped_ids_mapping", "_output_segments_tensor", "_current_iter_tensor"
+    ids, rows, segments, steps = (state[prefix + name] for name in names)
+    return ids, rows, {name: state[f"{prefix}_mch_{name}"] for name in module._mch_metadata}, segments, steps
+
+
+def eviction_policy(module: Any) -> Any:
+    return module._eviction_policy
+
+
+def forget_history(module: Any) -> None:
+    """Drops what an MCH module keeps beside its state dict. It reads its count of steps anew at the next one."""
+    module._current_iter = module._last_eviction_iter = -1
+    module._current_history_buffer_offset, module._evicted = 0, False
+
+
+def managed_weight_key(state: Mapping[str, Any], module_prefix: str) -> str | None:
+    """The key of the table, if any, whose collision module has this prefix in `state`."""
+    wrapper, _, table = module_prefix.rpartition("_managed_collision_collection._managed_collision_modules.")
+    keys = (f"{wrapper}_embedding_module.{holder}.{table}weight" for holder in ("embedding_bags", "embeddings"))
+    return next((key for key in keys if key in state), None)

@@ -6,10 +6,8 @@ import pytest
 import torch
 from fbgemm_gpu.split_table_batched_embeddings_ops_training import SplitTableBatchedEmbeddingBagsCodegen
 from torch import nn
-from torchrec import EmbeddingCollection, EmbeddingConfig, KeyedJaggedTensor
+from torchrec import EmbeddingCollection, EmbeddingConfig
 from torchrec.metrics.rec_metric import RecTaskInfo
-from torchrec.modules.mc_embedding_modules import ManagedCollisionEmbeddingBagCollection
-from torchrec.modules.mc_modules import LFU_EvictionPolicy, ManagedCollisionCollection, MCHManagedCollisionModule
 
 import recplug
 from tests.embedding.twins import T, collection
@@ -57,44 +55,11 @@ def test_a_load_empties_the_tables_caches(tmp_path):
     assert on_ranks(1, _cache_resets, tmp_path) == [2]
 
 
-def with_managed_collisions(seed):
-    tables = collection([T("t", rows=64)], seed=seed)
-    remapper = MCHManagedCollisionModule(64, torch.device("cpu"), LFU_EvictionPolicy(), eviction_interval=1)
-    collisions = ManagedCollisionCollection({"t": remapper}, tables.embedding_bag_configs())
-    return recplug.shard(ManagedCollisionEmbeddingBagCollection(tables, collisions))
+def test_a_hook_that_refuses_says_that_the_model_is_partly_loaded(tmp_path):
+    def refuse(*_):
+        raise RuntimeError("not these weights")
 
-
-def rows_of_twenty_ids(model):
-    ids = 2**58 * torch.arange(1, 21)  # on both sides of 2**62, where two ranks part them
-    batch = KeyedJaggedTensor(["t"], ids, lengths=torch.ones(20, dtype=torch.int64))
-    with torch.no_grad():
-        return model(batch)[0].values().tolist()
-
-
-def _admit_ids_and_save(folder):
-    model = with_managed_collisions(seed=0)
-    rows_of_twenty_ids(model)
-    recplug.save_checkpoint(folder, model)
-    return rows_of_twenty_ids(model.eval())
-
-
-def _load_and_look_up(folder):
-    model = with_managed_collisions(seed=1)
-    recplug.load_checkpoint(folder, model)
-    return rows_of_twenty_ids(model.eval())
-
-
-@pytest.mark.parametrize("world_size", [2, 1])
-def test_managed_ids_keep_their_rows(tmp_path, world_size):
-    expected = on_ranks(2, _admit_ids_and_save, tmp_path)[0]
-    assert on_ranks(world_size, _load_and_look_up, tmp_path) == [expected] * world_size
-
-
-def _load_refused(folder):
-    with pytest.raises(recplug.InputError, match=r"partly loaded.*cannot be built"):
-        _load_and_look_up(folder)
-
-
-def test_managed_ids_cannot_be_split_over_more_ranks(tmp_path):
-    on_ranks(1, _admit_ids_and_save, tmp_path)
-    on_ranks(2, _load_refused, tmp_path)
+    recplug.save_checkpoint(tmp_path, model := nn.Linear(2, 2))
+    model.register_load_state_dict_post_hook(refuse)
+    with pytest.raises(recplug.InputError, match=r"partly loaded.*not these weights"):
+        recplug.load_checkpoint(tmp_path, model)

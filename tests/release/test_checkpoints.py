@@ -1,10 +1,12 @@
 """A release's checkpoints open whole. The expected values are those of the model that was saved, as it trained on."""
 
+import re
+
 import pytest
 import torch
 
 import recplug
-from tests.ranks import on_ranks
+from tests.ranks import logged_warnings, on_ranks
 from tests.release import models
 from tests.release.records import RELEASES, read_json
 
@@ -55,3 +57,24 @@ def test_managed_collision_and_feature_processed_tables_predict_the_same(release
     for predictions, keys in on_ranks(2, _predict_wrapped, release / "wrapped"):
         assert keys == expected["keys"]
         assert_close(predictions, expected["predictions"])
+
+
+def _values_by_id(folder, sharded):
+    model = models.sharded_wrapped() if sharded else models.Wrapped()
+    with logged_warnings() as said:
+        recplug.load_checkpoint(folder, model, weights_only=True)
+    values = {}
+    for table in models.Wrapped.MANAGED if (state := recplug.full_state_dict(model)) else ():
+        slots = f"managed._managed_collision_collection._managed_collision_modules.{table}._mch_"
+        weights = state[f"managed._embedding_module.embedding_bags.{table}.weight"]
+        pairs = zip(state[f"{slots}sorted_raw_ids"].tolist(), state[f"{slots}remapped_ids_mapping"], strict=True)
+        values |= {(table, raw): weights[row].tolist() for raw, row in pairs if raw != 2**63 - 1}
+    return values, sum(int(count) for each in said for count in re.findall(r"(\d+) from managed", each))
+
+
+def test_managed_ids_keep_their_values_on_other_ranks(release):
+    expected, _ = on_ranks(2, _values_by_id, release / "wrapped", True)[0]
+    assert _values_by_id(release / "wrapped", False) == (expected, 0)
+    values, evicted = on_ranks(3, _values_by_id, release / "wrapped", True)[0]
+    assert values.items() <= expected.items()
+    assert len(values) == len(expected) - evicted > 0

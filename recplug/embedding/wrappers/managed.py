@@ -12,6 +12,7 @@ from torchrec.distributed.mc_modules import ManagedCollisionCollectionSharder
 from torchrec.distributed.types import NoWait, ParameterSharding, ShardingEnv
 from torchrec.modules.mc_embedding_modules import BaseManagedCollisionEmbeddingCollection
 
+from recplug.collisions.unsharded import keep_ids
 from recplug.embedding.base import ShardedCollection, StepContext, StepHooks
 from recplug.embedding.input.bags import Bags, LocalBatch
 from recplug.embedding.input.ids_all_to_all import ReceivedBags
@@ -54,6 +55,7 @@ class ShardedManagedCollection(ShardedWrapper):
         distributed.agree(
             {f"the collision module of {n!r}": t.facts() for n, t in self.managed_tables.items()}, collection.group
         )
+        keep_ids(compat.collision_modules(module), self, collection.group)
         self._returns_ids = self._return_remapped_features or getattr(collection, "returns_ids", False)
         collection.hooks = _RawIds(collection, self.managed_tables, collisions.need_preprocess, self._returns_ids)
         collection.route_raw_ids(
