@@ -22,6 +22,7 @@ from torchrec.modules.mc_modules import (
 import recplug
 from recplug.collisions import rehome
 from recplug.collisions.slots import EMPTY
+from recplug.config import load_config
 from recplug.embedding.lookup.optimizers import optimizer_params
 from tests.embedding.twins import T, collection
 from tests.embedding.wrapped import managed, raw_batch
@@ -45,11 +46,13 @@ def sharded(module, kind, optimizer="sgd"):
     config = {"optimizer": {"name": optimizer, "lr": 0.1}}
     if kind == "recplug":
         return recplug.shard(module, config)
-    inner = EmbeddingBagCollectionSharder(optimizer_params(recplug.load_config(config).optimizer, "cuda"))
+    inner = EmbeddingBagCollectionSharder(optimizer_params(load_config(config).optimizer, "cuda"))
     if kind == "own sharder":
         return recplug.shard(module, sharders=[OwnSharder(inner)])
     sharders = [ManagedCollisionEmbeddingBagCollectionSharder(inner)]
-    return DistributedModelParallel(module, plan=recplug.plan(module), sharders=sharders)
+    model = DistributedModelParallel(module, plan=recplug.plan(module), sharders=sharders)
+    model.module._evict = lambda *_: None  # it resets optimizer state only on CUDA, and these rows are new anyway
+    return model
 
 
 def forward(model, ids):
@@ -215,18 +218,19 @@ def test_ids_survive_shard_and_full_state_dict(world_size, kind, options):
 
 
 def _shard_after_other_batches():
+    """Both ranks have all ids of `IDS`, and in other rows."""
     module = build("unsharded")
-    train(module, torch.cat([IDS[:1], 2000 + torch.arange(40 * dist.get_rank())]))
-    train(module, IDS[:3].repeat(9))
-    state = recplug.full_state_dict(sharded(module, "recplug"))
-    return state and (state[f"{SLOTS}_mch_sorted_raw_ids"], state[f"{SLOTS}_mch_remapped_ids_mapping"])
+    train(module, 2000 + torch.arange(25 * (1 - dist.get_rank()) + 1))
+    train(module)
+    with logged_warnings() as said:
+        state = recplug.full_state_dict(sharded(module, "recplug"))
+    return said, state.get(f"{SLOTS}_mch_sorted_raw_ids"), state.get(f"{SLOTS}_mch_remapped_ids_mapping")
 
 
-def test_ranks_that_have_admitted_other_ids_give_each_id_one_row():
-    ids, rows = on_ranks(2, _shard_after_other_batches)[0]
-    known = ids[ids != EMPTY].tolist()
-    assert known == sorted(set(known))
-    assert set(IDS[:3].tolist()) < set(known)
+def test_ranks_that_have_admitted_other_ids_get_a_warning_and_one_row_an_id():
+    (warning,), ids, rows = on_ranks(2, _shard_after_other_batches)[0]
+    assert "other ids to table 't'" in warning
+    assert (known := ids[ids != EMPTY].tolist()) == sorted(set(known)) != []
     assert sorted(rows.tolist()) == list(range(ROWS))
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torchrec import JaggedTensor
+from torchrec.modules.hash_mc_modules import HashZchManagedCollisionModule
 from torchrec.modules.mc_modules import ManagedCollisionModule, MCHManagedCollisionModule
 
 from recplug.collisions.owners import owners
@@ -33,6 +34,9 @@ class ManagedTable:
         return f"a {type(self.module).__name__} of {self.module.buckets()} buckets for {self.module.input_size()} ids"
 
     def owners(self, ids: torch.Tensor) -> torch.Tensor:
+        if isinstance(self.module, HashZchManagedCollisionModule) and self.module.input_size() == 0:
+            # It finds a negative id's bucket by the signed remainder, and on another rank would name a row outside.
+            ids = ids % self.module.buckets()
         return owners(ids, self.module.input_size(), self.module.buckets(), len(self.spec.shards))
 
     def warn_of_one_owner(self, ids: torch.Tensor) -> bool:
