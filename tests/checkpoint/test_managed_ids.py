@@ -36,6 +36,9 @@ SLOTS = "_managed_collision_collection._managed_collision_modules.t."
 class OwnSharder(ManagedCollisionEmbeddingBagCollectionSharder):
     """recplug.shard leaves a module to a sharder of the user's own."""
 
+    def sharding_types(self, compute_device_type):
+        return ["row_wise"]
+
 
 def build(kind, optimizer="sgd", dim=8, pooled=True, policy=DistanceLFU_EvictionPolicy):
     module = managed([T("t", dim, ROWS)], pooled, policy, interval=1, input_hash_size=1200)
@@ -48,9 +51,9 @@ def sharded(module, kind, optimizer="sgd"):
         return recplug.shard(module, config)
     inner = EmbeddingBagCollectionSharder(optimizer_params(load_config(config).optimizer, "cuda"))
     if kind == "own sharder":
-        return recplug.shard(module, sharders=[OwnSharder(inner)])
-    sharders = [ManagedCollisionEmbeddingBagCollectionSharder(inner)]
-    model = DistributedModelParallel(module, plan=recplug.plan(module), sharders=sharders)
+        model = recplug.shard(module, sharders=[OwnSharder(inner)])
+    else:
+        model = DistributedModelParallel(module, plan=recplug.plan(module), sharders=[OwnSharder(inner)])
     model.module._evict = lambda *_: None  # it resets optimizer state only on CUDA, and these rows are new anyway
     return model
 
