@@ -27,7 +27,8 @@ class _Peers:
 
     def __init__(self, group: Any) -> None:
         self.group = group
-        self.rank, self.count = (0, 1) if group is None else (group.rank(), group.size())
+        self.rank: int = 0 if group is None else group.rank()
+        self.count: int = 1 if group is None else group.size()
 
     def gather(self, value: Any) -> list[Any]:
         return [value] if self.count == 1 else distributed.gather(value, self.group)
