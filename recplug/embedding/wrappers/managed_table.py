@@ -13,8 +13,8 @@ from recplug.collisions.owners import owners
 from recplug.embedding.base import ShardedCollection
 from recplug.embedding.lookup import initial_weights
 from recplug.embedding.lookup.table_optimizer import TableOptimizer
-from recplug.utils import compat
-from recplug.utils.arrays import Ints
+from recplug.utils import compat, segments
+from recplug.utils.arrays import Ints, ints
 
 logger = logging.getLogger("recplug")
 
@@ -97,7 +97,10 @@ class ManagedTable:
         }
 
     def _rows(self, remapped: dict[str, JaggedTensor]) -> torch.Tensor:
-        return remapped[self.spec.name].values() - self._shard.row
+        rows = remapped[self.spec.name].values() - self._shard.row
+        if not self._only_profile_counts and not segments.all_below(rows, ints([len(rows)]), ints([self._shard.rows])):
+            raise RuntimeError(f"the collision module of table {self.spec.name!r} gave an id a row outside its shard")
+        return rows
 
     def _reset(self, rows: torch.Tensor, optimizer: TableOptimizer, index: int) -> None:
         """The seed follows from what a checkpoint restores, and takes nothing from the program's own generators."""
