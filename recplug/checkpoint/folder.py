@@ -14,6 +14,7 @@ from recplug.errors import InputError
 
 FORMAT_VERSION = 2
 MANIFEST = "checkpoint.json"
+STATE_FILE = "state.pt"
 _DATA_FOLDER = re.compile(r"recplug-[0-9a-f]{32}")
 
 
