@@ -136,7 +136,7 @@ def collision_stats(model: nn.Module) -> dict[str, CollisionStats]:
 
     Returns:
         For each table: the `ids` that have a row, its `capacity`, the share of the `fullest_shard` that is in use, and
-        the `evictions` since the model was sharded. It is empty for a model without managed tables.
+        the `evictions` since the model was sharded. A name that occurs again has its module's path before it.
 
     Raises:
         ConfigError: If recplug has sharded no collection in the model.
@@ -147,11 +147,13 @@ def collision_stats(model: nn.Module) -> dict[str, CollisionStats]:
     """
     collections_of(model)
     found = {}
-    for module in model.modules():
+    for path, module in model.named_modules():
         if isinstance(module, ShardedManagedCollection):
             own = [(*table.occupancy(), int(table.evictions)) for table in module.managed_tables.values()]
             by_table = zip(*distributed.gather(own, module.collection.group), strict=True)
             for name, shards in zip(module.managed_tables, by_table, strict=True):
                 ids, capacity, evictions = map(sum, zip(*shards, strict=True))
-                found[name] = CollisionStats(ids, capacity, max(n / max(most, 1) for n, most, _ in shards), evictions)
+                found[f"{path}.{name}" if name in found else name] = CollisionStats(
+                    ids, capacity, max(n / max(most, 1) for n, most, _ in shards), evictions
+                )
     return found

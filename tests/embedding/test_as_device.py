@@ -1,5 +1,6 @@
 """The step's device branches on CPU: parity, the budgets of host work, and the pipelines' streams. See as_device.py."""
 
+import copy
 import sys
 from contextlib import nullcontext
 from dataclasses import replace
@@ -34,6 +35,7 @@ from tests.embedding.twins import (
     sequences_beside_twin,
     train_beside_twin,
 )
+from tests.embedding.wrapped import managed, processed, raw_batch
 from tests.ranks import close_ranks, on_ranks
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton is built for Linux only")
@@ -292,3 +294,26 @@ def _planted(name):
 @pytest.mark.parametrize("name", PLANTED)
 def test_a_planted_fault_is_caught(name):
     on_two(_planted, name)
+
+
+def _wrapped_steps(kind):
+    tables = [T("a", features=("a", "c")), T("b")]
+    module = processed(tables) if kind == "positions" else managed(tables, kind == "bags", returns=True, interval=1)
+    config = {"tables": {"*": {"sharding": "row_wise"}}, "dedup": True, "optimizer": {"lr": 0.1}} | FBGEMM
+    batches = [(make_batch if kind == "positions" else raw_batch)(tables, 9, n + dist.get_rank()) for n in (0, 10)]
+    found = []
+    for place, own in ((nullcontext(), copy.deepcopy(module)), (as_device("triton"), module)):
+        with place:
+            model = recplug.shard(own, config).module
+            for batch in batches:
+                result = model(batch.to(DEVICE))
+                pooled, ids = result if isinstance(result, tuple) else (result, batch)
+                values = pooled["b"].values() if kind == "sequences" else pooled.values()
+                values.square().sum().backward()
+            found.append([values.detach().cpu(), ids.values().cpu()])
+    torch.testing.assert_close(*found)
+
+
+@pytest.mark.parametrize("kind", ["positions", "bags", "sequences"])
+def test_wrapped_collections_give_the_hosts_results(kind):
+    on_two(_wrapped_steps, kind)

@@ -14,7 +14,7 @@ from torchrec.distributed import TrainPipelineSparseDist
 import recplug
 from tests.embedding.cases import WORLDS, cases
 from tests.embedding.models import Batch
-from tests.embedding.twins import T, assert_same_weights, make_batch
+from tests.embedding.twins import T, assert_same_weights, expanded, make_batch, make_variable_batch
 from tests.embedding.wrapped import processed, train_processed_beside_twin
 from tests.ranks import logged_warnings, on_ranks
 
@@ -90,6 +90,28 @@ def _a_long_bag_on_one_rank(kind, message):
 def test_a_bag_with_too_many_positions_is_an_error_on_every_rank():
     on_ranks(2, _a_long_bag_on_one_rank, "dict", "feature 'b' on rank 1: a bag has 4 ids, and there are 3 position")
     on_ranks(2, _a_long_bag_on_one_rank, "custom", "on rank 1: its feature processor failed")
+
+
+def _variable_batch(kind):
+    twin = copy.deepcopy(module := processed(TABLES, kind))
+    model, batch = recplug.shard(module, ROW_WISE), make_variable_batch(TABLES, 5, dist.get_rank())
+    torch.testing.assert_close(model(batch).values(), twin(expanded(batch)).values())
+
+
+@pytest.mark.parametrize("kind", ["dict", "custom"])
+def test_a_variable_batch_keeps_its_inverse_indices(kind):
+    on_ranks(2, _variable_batch, kind)
+
+
+def _late_hook():
+    model = recplug.shard(processed(TABLES, "dict"), ROW_WISE)
+    model.module._feature_processors["b"].register_forward_hook(lambda *_: None)
+    with pytest.raises(recplug.InputError, match="got a hook after sharding"):
+        model(make_batch(TABLES, 2, 0))
+
+
+def test_a_hook_that_would_not_run_is_refused():
+    on_ranks(2, _late_hook)
 
 
 def _from_meta():

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.utils.checkpoint import checkpoint
 from torchrec import JaggedTensor, KeyedJaggedTensor
 from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
@@ -259,6 +260,25 @@ def _fresh_rows():
 
 def test_new_rows_are_drawn_as_the_whole_tables_are():
     on_ranks(2, _fresh_rows)
+
+
+def _in_whole_scripts():
+    model = recplug.shard(torch.nn.ModuleList(managed([T("t", 4, 8)], interval=2) for _ in range(2)), {"optimizer": {}})
+    first, scale = model.module[0], torch.ones(4, requires_grad=True)
+    for raw in (5, 5):
+        values = checkpoint(lambda raw=raw: _one(first, raw) * scale, use_reentrant=False)
+        torch.testing.assert_close(torch.autograd.grad(values.sum(), scale)[0], values[0])
+    assert int(first.managed_tables["t"].module._current_iter_tensor) == 2
+    assert [stats.ids for stats in recplug.collision_stats(model).values()] == [1, 0]
+    _one(first.eval(), 6).sum().backward()
+    assert _one(first, 2**63 - 1).tolist() == _one(first, 6).tolist() != _one(first, 5).tolist()
+    with logged_warnings() as said:
+        pooled, _ = first(KeyedJaggedTensor(["t"], torch.tensor([5]), torch.tensor([9.0]), torch.tensor([1])))
+    assert pooled.values().tolist() == [[FRESH] * 4] and "ignores the batch's weights" in said[0]
+
+
+def test_recomputing_namesakes_the_largest_id_and_stray_weights():
+    on_ranks(1, _in_whole_scripts)
 
 
 def _too_few_rows():

@@ -1,5 +1,6 @@
 """Checks a user's batch before it is sent. Given a bad one, FBGEMM would train the wrong rows, or crash."""
 
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -16,6 +17,8 @@ from recplug.errors import InputError, did_you_mean
 from recplug.utils import segments
 from recplug.utils.arrays import INT32_MAX, Ints, bounds_of, ints, starts_of
 
+logger = logging.getLogger("recplug")
+
 _INDEX_TYPES = (torch.int32, torch.int64)
 
 WeightsFrom = Callable[["BatchValidator", Bags], torch.Tensor]
@@ -29,6 +32,7 @@ class BatchValidator:
         self.bad_id_counts = np.zeros(len(outputs), np.int64)
         self._config = config
         self._weighted = outputs[0].table.weighted
+        self._has_ignored_weights = False
         self._rank = rank
         self._device = device
         self._table_rows = ints(output.table.rows for output in outputs)
@@ -130,6 +134,13 @@ class BatchValidator:
                 raise self._error("it has no weights, but the collection is weighted")
             return ids.float() if self._weighted else None
         if not self._outputs[0].table.pooled:  # as in the unsharded module, they belong to another collection
+            return None
+        if not self._weighted and self._outputs[0].table.managed:  # as TorchRec's sharder for these lets a program do
+            if not self._has_ignored_weights and self._rank == 0:
+                logger.warning(
+                    "Table %r is not weighted, and ignores the batch's weights.", self._outputs[0].table.name
+                )
+            self._has_ignored_weights = True
             return None
         if not self._weighted:
             raise self._error("it has weights, but the collection is not weighted; drop them, or set is_weighted=True")

@@ -122,6 +122,8 @@ class _PositionWeights(StepHooks):
         self._longest = ints(sizes.get(feature, INT32_MAX) for feature in self._features)
 
     def read(self, validator: BatchValidator, features: KeyedJaggedTensor) -> LocalBatch:
+        if any(map(compat.has_hooks, self._processors.modules())):
+            raise InputError("a feature processor got a hook after sharding, which would never run; register it before")
         return validator.read(features, weights_from=self._indices)
 
     def _indices(self, validator: BatchValidator, bags: Bags) -> torch.Tensor:
@@ -155,13 +157,21 @@ class _AnyProcessor(StepHooks):
 
     def read(self, validator: BatchValidator, features: KeyedJaggedTensor) -> LocalBatch:
         try:
-            if isinstance(self._processors, nn.ModuleDict):
-                features = KeyedJaggedTensor.from_jt_dict(
-                    {key: each(features[key]) for key, each in self._processors.items()}
-                )
-            else:
-                features = self._processors(features)
+            processed = self._processed(features)
         except Exception as error:  # whatever it is, the other ranks have to hear of it
             problem = f"its feature processor failed: {clip(repr(error))}"
             raise InputError(f"the batch on rank {self._rank}: {problem}") from error
-        return validator.read(features)
+        return validator.read(processed)
+
+    def _processed(self, features: KeyedJaggedTensor) -> KeyedJaggedTensor:
+        if isinstance(self._processors, nn.ModuleDict):
+            done = KeyedJaggedTensor.from_jt_dict({key: each(features[key]) for key, each in self._processors.items()})
+        else:
+            done = self._processors(features)
+        if (inverse := features.inverse_indices_or_none()) is None or done.inverse_indices_or_none():
+            return done
+        # TorchRec's processors drop what makes a batch a variable one.
+        bags = dict(zip(features.keys(), features.stride_per_key(), strict=True))
+        keys, tensors = done.keys(), (done.values(), done.weights_or_none(), done.lengths())
+        strides = [[bags[key]] for key in keys]
+        return KeyedJaggedTensor(keys, *tensors, stride_per_key_per_rank=strides, inverse_indices=inverse)

@@ -64,9 +64,10 @@ class ManagedTable:
         """
         module, name, per_feature = self.module, self.spec.name, torch.from_numpy(id_counts)
         was_training = module.training
-        if not was_training or name in self._collection.frozen:
+        # In a backward, an activation checkpoint repeats a forward whose ids have been counted.
+        if not was_training or name in self._collection.frozen or compat.current_backward() >= 0:
             try:
-                return self._rows(module.eval().remap(self._features(ids, per_feature)))
+                return self._rows(ids, module.eval().remap(self._features(ids, per_feature)))
             finally:
                 module.train(was_training)
         every, open_slots = ids, module.open_slots()
@@ -77,11 +78,11 @@ class ManagedTable:
         compat.make_room_in_history(module, len(every))
         profiled = module.profile(self._features(every, per_feature))
         if copies is None:
-            rows = self._rows(module.remap(profiled))
+            rows = self._rows(ids, module.remap(profiled))
         elif self._only_profile_counts:
-            rows = self._rows(module.remap(self._features(ids, per_feature)))
+            rows = self._rows(ids, module.remap(self._features(ids, per_feature)))
         else:
-            rows = self._rows(module.remap(profiled))[copies.cumsum(0) - copies]
+            rows = self._rows(every, module.remap(profiled))[copies.cumsum(0) - copies]
         if (evicted := module.evict()) is not None and len(evicted):
             # A module that has open slots also names those that it has filled.
             self.evictions += len(evicted) - (open_slots - module.open_slots()).sum()
@@ -96,10 +97,12 @@ class ManagedTable:
             )
         }
 
-    def _rows(self, remapped: dict[str, JaggedTensor]) -> torch.Tensor:
+    def _rows(self, ids: torch.Tensor, remapped: dict[str, JaggedTensor]) -> torch.Tensor:
         rows = remapped[self.spec.name].values() - self._shard.row
         if not self._only_profile_counts and not segments.all_below(rows, ints([len(rows)]), ints([self._shard.rows])):
             raise RuntimeError(f"the collision module of table {self.spec.name!r} gave an id a row outside its shard")
+        if isinstance(self.module, MCHManagedCollisionModule):  # this id is its mark for an open slot
+            rows.masked_fill_(ids == torch.iinfo(torch.int64).max, self._shard.rows - 1)
         return rows
 
     def _reset(self, rows: torch.Tensor, optimizer: TableOptimizer, index: int) -> None:
