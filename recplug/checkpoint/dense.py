@@ -12,6 +12,8 @@ from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizer, KeyedOptimiz
 from recplug.errors import ConfigError
 from recplug.utils import compat
 
+_RATES = "lr", "initial_lr"
+
 
 class DenseState:
     def __init__(self, model: nn.Module, optimizer: Optimizer, sharded: Container[str]) -> None:
@@ -49,13 +51,13 @@ class DenseState:
             for part in self._parts
         ]
 
-    def load(self, saved: list[Mapping[str, Any]]) -> None:
+    def load(self, saved: list[Mapping[str, Any]], keep_rates: bool = False) -> None:
         parameters = {name: parameter for parameter, name in self._names.items()}
         for part, content in zip(self._parts, saved, strict=True):
             part.state.clear()
             part.state.update({parameters[name]: state for name, state in content["state"].items()})
             for group, settings in zip(part.param_groups, content["groups"], strict=True):
-                group.update(settings)
+                group.update({key: each for key, each in settings.items() if not (keep_rates and key in _RATES)})
             if isinstance(part, KeyedOptimizer):
                 part.post_load_state_dict()
 

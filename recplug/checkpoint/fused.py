@@ -75,14 +75,16 @@ def make_room_for_state(module: nn.Module, saved: Mapping[str, Any]) -> None:
             optimizer.allocate_state()
 
 
-def restore_schedules(tables: Mapping[str, FusedTable], saved: Mapping[str, Any]) -> None:
+def restore_schedules(tables: Mapping[str, FusedTable], saved: Mapping[str, Any], keep_rates: bool = False) -> None:
     """Gives each TBE its tables' saved rate, and the count of steps behind Adam's bias correction."""
     keys_by_group: dict[int, list[str]] = {}
     for key in saved:
         keys_by_group.setdefault(id(tables[key].param_group), []).append(key)
     for keys in keys_by_group.values():
         table, rates = tables[keys[0]], {key: saved[key]["lr"] for key in keys}
-        if len(set(rates.values())) == 1:
+        if keep_rates:
+            pass
+        elif len(set(rates.values())) == 1:
             table.param_group["lr"] = rates[keys[0]]
         else:
             logger.warning(
