@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -10,6 +9,7 @@ from torch.optim import Optimizer
 
 from recplug.checkpoint.load import load
 from recplug.checkpoint.save import save
+from recplug.checkpoint.store import locate
 
 
 def save_checkpoint(
@@ -36,7 +36,7 @@ def save_checkpoint(
     Example:
         recplug.save_checkpoint("ckpt", model, optimizer, extra={"step": step})
     """
-    save(Path(folder), model, optimizer, extra)
+    save(locate(folder), model, optimizer, extra)
 
 
 def load_checkpoint(
@@ -61,4 +61,4 @@ def load_checkpoint(
         recplug.save_checkpoint("ckpt", model, optimizer, extra={"step": 7})
         assert recplug.load_checkpoint("ckpt", model, optimizer) == {"step": 7}
     """
-    return load(Path(folder), model, optimizer, weights_only)
+    return load(locate(folder), model, optimizer, weights_only)

@@ -4,7 +4,6 @@ import json
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from graphlib import CycleError, TopologicalSorter
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import yaml
@@ -15,6 +14,7 @@ from torchrec.distributed.types import ShardedModule
 from torchrec.modules.fused_embedding_modules import FusedEmbeddingBagCollection
 
 from recplug.checkpoint.stock_order import SavedPlacement
+from recplug.checkpoint.store import Location
 from recplug.utils import compat
 
 logger = logging.getLogger("recplug")
@@ -55,7 +55,7 @@ def output_orders(module: nn.Module) -> dict[str, list[str]]:
 
 
 def _saved_orders(
-    collections: Sequence[_Pooled], manifest: Mapping[str, Any], folder: Path
+    collections: Sequence[_Pooled], manifest: Mapping[str, Any], folder: Location
 ) -> tuple[dict[str, list[str]], dict[str, str]]:
     """The orders that are known or likely, and for each that is only likely, what else it may have been."""
     if manifest["format_version"] > 1:
@@ -72,7 +72,7 @@ def _saved_orders(
     return orders, doubts
 
 
-def warn_of_another_order(module: nn.Module, manifest: Mapping[str, Any], folder: Path) -> None:
+def warn_of_another_order(module: nn.Module, manifest: Mapping[str, Any], folder: Location) -> None:
     """One warning for the whole model. If `output_order` can restore the order, that is its last line."""
     collections = list(_pooled(module))
     saved, doubts = _saved_orders(collections, manifest, folder)

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -13,6 +12,7 @@ from torchrec.distributed.model_parallel import get_unwrapped_module
 from recplug.checkpoint.dense import DenseState
 from recplug.checkpoint.fused import FusedTable, fused_tables
 from recplug.checkpoint.local_shards import LocalShards
+from recplug.checkpoint.store import Location
 from recplug.errors import InputError
 from recplug.utils.compat import ShardedTensor, is_fused
 
@@ -68,7 +68,7 @@ class ModelState:
         }
         return replace(self, tables=kept)
 
-    def check_fits(self, manifest: dict[str, Any], folder: Path) -> None:
+    def check_fits(self, manifest: dict[str, Any], folder: Location) -> None:
         if problem := self._misfit(manifest):
             raise InputError(f"checkpoint {folder} does not fit this model: {problem}")
 

@@ -1,40 +1,87 @@
-"""A checkpoint's folder. A save writes a new data folder, and takes effect when the manifest is renamed to name it."""
+"""A checkpoint's folder. A save writes a new data folder, and takes effect when the manifest names it.
+
+The manifest never names deleted data, even if two writers race with no lock. That needs only a store that replaces a
+file whole and shows each write at once. Each data folder D has a name of its own, and two marks beside it:
+
+    its writer                              any writer that prunes, having seen D or a mark
+    1. makes D.writing, and then D          a. removes D.writing
+    2. makes D.committing                   b. spares D if D.committing is there
+    3. gives up if D.writing is gone        c. reads the manifest, and spares D if it names D
+    4. replaces the manifest                d. deletes D
+    5. removes both marks
+
+Nothing makes D.writing twice. So if (a) comes before (3), the manifest never names D. Otherwise (2) came before (b),
+and to get past (b) the pruner must come after (4). Then (c) finds D named, or named for the last time already.
+
+A kill between (2) and (5) leaves D.committing. On a local disk that mark is the draft that (4) renames, so (b) removes
+it instead: the rename has then happened, or never will. Elsewhere (b) removes it only if its writer is known to be dead.
+"""
 
 import json
-import os
 import re
-import shutil
 import uuid
 import zlib
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from recplug.checkpoint.lock import has_died, this_process
+from recplug.checkpoint.store import Location, children, remove_tree, sync, write_whole
 from recplug.errors import InputError
 
 FORMAT_VERSION = 2
 MANIFEST = "checkpoint.json"
 STATE_FILE = "state.pt"
-_DATA_FOLDER = re.compile(r"recplug-[0-9a-f]{32}")
+_DATA_OR_MARK = re.compile(r"(recplug-[0-9a-f]{32})(\.writing|\.committing)?")
 
 
-def new_data_folder(folder: Path) -> str:
+def new_data_folder(folder: Location) -> str:
     """Also clears away what killed saves left, which may be what fills the disk."""
     folder.mkdir(parents=True, exist_ok=True)
-    with suppress(InputError):  # with a damaged manifest, all stays until this save is complete
-        prune(folder, read_manifest(folder)["data"] if (folder / MANIFEST).exists() else None)
+    prune(folder)
     name = f"recplug-{uuid.uuid4().hex}"
+    (folder / f"{name}.writing").write_bytes(b"")
     (folder / name).mkdir()
     return name
 
 
-def prune(folder: Path, keep: str | None) -> None:
-    for path in folder.iterdir():
-        if _DATA_FOLDER.fullmatch(path.name) and path.name != keep:
-            shutil.rmtree(path, ignore_errors=True)
+def check_shared(data: Location) -> None:
+    if not (data.parent / f"{data.name}.writing").exists():
+        raise OSError(
+            f"this rank does not see {data}, which rank 0 made; all ranks need the same file system or store, "
+            "with no other writer in the folder"
+        )
 
 
-def fingerprint(path: Path) -> list[int]:
+def abandon(data: Location) -> None:
+    """Removes the data folder of a save that will not call `commit`. What it cannot remove, the next save does."""
+    with suppress(OSError):
+        remove_tree(data)
+        (data.parent / f"{data.name}.writing").unlink(missing_ok=True)
+
+
+def prune(folder: Location, keep: str | None = None) -> None:
+    names = {match[1] for path in children(folder) if (match := _DATA_OR_MARK.fullmatch(path.name))}
+    for name in sorted(names - {keep}):
+        with suppress(OSError, InputError):  # with a damaged manifest, all stays until a save is complete
+            (folder / f"{name}.writing").unlink(missing_ok=True)
+            if not _may_yet_commit(folder / f"{name}.committing") and name != _named_data(folder):
+                remove_tree(folder / name)
+
+
+def _may_yet_commit(mark: Location) -> bool:
+    with suppress(FileNotFoundError):
+        if not isinstance(mark, Path) and not has_died(mark.read_bytes()):
+            return True
+        mark.unlink()
+    return False
+
+
+def _named_data(folder: Location) -> str | None:
+    return read_manifest(folder)["data"] if (folder / MANIFEST).exists() else None
+
+
+def fingerprint(path: Location) -> list[int]:
     """The size and the CRC-32."""
     size = checksum = 0
     with path.open("rb") as file:
@@ -43,13 +90,13 @@ def fingerprint(path: Path) -> list[int]:
     return [size, checksum]
 
 
-def seal(path: Path) -> list[int]:
+def seal(path: Location) -> list[int]:
     """Puts a written file on disk, and returns its fingerprint. torch 2.13 syncs its files before it flushes them."""
-    _sync(path)
+    sync(path)
     return fingerprint(path)
 
 
-def verify(path: Path, expected: list[int]) -> None:
+def verify(path: Location, expected: list[int]) -> None:
     try:
         found = fingerprint(path)
     except OSError as error:
@@ -60,26 +107,35 @@ def verify(path: Path, expected: list[int]) -> None:
         raise InputError(f"checkpoint file {path} is damaged: its checksum differs")
 
 
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
+def commit(folder: Location, content: dict[str, Any]) -> None:
+    name, manifest = content["data"], manifest_bytes(content)
+    writing, committing = folder / f"{name}.writing", folder / f"{name}.committing"
+    committing.write_bytes(manifest if isinstance(folder, Path) else this_process())
     try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+        for path in (committing, folder / name, folder):
+            sync(path)
+        if not writing.exists():
+            raise FileNotFoundError(writing)
+        if isinstance(folder, Path):
+            (folder / committing.name).replace(folder / MANIFEST)
+        else:
+            write_whole(folder / MANIFEST, manifest)
+    except FileNotFoundError:
+        committing.unlink(missing_ok=True)
+        raise OSError(f"another writer has taken over {folder}, so this save is dropped") from None
+    sync(folder)
+    with suppress(OSError):  # the save has taken effect
+        committing.unlink(missing_ok=True)
+        writing.unlink(missing_ok=True)
+        prune(folder, name)
 
 
-def commit(folder: Path, content: dict[str, Any]) -> None:
+def manifest_bytes(content: dict[str, Any]) -> bytes:
     manifest = {"format_version": FORMAT_VERSION, **content}
-    draft = folder / content["data"] / MANIFEST
-    draft.write_text(json.dumps(manifest | {"checksum": _checksum(manifest)}, indent=1))
-    for path in (draft, draft.parent, folder):
-        _sync(path)
-    draft.replace(folder / MANIFEST)
-    _sync(folder)
-    prune(folder, content["data"])
+    return json.dumps(manifest | {"checksum": _checksum(manifest)}, indent=1).encode()
 
 
-def read_manifest(folder: Path) -> dict[str, Any]:
+def read_manifest(folder: Location) -> dict[str, Any]:
     path = folder / MANIFEST
     try:
         manifest = json.loads(path.read_bytes())

@@ -1,18 +1,18 @@
 """Tells a model of a load, which has written straight into the tensors of its state dict."""
 
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 from torch import nn
 from torchrec.distributed.embedding import ShardedEmbeddingCollection
 from torchrec.distributed.embeddingbag import ShardedEmbeddingBagCollection
 
+from recplug.checkpoint.store import Location
 from recplug.errors import InputError, clip
 from recplug.utils import compat
 
 
-def run_load_hooks(module: nn.Module, state: Mapping[str, Any], folder: Path) -> None:
+def run_load_hooks(module: nn.Module, state: Mapping[str, Any], folder: Location) -> None:
     """Empties the tables' caches, and lets the other modules take back copied entries."""
     collections = dict(_collections(module))
     for collection in collections.values():

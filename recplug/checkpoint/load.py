@@ -1,7 +1,7 @@
 """Reads a checkpoint into a model."""
 
+import io
 import logging
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,12 +19,13 @@ from recplug.checkpoint.hooks import run_load_hooks
 from recplug.checkpoint.managed import rehome_loaded_ids
 from recplug.checkpoint.planners import LoadPlanner
 from recplug.checkpoint.ranks import Participants
+from recplug.checkpoint.store import Location, dcp_reader
 from recplug.utils import compat
 
 logger = logging.getLogger("recplug")
 
 
-def load(folder: Path, model: nn.Module, optimizer: Optimizer | None, weights_only: bool) -> dict[str, Any]:
+def load(folder: Location, model: nn.Module, optimizer: Optimizer | None, weights_only: bool) -> dict[str, Any]:
     ranks = Participants(model)
     manifest = ranks.first(lambda: disk.read_manifest(folder))
     if not all(key.startswith(compat.COMPILED_PREFIX) for key in manifest["weights"]):  # as 0.1.0 saved a compiled one
@@ -43,7 +44,9 @@ def load(folder: Path, model: nn.Module, optimizer: Optimizer | None, weights_on
             disk.verify(data / name, expected)
 
     ranks.each(check)
-    state = ranks.each(lambda: torch.load(data / disk.STATE_FILE, to_own_device, weights_only=True))
+    state = ranks.each(
+        lambda: torch.load(io.BytesIO((data / disk.STATE_FILE).read_bytes()), to_own_device, weights_only=True)
+    )
 
     saved_tables = {key: manifest["tables"][key] for key in contents.tables if key in manifest["tables"]}
     regrouped = {
@@ -52,7 +55,7 @@ def load(folder: Path, model: nn.Module, optimizer: Optimizer | None, weights_on
         for name, regrouping in regroupings(contents.tables[key], saved["columns"]).items()
     }
     tensors = contents.tensors() | {name: regrouping.saved for name, regrouping in regrouped.items()}
-    ranks.transfer(dcp.load, storage_reader=dcp.FileSystemReader(data), planner=LoadPlanner(tensors))
+    ranks.transfer(dcp.load, storage_reader=dcp_reader(data), planner=LoadPlanner(tensors))
     rehome_loaded_ids(contents)
     ranks.each(lambda: run_load_hooks(contents.module, contents.state_dict, folder))
     for regrouping in regrouped.values():

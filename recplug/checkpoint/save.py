@@ -2,9 +2,7 @@
 
 import io
 import pickle
-import shutil
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,26 +14,37 @@ from recplug.checkpoint import folder as disk
 from recplug.checkpoint.column_order import output_orders
 from recplug.checkpoint.contents import ModelState
 from recplug.checkpoint.local_shards import in_small_chunks
+from recplug.checkpoint.lock import WriterLock
 from recplug.checkpoint.planners import SavePlanner
 from recplug.checkpoint.ranks import Participants
+from recplug.checkpoint.store import Location, dcp_writer
 from recplug.errors import ConfigError
 from recplug.utils import compat
 
 
-def save(folder: Path, model: nn.Module, optimizer: Optimizer | None, extra: Mapping[str, Any] | None) -> None:
+def save(folder: Location, model: nn.Module, optimizer: Optimizer | None, extra: Mapping[str, Any] | None) -> None:
     ranks = Participants(model)
     contents = ranks.each(lambda: ModelState.of(compat.uncompiled(model), optimizer))
     state = ranks.each(lambda: _serialized(contents, extra) if ranks.rank == 0 else b"")
+    lock = WriterLock(folder)
+    try:
+        ranks.first(lock.acquire)
+        _write(folder, ranks, contents, state)
+    finally:
+        lock.release()
+
+
+def _write(folder: Location, ranks: Participants, contents: ModelState, state: bytes) -> None:
     data = folder / ranks.first(lambda: disk.new_data_folder(folder))
     try:
-        ranks.each(lambda: _check_shared(data))
+        ranks.each(lambda: disk.check_shared(data))
         tensors = {name: in_small_chunks(shards) for name, shards in contents.tensors().items()}
-        ranks.transfer(dcp.save, storage_writer=dcp.FileSystemWriter(data), planner=SavePlanner(tensors))
+        ranks.transfer(dcp.save, storage_writer=dcp_writer(data), planner=SavePlanner(tensors))
         names = ranks.first(lambda: _finish_files(data, state))[ranks.rank :: ranks.count]
         files = ranks.merge(ranks.each(lambda: {name: disk.seal(data / name) for name in names}))
     except OSError as error:
         if ranks.rank == 0:
-            shutil.rmtree(data, ignore_errors=True)
+            disk.abandon(data)
         raise OSError(f"cannot save a checkpoint in {folder}, which stays as it was: {error}") from error
     manifest = {
         "data": data.name,
@@ -61,11 +70,6 @@ def _serialized(contents: ModelState, extra: Mapping[str, Any] | None) -> bytes:
     return buffer.getvalue()
 
 
-def _check_shared(data: Path) -> None:
-    if not data.is_dir():
-        raise OSError(f"this rank does not see {data}, which rank 0 made; all ranks need the same file system")
-
-
-def _finish_files(data: Path, state: bytes) -> list[str]:
+def _finish_files(data: Location, state: bytes) -> list[str]:
     (data / disk.STATE_FILE).write_bytes(state)
     return sorted(path.name for path in data.iterdir())

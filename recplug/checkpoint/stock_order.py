@@ -4,15 +4,14 @@ import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
-from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch.distributed.checkpoint as dcp
 from torchrec import EmbeddingBagConfig, PoolingType
 from torchrec.distributed.embedding_sharding import group_tables
 from torchrec.distributed.embedding_types import EmbeddingComputeKernel, ShardedEmbeddingTable
 from torchrec.modules.embedding_modules import get_embedding_names_by_table
 
+from recplug.checkpoint.store import Location, dcp_reader
 from recplug.utils import compat
 
 _DATA_FILE = re.compile(r"__(\d+)_\d+\.distcp")
@@ -28,7 +27,7 @@ class _SavedTable(NamedTuple):
 
 
 class SavedPlacement:
-    def __init__(self, manifest: Mapping[str, Any], folder: Path) -> None:
+    def __init__(self, manifest: Mapping[str, Any], folder: Location) -> None:
         self._optimizers, self._data = manifest["tables"], folder / manifest["data"]
         self._world_size = len({found[1] for found in map(_DATA_FILE.fullmatch, manifest["files"]) if found})
 
@@ -36,7 +35,7 @@ class SavedPlacement:
     def _ranks(self) -> dict[str, dict[tuple[int, ...], int]]:
         """The rank that wrote each chunk, by the tensor's name and the chunk's offsets."""
         ranks: dict[str, dict[tuple[int, ...], int]] = {}
-        for index, stored in dcp.FileSystemReader(self._data).read_metadata().storage_data.items():
+        for index, stored in dcp_reader(self._data).read_metadata().storage_data.items():
             if found := _DATA_FILE.fullmatch(stored.relative_path):
                 ranks.setdefault(index.fqn, {})[tuple(index.offset)] = int(found[1])
         return ranks

@@ -72,7 +72,7 @@ def save_version_1(folder, model, optimizer=None):
     if dist.get_rank() == 0:
         manifest = disk.read_manifest(folder)
         del manifest["output_orders"]
-        disk.commit(folder, manifest | {"format_version": 1})
+        (folder / disk.MANIFEST).write_bytes(disk.manifest_bytes(manifest | {"format_version": 1}))
     dist.barrier()
 
 

@@ -1,0 +1,168 @@
+"""One writer for a folder. The lock refuses a second one; it is folder.py's protocol that keeps the data safe."""
+
+import errno
+import fcntl
+import json
+import os
+import socket
+import threading
+import time
+import uuid
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from recplug.checkpoint.store import Location, Url
+
+LOCK_FILE = "recplug.lock"
+HEARTBEAT_SECONDS = 3.0
+LEASE_SECONDS = 30.0
+_CANNOT_LOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+_flocked: set[int] = set()
+
+
+class FolderBusy(OSError):
+    """Another save or job is writing to the folder."""
+
+
+class WriterLock:
+    """`flock` where the file system has it, and else a lease. Any thread may release it."""
+
+    def __init__(self, folder: Location) -> None:
+        self._folder, self._file = folder, folder / LOCK_FILE
+        self._descriptor: int | None = None
+        self._heart: threading.Thread | None = None
+
+    def acquire(self) -> None:
+        """Makes the folder if need be. Raises `FolderBusy` if a living writer has it."""
+        self._folder.mkdir(parents=True, exist_ok=True)
+        self._token, self._released = uuid.uuid4().hex, threading.Event()
+        self._usurper: bytes | None = None
+        if not (isinstance(self._file, Path) and self._flock(self._file)):
+            self._take_lease()
+            self._heart = threading.Thread(target=self._beat, name="recplug-lease", daemon=True)
+            self._heart.start()
+
+    def check(self) -> None:
+        """Raises `FolderBusy` if this writer stood still for so long that another has taken over."""
+        if self._usurper:
+            raise self._busy(self._usurper)
+
+    def release(self) -> None:
+        """Never fails, since a lock that stays behind is taken over. It does nothing if the lock is not held."""
+        if self._descriptor is not None:
+            descriptor, self._descriptor = self._descriptor, None
+            if descriptor in _flocked:
+                with suppress(OSError):
+                    self._file.unlink()
+                _flocked.discard(descriptor)
+                os.close(descriptor)
+        if self._heart:
+            heart, self._heart = self._heart, None
+            self._released.set()
+            heart.join()
+            with suppress(OSError):
+                if self._is_own(self._read()):
+                    self._file.unlink()
+
+    def _flock(self, file: Path) -> bool:
+        while True:
+            descriptor = os.open(file, os.O_RDWR | os.O_CREAT, 0o666)
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except OSError as error:
+                os.close(descriptor)
+                if error.errno in _CANNOT_LOCK:
+                    return False
+                raise self._busy(self._read()) if isinstance(error, BlockingIOError) else error from None
+            with suppress(FileNotFoundError):
+                if os.path.samestat(os.fstat(descriptor), file.stat()):  # or the last holder has just removed it
+                    break
+            os.close(descriptor)
+        self._descriptor = descriptor
+        _flocked.add(descriptor)
+        with suppress(OSError):  # on a full disk, the save may yet make room
+            os.ftruncate(descriptor, 0)
+            os.write(descriptor, self._record())
+        return True
+
+    def _take_lease(self) -> None:
+        """Watches the holder's record for a heartbeat, so that no two clocks have to agree."""
+        seen, since = None, time.monotonic()
+        while not self._is_own(found := self._read()):
+            if found and seen and found != seen:
+                raise self._busy(found)
+            if not found or has_died(found) or time.monotonic() - since > LEASE_SECONDS:
+                with suppress(FileExistsError):
+                    if isinstance(self._file, Url):
+                        self._file.write_bytes(self._record(), only_if_new=found is None)
+                    else:
+                        self._file.write_bytes(self._record())
+                    return
+            seen = found or seen
+            time.sleep(HEARTBEAT_SECONDS / 6)
+
+    def _beat(self) -> None:
+        while not self._released.wait(HEARTBEAT_SECONDS):
+            with suppress(OSError):  # the next may get through
+                if (found := self._read()) and not self._is_own(found):
+                    self._usurper = found
+                    return
+                self._file.write_bytes(self._record())
+
+    def _read(self) -> bytes | None:
+        try:
+            return self._file.read_bytes()
+        except FileNotFoundError:
+            return None
+
+    def _record(self) -> bytes:
+        return this_process(token=self._token, heartbeat=time.time())
+
+    def _is_own(self, record: bytes | None) -> bool:
+        return _parsed(record).get("token") == self._token
+
+    def _busy(self, record: bytes | None) -> FolderBusy:
+        holder = _parsed(record)
+        who = f" (process {holder['pid']} on {holder.get('host')})" if "pid" in holder else ""
+        return FolderBusy(f"another save or job{who} is writing to {self._folder}")
+
+
+def this_process(**more: Any) -> bytes:
+    """A record for `has_died`."""
+    process = {"host": socket.gethostname(), "pid": os.getpid(), "pid_space": _pid_space()}
+    return json.dumps({"version": 1, **process, **more}).encode()
+
+
+def has_died(record: bytes) -> bool:
+    """True only if that is certain, which it can be only on the same host, and in the same container."""
+    process = _parsed(record)
+    if not process.get("pid_space") or process["pid_space"] != _pid_space():
+        return False
+    try:
+        os.kill(process["pid"], 0)  # sends nothing
+    except OSError as error:
+        return isinstance(error, ProcessLookupError)
+    return False
+
+
+def _pid_space() -> str | None:
+    with suppress(OSError):
+        return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()} {os.readlink('/proc/self/ns/pid')}"
+    return None
+
+
+def _parsed(record: bytes | None) -> dict[str, Any]:
+    try:
+        return dict(json.loads(record or b"{}"))
+    except (ValueError, TypeError):
+        return {}
+
+
+def _let_go_in_child() -> None:
+    """Or a data loader's worker would keep the lock of a writer that was killed."""
+    while _flocked:
+        os.close(_flocked.pop())
+
+
+os.register_at_fork(after_in_child=_let_go_in_child)

@@ -1,0 +1,250 @@
+"""Where checkpoints and jobs are kept: a local `Path`, or a `Url` with the same methods. Importing it needs no torch."""
+
+import errno
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property, total_ordering
+from pathlib import Path
+from typing import IO, Any
+from urllib.parse import unquote
+
+from recplug.errors import ConfigError
+
+_SCHEME = r"(?:[a-z][a-z0-9+.-]*::)*([a-z][a-z0-9+.-]+)"
+_URL = re.compile(_SCHEME + "://", re.IGNORECASE)
+_FLATTENED_URL = re.compile(_SCHEME + ":/", re.IGNORECASE)  # what `Path` makes of one
+_PASSWORD = re.compile(r"(?<=://)[^/:@]*:(?!\d+/|/)((?:(?!://).)*)@")
+_QUERY = re.compile(r"\?(\w[\w-]*=.*)")
+
+
+class _Store:
+    """The file system behind a URL. Each process opens it at first use, so that all ranks can hear of a failure."""
+
+    def __init__(self, url: str) -> None:
+        self.url = url
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Store, (self.url,)
+
+    @cached_property
+    def opened(self) -> tuple[Any, str]:
+        from fsspec.core import url_to_fs
+
+        try:
+            fs, root = url_to_fs(self.url, skip_instance_cache=True)
+        except ImportError as error:
+            advice = "; pip install 'recplug[s3]'" if "s3" in str(error).lower() else ""
+            raise OSError(f"its fsspec driver is missing: {error}{advice}") from None
+        if any(secret in root for secret in _PASSWORD.findall(self.url) if secret and f":{secret}@" in root):
+            raise OSError("its driver takes no credentials from a URL; put them in the environment")
+        fs.dircache.use_listings_cache = False  # other processes write here too
+        return fs, root.rstrip("/")
+
+
+@total_ordering
+@dataclass(frozen=True, repr=False)
+class Url:
+    """A file or folder of an fsspec file system. It prints without credentials, and fails only with `OSError`."""
+
+    _text: str
+    _store: _Store = field(compare=False)
+    _below: str = ""
+
+    def __str__(self) -> str:
+        return self._text + self._below
+
+    def __repr__(self) -> str:
+        return f"Url({str(self)!r})"
+
+    def __lt__(self, other: "Url") -> bool:
+        return str(self) < str(other)
+
+    def __truediv__(self, name: str) -> "Url":
+        return replace(self, _below=f"{self._below}/{name}")
+
+    @property
+    def name(self) -> str:
+        return str(self).rpartition("/")[2]
+
+    @property
+    def parent(self) -> "Url":
+        """Undoes a `/`."""
+        return replace(self, _below=self._below[: self._below.rindex("/")])
+
+    @contextmanager
+    def driver(self) -> Iterator[tuple[Any, str]]:
+        """The file system, and this path on it."""
+        try:
+            fs, root = self._store.opened
+            yield fs, root + self._below
+        except FileNotFoundError as error:
+            cause = "its bucket does not exist" if "bucket does not" in str(error) else os.strerror(errno.ENOENT)
+            raise FileNotFoundError(errno.ENOENT, cause, str(self)) from None
+        except FileExistsError:
+            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), str(self)) from None
+        except Exception as error:  # drivers raise their own kinds, whose text may quote the URL
+            cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
+            for secret in filter(None, _PASSWORD.findall(self._store.url) + _QUERY.findall(self._store.url)):
+                cause = cause.replace(secret, "***").replace(unquote(secret), "***")
+            raise OSError(getattr(error, "errno", None) or errno.EIO, cause, str(self)) from None
+
+    @contextmanager
+    def open(self, mode: str) -> Iterator[IO[bytes]]:
+        with self.driver() as (fs, path), fs.open(path, mode) as file:
+            yield file
+
+    def read_bytes(self) -> bytes:
+        with self.driver() as (fs, path):
+            return fs.cat_file(path)
+
+    def write_bytes(self, content: bytes, only_if_new: bool = False) -> None:
+        with self.driver() as (fs, path):
+            fs.pipe_file(path, content, mode="create" if only_if_new else "overwrite")
+
+    def exists(self) -> bool:
+        with suppress(FileNotFoundError), self.driver() as (fs, path):
+            fs.info(path)  # fsspec's `exists` takes any failure for a no
+            return True
+        return False
+
+    def iterdir(self) -> Iterator["Url"]:
+        """An object store has no empty folders, so a missing one counts as empty."""
+        entries: list[str] = []
+        with suppress(FileNotFoundError), self.driver() as (fs, path):
+            entries = [each.rstrip("/") for each in fs.ls(path, detail=False) if each.rstrip("/") != path]
+        return (self / entry.rpartition("/")[2] for entry in entries)
+
+    def mkdir(self, parents: bool = True, exist_ok: bool = True) -> None:
+        with self.driver() as (fs, path):
+            if not _is_object_store(fs):  # where it would make a bucket of any misspelt name
+                fs.makedirs(path, exist_ok=True)
+
+    def unlink(self, missing_ok: bool = True) -> None:
+        with suppress(FileNotFoundError), self.driver() as (fs, path):
+            fs.rm_file(path)
+
+
+Location = Path | Url
+
+
+def _is_object_store(fs: Any) -> bool:
+    """Whether a file appears whole when it is closed, and needs no folder."""
+    names = {fs.protocol} if isinstance(fs.protocol, str) else set(fs.protocol)
+    return bool(names & {"s3", "gs", "abfs", "oss", "oci"})
+
+
+def locate(given: "str | os.PathLike[str] | Url") -> Location:
+    """Text that starts with `scheme://` is a URL. Any other is a local path, whatever characters it has."""
+    if isinstance(given, Url):
+        return given
+    text = os.fspath(given)
+    if text.startswith(("file://", "local://")):
+        return Path(text.partition("://")[2])
+    if _URL.match(text):
+        return Url(_QUERY.sub("", _PASSWORD.sub("", text)).rstrip("/"), _Store(text))
+    if flattened := _FLATTENED_URL.match(text):
+        from fsspec import available_protocols
+
+        if (scheme := flattened[1]) in available_protocols():
+            raise ConfigError(
+                f"a path that starts with {scheme}:/ is a URL that has lost a slash, as it does in a pathlib.Path; "
+                f"pass the string {scheme}://..., or an absolute path for a local folder of that name"
+            )
+    return Path(text)
+
+
+def children(folder: Location) -> list[Location]:
+    """In order of their names, and none if there is no such folder."""
+    try:
+        return [folder / name for name in sorted(path.name for path in folder.iterdir())]
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def remove_tree(folder: Location) -> None:
+    if isinstance(folder, Path):
+        with suppress(FileNotFoundError):
+            shutil.rmtree(folder)
+        return
+    with suppress(FileNotFoundError), folder.driver() as (fs, path):
+        for name in fs.find(path):  # `rm` would take the path for a pattern
+            with suppress(FileNotFoundError):
+                fs.rm_file(name)
+        if not _is_object_store(fs):
+            for name in sorted({path, *fs.find(path, withdirs=True)}, reverse=True):
+                with suppress(FileNotFoundError):
+                    fs.rmdir(name)
+
+
+def write_whole(target: Url, content: bytes) -> None:
+    """Readers find the old content or the new, even after a kill."""
+    with target.driver() as (fs, path):
+        if _is_object_store(fs):
+            fs.pipe_file(path, content)
+        else:
+            fs.pipe_file(draft := f"{path}.{os.urandom(8).hex()}.tmp", content)
+            fs.mv(draft, path)
+
+
+def sync(path: Location) -> None:
+    """Puts a local file or folder on disk. A remote store has done so once the file is closed."""
+    if isinstance(path, Path):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def dcp_writer(data: Location) -> Any:
+    """torch's own `StorageWriter` for the folder."""
+    import torch.distributed.checkpoint as dcp
+
+    if isinstance(data, Path):
+        return dcp.FileSystemWriter(data)
+    return _over_fsspec(dcp.FileSystemWriter("", sync_files=False), data)  # or it syncs every local disk
+
+
+def dcp_reader(data: Location) -> Any:
+    """torch's own `StorageReader` for the folder."""
+    import torch.distributed.checkpoint as dcp
+
+    return dcp.FileSystemReader(data) if isinstance(data, Path) else _over_fsspec(dcp.FileSystemReader(""), data)
+
+
+class _Files:
+    """What torch's reader and writer ask of a file system, for the files of one folder.
+
+    torch's fsspec adapter opens the URL again, records it with its credentials, and takes its paths for patterns.
+    """
+
+    def __init__(self, data: Url) -> None:
+        self._data = data
+
+    def concat_path(self, path: str, suffix: str) -> str:
+        return suffix
+
+    def create_stream(self, name: str, mode: str) -> Any:
+        return (self._data / name).open(mode)
+
+    def mkdir(self, path: str) -> None:
+        self._data.mkdir()
+
+    def exists(self, name: str) -> bool:
+        return (self._data / name).exists()
+
+    def rm_file(self, name: str) -> None:
+        (self._data / name).unlink()
+
+    def rename(self, name: str, new_name: str) -> None:
+        (self._data / new_name).write_bytes((self._data / name).read_bytes())  # only the metadata, before the commit
+        self.rm_file(name)
+
+
+def _over_fsspec(storage: Any, data: Url) -> Any:
+    storage.fs, storage.path = _Files(data), str(data)
+    return storage
