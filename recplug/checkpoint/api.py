@@ -40,18 +40,26 @@ def save_checkpoint(
 
 
 def load_checkpoint(
-    folder: str | os.PathLike[str], model: nn.Module, optimizer: Optimizer | None = None, *, weights_only: bool = False
+    folder: str | os.PathLike[str],
+    model: nn.Module,
+    optimizer: Optimizer | None = None,
+    *,
+    weights_only: bool = False,
+    keep_learning_rates: bool = False,
+    grow_tables: bool = False,
 ) -> dict[str, Any]:
     """Loads a checkpoint into a model, whatever its plan and world size. Every rank of a sharded model has to call it.
 
     Args:
-        folder: The folder that `save_checkpoint` wrote.
+        folder: The folder that `save_checkpoint` wrote, or plain `torch.distributed.checkpoint.save`.
         model: A model sharded by recplug or by TorchRec, or an unsharded one.
         optimizer: The optimizer of the dense layers.
         weights_only: Leaves out all optimizer state.
+        keep_learning_rates: Loads the optimizers' state, but not their rates.
+        grow_tables: Lets a table have more rows than were saved. Those keep their weights, and get no optimizer state.
 
     Returns:
-        The checkpoint's `extra`.
+        The checkpoint's `extra`. For a plain folder, all that is neither the model's nor an optimizer's.
 
     Raises:
         InputError: If the checkpoint is damaged or does not fit. Nothing has changed then, unless it was a module's
@@ -61,4 +69,4 @@ def load_checkpoint(
         recplug.save_checkpoint("ckpt", model, optimizer, extra={"step": 7})
         assert recplug.load_checkpoint("ckpt", model, optimizer) == {"step": 7}
     """
-    return load(locate(folder), model, optimizer, weights_only)
+    return load(locate(folder), model, optimizer, weights_only, keep_learning_rates, grow_tables)

@@ -102,6 +102,30 @@ def warn_of_another_order(module: nn.Module, manifest: Mapping[str, Any], folder
     logger.warning("%s", "\n".join(lines))
 
 
+def warn_of_unknown_order(module: nn.Module, folder: Location) -> None:
+    """For a plain folder, whose shards do not tell a data-parallel table from a table-wise one, nor who sharded it."""
+    unsettled = [
+        each for each in _pooled(module) if len(each.order) > 1 and not (each.ours and each.module.resolved.output_order)
+    ]
+    if not unsettled:
+        return
+    lines = [
+        f"Checkpoint {folder} does not record the order of its pooled columns, which under stock TorchRec follows the "
+        "plan. If it was another, layers that read a result's .values() get the wrong columns; reading by key is not "
+        "affected."
+    ]
+    for each in unsettled:
+        lines.append(f"{repr(each.path[:-1]) if each.path else 'The model'} now has {json.dumps(each.order)}.")
+        if not each.ours:
+            lines[-1] += " recplug has not sharded it, so `output_order` does not reach it; read its result by key."
+    if any(each.ours for each in unsettled):
+        lines.append(
+            "Print the result's .keys() under the program that saved it, and give them as `output_order` in the "
+            "sharding config, which ends this warning."
+        )
+    logger.warning("%s", "\n".join(lines))
+
+
 def _remedy(collections: Sequence[_Pooled], wanted: Mapping[str, list[str]], doubts: Mapping[str, str]) -> str:
     """The line replaces the config's own, so it keeps the orders that are right already."""
     orders = [

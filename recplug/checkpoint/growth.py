@@ -1,0 +1,65 @@
+"""Loads tables into the first rows of larger ones. A read leaves alone the rows that the checkpoint lacks."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from recplug.checkpoint.contents import ModelState, table_name
+from recplug.checkpoint.store import Location
+from recplug.errors import InputError
+from recplug.utils import compat
+
+
+def grown_tables(contents: ModelState, saved: Mapping[str, list[int]], allowed: bool, folder: Location) -> dict[str, int]:
+    """The saved number of rows of each table that has more in the model, by the key of its weight."""
+    managed = [
+        (f"{path}." if path else "", table)
+        for path, owner in contents.module.named_modules()
+        for table in compat.collision_modules(owner)
+    ]
+    grown = {}
+    for key, own in contents.describe_weights().items():
+        shape = saved.get(key, own)
+        if shape == own or not table_name(key) or not len(shape) == len(own) == 2:
+            continue
+        if any(key.startswith(path) and table == table_name(key) for path, table in managed):
+            reason = "a managed-collision table cannot grow, since the rows of its ids depend on its size"
+        elif shape[1] != own[1]:
+            reason = "a table's dim cannot change"
+        elif shape[0] > own[0]:
+            reason = "a table cannot lose rows"
+        elif not allowed:
+            reason = "pass grow_tables=True to load it into the first rows"
+        else:
+            grown[key] = shape[0]
+            continue
+        raise InputError(
+            f"checkpoint {folder} does not fit this model: {key} has shape {shape} in it, and {own} in the model; "
+            f"{reason}"
+        )
+    return grown
+
+
+def clear_new_rows(contents: ModelState, grown: Mapping[str, int]) -> None:
+    """Of the fused optimizers' state."""
+    for key in grown.keys() & contents.tables.keys():
+        for shards in contents.tables[key].state.values():
+            for (row, _), shard in shards.local.items():
+                shard[max(grown[key] - row, 0) :].zero_()
+
+
+def add_new_rows(dense: Sequence[Mapping[str, Any]], contents: ModelState, grown: Mapping[str, int]) -> None:
+    """To the saved state of a dense optimizer that steps such tables."""
+    for part in dense:
+        for key in grown.keys() & part["state"].keys():
+            part["state"][key] = _extended(part["state"][key], grown[key], contents.weights[key].shape[0])
+
+
+def _extended(state: Mapping[str, Any], saved_rows: int, rows: int) -> dict[str, Any]:
+    return {
+        name: torch.cat([each, each.new_zeros(rows - saved_rows, *each.shape[1:])])
+        if isinstance(each, torch.Tensor) and each.shape[:1] == (saved_rows,)
+        else each
+        for name, each in state.items()
+    }
