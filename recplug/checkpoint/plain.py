@@ -1,9 +1,10 @@
 """Presents a folder of plain `torch.distributed.checkpoint` as one of recplug's own: a manifest, tensors and state."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch import nn
 from torch.optim import Optimizer
 from torchrec.optim.keyed import KeyedOptimizer
 
@@ -28,9 +29,10 @@ _FUSED_NAMES = {"sum": "momentum1", "exp_avg": "momentum1", "exp_avg_sq": "exp_a
 class PlainCheckpoint:
     """Every rank works out the same, from the folder's metadata and the whole model's description."""
 
-    def __init__(self, saved: PlainFolder, own_keys: Collection[str]) -> None:
+    def __init__(self, saved: PlainFolder, module: nn.Module, optimizer: Optimizer | None) -> None:
         self.data, self.check_files = saved.folder, saved.check_files
-        self._saved, self._weights = saved, saved.find_model(own_keys)
+        self._saved, self._weights = saved, saved.find_model(module.state_dict(keep_vars=True))
+        self._optimizer = optimizer
         self._shapes = {key: saved.shape(name) or [] for key, name in self._weights.items()}
         rest = saved.keys.keys() - self._weights.values()
         self._optimizers = SavedOptimizers(saved, sorted(rest), self._shapes)
@@ -43,9 +45,9 @@ class PlainCheckpoint:
         """As far as that is known before `match_optimizers`, in the manifest's form."""
         return {key: {"state": list(state)} for key, state in self._optimizers.fused.items()}
 
-    def match_optimizers(self, contents: ModelState, tables: Mapping[str, Any], optimizer: Optimizer | None) -> None:
+    def match_optimizers(self, contents: ModelState, tables: Mapping[str, Any]) -> None:
         """Completes the manifest. `tables` describes the model's fused optimizers on all ranks."""
-        found = self._optimizers
+        found, optimizer = self._optimizers, self._optimizer
         found.match(self._parameters(contents, optimizer))
         if found.problems and optimizer is not None:
             raise self._misfit(f"{found.problems[0]}; load it without the optimizer")
@@ -69,10 +71,10 @@ class PlainCheckpoint:
                 "again unless you call model.fused_optimizer.set_optimizer_step"
             )
 
-    def read_state(self, contents: ModelState, optimizer: Optimizer | None) -> dict[str, Any]:
+    def read_state(self, contents: ModelState) -> dict[str, Any]:
         """What recplug's own checkpoints have in their state file."""
         extra = {self._saved.keys[name]: value for name, value in self._saved.read(self._extra).items()}
-        return {"dense": contents.dense and self._dense(contents, optimizer), "extra": nested(extra)}
+        return {"dense": contents.dense and self._dense(contents, self._optimizer), "extra": nested(extra)}
 
     def as_saved(self, tensors: Mapping[str, LocalShards]) -> dict[str, LocalShards]:
         """Views of the same shards, under the folder's names and in its shapes."""
