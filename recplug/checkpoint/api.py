@@ -26,7 +26,7 @@ def save_checkpoint(
     Args:
         folder: A folder that all ranks can reach.
         model: A model sharded by recplug or by TorchRec, or an unsharded one.
-        optimizer: The optimizer of the dense layers.
+        optimizer: The optimizer that you step: the dense layers', or any nesting of TorchRec's wrappers.
         extra: Tensors, numbers, strings, lists and dicts to keep beside the model. Rank 0's are saved.
 
     Raises:
@@ -47,7 +47,7 @@ def load_checkpoint(
     Args:
         folder: The folder that `save_checkpoint` wrote.
         model: A model sharded by recplug or by TorchRec, or an unsharded one.
-        optimizer: The optimizer of the dense layers.
+        optimizer: The optimizer that you step: the dense layers', or any nesting of TorchRec's wrappers.
         weights_only: Leaves out all optimizer state.
 
     Returns:

@@ -19,6 +19,11 @@ from recplug.utils.compat import ShardedTensor, is_fused
 _TABLE_KEY = re.compile(r"(?:^|\.)(?:embedding_bags|embeddings)\.([^.]+)\.weight$")
 
 
+def _was_trained(entry: Mapping[str, Any] | None) -> bool:
+    """Version 1 shows a frozen table only by its rate of 0 and its lack of state."""
+    return entry is not None and entry.get("trained", bool(entry["lr"] or entry["state"]))
+
+
 @dataclass(frozen=True)
 class ModelState:
     module: nn.Module
@@ -38,6 +43,11 @@ class ModelState:
         return cls(module, state, weights, tables, dense)
 
     def tensors(self) -> dict[str, LocalShards]:
+        """What all ranks write."""
+        return self.model_tensors() | (self.dense.tensors() if self.dense else {})
+
+    def model_tensors(self) -> dict[str, LocalShards]:
+        """The weights and the tables' state, which a load reads in place."""
         state = {name: shards for table in self.tables.values() for name, shards in table.state.items()}
         return {f"model/{key}": shards for key, shards in self.weights.items()} | state
 
@@ -50,7 +60,8 @@ class ModelState:
                 "state": sorted(table.state),
                 "columns": table.column_bounds,
                 "lr": float(table.param_group["lr"]) * table.trained,
-                "steps": getattr(table.optimizer, "steps", 0),  # TorchRec's own optimizers do not show theirs
+                "steps": table.steps,
+                "trained": table.trained,
             }
             for key, table in self.tables.items()
         }
@@ -58,14 +69,9 @@ class ModelState:
     def without_untrained(self, saved: Mapping[str, Any]) -> "ModelState":
         """Leaves out the optimizers of the tables that were frozen in the saved model, which has no state for them.
 
-        Such a table has a rate of 0 and no state, or, if it was data-parallel, no entry beside those of the others.
+        If such a table was data-parallel, it has no entry beside those of the others.
         """
-        frozen = {"lr": 0, "state": []}
-        kept = {
-            key: table
-            for key, table in self.tables.items()
-            if not saved or not frozen.items() <= saved.get(key, frozen).items()
-        }
+        kept = {key: table for key, table in self.tables.items() if not saved or _was_trained(saved.get(key))}
         return replace(self, tables=kept)
 
     def check_fits(self, manifest: dict[str, Any], folder: Location) -> None:

@@ -16,7 +16,7 @@ from torchrec.optim.keyed import CombinedOptimizer
 
 from recplug.checkpoint.local_shards import LocalShards, ShardsByOffset
 from recplug.errors import ConfigError
-from recplug.utils.compat import ShardedTensor, dtype_of, shape_of
+from recplug.utils.compat import ShardedTensor, counting_tbe, dtype_of, set_step_count, shape_of
 
 logger = logging.getLogger("recplug")
 
@@ -31,6 +31,19 @@ class FusedTable(NamedTuple):
     param_group: dict[str, Any]
     optimizer: Any
     trained: bool  # false if it was frozen when it was sharded, and has been ever since
+
+    @property
+    def steps(self) -> int:
+        """The count behind Adam's bias correction. Under TorchRec's own optimizers it is the TBE's, of forwards."""
+        if (tbe := counting_tbe(self.optimizer)) is not None:
+            return int(tbe.iter_cpu) or int(tbe.iter)
+        return getattr(self.optimizer, "steps", 0)
+
+    def set_steps(self, steps: int) -> None:
+        if (tbe := counting_tbe(self.optimizer)) is not None:
+            set_step_count(tbe, steps)  # `set_optimizer_step` does nothing for a TBE that has run
+        elif hasattr(self.optimizer, "set_optimizer_step"):
+            self.optimizer.set_optimizer_step(steps)
 
     def clear(self) -> None:
         for shards in self.state.values():
@@ -60,6 +73,8 @@ def fused_tables(module: nn.Module) -> Iterator[tuple[str, FusedTable]]:
     for path, optimizer in _optimizers(module):
         groups = {id(each): group for group in optimizer.param_groups for each in group["params"]}
         for key, weight in optimizer.params.items():
+            if id(weight) not in groups:  # a wrapper's own parameter
+                continue
             bounds, state = _column_bounds(weight), optimizer.state.get(weight, {})
             entries = (_entry(path + key, name, each, weight, bounds) for name, each in state.items())
             yield (
@@ -82,23 +97,25 @@ def restore_schedules(tables: Mapping[str, FusedTable], saved: Mapping[str, Any]
         keys_by_group.setdefault(id(tables[key].param_group), []).append(key)
     for keys in keys_by_group.values():
         table, rates = tables[keys[0]], {key: saved[key]["lr"] for key in keys}
-        if keep_rates:
-            pass
-        elif len(set(rates.values())) == 1:
+        if not keep_rates and len(set(rates.values())) == 1:
             table.param_group["lr"] = rates[keys[0]]
-        else:
+        elif not keep_rates:
             logger.warning(
                 "The checkpoint has different learning rates for tables that share one in this model: %s. They keep "
                 "this model's %s. To restore them, give each table the `optimizer` that it was saved with.",
                 rates,
                 table.param_group["lr"],
             )
-        if steps := {key: saved[key]["steps"] for key in keys if saved[key].get("steps")}:
-            table.optimizer.set_optimizer_step(max(steps.values()))
-            if len(set(steps.values())) > 1 and getattr(table.optimizer, "counts_steps", False):
-                logger.warning("These tables share one count of steps here, and go on from the highest: %s", steps)
-        elif hasattr(table.optimizer, "steps"):
-            table.optimizer.set_optimizer_step(0)
+        steps = {key: saved[key]["steps"] for key in keys if saved[key].get("steps")}
+        if steps or table.steps:
+            table.set_steps(max(steps.values(), default=0))
+        if len(set(steps.values())) > 1 and _counts_steps(table):
+            logger.warning("These tables share one count of steps here, and go on from the highest: %s", steps)
+
+
+def _counts_steps(table: FusedTable) -> bool:
+    """Only Adam and LAMB have second moments, and a bias correction."""
+    return any("exp_avg_sq" in name.rpartition("/")[2] for name in table.state)
 
 
 def hand_over_learning_rates(module: nn.Module) -> None:

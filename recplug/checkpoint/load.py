@@ -54,7 +54,8 @@ def load(folder: Location, model: nn.Module, optimizer: Optimizer | None, weight
         for key, saved in saved_tables.items()
         for name, regrouping in regroupings(contents.tables[key], saved["columns"]).items()
     }
-    tensors = contents.tensors() | {name: regrouping.saved for name, regrouping in regrouped.items()}
+    tensors = contents.model_tensors() | {name: regrouping.saved for name, regrouping in regrouped.items()}
+    tensors |= ranks.each(lambda: contents.dense.make_room(state["dense"]) if contents.dense else {})
     ranks.transfer(dcp.load, storage_reader=dcp_reader(data), planner=LoadPlanner(tensors))
     rehome_loaded_ids(contents)
     ranks.each(lambda: run_load_hooks(contents.module, contents.state_dict, folder))
@@ -65,8 +66,8 @@ def load(folder: Location, model: nn.Module, optimizer: Optimizer | None, weight
         if every_table[key].state:
             every_table[key].clear()
             logger.warning("Checkpoint %s has no optimizer state for %s, which starts with none.", folder, key)
-    hand_over_learning_rates(contents.module)
     if contents.dense:
         contents.dense.load(state["dense"])
+    hand_over_learning_rates(contents.module)
     ranks.first(lambda: warn_of_another_order(contents.module, manifest, folder))
     return state["extra"]

@@ -29,14 +29,26 @@ class LocalShards:
         """The shards alias the tensor."""
         if isinstance(tensor, ShardedTensor):
             local = {tuple(shard.metadata.shard_offsets): shard.tensor for shard in tensor.local_shards()}
+        elif _is_plain_dtensor(tensor):
+            local = {tuple(chunk.offsets): tensor.to_local() for chunk in tensor.__create_chunk_list__()}
         elif isinstance(tensor, torch.Tensor) and not isinstance(tensor, DTensor) and not tensor.is_meta:
             local = {(0,) * tensor.dim(): tensor}
         else:
             found = "on the meta device" if getattr(tensor, "is_meta", False) else f"a {type(tensor).__name__}"
-            raise ConfigError(f"{name} is {found}; a checkpoint holds allocated tensors and ShardedTensors only")
+            raise ConfigError(
+                f"{name} is {found}; a checkpoint holds only allocated tensors, ShardedTensors, and DTensors with one "
+                "finished shard on each rank, as FSDP2's are"
+            )
         shape = shape_of(tensor)
         filled = {offsets: shard.detach() for offsets, shard in local.items() if shard.numel() or 0 in shape}
         return cls(shape, dtype_of(tensor), filled)
+
+
+def _is_plain_dtensor(tensor: Any) -> bool:
+    """Not one that awaits a reduction, nor a table under TorchRec's `output_dtensor`, which wraps a list of shards."""
+    if not isinstance(tensor, DTensor) or tensor.is_meta or any(each.is_partial() for each in tensor.placements):
+        return False
+    return not hasattr(tensor.to_local(), "local_shards")
 
 
 def in_small_chunks(shards: LocalShards) -> LocalShards:

@@ -280,6 +280,28 @@ def wrapped_optimizer(wrapper: Any) -> torch.optim.Optimizer:
     return wrapper._optimizer
 
 
+def base_rate(warmup: Any) -> float:
+    """What a WarmupOptimizer multiplies by its schedule."""
+    return warmup._lr
+
+
+def set_base_rate(warmup: Any, rate: float) -> None:
+    warmup._lr = rate
+
+
+def find_warmup_stage(warmup: Any) -> None:
+    """A WarmupOptimizer's state has its step and the index of a stage, which may have been that of other stages."""
+    if state := warmup.state.get(warmup._warmup_param):
+        step = int(state["warmup"][0])
+        state["warmup"] = torch.tensor([step, sum(step > stage.max_iters for stage in warmup._stages)])
+
+
+def counting_tbe(optimizer: Any) -> Any:
+    """The TBE of one of TorchRec's own fused optimizers, if it counts its steps."""
+    tbe = getattr(optimizer, "_emb_module", None)
+    return tbe if hasattr(tbe, "iter_cpu") else None
+
+
 def is_profiling() -> bool:
     return torch.autograd._profiler_enabled()
 
