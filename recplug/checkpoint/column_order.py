@@ -105,7 +105,9 @@ def warn_of_another_order(module: nn.Module, manifest: Mapping[str, Any], folder
 def warn_of_unknown_order(module: nn.Module, folder: Location) -> None:
     """For a plain folder, whose shards do not tell a data-parallel table from a table-wise one, nor who sharded it."""
     unsettled = [
-        each for each in _pooled(module) if len(each.order) > 1 and not (each.ours and each.module.resolved.output_order)
+        each
+        for each in _pooled(module)
+        if len(each.order) > 1 and not (each.ours and each.module.resolved.output_order)
     ]
     if not unsettled:
         return

@@ -19,6 +19,12 @@ from recplug.utils.compat import ShardedTensor, is_fused
 _TABLE_KEY = re.compile(r"(?:^|\.)(?:embedding_bags|embeddings)\.([^.]+)\.weight$")
 
 
+def table_name(key: str) -> str | None:
+    """None unless the key is that of a table's weight."""
+    found = _TABLE_KEY.search(key)
+    return found and found[1]
+
+
 def _was_trained(entry: Mapping[str, Any] | None) -> bool:
     """Version 1 shows a frozen table only by its rate of 0 and its lack of state."""
     return entry is not None and entry.get("trained", bool(entry["lr"] or entry["state"]))

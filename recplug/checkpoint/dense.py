@@ -78,6 +78,10 @@ class DenseState:
             for part in self._parts
         ]
 
+    def parameters(self) -> list[dict[str, torch.Tensor]]:
+        """Those of each part of the outline, with its wrappers' own."""
+        return [part.parameters for part in self._parts]
+
     def tensors(self) -> dict[str, LocalShards]:
         """The state that `save` leaves to all ranks."""
         return _shards(

@@ -20,7 +20,7 @@ from recplug.utils.compat import ShardedTensor, counting_tbe, dtype_of, set_step
 
 logger = logging.getLogger("recplug")
 
-_PER_ROW = ":per_row"
+PER_ROW = ":per_row"
 
 
 class FusedTable(NamedTuple):
@@ -143,7 +143,7 @@ def _entry(key: str, name: str, state: Any, weight: Any, bounds: list[int]) -> t
     local: ShardsByOffset = {
         (row, bounds.index(column)): rows.detach()[:, None] for (row, column), count, rows in found if count
     }
-    return entry + _PER_ROW, LocalShards((shape_of(weight)[0], len(bounds) - 1), dtype_of(state), local)
+    return entry + PER_ROW, LocalShards((shape_of(weight)[0], len(bounds) - 1), dtype_of(state), local)
 
 
 class Regrouping:
@@ -174,5 +174,5 @@ def regroupings(table: FusedTable, saved_bounds: Sequence[int]) -> Mapping[str, 
     return {
         name: Regrouping(shards, table.column_bounds, saved_bounds)
         for name, shards in table.state.items()
-        if name.endswith(_PER_ROW)
+        if name.endswith(PER_ROW)
     }

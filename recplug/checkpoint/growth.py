@@ -11,7 +11,9 @@ from recplug.errors import InputError
 from recplug.utils import compat
 
 
-def grown_tables(contents: ModelState, saved: Mapping[str, list[int]], allowed: bool, folder: Location) -> dict[str, int]:
+def grown_tables(
+    contents: ModelState, saved: Mapping[str, list[int]], allowed: bool, folder: Location
+) -> dict[str, int]:
     """The saved number of rows of each table that has more in the model, by the key of its weight."""
     managed = [
         (f"{path}." if path else "", table)

@@ -20,7 +20,8 @@ _MOMENTS = {"exp_avg", "exp_avg_sq"}
 _STATE_BY_KIND = {
     "SGD": set(),
     "RMSprop": {"square_avg"},
-    **dict.fromkeys(("Adagrad", "RowWiseAdagrad"), {"sum"}),
+    "Adagrad": {"sum"},
+    "RowWiseAdagrad": {"sum"},
     **dict.fromkeys(("Adam", "AdamW", "SparseAdam", "RAdam", "NAdam"), _MOMENTS),
 }
 _FUSED_NAMES = {"sum": "momentum1", "exp_avg": "momentum1", "exp_avg_sq": "exp_avg_sq"}
@@ -97,14 +98,14 @@ class PlainCheckpoint:
         if optimizer is None:
             stepped = [[[name for name, parameter in dense.items() if parameter.requires_grad]], [list(dense)]]
         else:
-            own = ([names[each] for each in group.get("params", ()) if each in names] for group in optimizer.param_groups)
+            own = (
+                [names[each] for each in group.get("params", ()) if each in names] for group in optimizer.param_groups
+            )
             groups = [group for group in own if group]
             without_tables = [kept for group in groups if (kept := [name for name in group if name in dense])]
             stepped = [groups, without_tables, *([group] for group in without_tables)]
         unsharded = [key for key in tables if not self._saved.is_sharded(self._weights[key])]
-        return Parameters(
-            self._shapes, list(names.values()), [*stepped, []], unsharded, _own_parameters(optimizer)
-        )
+        return Parameters(self._shapes, list(names.values()), [*stepped, []], unsharded, _own_parameters(optimizer))
 
     def _table(self, key: str, own: Mapping[str, Any]) -> dict[str, Any]:
         """A table's entry in the manifest. Without a saved rate, it has the model's."""
@@ -182,7 +183,9 @@ class PlainCheckpoint:
         values = self._saved.read(entries.values())
         state = nested({inner: values[entry] for inner, entry in entries.items()})
         needed = set(present or _STATE_BY_KIND.get(kind, ()))
-        shapes = [(each.shape, state[key].shape) for key, each in (present or {}).items() if _both(each, state.get(key))]
+        shapes = [
+            (each.shape, state[key].shape) for key, each in (present or {}).items() if _both(each, state.get(key))
+        ]
         if (
             not needed <= state.keys()
             or (kind == "SGD" and state.keys() - {"momentum_buffer"})

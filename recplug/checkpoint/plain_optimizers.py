@@ -71,7 +71,7 @@ class SavedOptimizers:
                 if own is None:
                     (self.problems if each.state else self.notes).append(
                         f"its optimizer {label!r} numbers its {len(every)} parameters, and they are not those of this "
-                        "model's dense optimizer, in order, with or without the data-parallel tables, so it cannot be used"
+                        "model's dense optimizer, in order, with or without the data-parallel tables"
                     )
                     continue
             else:
@@ -93,7 +93,9 @@ class SavedOptimizers:
                 settings = {name: value for name, value in group.items() if name not in ("params", "param_names")}
                 keys = {own[saved] for saved in saved_names if saved in own}
                 tables = set(filter(table_name, keys))
-                if not _is_fused(group) and any(k in self.fused or k not in parameters.unsharded_tables for k in tables):
+                if not _is_fused(group) and any(
+                    k in self.fused or k not in parameters.unsharded_tables for k in tables
+                ):
                     keys -= tables - self.dense.keys()  # it was given all parameters, even those that it never steps
                 self.settings |= dict.fromkeys(keys, settings)
 
@@ -116,7 +118,9 @@ class SavedOptimizers:
 
         def fits(number: str, key: str) -> bool:
             whole = parameters.shapes.get(key, [])
-            return all(shape in (whole, whole[:1], [*whole[:1], 1], [1, *whole[1:]]) for shape in shapes.get(number, ()))
+            return all(
+                shape in (whole, whole[:1], [*whole[:1], 1], [1, *whole[1:]]) for shape in shapes.get(number, ())
+            )
 
         if all("param_names" in group for group in groups):
             orders = [[_own_name(name, known) or "" for group in groups for name in group["param_names"]]]

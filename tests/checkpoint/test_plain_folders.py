@@ -1,5 +1,6 @@
 """Folders of plain torch.distributed.checkpoint, from stock models that go on training beside ours."""
 
+import fsspec
 import pytest
 import torch
 import torch.distributed as dist
@@ -20,6 +21,8 @@ from tests.embedding.models import Batch, Model, dense_optimizer
 from tests.embedding.twins import T, make_batch
 from tests.ranks import logged_warnings, on_ranks
 
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+
 TABLES = T("a", dim=16), T("b", rows=5), T("c")
 STOCK_PLAN = {"a": "column_wise", "b": "data_parallel", "c": "row_wise"}
 FUSED = {"adagrad": EmbOptimType.EXACT_ADAGRAD, "rowwise_adagrad": EmbOptimType.EXACT_ROWWISE_ADAGRAD}
@@ -30,10 +33,16 @@ def adagrad(parameters, lr):
     return torch.optim.Adagrad(parameters, lr=lr, eps=0.01)
 
 
+def batch_of(seed):
+    """Stock needs one order of keys and one type of ids."""
+    batch = make_batch(TABLES, 16, 2 * seed)
+    return batch.permute([batch.keys().index(table.name) for table in TABLES])
+
+
 def step(model, optimizer, seed):
     """Every rank has the same batch, so the step does not depend on the world size."""
     optimizer.zero_grad()
-    model(Batch(make_batch(TABLES, 16, seed)))[0].backward()
+    model(Batch(batch_of(seed)))[0].backward()
     optimizer.step()
 
 
@@ -46,7 +55,7 @@ def optimizer_for(layout, model, kind, lr):
         return CombinedOptimizer([("tables", model.fused_optimizer), ("rest", keyed(model, kind, lr))])
     if layout == "warm-up":
         return WarmupOptimizer(keyed(model, kind, lr), [WarmupStage(WarmupPolicy.LINEAR, 9, 0.1)], lr)
-    return dense_optimizer(model, kind, lr)
+    return kind(model.parameters(), lr) if layout == "all parameters" else dense_optimizer(model, kind, lr)
 
 
 class App:
@@ -78,7 +87,7 @@ def _stock(folder, layout, name="adagrad", kind=adagrad):
     else:
         state = {"m": model.state_dict(), "f": model.fused_optimizer.state_dict(), "o": optimizer.state_dict()}
     dcp.save(state, checkpoint_id=folder)
-    order, saved = module.sparse(make_batch(TABLES, 1, 0)).keys(), whole(model)
+    order, saved = module.sparse(batch_of(0)).keys(), whole(model)
     step(model, optimizer, 1)
     return order, saved, whole(model)
 
@@ -107,6 +116,7 @@ EXTERNAL = {"sharding": "data_parallel", "optimizer": {"name": "external"}}
     [
         ("combined", 3, {"a": ROW_WISE, "b": ROW_WISE}, {"step": 1}),
         ("numbered", 2, {"lr": 9}, {}),
+        ("all parameters", 2, {"lr": 9}, {}),
         ("stateful", 3, {"lr": 9, "b": EXTERNAL}, {"app": {"seen": [7, {"rows": 3}]}}),
         ("warm-up", 2, {"b": EXTERNAL}, {}),
     ],
@@ -125,7 +135,9 @@ def row_wise(parameters, lr):
 def test_row_wise_adagrad_goes_on_under_another_plan(tmp_path):
     order, _, expected = on_ranks(2, _stock, tmp_path, "combined", "rowwise_adagrad", row_wise)[0]
     plan = {"b": ROW_WISE, "c": {"sharding": "table_wise", "rank": 2}}
-    for _, said, found in on_ranks(3, _load_and_go_on, tmp_path, order, "combined", "rowwise_adagrad", row_wise, **plan):
+    for _, said, found in on_ranks(
+        3, _load_and_go_on, tmp_path, order, "combined", "rowwise_adagrad", row_wise, **plan
+    ):
         assert said == []
         torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
 
@@ -217,8 +229,6 @@ def test_get_state_dict_with_adams_count_of_steps(tmp_path):
 
 
 def test_a_plain_folder_at_a_url(tmp_path):
-    import fsspec
-
     saved, model = nn.Linear(2, 3), nn.Linear(2, 3)
     dcp.save({"model": saved.state_dict(), "ema": model.state_dict()}, checkpoint_id=tmp_path, no_dist=True)
     ema, url = {key: each.tolist() for key, each in model.state_dict().items()}, f"memory://{tmp_path.name}"
