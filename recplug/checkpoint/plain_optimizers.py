@@ -79,9 +79,13 @@ class SavedOptimizers:
             for saved, entries in each.state.items():
                 if saved not in own:
                     self.notes.append(f"its optimizer {label!r} has state for {saved}, which this model does not have")
+                elif own[saved] in self.fused:
+                    continue  # a dense optimizer that was given it has never stepped it
+                elif table_name(own[saved]) and not self._is_whole(entries, parameters.shapes[own[saved]]):
+                    self.notes.append(f"its optimizer {label!r} has state for only one rank's shard of {own[saved]}")
                 elif own[saved] in self.dense:
                     self.problems.append(f"more than one of its optimizers has state for {own[saved]}")
-                elif own[saved] not in self.fused:
+                else:
                     self.dense[own[saved]] = entries
             if self._groups_are_mixed(each, groups):
                 self.notes.append(
@@ -99,6 +103,11 @@ class SavedOptimizers:
                     keys -= tables - self.dense.keys()  # it was given all parameters, even those that it never steps
                 self.settings |= dict.fromkeys(keys, settings)
 
+    def _is_whole(self, entries: StateNames, whole: list[int]) -> bool:
+        """Whether this is state for each weight, row or column of a parameter with that shape, or a scalar."""
+        shapes = filter(None, map(self._folder.shape, entries.values()))
+        return all(shape in (whole, whole[:1], [*whole[:1], 1], [1, *whole[1:]]) for shape in shapes)
+
     def _groups_are_mixed(self, saved: _StateDict, groups: Sequence[Mapping[str, Any]]) -> bool:
         """A rank has a group for each of its own TBEs, and a save keeps any one rank's value of each entry."""
         writers = ({self._folder.writers[name] for name in group.values()} for group in saved.groups.values())
@@ -111,22 +120,17 @@ class SavedOptimizers:
         numbers = [str(number) for group in groups for number in group.get("params", ())]
         if not set(saved.state) <= set(numbers):
             return None
-        shapes = {
-            number: [shape for name in entries.values() if (shape := self._folder.shape(name))]
-            for number, entries in saved.state.items()
-        }
 
         def fits(number: str, key: str) -> bool:
-            whole = parameters.shapes.get(key, [])
-            return all(
-                shape in (whole, whole[:1], [*whole[:1], 1], [1, *whole[1:]]) for shape in shapes.get(number, ())
-            )
+            sharded = table_name(key) and key not in parameters.unsharded_tables
+            entries = saved.state.get(number, {})
+            return bool(sharded) or key in self.fused or self._is_whole(entries, parameters.shapes.get(key, []))
 
         if all("param_names" in group for group in groups):
             orders = [[_own_name(name, known) or "" for group in groups for name in group["param_names"]]]
         else:
             unfused = [key for key in parameters.unsharded_tables if key not in self.fused]
-            with_state = [key for key in unfused if any(each and fits(number, key) for number, each in shapes.items())]
+            with_state = [key for key in unfused if any(fits(number, key) for number in saved.state)]
             every = [key for key in parameters.order if table_name(key)]
             sizes = [len(group.get("params", ())) for group in groups]
             orders = list(_orders(parameters, sizes, [[], unfused, with_state, every]))

@@ -51,8 +51,13 @@ def keyed(model, kind, lr):
 
 
 def optimizer_for(layout, model, kind, lr):
-    if layout == "combined":
+    if layout in ("combined", "with groups"):
         return CombinedOptimizer([("tables", model.fused_optimizer), ("rest", keyed(model, kind, lr))])
+    if layout == "one for tables":
+        dense = dict(in_backward_optimizer_filter(model.named_parameters()))
+        tables = {B: dense.pop(B)} if B in dense else {}
+        parts = [KeyedOptimizerWrapper(tables, lambda p: RowWiseAdagrad(p, lr=lr, eps=0.01))] if tables else []
+        return CombinedOptimizer([*parts, KeyedOptimizerWrapper(dense, lambda p: kind(p, lr))])
     if layout == "warm-up":
         return WarmupOptimizer(keyed(model, kind, lr), [WarmupStage(WarmupPolicy.LINEAR, 9, 0.1)], lr)
     return kind(model.parameters(), lr) if layout == "all parameters" else dense_optimizer(model, kind, lr)
@@ -82,6 +87,9 @@ def _stock(folder, layout, name="adagrad", kind=adagrad):
         state = model.state_dict()
     elif layout == "combined":
         state = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": 1}
+    elif layout == "with groups":
+        optimizer.save_param_groups(True)
+        state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
     elif layout == "stateful":
         state = {"app": App(model, optimizer)}
     else:
@@ -128,16 +136,17 @@ def test_training_goes_on_as_under_stock(tmp_path, layout, world_size, options, 
         torch.testing.assert_close(found[2], expected, rtol=1e-4, atol=1e-4)
 
 
-def row_wise(parameters, lr):
-    return RowWiseAdagrad(parameters, lr=lr, eps=0.01)
+def test_a_combined_optimizers_state_dict_may_have_groups(tmp_path):
+    order, _, expected = on_ranks(2, _stock, tmp_path, "with groups")[0]
+    _, said, found = on_ranks(2, _load_and_go_on, tmp_path, order, "with groups")[0]
+    assert all("keeps its learning rates" in each for each in said)
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
 
 
 def test_row_wise_adagrad_goes_on_under_another_plan(tmp_path):
-    order, _, expected = on_ranks(2, _stock, tmp_path, "combined", "rowwise_adagrad", row_wise)[0]
+    order, _, expected = on_ranks(2, _stock, tmp_path, "one for tables", "rowwise_adagrad")[0]
     plan = {"b": ROW_WISE, "c": {"sharding": "table_wise", "rank": 2}}
-    for _, said, found in on_ranks(
-        3, _load_and_go_on, tmp_path, order, "combined", "rowwise_adagrad", row_wise, **plan
-    ):
+    for _, said, found in on_ranks(3, _load_and_go_on, tmp_path, order, "one for tables", "rowwise_adagrad", **plan):
         assert said == []
         torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
 
