@@ -124,5 +124,5 @@ def _warn(saved: _OwnCheckpoint | PlainCheckpoint, module: nn.Module, folder: Lo
     if isinstance(saved, _OwnCheckpoint):
         return warn_of_another_order(module, saved.manifest, folder)
     for note in saved.notes:
-        logger.warning("Checkpoint %s is not carried over whole: %s.", folder, note)
+        logger.warning("Checkpoint %s is loaded, but %s.", folder, note)
     warn_of_unknown_order(module, folder)
