@@ -182,7 +182,7 @@ class PlainCheckpoint:
         entries = self._optimizers.dense[name]
         values = self._saved.read(entries.values())
         state = nested({inner: values[entry] for inner, entry in entries.items()})
-        needed = set(present or _STATE_BY_KIND.get(kind, ()))
+        needed = set(present) if present else _STATE_BY_KIND.get(kind, set())
         shapes = [
             (each.shape, state[key].shape) for key, each in (present or {}).items() if _both(each, state.get(key))
         ]

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any, NamedTuple
 
 from recplug.checkpoint.contents import table_name
@@ -38,7 +39,7 @@ class SavedOptimizers:
         self.names = {
             name
             for each in self._dicts.values()
-            for entries in (*each.state.values(), *each.groups.values())
+            for entries in chain(each.state.values(), each.groups.values())
             for name in entries.values()
         }
         self.fused: dict[str, dict[str, str]] = {}  # a table's entries, by the names that TorchRec gives its state
