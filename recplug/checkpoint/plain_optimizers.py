@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import chain
 from typing import Any, NamedTuple
 
 from recplug.checkpoint.contents import table_name
@@ -36,12 +35,10 @@ class SavedOptimizers:
         """`names` are the entries to look among, and `shapes` the model's."""
         self._folder = folder
         self._dicts = dict(_state_dicts(folder, names, shapes))
-        self.names = {
-            name
-            for each in self._dicts.values()
-            for entries in chain(each.state.values(), each.groups.values())
-            for name in entries.values()
-        }
+        self.names: set[str] = set()
+        for each in self._dicts.values():
+            self.names.update(name for entries in each.state.values() for name in entries.values())
+            self.names.update(name for group in each.groups.values() for name in group.values())
         self.fused: dict[str, dict[str, str]] = {}  # a table's entries, by the names that TorchRec gives its state
         self.dense: dict[str, StateNames] = {}
         self.settings: dict[str, dict[str, Any]] = {}  # those of a parameter's group, where they were saved
