@@ -20,7 +20,7 @@ from recplug.utils import compat
 logger = logging.getLogger("recplug")
 
 
-class _Pooled(NamedTuple):
+class _PooledCollection(NamedTuple):
     path: str  # what comes before its keys in the state dict
     module: Any
     parent: nn.Module | None
@@ -41,9 +41,9 @@ class _Pooled(NamedTuple):
         return isinstance(self.parent, ShardedModule) == isinstance(self.module, ShardedModule)
 
 
-def _pooled(module: nn.Module, path: str = "", parent: nn.Module | None = None) -> Iterator[_Pooled]:
+def _pooled(module: nn.Module, path: str = "", parent: nn.Module | None = None) -> Iterator[_PooledCollection]:
     if isinstance(module, EmbeddingBagCollection | FusedEmbeddingBagCollection | ShardedEmbeddingBagCollection):
-        yield _Pooled(path, module, parent)
+        yield _PooledCollection(path, module, parent)
         return
     for name, child in module.named_children():
         yield from _pooled(child, f"{path}{name}.", module)
@@ -55,7 +55,7 @@ def output_orders(module: nn.Module) -> dict[str, list[str]]:
 
 
 def _saved_orders(
-    collections: Sequence[_Pooled], manifest: Mapping[str, Any], folder: Location
+    collections: Sequence[_PooledCollection], manifest: Mapping[str, Any], folder: Location
 ) -> tuple[dict[str, list[str]], dict[str, str]]:
     """The orders that are known or likely, and for each that is only likely, what else it may have been."""
     if manifest["format_version"] > 1:
@@ -128,7 +128,9 @@ def warn_of_unknown_order(module: nn.Module, folder: Location) -> None:
     logger.warning("%s", "\n".join(lines))
 
 
-def _remedy(collections: Sequence[_Pooled], wanted: Mapping[str, list[str]], doubts: Mapping[str, str]) -> str:
+def _remedy(
+    collections: Sequence[_PooledCollection], wanted: Mapping[str, list[str]], doubts: Mapping[str, str]
+) -> str:
     """The line replaces the config's own, so it keeps the orders that are right already."""
     orders = [
         wanted[each.path]

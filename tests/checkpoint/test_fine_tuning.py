@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import recplug
-from tests.checkpoint.test_checkpoint import TABLES, build, step, whole
+from tests.checkpoint.training import TABLES, build, step, whole
 from tests.embedding.models import Batch, Model
 from tests.embedding.twins import T, local_parts, make_batch
 from tests.embedding.wrapped import managed

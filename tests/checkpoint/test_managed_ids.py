@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torchrec import KeyedJaggedTensor
 from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
@@ -127,6 +128,20 @@ def test_ids_keep_their_weights_and_optimizer_state(tmp_path, saver, loader, opt
     copies = saver[0]  # each rank has sent every id
     expected = {raw: [copies, 1] if index % 2 else [2 * copies, 2] for index, raw in enumerate(IDS.tolist())}
     assert metadata_by_id(results[0][2]) == expected
+
+
+def _stock_managed(folder):
+    model = build("stock", "rowwise_adagrad")
+    train(model)
+    dcp.save({"model": model.state_dict(), "optimizer": model.fused_optimizer.state_dict()}, checkpoint_id=folder)
+    train(model, step=2)
+    return look_up(model)
+
+
+def test_managed_ids_keep_their_weights_and_state_from_a_plain_folder(tmp_path):
+    expected = on_ranks(2, _stock_managed, tmp_path)[0]
+    for _, resumed, _ in on_ranks(3, _load, tmp_path, "recplug", "rowwise_adagrad"):
+        torch.testing.assert_close(resumed, expected)
 
 
 def _crowd(folder, policy):

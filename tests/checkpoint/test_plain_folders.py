@@ -16,8 +16,7 @@ from torchrec.optim.rowwise_adagrad import RowWiseAdagrad
 from torchrec.optim.warmup import WarmupOptimizer, WarmupPolicy, WarmupStage
 
 import recplug
-from tests.checkpoint import test_managed_ids as managed
-from tests.checkpoint.test_checkpoint import whole
+from tests.checkpoint.training import whole
 from tests.embedding.models import Batch, Model, dense_optimizer
 from tests.embedding.twins import T, make_batch
 from tests.ranks import logged_warnings, on_ranks
@@ -236,20 +235,6 @@ def _adam_tables_from_get_state_dict(folder):
 
 def test_get_state_dict_with_adams_count_of_steps(tmp_path):
     on_ranks(2, _adam_tables_from_get_state_dict, tmp_path)
-
-
-def _stock_managed(folder):
-    model = managed.build("stock", "rowwise_adagrad")
-    managed.train(model)
-    dcp.save({"model": model.state_dict(), "optimizer": model.fused_optimizer.state_dict()}, checkpoint_id=folder)
-    managed.train(model, step=2)
-    return managed.look_up(model)
-
-
-def test_managed_ids_keep_their_weights_and_state_on_other_ranks(tmp_path):
-    expected = on_ranks(2, _stock_managed, tmp_path)[0]
-    for _, resumed, _ in on_ranks(3, managed._load, tmp_path, "recplug", "rowwise_adagrad"):
-        torch.testing.assert_close(resumed, expected)
 
 
 def test_a_plain_folder_at_a_url(tmp_path):
