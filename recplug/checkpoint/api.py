@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -10,6 +9,7 @@ from torch.optim import Optimizer
 
 from recplug.checkpoint.load import load
 from recplug.checkpoint.save import save
+from recplug.checkpoint.store import locate
 
 
 def save_checkpoint(
@@ -26,7 +26,7 @@ def save_checkpoint(
     Args:
         folder: A folder that all ranks can reach.
         model: A model sharded by recplug or by TorchRec, or an unsharded one.
-        optimizer: The optimizer of the dense layers.
+        optimizer: The optimizer that you step: the dense layers', or any nesting of TorchRec's wrappers.
         extra: Tensors, numbers, strings, lists and dicts to keep beside the model. Rank 0's are saved.
 
     Raises:
@@ -36,22 +36,30 @@ def save_checkpoint(
     Example:
         recplug.save_checkpoint("ckpt", model, optimizer, extra={"step": step})
     """
-    save(Path(folder), model, optimizer, extra)
+    save(locate(folder), model, optimizer, extra)
 
 
 def load_checkpoint(
-    folder: str | os.PathLike[str], model: nn.Module, optimizer: Optimizer | None = None, *, weights_only: bool = False
+    folder: str | os.PathLike[str],
+    model: nn.Module,
+    optimizer: Optimizer | None = None,
+    *,
+    weights_only: bool = False,
+    keep_learning_rates: bool = False,
+    grow_tables: bool = False,
 ) -> dict[str, Any]:
     """Loads a checkpoint into a model, whatever its plan and world size. Every rank of a sharded model has to call it.
 
     Args:
-        folder: The folder that `save_checkpoint` wrote.
+        folder: The folder that `save_checkpoint` wrote, or plain `torch.distributed.checkpoint.save`.
         model: A model sharded by recplug or by TorchRec, or an unsharded one.
-        optimizer: The optimizer of the dense layers.
+        optimizer: The optimizer that you step: the dense layers', or any nesting of TorchRec's wrappers.
         weights_only: Leaves out all optimizer state.
+        keep_learning_rates: Loads the optimizers' state, but not their rates.
+        grow_tables: Lets a table have more rows than were saved. Those keep their weights, and get no optimizer state.
 
     Returns:
-        The checkpoint's `extra`.
+        The checkpoint's `extra`. For a plain folder, all that is neither the model's nor an optimizer's.
 
     Raises:
         InputError: If the checkpoint is damaged or does not fit. Nothing has changed then, unless it was a module's
@@ -61,4 +69,4 @@ def load_checkpoint(
         recplug.save_checkpoint("ckpt", model, optimizer, extra={"step": 7})
         assert recplug.load_checkpoint("ckpt", model, optimizer) == {"step": 7}
     """
-    return load(Path(folder), model, optimizer, weights_only)
+    return load(locate(folder), model, optimizer, weights_only, keep_learning_rates, grow_tables)

@@ -4,7 +4,6 @@ import json
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from graphlib import CycleError, TopologicalSorter
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import yaml
@@ -15,12 +14,13 @@ from torchrec.distributed.types import ShardedModule
 from torchrec.modules.fused_embedding_modules import FusedEmbeddingBagCollection
 
 from recplug.checkpoint.stock_order import SavedPlacement
+from recplug.checkpoint.store import Location
 from recplug.utils import compat
 
 logger = logging.getLogger("recplug")
 
 
-class _Pooled(NamedTuple):
+class _PooledCollection(NamedTuple):
     path: str  # what comes before its keys in the state dict
     module: Any
     parent: nn.Module | None
@@ -41,9 +41,9 @@ class _Pooled(NamedTuple):
         return isinstance(self.parent, ShardedModule) == isinstance(self.module, ShardedModule)
 
 
-def _pooled(module: nn.Module, path: str = "", parent: nn.Module | None = None) -> Iterator[_Pooled]:
+def _pooled(module: nn.Module, path: str = "", parent: nn.Module | None = None) -> Iterator[_PooledCollection]:
     if isinstance(module, EmbeddingBagCollection | FusedEmbeddingBagCollection | ShardedEmbeddingBagCollection):
-        yield _Pooled(path, module, parent)
+        yield _PooledCollection(path, module, parent)
         return
     for name, child in module.named_children():
         yield from _pooled(child, f"{path}{name}.", module)
@@ -55,7 +55,7 @@ def output_orders(module: nn.Module) -> dict[str, list[str]]:
 
 
 def _saved_orders(
-    collections: Sequence[_Pooled], manifest: Mapping[str, Any], folder: Path
+    collections: Sequence[_PooledCollection], manifest: Mapping[str, Any], folder: Location
 ) -> tuple[dict[str, list[str]], dict[str, str]]:
     """The orders that are known or likely, and for each that is only likely, what else it may have been."""
     if manifest["format_version"] > 1:
@@ -72,7 +72,7 @@ def _saved_orders(
     return orders, doubts
 
 
-def warn_of_another_order(module: nn.Module, manifest: Mapping[str, Any], folder: Path) -> None:
+def warn_of_another_order(module: nn.Module, manifest: Mapping[str, Any], folder: Location) -> None:
     """One warning for the whole model. If `output_order` can restore the order, that is its last line."""
     collections = list(_pooled(module))
     saved, doubts = _saved_orders(collections, manifest, folder)
@@ -102,7 +102,35 @@ def warn_of_another_order(module: nn.Module, manifest: Mapping[str, Any], folder
     logger.warning("%s", "\n".join(lines))
 
 
-def _remedy(collections: Sequence[_Pooled], wanted: Mapping[str, list[str]], doubts: Mapping[str, str]) -> str:
+def warn_of_unknown_order(module: nn.Module, folder: Location) -> None:
+    """For a plain folder, whose shards do not tell a data-parallel table from a table-wise one, nor who sharded it."""
+    unsettled = [
+        each
+        for each in _pooled(module)
+        if len(each.order) > 1 and not (each.ours and each.module.resolved.output_order)
+    ]
+    if not unsettled:
+        return
+    lines = [
+        f"Checkpoint {folder} does not record the order of its pooled columns, which under stock TorchRec follows the "
+        "plan. If it was another, layers that read a result's .values() get the wrong columns; reading by key is not "
+        "affected."
+    ]
+    for each in unsettled:
+        lines.append(f"{repr(each.path[:-1]) if each.path else 'The model'} now has {json.dumps(each.order)}.")
+        if not each.ours:
+            lines[-1] += " recplug has not sharded it, so `output_order` does not reach it; read its result by key."
+    if any(each.ours for each in unsettled):
+        lines.append(
+            "Print the result's .keys() under the program that saved it, and give them as `output_order` in the "
+            "sharding config, which ends this warning."
+        )
+    logger.warning("%s", "\n".join(lines))
+
+
+def _remedy(
+    collections: Sequence[_PooledCollection], wanted: Mapping[str, list[str]], doubts: Mapping[str, str]
+) -> str:
     """The line replaces the config's own, so it keeps the orders that are right already."""
     orders = [
         wanted[each.path]
