@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from concurrent.futures import Future
 from typing import Any
 
 from torch import nn
@@ -18,7 +19,8 @@ def save_checkpoint(
     optimizer: Optimizer | None = None,
     *,
     extra: Mapping[str, Any] | None = None,
-) -> None:
+    asynchronous: bool = False,
+) -> Future[None] | None:
     """Saves the weights, the tables' optimizer state, the dense optimizer and `extra`, atomically.
 
     Every rank of a sharded model has to call it. A checkpoint that is in the folder stays whole until the new one is.
@@ -28,15 +30,22 @@ def save_checkpoint(
         model: A model sharded by recplug or by TorchRec, or an unsharded one.
         optimizer: The optimizer of the dense layers.
         extra: Tensors, numbers, strings, lists and dicts to keep beside the model. Rank 0's are saved.
+        asynchronous: Copies the state to host memory, and writes it while training goes on. The next save or load
+            waits for it, and so does the process at exit.
+
+    Returns:
+        With `asynchronous`, a future that is done once the checkpoint is complete, or has an `OSError` on every rank.
 
     Raises:
-        OSError: On every rank, if any cannot write.
+        OSError: On every rank, if any cannot write, or if an asynchronous save has failed and nobody has read that.
         ConfigError: If the model, the optimizer or `extra` holds something that a checkpoint cannot.
 
     Example:
         recplug.save_checkpoint("ckpt", model, optimizer, extra={"step": step})
+        saved = recplug.save_checkpoint("ckpt", model, optimizer, asynchronous=True)
+        saved.result()
     """
-    save(locate(folder), model, optimizer, extra)
+    return save(locate(folder), model, optimizer, extra, asynchronous)
 
 
 def load_checkpoint(

@@ -90,12 +90,6 @@ def fingerprint(path: Location) -> list[int]:
     return [size, checksum]
 
 
-def seal(path: Location) -> list[int]:
-    """Puts a written file on disk, and returns its fingerprint. torch 2.13 syncs its files before it flushes them."""
-    sync(path)
-    return fingerprint(path)
-
-
 def verify(path: Location, expected: list[int]) -> None:
     try:
         found = fingerprint(path)

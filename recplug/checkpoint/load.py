@@ -10,6 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torchrec.distributed.model_parallel import get_unwrapped_module
 
+from recplug.checkpoint import background
 from recplug.checkpoint import folder as disk
 from recplug.checkpoint.column_order import warn_of_another_order
 from recplug.checkpoint.contents import ModelState
@@ -27,6 +28,7 @@ logger = logging.getLogger("recplug")
 
 def load(folder: Location, model: nn.Module, optimizer: Optimizer | None, weights_only: bool) -> dict[str, Any]:
     ranks = Participants(model)
+    background.wait(ranks)
     manifest = ranks.first(lambda: disk.read_manifest(folder))
     if not all(key.startswith(compat.COMPILED_PREFIX) for key in manifest["weights"]):  # as 0.1.0 saved a compiled one
         model = compat.uncompiled(model)

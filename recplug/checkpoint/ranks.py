@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
 
@@ -30,6 +31,26 @@ class Participants:
     def merge(self, own: dict[Any, Any]) -> dict[Any, Any]:
         parts = [own] if self.alone else distributed.gather(own, self.group)
         return {key: value for part in parts for key, value in part.items()}
+
+    def collect(self, own: Any) -> list[Any]:
+        """Every rank's value on rank 0, and an empty list on the others."""
+        values = [] if self.rank else [own] * self.count
+        if self.count > 1:
+            dist.gather_object(own, values or None, group=self.group, group_dst=0)
+        return values
+
+    def scatter(self, values: Any) -> Any:
+        """This rank's item of rank 0's list."""
+        if self.count == 1:
+            return values[0]
+        own = [None]
+        dist.scatter_object_list(own, values, group=self.group, group_src=0)
+        return own[0]
+
+    def conclude(self, work: Callable[[], Any], finish: Callable[[list[Any]], None]) -> None:
+        """Every rank does its work, and then rank 0 finishes with all the results. If any fails, all raise."""
+        results = self.collect(self.each(work))
+        self.first(lambda: finish(results))
 
     def transfer(self, function: Callable[..., Any], **arguments: Any) -> None:
         try:

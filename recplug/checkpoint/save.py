@@ -1,60 +1,114 @@
-"""Writes a checkpoint."""
+"""Writes a checkpoint. The call plans it with collectives, and the rest can go on in the background without any."""
 
 import io
 import pickle
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.optim import Optimizer
 
+from recplug.checkpoint import background, snapshot
 from recplug.checkpoint import folder as disk
 from recplug.checkpoint.column_order import output_orders
 from recplug.checkpoint.contents import ModelState
-from recplug.checkpoint.local_shards import in_small_chunks
 from recplug.checkpoint.lock import WriterLock
-from recplug.checkpoint.planners import SavePlanner
+from recplug.checkpoint.mailbox import Mailbox
 from recplug.checkpoint.ranks import Participants
-from recplug.checkpoint.store import Location, dcp_writer
+from recplug.checkpoint.store import Location
+from recplug.checkpoint.writer import DataWriter
 from recplug.errors import ConfigError
 from recplug.utils import compat
 
 
-def save(folder: Location, model: nn.Module, optimizer: Optimizer | None, extra: Mapping[str, Any] | None) -> None:
+def save(
+    folder: Location, model: nn.Module, optimizer: Optimizer | None, extra: Mapping[str, Any] | None, asynchronous: bool
+) -> Future[None] | None:
     ranks = Participants(model)
+    background.wait(ranks)
+    if len(set(ranks.merge({ranks.rank: bool(asynchronous)}).values())) > 1:
+        raise ConfigError("`asynchronous` differs between the ranks; give all of them the same")
     contents = ranks.each(lambda: ModelState.of(compat.uncompiled(model), optimizer))
     state = ranks.each(lambda: _serialized(contents, extra) if ranks.rank == 0 else b"")
-    lock = WriterLock(folder)
-    try:
-        ranks.first(lock.acquire)
-        _write(folder, ranks, contents, state)
-    finally:
-        lock.release()
-
-
-def _write(folder: Location, ranks: Participants, contents: ModelState, state: bytes) -> None:
-    data = folder / ranks.first(lambda: disk.new_data_folder(folder))
-    try:
-        ranks.each(lambda: disk.check_shared(data))
-        tensors = {name: in_small_chunks(shards) for name, shards in contents.tensors().items()}
-        ranks.transfer(dcp.save, storage_writer=dcp_writer(data), planner=SavePlanner(tensors))
-        names = ranks.first(lambda: _finish_files(data, state))[ranks.rank :: ranks.count]
-        files = ranks.merge(ranks.each(lambda: {name: disk.seal(data / name) for name in names}))
-    except OSError as error:
-        if ranks.rank == 0:
-            disk.abandon(data)
-        raise OSError(f"cannot save a checkpoint in {folder}, which stays as it was: {error}") from error
     manifest = {
-        "data": data.name,
-        "files": files,
         "weights": contents.describe_weights(),
         "tables": ranks.merge(contents.describe_tables()),
         "dense": contents.dense and contents.dense.outline(),
         "output_orders": ranks.merge(output_orders(contents.module)),
     }
-    ranks.first(lambda: disk.commit(folder, manifest))
+    with ExitStack() as cleanup:
+        pending = _PendingSave(folder, ranks, state, manifest)
+        cleanup.callback(pending.close)
+        pending.begin(contents, asynchronous)
+        if not asynchronous:
+            pending.write()
+            return None
+        later = cleanup.pop_all()
+
+    def write() -> None:
+        with later:
+            later.callback(snapshot.release)
+            pending.write()
+
+    return background.start(write)
+
+
+def snapshot_bytes(model: nn.Module, optimizer: Optimizer | None) -> int:
+    """The most that this rank's snapshot takes."""
+    tensors = ModelState.of(compat.uncompiled(model), optimizer).tensors()
+    return sum(shard.nbytes for shards in tensors.values() for shard in shards.local.values())
+
+
+class _PendingSave:
+    def __init__(self, folder: Location, ranks: Participants, state: bytes, manifest: dict[str, Any]) -> None:
+        self._folder, self._ranks, self._state, self._manifest = folder, ranks, state, manifest
+        self._lock = WriterLock(folder)
+        self._peers: Participants | Mailbox = ranks
+        self._is_draft = False  # whether rank 0 has a data folder that the manifest cannot name
+
+    def begin(self, contents: ModelState, asynchronous: bool) -> None:
+        """A collective. After it, an asynchronous save needs neither the model nor its process group."""
+        ranks = self._ranks
+        ranks.first(self._lock.acquire)
+        with self._explained():
+            self._data = data = self._folder / ranks.first(lambda: disk.new_data_folder(self._folder))
+            self._is_draft = ranks.rank == 0
+            ranks.each(lambda: disk.check_shared(data))
+            self._writer = ranks.each(lambda: DataWriter(data, contents.tensors()))
+            self._writer.plan(ranks)
+            if asynchronous:
+                ranks.each(self._writer.take_snapshot)
+                self._peers = ranks.each(lambda: Mailbox(data, ranks.rank, ranks.count))
+
+    def write(self) -> None:
+        self._peers.conclude(self._write_shards, self._commit)
+
+    def close(self) -> None:
+        if self._is_draft:
+            disk.abandon(self._data)
+        self._lock.release()
+
+    def _write_shards(self) -> Any:
+        with self._explained():
+            return self._writer.write_shards()
+
+    def _commit(self, written: list[Any]) -> None:
+        with self._explained():
+            files = self._writer.finish(written, self._state)
+            self._lock.check()
+        self._is_draft = False
+        with self._explained("holds the old one or the new"):
+            disk.commit(self._folder, {"data": self._data.name, "files": files, **self._manifest})
+
+    @contextmanager
+    def _explained(self, state: str = "stays as it was") -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise OSError(f"cannot save a checkpoint in {self._folder}, which {state}: {error}") from error
 
 
 def _serialized(contents: ModelState, extra: Mapping[str, Any] | None) -> bytes:
@@ -68,8 +122,3 @@ def _serialized(contents: ModelState, extra: Mapping[str, Any] | None) -> bytes:
             "other objects"
         ) from error
     return buffer.getvalue()
-
-
-def _finish_files(data: Location, state: bytes) -> list[str]:
-    (data / disk.STATE_FILE).write_bytes(state)
-    return sorted(path.name for path in data.iterdir())

@@ -3,9 +3,11 @@
 import math
 import signal
 from collections.abc import Callable, Iterator
+from concurrent import futures
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
+from typing import Self
 
 import torch.distributed as dist
 from torch.utils.tensorboard import SummaryWriter
@@ -16,7 +18,7 @@ from recplug.dlrm.config import Job
 from recplug.dlrm.outputs import SUMMARY_FILE, Report, Summary, write_json
 from recplug.dlrm.stops import stop_requests
 from recplug.dlrm.trainer import Trainer
-from recplug.runner.errors import Stopped
+from recplug.runner.errors import JobError, Stopped
 from recplug.utils import distributed
 
 
@@ -25,10 +27,13 @@ def run_job(job: Job, dataset: Dataset, out: Path, show: Callable[[Report], None
     trainer = Trainer(job, dataset)
     if saved := distributed.from_rank_0(run_folder.checkpoints(out)):
         trainer.load(saved[-1])
-    with _reporter(out, show, trainer.step) as report, stop_requests() as signals:
+    with (
+        _reporter(out, show, trainer.step) as report,
+        stop_requests() as signals,
+        _Checkpoints(job, trainer, out, signals) as checkpoints,
+    ):
         if saved:
             report(Report("resumed", trainer.step, trainer.total_steps, {}))
-        checkpoints = _Checkpoints(job, trainer, out, signals)
         # A run that stopped at the end of an epoch has yet to evaluate it.
         for epoch in range(max(trainer.step - 1, 0) // trainer.steps_per_epoch, job.train.epochs):
             if trainer.step < (epoch + 1) * trainer.steps_per_epoch:
@@ -63,24 +68,55 @@ class _Checkpoints:
     def __init__(self, job: Job, trainer: Trainer, out: Path, signals: list[int]) -> None:
         self._train, self._trainer, self._out, self._signals = job.train, trainer, out, signals
         self._saved_step = trainer.step
+        self._writing: futures.Future[None] | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is None or isinstance(error, JobError):  # which every rank raises, so they can still wait together
+            self._wait()
 
     def check(self) -> None:
         """Saves if a checkpoint is due, and stops if any rank has had a signal."""
         trainer, every = self._trainer, self._train.checkpoint_every
-        (stopping,) = trainer.sum_over_ranks([len(self._signals)])
+        stopping, still_writing = trainer.sum_over_ranks([len(self._signals), self._is_writing()])
+        if not still_writing:
+            self._wait()
         path = run_folder.checkpoint_at(self._out, trainer.step)
         due = every and (
             stopping or trainer.step == trainer.total_steps or trainer.step // every > self._saved_step // every
         )
         if due and trainer.step != self._saved_step:
-            trainer.save(path)
+            self._wait()
+            self._writing = trainer.save(path, may_overlap=not stopping)
             self._saved_step = trainer.step
-            if dist.get_rank() == 0:
-                run_folder.drop_old_checkpoints(self._out, self._train.keep_checkpoints)
+            if not self._writing:
+                self._drop_old()
         if stopping:
             name = signal.Signals(max(each for own in distributed.gather(self._signals) for each in own)).name
             saved = f", which is saved in {path}; run it again with --out {self._out} to resume" if every else ""
             raise Stopped(f"stopped by {name} at step {trainer.step}{saved}")
+
+    def _is_writing(self, after_seconds: float = 0) -> bool:
+        return bool(self._writing and futures.wait([self._writing], after_seconds).not_done)
+
+    def _wait(self) -> None:
+        """Sees the background save through. The ranks meet in short turns, so that a dead or frozen one is noticed."""
+        if not self._writing:
+            return
+        while any(self._trainer.sum_over_ranks([self._is_writing(after_seconds=0.25)])):
+            pass
+        written, self._writing = self._writing, None
+        try:
+            distributed.all_or_none(written.result)
+        except OSError as error:
+            raise JobError(str(error)) from None
+        self._drop_old()
+
+    def _drop_old(self) -> None:
+        if dist.get_rank() == 0:
+            run_folder.drop_old_checkpoints(self._out, self._train.keep_checkpoints)
 
 
 @contextmanager

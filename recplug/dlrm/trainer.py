@@ -4,6 +4,7 @@ import itertools
 import math
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from dataclasses import astuple, fields, replace
 from pathlib import Path
 
@@ -13,6 +14,7 @@ import torch.distributed as dist
 from torchrec.optim.optimizers import in_backward_optimizer_filter
 
 import recplug
+from recplug.checkpoint.save import snapshot_bytes
 from recplug.data.dataset import Dataset, EpochSpec
 from recplug.dlrm.averages import Averages
 from recplug.dlrm.batches import as_batch, batches
@@ -21,6 +23,7 @@ from recplug.dlrm.model import Output, build_model
 from recplug.dlrm.scores import Scores
 from recplug.dlrm.step import Stepper
 from recplug.embedding.stats import CollisionStats, WireStats
+from recplug.planning.memory_limits import fits_in_free_memory
 from recplug.runner.environment import rank_device
 from recplug.runner.errors import JobError
 
@@ -95,7 +98,8 @@ class Trainer:
         metrics = {"loss": total_loss / total_weight, **scores.compute(), **averages.compute("lifetime")}
         return metrics, int(total_count)
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: Path, may_overlap: bool = False) -> Future[None] | None:
+        """Gives a future if the write goes on in the background, as it does if it `may_overlap` and there is room."""
         # The losses so far were finite, but the last update may not have been.
         weights = [each.detach() for each in self.model.parameters() if each.numel()]
         if not all(
@@ -106,8 +110,10 @@ class Trainer:
         extra |= {"seconds": self.train_seconds, "sent": astuple(self.sent()), "in_memory_until": self._in_memory_until}
         if managed := self.managed_tables():
             extra["evictions"] = {name: stats.evictions for name, stats in managed.items()}
+        extra["twa"] = self._averages.state()
+        asynchronous = may_overlap and fits_in_free_memory(snapshot_bytes(self.model, self._optimizer))
         try:
-            recplug.save_checkpoint(folder, self.model, self._optimizer, extra=extra | {"twa": self._averages.state()})
+            return recplug.save_checkpoint(folder, self.model, self._optimizer, extra=extra, asynchronous=asynchronous)
         except OSError as error:
             raise JobError(str(error)) from None
 

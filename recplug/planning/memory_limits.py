@@ -1,6 +1,6 @@
 """The memory that ranks really have: their host's, their cgroups' and their GPU's.
 
-All sizes are totals and not what is free just now, so that a plan is the same from run to run.
+The limits are totals and not what is free just now, so that a plan is the same from run to run.
 """
 
 import os
@@ -58,6 +58,32 @@ def host_limits(root: Path = Path("/")) -> list[MemoryLimit]:
         if (limit := min(version_1, version_2)) < memory + swap:
             limits.append(MemoryLimit(f"the cgroup on host {host}", limit, f"{boot} {folder.stat().st_ino}"))
     return limits
+
+
+def fits_in_free_memory(own_bytes: int) -> bool:
+    """Whether, on every host, what its ranks ask for is at most half of what is free now. Every rank has to call it."""
+    reports = distributed.gather((host_limits()[0], own_bytes, free_host_bytes()))
+    asked: dict[MemoryLimit, int] = defaultdict(int)
+    for host, size_bytes, _ in reports:
+        asked[host] += size_bytes
+    return all(2 * asked[host] <= free_bytes for host, _, free_bytes in reports)
+
+
+def free_host_bytes(root: Path = Path("/")) -> int:
+    """What this process can still take without swapping, with the caches that the system would give up."""
+    free = [1024 * _field(root / "proc/meminfo", "MemAvailable:")]
+    for folder in _memory_cgroups(root):
+        for limit, usage, cache in (
+            ("memory.max", "memory.current", "inactive_file"),
+            ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+        ):
+            free.append(_limit(folder / limit) - _field(folder / usage, "") + _field(folder / "memory.stat", cache))
+    return min(free)
+
+
+def _field(path: Path, name: str) -> int:
+    found = re.search(rf"^{name}\s*(\d+)", _read(path), re.M)
+    return int(found[1]) if found else 0
 
 
 def _memory_cgroups(root: Path) -> Iterator[Path]:

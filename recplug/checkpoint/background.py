@@ -1,0 +1,101 @@
+"""The save that this process is writing in the background. There is at most one, and its failure is never lost."""
+
+import concurrent.futures.thread
+import ctypes
+import logging
+import os
+import threading
+from collections.abc import Callable
+from functools import cache
+
+from recplug.checkpoint.ranks import Participants
+
+logger = logging.getLogger("recplug")
+
+_POLL_SECONDS = 0.25
+
+
+class SaveFuture(concurrent.futures.Future[None]):
+    """Knows whether anybody has asked for its outcome."""
+
+    seen = False
+
+    def result(self, timeout: float | None = None) -> None:
+        self.exception(timeout)
+        super().result()
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        error = super().exception(timeout)
+        self.seen = True
+        return error
+
+    def unseen_failure(self) -> BaseException | None:
+        return None if self.seen else self.exception()
+
+
+_latest: list[tuple[threading.Thread, SaveFuture]] = []
+
+
+def start(write: Callable[[], None]) -> SaveFuture:
+    """Follows `wait`. `write` takes no collective."""
+    future = SaveFuture()
+    future.set_running_or_notify_cancel()  # one rank cannot cancel what all have begun
+
+    def run() -> None:
+        try:
+            write()
+        except BaseException as error:
+            logger.error("An asynchronous save has failed: %s", error)
+            future.set_exception(error)
+        else:
+            future.set_result(None)
+
+    thread = threading.Thread(target=run, name="recplug-checkpoint")
+    thread.start()
+    _latest[:] = [(thread, future)]
+    if threading.main_thread().is_alive():
+        _hook_exit()
+    else:  # the process is exiting already
+        _wait_at_exit()
+    return future
+
+
+def wait(ranks: Participants) -> None:
+    """Waits for every rank's background save, and raises on all of them a failure that any has yet to see."""
+    # In short turns, so that a long write does not pass for a frozen rank, and a dead rank is noticed at once.
+    while any(ranks.merge({ranks.rank: _is_running_after(_POLL_SECONDS)}).values()):
+        pass
+    ranks.each(_raise_unseen_failure)
+
+
+def _is_running_after(seconds: float) -> bool:
+    for thread, _ in _latest:
+        if thread is not threading.current_thread():  # as it is in a callback of the future
+            thread.join(seconds)
+            return thread.is_alive()
+    return False
+
+
+def _raise_unseen_failure() -> None:
+    if _latest and (error := _latest.pop()[1].unseen_failure()):
+        raise OSError(f"this call has done nothing, since an earlier asynchronous save failed: {error}") from error
+
+
+def _wait_at_exit() -> None:
+    for thread, future in _latest:
+        thread.join()
+        if error := future.unseen_failure():
+            logger.error("Exiting with status 1, since an asynchronous save failed: %s", error)
+            # Python ignores what an exit handler raises. C's handlers run after it has flushed and closed everything.
+            libc = ctypes.CDLL(None)
+            libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None)
+
+
+@cache
+def _hook_exit() -> None:
+    # `atexit` is too late: thread pools, which fsspec's drivers need, are closed by then. They close in a hook of this
+    # kind, which importing concurrent.futures.thread has registered, and the last to be registered runs first.
+    threading._register_atexit(_wait_at_exit)  # type: ignore[attr-defined]
+
+
+os.register_at_fork(after_in_child=_latest.clear)
