@@ -102,6 +102,7 @@ class _PendingSave:
         self._is_draft = False
         with self._explained("holds the old one or the new"):
             disk.commit(self._folder, {"data": self._data.name, "files": files, **self._manifest})
+        self._lock.release()  # before any rank hears that the save is over
 
     @contextmanager
     def _explained(self, state: str = "stays as it was") -> Iterator[None]:

@@ -3,6 +3,7 @@
 import copy
 import errno
 import json
+import multiprocessing
 import os
 import resource
 import signal
@@ -11,7 +12,7 @@ import sys
 import threading
 import time
 import zlib
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from unittest import mock
@@ -30,7 +31,7 @@ from recplug.runner.errors import JobError
 from tests.dlrm.runs import run
 from tests.embedding.models import Batch, Model, dense_optimizer
 from tests.embedding.twins import T, local_parts, make_batch
-from tests.ranks import logged_warnings, on_ranks
+from tests.ranks import TIMEOUT_SECONDS, logged_warnings, on_ranks
 
 TABLES = T("a", dim=8), T("b", dim=10, rows=3)
 
@@ -167,25 +168,33 @@ def test_a_slow_rank_is_waited_for_and_a_silent_one_is_not(tmp_path):
     on_ranks(2, _slow_or_silent, tmp_path)
 
 
-EXITING = """
-import concurrent.futures, sys, time, torch, torch.distributed as dist, recplug
-from recplug.checkpoint.writer import DataWriter
+def _save_and_exit(folder, rank):
+    dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
+    model, go = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2)), threading.Event()
 
-folder, rank, write = sys.argv[1], int(sys.argv[2]), DataWriter.write_shards
-dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
-model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
-exiting = concurrent.futures.Future()
+    def late(self, write=DataWriter.write_shards):
+        go.wait()
+        time.sleep(0.5)
+        ThreadPoolExecutor().submit(int).result()  # as a driver does to look a host up
+        return write(self)
 
-def late(self):
-    exiting.result(), time.sleep(0.5)
-    concurrent.futures.ThreadPoolExecutor().submit(int).result()  # as a driver does to look a host up
-    return write(self)
+    DataWriter.write_shards = late
+    recplug.save_checkpoint(folder / "ckpt", model, extra={"rank": rank}, asynchronous=True)
+    dist.destroy_process_group()
+    go.set()
 
-DataWriter.write_shards = late
-saved = recplug.save_checkpoint(f"{folder}/ckpt", model, extra={"rank": rank}, asynchronous=True)
-dist.destroy_process_group()
-exiting.set_result(None)
-"""
+
+def test_a_process_waits_at_exit_without_its_group(tmp_path):
+    context = multiprocessing.get_context("forkserver")
+    processes = [context.Process(target=_save_and_exit, args=(tmp_path, rank), daemon=True) for rank in range(2)]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join(TIMEOUT_SECONDS)
+    assert [process.exitcode for process in processes] == [0, 0]
+    assert recplug.load_checkpoint(tmp_path / "ckpt", torch.nn.Linear(2, 2)) == {"rank": 0}
+
+
 FAILING = """
 import sys, torch, recplug
 from recplug.checkpoint.writer import DataWriter
@@ -197,19 +206,10 @@ unclosed.write("kept")
 """
 
 
-def test_a_process_waits_at_exit_and_fails_if_its_save_does(tmp_path):
-    commands = [(EXITING, tmp_path, "0"), (EXITING, tmp_path, "1"), (FAILING, tmp_path)]
-    processes = [
-        subprocess.Popen([sys.executable, "-c", *each], stderr=subprocess.PIPE, text=True) for each in commands
-    ]
-    try:
-        errors = [process.communicate(timeout=180)[1] for process in processes]
-    finally:
-        for process in processes:
-            process.kill()
-    assert [process.returncode for process in processes] == [0, 0, 1], errors
-    assert recplug.load_checkpoint(tmp_path / "ckpt", torch.nn.Linear(2, 2)) == {"rank": 0}
-    assert "Is a directory" in errors[2] and (tmp_path / "notes").read_text() == "kept"
+def test_a_failure_that_nobody_reads_is_the_exit_status(tmp_path):
+    done = subprocess.run([sys.executable, "-c", FAILING, tmp_path], capture_output=True, text=True)
+    assert done.returncode == 1 and "Exiting with status 1" in done.stderr and "Is a directory" in done.stderr
+    assert (tmp_path / "notes").read_text() == "kept"
 
 
 def _job(out, free_bytes, failing_save=None):
