@@ -25,17 +25,20 @@ def _model():
     return model, [part for each in (*model.state_dict().values(), *state) for part, _ in local_parts(each)]
 
 
-def _save_until_killed(folder, first, victim, share):
+def _save_until_killed(folder, asynchronous, first, victim, share):
     """Every value of checkpoint `n` is `n`, so a mix of two would show."""
     model, parts = _model()
     for number in range(first, first + 1000):
         for part in parts:
             part.fill_(number)
         started = time.perf_counter()
-        recplug.save_checkpoint(folder, model, extra={"number": number})
-        if number == first + 1 and dist.get_rank() == victim:
-            delay = share * (time.perf_counter() - started)
-            threading.Timer(delay, os.kill, (os.getpid(), signal.SIGKILL)).start()
+        saved = recplug.save_checkpoint(folder, model, extra={"number": number}, asynchronous=asynchronous)
+        if number == first + 1:
+            if saved:
+                saved.result()
+            if dist.get_rank() == victim:
+                delay = share * (time.perf_counter() - started)
+                threading.Timer(delay, os.kill, (os.getpid(), signal.SIGKILL)).start()
 
 
 def _load(folder):
@@ -45,13 +48,15 @@ def _load(folder):
     return number
 
 
-def test_a_kill_leaves_the_old_checkpoint_or_the_new(tmp_path):
+@pytest.mark.parametrize("asynchronous", [False, True], ids=["blocking", "asynchronous"])
+def test_a_kill_leaves_the_old_checkpoint_or_the_new(tmp_path, asynchronous):
     generator, outcomes = random.Random(0), []
     for kill in range(KILLS):
         with pytest.raises(AssertionError, match=r"died|by peer"):
-            on_ranks(2, _save_until_killed, tmp_path, 1000 * kill, kill % 2, 1.2 * generator.random())
+            on_ranks(2, _save_until_killed, tmp_path, asynchronous, 1000 * kill, kill % 2, 1.2 * generator.random())
         first, second = on_ranks(2, _load, tmp_path)
         assert first == second > 1000 * kill
         outcomes.append("old" if first == 1000 * kill + 1 else "new")
     print({outcome: outcomes.count(outcome) for outcome in ("old", "new")})
-    assert len(list(tmp_path.glob("recplug-*"))) <= 2  # each save clears away what the last kill left
+    data_folders = {path.name.partition(".")[0] for path in tmp_path.glob("recplug-*")}
+    assert len(data_folders) <= 2  # each save clears away what the last kill left
