@@ -5,12 +5,15 @@ import random
 import signal
 import threading
 import time
+from functools import partial
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import recplug
+from recplug.checkpoint.store import children, locate
 from tests.embedding.twins import T, collection, local_parts
 from tests.ranks import on_ranks
 
@@ -48,15 +51,44 @@ def _load(folder):
     return number
 
 
-@pytest.mark.parametrize("asynchronous", [False, True], ids=["blocking", "asynchronous"])
-def test_a_kill_leaves_the_old_checkpoint_or_the_new(tmp_path, asynchronous):
+def _in_environment(environment, function, *args):
+    with mock.patch.dict(os.environ, environment):
+        return function(*args)
+
+
+def _data_folders(folder):
+    return {path.name.partition(".")[0] for path in children(locate(folder)) if path.name.startswith("recplug-")}
+
+
+@pytest.fixture
+def on_s3():
+    """A URL on a server of this test's own, and the environment that reaches it."""
+    from moto.server import ThreadedMotoServer  # here, or every new rank would import them
+    from s3fs import S3FileSystem
+
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    endpoint = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
+    environment = {"AWS_ENDPOINT_URL": endpoint, "AWS_EC2_METADATA_DISABLED": "true", "AWS_DEFAULT_REGION": "us-east-1"}
+    environment |= {"AWS_ACCESS_KEY_ID": "dummy", "AWS_SECRET_ACCESS_KEY": "dummy"}
+    try:
+        _in_environment(environment, lambda: S3FileSystem(skip_instance_cache=True).mkdir("kills"))
+        yield "s3://kills/ckpt", environment
+    finally:
+        server.stop()
+
+
+@pytest.mark.parametrize("kind", ["blocking", "asynchronous", "s3"])
+def test_a_kill_leaves_the_old_checkpoint_or_the_new(tmp_path, request, kind):
+    folder, environment = request.getfixturevalue("on_s3") if kind == "s3" else (tmp_path, {})
+    on_both = partial(on_ranks, 2, _in_environment, environment)
     generator, outcomes = random.Random(0), []
     for kill in range(KILLS):
+        asynchronous = kill % 4 in (1, 2) if kind == "s3" else kind == "asynchronous"
         with pytest.raises(AssertionError, match=r"died|by peer"):
-            on_ranks(2, _save_until_killed, tmp_path, asynchronous, 1000 * kill, kill % 2, 1.2 * generator.random())
-        first, second = on_ranks(2, _load, tmp_path)
+            on_both(_save_until_killed, folder, asynchronous, 1000 * kill, kill % 2, 1.2 * generator.random())
+        first, second = on_both(_load, folder)
         assert first == second > 1000 * kill
         outcomes.append("old" if first == 1000 * kill + 1 else "new")
     print({outcome: outcomes.count(outcome) for outcome in ("old", "new")})
-    data_folders = {path.name.partition(".")[0] for path in tmp_path.glob("recplug-*")}
-    assert len(data_folders) <= 2  # each save clears away what the last kill left
+    assert 1 <= len(_in_environment(environment, _data_folders, folder)) <= 2  # each save clears away what a kill left
