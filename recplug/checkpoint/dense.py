@@ -26,7 +26,7 @@ _RATES = "lr", "initial_lr"
 _KERNEL_CHOICES = "foreach", "fused", "capturable"  # they suit a device, so a load keeps the new optimizer's
 
 
-class _Part(NamedTuple):
+class _OptimizerPart(NamedTuple):
     """A dense optimizer with its wrappers, or the wrappers of a combined or fused one, which have no groups."""
 
     kind: str
@@ -131,7 +131,7 @@ class DenseState:
             _resume_schedule(part, content, keep_rates)
 
 
-def _resume_schedule(part: _Part, saved: Mapping[str, Any], keep_rates: bool) -> None:
+def _resume_schedule(part: _OptimizerPart, saved: Mapping[str, Any], keep_rates: bool) -> None:
     rates = saved.get("base_rates", ())  # version 1 has none
     had_warmup = bool(rates) or any("warmup" in state for state in saved["state"].values())
     if had_warmup != bool(part.warmups) and not keep_rates:
@@ -149,7 +149,7 @@ def _resume_schedule(part: _Part, saved: Mapping[str, Any], keep_rates: bool) ->
         part.layers[0].post_load_state_dict()  # a warm-up sets the rates of all that it wraps
 
 
-def _parts(optimizer: Optimizer, names: dict[torch.Tensor, str]) -> Iterator[_Part]:
+def _parts(optimizer: Optimizer, names: dict[torch.Tensor, str]) -> Iterator[_OptimizerPart]:
     """Inner ones first, so that an outer warm-up has the last word on the rates, as in a step."""
     layers = [optimizer]
     while isinstance(layers[-1], KeyedOptimizerWrapper | OptimizerWrapper):
@@ -159,7 +159,7 @@ def _parts(optimizer: Optimizer, names: dict[torch.Tensor, str]) -> Iterator[_Pa
     stepped = {each for group in optimizer.param_groups for each in group["params"]}
     if not isinstance(core, CombinedOptimizer | FusedOptimizer):
         own = {each: name for name, each in keyed.items()} | {each: names[each] for each in stepped if each in names}
-        yield _Part(type(core).__name__, layers, list(optimizer.param_groups), own)
+        yield _OptimizerPart(type(core).__name__, layers, list(optimizer.param_groups), own)
         return
     if isinstance(core, CombinedOptimizer):
         stepped |= set(core.params.values())
@@ -167,10 +167,10 @@ def _parts(optimizer: Optimizer, names: dict[torch.Tensor, str]) -> Iterator[_Pa
             yield from _parts(inner, names)
     if own := {each: name for name, each in keyed.items() if each not in stepped}:
         stateful = next((layer for layer in layers if isinstance(layer, WarmupOptimizer)), optimizer)
-        yield _Part(type(stateful).__name__, layers, [], own)
+        yield _OptimizerPart(type(stateful).__name__, layers, [], own)
 
 
-def _dtensors(part: _Part) -> Iterator[tuple[str, str, DTensor]]:
+def _dtensors(part: _OptimizerPart) -> Iterator[tuple[str, str, DTensor]]:
     for name, state in part.state.items():
         yield from ((name, key, each) for key, each in state.items() if isinstance(each, DTensor))
 

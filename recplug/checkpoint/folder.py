@@ -14,7 +14,7 @@ Nothing makes D.writing twice. So if (a) comes before (3), the manifest never na
 and to get past (b) the pruner must come after (4). Then (c) finds D named, or named for the last time already.
 
 A kill between (2) and (5) leaves D.committing. On a local disk that mark is the draft that (4) renames, so (b) removes
-it instead: the rename has then happened, or never will. Elsewhere (b) removes it only if its writer is known to be dead.
+it instead: the rename has then happened, or never will. Elsewhere (b) removes it only if its writer has surely died.
 """
 
 import json
@@ -88,12 +88,6 @@ def fingerprint(path: Location) -> list[int]:
         while block := file.read(1 << 22):
             size, checksum = size + len(block), zlib.crc32(block, checksum)
     return [size, checksum]
-
-
-def seal(path: Location) -> list[int]:
-    """Puts a written file on disk, and returns its fingerprint. torch 2.13 syncs its files before it flushes them."""
-    sync(path)
-    return fingerprint(path)
 
 
 def verify(path: Location, expected: list[int]) -> None:

@@ -12,6 +12,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torchrec.distributed.model_parallel import get_unwrapped_module
 
+from recplug.checkpoint import background
 from recplug.checkpoint import folder as disk
 from recplug.checkpoint.column_order import warn_of_another_order, warn_of_unknown_order
 from recplug.checkpoint.contents import ModelState
@@ -60,6 +61,7 @@ def load(
     grow_tables: bool,
 ) -> dict[str, Any]:
     ranks = Participants(model)
+    background.wait(ranks)
     found = ranks.first(lambda: _read_index(folder))
     saved: _OwnCheckpoint | PlainCheckpoint
     if isinstance(found, PlainFolder):

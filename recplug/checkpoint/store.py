@@ -1,4 +1,4 @@
-"""Where checkpoints and jobs are kept: a local `Path`, or a `Url` with the same methods. Importing it needs no torch."""
+"""Where checkpoints and jobs are kept: a local `Path`, or a `Url` with the same methods. It imports no torch."""
 
 import errno
 import os
