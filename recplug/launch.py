@@ -36,7 +36,7 @@ def dlrm(
         config: a job config, or the name of a shipped one; without one, a job on synthetic clicks runs
         data: the file or folder to read, on every node
         sharding: a sharding config, or the name of a shipped one
-        out: a folder that all nodes share, for checkpoints, summary.json and TensorBoard logs
+        out: a folder or a URL that all nodes share, for checkpoints, summary.json and TensorBoard logs
         nodes: the number of nodes
         nproc: ranks per node
         gpus: GPUs per node, at least one per rank; 0 trains on CPU

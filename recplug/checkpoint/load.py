@@ -56,9 +56,9 @@ def load(
     folder: Location,
     model: nn.Module,
     optimizer: Optimizer | None,
-    weights_only: bool,
-    keep_rates: bool,
-    grow_tables: bool,
+    weights_only: bool = False,
+    keep_rates: bool = False,
+    grow_tables: bool = False,
 ) -> dict[str, Any]:
     ranks = Participants(model)
     background.wait(ranks)

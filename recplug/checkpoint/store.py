@@ -123,6 +123,11 @@ class Url:
             if not _is_object_store(fs):  # where it would make a bucket of any misspelt name
                 fs.makedirs(path, exist_ok=True)
 
+    def rmdir(self) -> None:
+        with self.driver() as (fs, path):
+            if not _is_object_store(fs):
+                fs.rmdir(path)
+
     def unlink(self, missing_ok: bool = True) -> None:
         with suppress(FileNotFoundError), self.driver() as (fs, path):
             fs.rm_file(path)
@@ -180,8 +185,12 @@ def remove_tree(folder: Location) -> None:
                     fs.rmdir(name)
 
 
-def write_whole(target: Url, content: bytes) -> None:
+def write_whole(target: Location, content: bytes) -> None:
     """Readers find the old content or the new, even after a kill."""
+    if isinstance(target, Path):
+        target.with_suffix(".partial").write_bytes(content)
+        target.with_suffix(".partial").replace(target)
+        return
     with target.driver() as (fs, path):
         if _is_object_store(fs):
             fs.pipe_file(path, content)

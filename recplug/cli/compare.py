@@ -1,11 +1,11 @@
 """`recplug compare`."""
 
 import math
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from recplug.checkpoint.store import Location
 from recplug.cli.console import console
 from recplug.cli.options import DataPath, JobFile, Nproc, OutFolder, Overrides, Overwrite, ShardingFile
 from recplug.cli.start import Start, prepare
@@ -36,30 +36,31 @@ def compare(
         raise ConfigError(f"--budget must be a number, not {budget}")
     start = prepare("compare", job_file, data, sharding, overrides, out, overwrite)
 
-    from recplug.dlrm.compare.results import PLOT_FILE, summarize, write
+    from recplug.dlrm.compare.results import PLOT_FILE
     from recplug.runner.run import run_on_ranks
 
-    if result := run_on_ranks(_compare_on_rank, (start, seeds), nproc, start.job.train.timeout_seconds):
-        pairs, out = result
-        comparison = summarize(pairs, budget)
-        write(comparison, pairs, out)
+    if result := run_on_ranks(_compare_on_rank, (start, seeds, budget), nproc, start.job.train.timeout_seconds):
+        comparison, folder = result
         _print(comparison)
-        console.print(f"Wrote {SUMMARY_FILE} and {PLOT_FILE} to {out}")
+        console.print(f"Wrote {SUMMARY_FILE} and {PLOT_FILE} to {folder}")
         raise typer.Exit(_STATUS[comparison.verdict])
 
 
-def _compare_on_rank(start: Start, seeds: int) -> tuple[list["Pair"], Path]:
+def _compare_on_rank(start: Start, seeds: int, budget: float) -> tuple["Comparison", Location]:
     from recplug.dlrm.compare.pairs import train_pairs
-    from recplug.runner.environment import is_main_process
+    from recplug.dlrm.compare.results import summarize, write
+    from recplug.utils import distributed
 
     def show(pair: "Pair") -> None:
         scores = f"NE {pair.job.summary.ne:.5f}, in fp32 {pair.fp32.summary.ne:.5f}"
         console.print(f"Seed {pair.seed}: {scores}, gap {pair.ne_gap_percent:+.4f}%")
 
-    dataset, out = start.on_rank()
-    if is_main_process():  # an earlier verdict must not pass for this one
-        (out / SUMMARY_FILE).unlink(missing_ok=True)
-    return train_pairs(start.job, dataset, seeds, out, show), out
+    with start.on_rank() as (dataset, out, _):
+        distributed.on_rank_0(lambda: (out / SUMMARY_FILE).unlink(missing_ok=True))  # an earlier verdict
+        pairs = train_pairs(start.job, dataset, seeds, out, show)
+        comparison = summarize(pairs, budget)
+        distributed.on_rank_0(lambda: write(comparison, pairs, out))
+        return comparison, out
 
 
 def _print(result: "Comparison") -> None:

@@ -26,7 +26,7 @@ ShardingFile = Annotated[
     ),
 ]
 OutFolder = Annotated[
-    Path | None, typer.Option(metavar="DIR", help="Where the outputs go. By default new, under runs/.")
+    str | None, typer.Option(metavar="DIR", help="Where the outputs go: a path or a URL. By default new, under runs/.")
 ]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Removes an earlier run from the --out folder first.")]
 Nproc = Annotated[

@@ -1,10 +1,11 @@
 """`recplug train`."""
 
-from pathlib import Path
+from contextlib import nullcontext
 from typing import TYPE_CHECKING
 
 from rich.table import Table
 
+from recplug.checkpoint.store import Location
 from recplug.cli.console import console
 from recplug.cli.options import DataPath, JobFile, Nproc, OutFolder, Overrides, Overwrite, ShardingFile
 from recplug.cli.progress import progress_bar
@@ -32,18 +33,15 @@ def train(
         _print_summary(*result)
 
 
-def _train_on_rank(start: Start) -> tuple["Summary", Path]:
+def _train_on_rank(start: Start) -> tuple["Summary", Location]:
     from recplug.dlrm.loop import run_job
     from recplug.runner.environment import is_main_process
 
-    dataset, out = start.on_rank()
-    if not is_main_process():
-        return run_job(start.job, dataset, out), out
-    with progress_bar() as show:
-        return run_job(start.job, dataset, out, show), out
+    with start.on_rank() as (dataset, out, lock), progress_bar() if is_main_process() else nullcontext() as show:
+        return run_job(start.job, dataset, out, show, lock), out
 
 
-def _print_summary(summary: "Summary", out: Path) -> None:
+def _print_summary(summary: "Summary", out: Location) -> None:
     wire = f"{summary.wire_bytes / 1e6:,.2f} MB"
     if 0 < summary.wire_bytes < summary.fp32_wire_bytes:
         wire += f", {summary.fp32_wire_bytes / summary.wire_bytes:.1f} times fewer than fp32"

@@ -6,15 +6,16 @@ from collections.abc import Callable, Iterator
 from concurrent import futures
 from contextlib import contextmanager
 from dataclasses import asdict
-from pathlib import Path
 from typing import Self
 
 import torch.distributed as dist
-from torch.utils.tensorboard import SummaryWriter
 
+from recplug.checkpoint.lock import WriterLock
+from recplug.checkpoint.store import Location
 from recplug.data.dataset import Dataset
 from recplug.dlrm import run_folder
 from recplug.dlrm.config import Job
+from recplug.dlrm.curves import curves
 from recplug.dlrm.outputs import SUMMARY_FILE, Report, Summary, write_json
 from recplug.dlrm.stops import stop_requests
 from recplug.dlrm.trainer import Trainer
@@ -22,15 +23,21 @@ from recplug.runner.errors import JobError, Stopped
 from recplug.utils import distributed
 
 
-def run_job(job: Job, dataset: Dataset, out: Path, show: Callable[[Report], None] | None = None) -> Summary:
-    """Runs on every rank of the current process group. Only rank 0 writes to `out` and calls `show`."""
+def run_job(
+    job: Job,
+    dataset: Dataset,
+    out: Location,
+    show: Callable[[Report], None] | None = None,
+    lock: WriterLock | None = None,
+) -> Summary:
+    """Runs on every rank of the current process group. Only rank 0 calls `show`, and holds the `lock` on `out`."""
     trainer = Trainer(job, dataset)
-    if saved := distributed.from_rank_0(run_folder.checkpoints(out)):
+    if saved := distributed.on_rank_0(lambda: run_folder.checkpoints(out)):
         trainer.load(saved[-1])
     with (
         _reporter(out, show, trainer.step) as report,
         stop_requests() as signals,
-        _Checkpoints(job, trainer, out, signals) as checkpoints,
+        _Checkpoints(job, trainer, out, signals, lock) as checkpoints,
     ):
         if saved:
             report(Report("resumed", trainer.step, trainer.total_steps, {}))
@@ -59,14 +66,13 @@ def run_job(job: Job, dataset: Dataset, out: Path, show: Callable[[Report], None
         job=job.model_dump(mode="json"),
         managed_tables={name: asdict(stats) for name, stats in trainer.managed_tables().items()},
     )
-    if dist.get_rank() == 0:
-        write_json(summary.content(), out / SUMMARY_FILE)
+    distributed.on_rank_0(lambda: write_json(summary.content(), out / SUMMARY_FILE))
     return summary
 
 
 class _Checkpoints:
-    def __init__(self, job: Job, trainer: Trainer, out: Path, signals: list[int]) -> None:
-        self._train, self._trainer, self._out, self._signals = job.train, trainer, out, signals
+    def __init__(self, job: Job, trainer: Trainer, out: Location, signals: list[int], lock: WriterLock | None) -> None:
+        self._train, self._trainer, self._out, self._signals, self._lock = job.train, trainer, out, signals, lock
         self._saved_step = trainer.step
         self._writing: futures.Future[None] | None = None
 
@@ -89,6 +95,7 @@ class _Checkpoints:
         )
         if due and trainer.step != self._saved_step:
             self._wait()
+            distributed.on_rank_0(self._check_lock)
             self._writing = trainer.save(path, may_overlap=not stopping)
             self._saved_step = trainer.step
             if not self._writing:
@@ -115,22 +122,27 @@ class _Checkpoints:
         self._drop_old()
 
     def _drop_old(self) -> None:
-        if dist.get_rank() == 0:
+        def drop() -> None:
+            self._check_lock()
             run_folder.drop_old_checkpoints(self._out, self._train.keep_checkpoints)
+
+        distributed.on_rank_0(drop)
+
+    def _check_lock(self) -> None:
+        if self._lock:
+            self._lock.check()
 
 
 @contextmanager
-def _reporter(out: Path, show: Callable[[Report], None] | None, step: int) -> Iterator[Callable[[Report], None]]:
+def _reporter(out: Location, show: Callable[[Report], None] | None, step: int) -> Iterator[Callable[[Report], None]]:
     if dist.get_rank() != 0:
         yield lambda report: None
         return
-    # An earlier attempt must not pass for this one: its summary goes, and `purge_step` hides its later curves.
-    (out / SUMMARY_FILE).unlink(missing_ok=True)
-    with SummaryWriter(str(out.absolute() / "tensorboard"), purge_step=step + 1) as writer:
+    (out / SUMMARY_FILE).unlink(missing_ok=True)  # an earlier attempt must not pass for this one
+    with curves(out / run_folder.CURVES, step + 1) as log:
 
         def publish(report: Report) -> None:
-            for name, value in report.values.items():
-                writer.add_scalar(f"{report.phase}/{name}", value, report.step)
+            log(report)
             if show:
                 show(report)
 

@@ -2,8 +2,9 @@
 
 import json
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any, Literal
+
+from recplug.checkpoint.store import Location, write_whole
 
 SUMMARY_FILE = "summary.json"
 _FORMAT_VERSION = 1
@@ -43,8 +44,5 @@ class Summary:
         return {key: value for key, value in asdict(self).items() if key != "managed_tables" or value}
 
 
-def write_json(content: dict[str, Any], path: Path) -> None:
-    # Renamed into place, so that whoever waits for the file never reads half of it.
-    draft = path.with_suffix(".partial")
-    draft.write_text(json.dumps({"format_version": _FORMAT_VERSION, **content}, indent=2) + "\n")
-    draft.replace(path)
+def write_json(content: dict[str, Any], path: Location) -> None:
+    write_whole(path, json.dumps({"format_version": _FORMAT_VERSION, **content}, indent=2).encode() + b"\n")

@@ -1,23 +1,27 @@
-"""A job's folder: which job it belongs to, and its checkpoints. It imports no torch."""
+"""A job's folder: which job it belongs to, who writes to it, and its checkpoints. It imports no torch."""
 
 import json
 import re
-import shutil
-import tempfile
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from recplug.checkpoint.folder import MANIFEST
+from recplug.checkpoint.folder import MANIFEST, prune
+from recplug.checkpoint.lock import LOCK_FILE, FolderBusy, WriterLock
+from recplug.checkpoint.store import Location, children
 from recplug.config import STEPPING_KEYS
 from recplug.data.dataset import Dataset
 from recplug.dlrm.config import Job
 from recplug.dlrm.outputs import SUMMARY_FILE, write_json
 from recplug.errors import ConfigError
 
+CURVES = "tensorboard"
 _JOB_FILE = "job.json"
 _CHECKPOINTS = "checkpoints"
 _STEP = re.compile(r"step-(\d+)")
-_OUTPUTS = (_CHECKPOINTS, "tensorboard", SUMMARY_FILE, _JOB_FILE)
+_OUTPUTS = (_CHECKPOINTS, CURVES, SUMMARY_FILE, _JOB_FILE)
 
 
 def identity(job: Job, dataset: Dataset, command: str) -> dict[str, Any]:
@@ -49,19 +53,44 @@ def _flat(block: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def make(folder: Path) -> None:
+def make(folder: Location) -> None:
     """Makes the folder if need be, and proves that it can be written before any time goes into training."""
-    try:
+    with _explained(folder):
         folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
+        (probe := folder / f".recplug-{uuid.uuid4().hex}").write_bytes(b"")
+        probe.unlink()
+
+
+def acquire(lock: WriterLock, folder: Location) -> None:
+    make(folder)
+    with _explained(folder):
+        lock.acquire()
+
+
+def check_shared(folder: Location) -> None:
+    """On any rank, once rank 0 has the folder's lock."""
+    with _explained(folder):
+        if not (folder / LOCK_FILE).exists():
+            raise ConfigError(
+                f"the ranks do not share {folder}, and each would save its part of a checkpoint in a place of its "
+                "own; choose an --out that all of them see, or set train.checkpoint_every=0"
+            )
+
+
+@contextmanager
+def _explained(folder: Location) -> Iterator[None]:
+    try:
+        yield
+    except FolderBusy as error:
+        raise ConfigError(f"{error}; wait for it to end, or choose another --out") from None
     except OSError as error:
         cause = "it is a file" if isinstance(error, FileExistsError) else error.strerror
         raise ConfigError(f"cannot write to the folder {folder}: {cause}; choose another with --out") from None
 
 
-def claim(folder: Path, run: dict[str, Any], overwrite: bool = False) -> None:
+def claim(folder: Location, run: dict[str, Any], overwrite: bool = False) -> None:
     """Marks the folder as this run's, unless it holds the outputs of anything else."""
-    if any((folder / name).exists() for name in _OUTPUTS):
+    if any(path.name in _OUTPUTS for path in children(folder)):
         try:
             found = dict(json.loads((folder / _JOB_FILE).read_bytes())["run"])
         except (OSError, ValueError, KeyError, TypeError):
@@ -77,37 +106,41 @@ def claim(folder: Path, run: dict[str, Any], overwrite: bool = False) -> None:
     write_json({"run": run}, folder / _JOB_FILE)
 
 
-def _clear(folder: Path) -> None:
+def _clear(folder: Location) -> None:
     """Removes what a job wrote, and nothing else."""
     for path in _step_folders(folder):
         _remove(path)
-    for path in (*folder.glob("tensorboard/events.out.tfevents.*"), folder / SUMMARY_FILE):
+    logs = [path for path in children(folder / CURVES) if path.name.startswith("events.out.tfevents.")]
+    for path in (*logs, folder / SUMMARY_FILE):
         path.unlink(missing_ok=True)
 
 
-def _remove(checkpoint: Path) -> None:
-    if checkpoint.is_symlink():  # what it points to is the user's
+def _remove(checkpoint: Location) -> None:
+    if isinstance(checkpoint, Path) and checkpoint.is_symlink():  # what it points to is the user's
         checkpoint.unlink()
-    else:
-        (checkpoint / MANIFEST).unlink(missing_ok=True)  # first, so that a half-removed one is no checkpoint
-        shutil.rmtree(checkpoint)
+        return
+    (checkpoint / MANIFEST).unlink(missing_ok=True)  # first, so that a half-removed one is no checkpoint
+    prune(checkpoint)  # which spares the data of a save that has taken effect meanwhile
+    (checkpoint / LOCK_FILE).unlink(missing_ok=True)
+    with suppress(OSError):  # it holds somebody else's files, or is only a prefix
+        checkpoint.rmdir()
 
 
-def checkpoint_at(folder: Path, step: int) -> Path:
+def checkpoint_at(folder: Location, step: int) -> Location:
     return folder / _CHECKPOINTS / f"step-{step:09}"
 
 
-def checkpoints(folder: Path) -> list[Path]:
+def checkpoints(folder: Location) -> list[Location]:
     """The complete ones, oldest first."""
     return [path for path in _step_folders(folder) if (path / MANIFEST).exists()]
 
 
-def drop_old_checkpoints(folder: Path, keep: int) -> None:
+def drop_old_checkpoints(folder: Location, keep: int) -> None:
     kept = checkpoints(folder)[-keep:]
     for path in _step_folders(folder):
         if path not in kept:
             _remove(path)
 
 
-def _step_folders(folder: Path) -> list[Path]:
-    return sorted(path for path in (folder / _CHECKPOINTS).glob("step-*") if _STEP.fullmatch(path.name))
+def _step_folders(folder: Location) -> list[Location]:
+    return [path for path in children(folder / _CHECKPOINTS) if _STEP.fullmatch(path.name)]

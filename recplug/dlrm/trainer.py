@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import astuple, fields, replace
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -14,7 +13,9 @@ import torch.distributed as dist
 from torchrec.optim.optimizers import in_backward_optimizer_filter
 
 import recplug
-from recplug.checkpoint.save import snapshot_bytes
+from recplug.checkpoint.load import load
+from recplug.checkpoint.save import save, snapshot_bytes
+from recplug.checkpoint.store import Location
 from recplug.data.dataset import Dataset, EpochSpec
 from recplug.dlrm.averages import Averages
 from recplug.dlrm.batches import as_batch, batches
@@ -98,7 +99,7 @@ class Trainer:
         metrics = {"loss": total_loss / total_weight, **scores.compute(), **averages.compute("lifetime")}
         return metrics, int(total_count)
 
-    def save(self, folder: Path, may_overlap: bool = False) -> Future[None] | None:
+    def save(self, folder: Location, may_overlap: bool = False) -> Future[None] | None:
         """Gives a future if the write goes on in the background, as it does if it `may_overlap` and there is room."""
         # The losses so far were finite, but the last update may not have been.
         weights = [each.detach() for each in self.model.parameters() if each.numel()]
@@ -113,12 +114,12 @@ class Trainer:
         extra["twa"] = self._averages.state()
         asynchronous = may_overlap and fits_in_free_memory(snapshot_bytes(self.model, self._optimizer))
         try:
-            return recplug.save_checkpoint(folder, self.model, self._optimizer, extra=extra, asynchronous=asynchronous)
+            return save(folder, self.model, self._optimizer, extra, asynchronous)
         except OSError as error:
             raise JobError(str(error)) from None
 
-    def load(self, folder: Path) -> None:
-        extra = recplug.load_checkpoint(folder, self.model, self._optimizer)
+    def load(self, folder: Location) -> None:
+        extra = load(folder, self.model, self._optimizer)
         if extra.get("version") == 1:
             # Version 1 shuffled all rows at once. Only that order knows which rows the epoch has yet to train on.
             extra["in_memory_until"] = math.ceil(extra["step"] / self.steps_per_epoch) * self.steps_per_epoch

@@ -1,11 +1,11 @@
 """Trains a job and its fp32 twin, seed by seed."""
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import NamedTuple
 
 import torch.distributed as dist
 
+from recplug.checkpoint.store import Location
 from recplug.config import ShardingConfig
 from recplug.data.dataset import Dataset
 from recplug.dlrm.config import Job
@@ -35,7 +35,7 @@ class Pair(NamedTuple):
         return self.job.summary.auc - self.fp32.summary.auc
 
 
-def train_pairs(job: Job, dataset: Dataset, seeds: int, out: Path, show: Callable[[Pair], None]) -> list[Pair]:
+def train_pairs(job: Job, dataset: Dataset, seeds: int, out: Location, show: Callable[[Pair], None]) -> list[Pair]:
     """Runs on every rank. Rank 0 writes each run's outputs under `out`, and calls `show`."""
     configs = _twins(job, dataset)
     pairs = []
@@ -68,7 +68,7 @@ def _twins(job: Job, dataset: Dataset) -> dict[str, ShardingConfig]:
     return {"job": ShardingConfig.model_validate(placed), "fp32": ShardingConfig.model_validate(twin)}
 
 
-def _run(job: Job, dataset: Dataset, out: Path) -> Run:
+def _run(job: Job, dataset: Dataset, out: Location) -> Run:
     reports: list[Report] = []
     summary = run_job(job, dataset, out, reports.append)
     return Run(summary, {report.step: report.values["loss"] for report in reports if report.phase == "train"})

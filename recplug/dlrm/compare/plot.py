@@ -1,7 +1,7 @@
 """The learning curves of a job and its twin."""
 
+import io
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -10,7 +10,8 @@ from recplug.dlrm.compare.pairs import Pair
 from recplug.dlrm.compare.verdict import estimate
 
 
-def plot_curves(pairs: Sequence[Pair], path: Path) -> None:
+def plot_curves(pairs: Sequence[Pair]) -> bytes:
+    """A PNG file's content."""
     steps = list(pairs[0].job.losses)
     job, twin = (np.array([list(getattr(pair, name).losses.values()) for pair in pairs]) for name in ("job", "fp32"))
     figure = Figure(figsize=(7, 6), layout="constrained")
@@ -25,4 +26,5 @@ def plot_curves(pairs: Sequence[Pair], path: Path) -> None:
     gaps.plot(steps, mean, ".-", color="C1")
     gaps.fill_between(steps, low, high, color="C1", alpha=0.25)
     gaps.set(xlabel="step", ylabel="job over fp32, %, with 95% interval")
-    figure.savefig(path, dpi=120)
+    figure.savefig(image := io.BytesIO(), format="png", dpi=120)
+    return image.getvalue()

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from recplug.checkpoint.store import Location, write_whole
 from recplug.dlrm.compare.pairs import Pair
 from recplug.dlrm.compare.plot import plot_curves
 from recplug.dlrm.compare.verdict import estimate, judge
@@ -56,6 +56,6 @@ def summarize(pairs: Sequence[Pair], budget_percent: float) -> Comparison:
     )
 
 
-def write(comparison: Comparison, pairs: Sequence[Pair], out: Path) -> None:
+def write(comparison: Comparison, pairs: Sequence[Pair], out: Location) -> None:
     write_json(asdict(comparison), out / SUMMARY_FILE)
-    plot_curves(pairs, out / PLOT_FILE)
+    write_whole(out / PLOT_FILE, plot_curves(pairs))
