@@ -6,7 +6,6 @@ import signal
 import threading
 import time
 from functools import partial
-from unittest import mock
 
 import pytest
 import torch
@@ -14,6 +13,7 @@ import torch.distributed as dist
 
 import recplug
 from recplug.checkpoint.store import children, locate
+from tests.checkpoint.s3 import in_environment, s3_server
 from tests.embedding.twins import T, collection, local_parts
 from tests.ranks import on_ranks
 
@@ -51,37 +51,20 @@ def _load(folder):
     return number
 
 
-def _in_environment(environment, function, *args):
-    with mock.patch.dict(os.environ, environment):
-        return function(*args)
-
-
 def _data_folders(folder):
     return {path.name.partition(".")[0] for path in children(locate(folder)) if path.name.startswith("recplug-")}
 
 
 @pytest.fixture
 def on_s3():
-    """A URL on a server of this test's own, and the environment that reaches it."""
-    from moto.server import ThreadedMotoServer  # here, or every new rank would import them
-    from s3fs import S3FileSystem
-
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    endpoint = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
-    environment = {"AWS_ENDPOINT_URL": endpoint, "AWS_EC2_METADATA_DISABLED": "true", "AWS_DEFAULT_REGION": "us-east-1"}
-    environment |= {"AWS_ACCESS_KEY_ID": "dummy", "AWS_SECRET_ACCESS_KEY": "dummy"}
-    try:
-        _in_environment(environment, lambda: S3FileSystem(skip_instance_cache=True).mkdir("kills"))
-        yield "s3://kills/ckpt", environment
-    finally:
-        server.stop()
+    with s3_server() as (bucket, environment):
+        yield f"{bucket}/ckpt", environment
 
 
 @pytest.mark.parametrize("kind", ["blocking", "asynchronous", "s3"])
 def test_a_kill_leaves_the_old_checkpoint_or_the_new(tmp_path, request, kind):
     folder, environment = request.getfixturevalue("on_s3") if kind == "s3" else (tmp_path, {})
-    on_both = partial(on_ranks, 2, _in_environment, environment)
+    on_both = partial(on_ranks, 2, in_environment, environment)
     generator, outcomes = random.Random(0), []
     for kill in range(KILLS):
         asynchronous = kill % 4 in (1, 2) if kind == "s3" else kind == "asynchronous"
@@ -91,4 +74,4 @@ def test_a_kill_leaves_the_old_checkpoint_or_the_new(tmp_path, request, kind):
         assert first == second > 1000 * kill
         outcomes.append("old" if first == 1000 * kill + 1 else "new")
     print({outcome: outcomes.count(outcome) for outcome in ("old", "new")})
-    assert 1 <= len(_in_environment(environment, _data_folders, folder)) <= 2  # each save clears away what a kill left
+    assert 1 <= len(in_environment(environment, _data_folders, folder)) <= 2  # each save clears away what a kill left
