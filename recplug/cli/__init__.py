@@ -8,6 +8,7 @@ from recplug.cli.bench import bench
 from recplug.cli.compare import compare
 from recplug.cli.doctor import doctor
 from recplug.cli.plan import plan
+from recplug.cli.score import evaluate, predict
 from recplug.cli.train import train
 from recplug.cli.warm import warm
 from recplug.doctor.guard import InstallError, guarded
@@ -15,6 +16,8 @@ from recplug.runner.errors import EXPLAINED_ERRORS
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command()(guarded(train))
+app.command("eval")(guarded(evaluate))
+app.command()(guarded(predict))
 app.command()(guarded(plan))
 app.command()(guarded(compare))
 app.command()(guarded(bench))

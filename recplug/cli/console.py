@@ -1,5 +1,7 @@
 """The console that commands print to."""
 
+import math
+
 from rich import box
 from rich.console import Console
 from rich.table import Column, Table
@@ -12,6 +14,18 @@ def new_table(*headings: str) -> Table:
     """A heading that starts with ">" aligns its column to the right."""
     columns = (Column(each.removeprefix(">"), justify="right" if each[0] == ">" else "left") for each in headings)
     return Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False)
+
+
+def scores_table(ne: float, auc: float, twa: dict[str, float | None]) -> Table:
+    """The first rows of a summary. There are none if nothing was evaluated."""
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="bold")
+    if not math.isnan(ne):
+        table.add_row("NE", f"{ne:.4f}")
+        table.add_row("AUC", f"{auc:.4f}")
+        for name, mean in twa.items():
+            table.add_row(f"TWA {name}", "no weight" if mean is None else f"{mean:.4f}")
+    return table
 
 
 def print_table(table: Table) -> None:

@@ -36,6 +36,17 @@ Overrides = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Changes a key of the job, as in train.epochs=2. Repeatable."),
 ]
+RunFolder = Annotated[str, typer.Argument(metavar="RUN", help="A run's folder or URL, as `recplug train` wrote it.")]
+TrainedOn = Annotated[
+    Path | None,
+    typer.Option(metavar="DIR", help="The original data of a ratings run of recplug 0.1.0, which has no vocabulary."),
+]
+ReadingOverrides = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--set", metavar="KEY=VALUE", help="Changes how files are read, as in data.separator=tab. Repeatable."
+    ),
+]
 
 
 def check_out_file(out: Path | None) -> None:

@@ -2,7 +2,7 @@
 
 import time
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,16 +10,16 @@ from typing import TYPE_CHECKING, Any
 
 from recplug.checkpoint.lock import WriterLock
 from recplug.checkpoint.store import Location, locate
-from recplug.cli.console import console
+from recplug.cli.progress import checking_together, print_data
 from recplug.errors import ConfigError
 from recplug.runner.errors import JobError
 
 if TYPE_CHECKING:
     from recplug.data.dataset import Dataset
+    from recplug.data.log import Log
     from recplug.data.sources import Source
     from recplug.dlrm.config import Job
-
-_SECONDS_BETWEEN_LINES = 10
+    from recplug.dlrm.trained import TrainedRun
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,8 @@ class Start:
     command: str
     job: "Job"
     source: "Source"
+    validation: "Log | None"
+    parent: "TrainedRun | None"  # that of --init-from
     name: str
     launch_id: str | None
     out: Location | None
@@ -35,26 +37,19 @@ class Start:
     @contextmanager
     def on_rank(self) -> Iterator[tuple["Dataset", Location, WriterLock]]:
         """A collective, which checks the data and claims the run's folder. Rank 0 holds its lock until the end."""
-        from recplug.data.scan import ReaderGroup
         from recplug.data.sources import load_dataset
         from recplug.dlrm import run_folder
         from recplug.utils import distributed
 
-        def claim() -> None:
-            run_folder.claim(out, run, self.overwrite)
-            console.print(f"Data: {dataset.description}")
-            for note in dataset.notes:
-                console.print(f"Note: {note}")
-
         with ExitStack() as held:
             lock = self._lock(self.out, held) if self.out else None  # before the data is checked, which may take long
-            group = ReaderGroup(distributed.own_rank(), distributed.world_size(), distributed.gather)
-            dataset = load_dataset(self.source, group, _progress_lines(silent=group.rank > 0))
-            run = run_folder.identity(self.job, dataset, self.command)
+            dataset = load_dataset(self.source, *checking_together(), self.validation)
+            run = run_folder.identity(self.job, dataset, self.command, self.parent.tag if self.parent else None)
             out = self.out or distributed.from_rank_0(Path("runs", f"{self.name}-{self._tag(run)}"))
             lock = lock or self._lock(out, held)
             try:
-                distributed.on_rank_0(claim)
+                distributed.on_rank_0(lambda: run_folder.claim(out, run, self.overwrite, self.job, dataset.vocabulary))
+                print_data(dataset, f"Starting from: {self.parent}" if self.parent else None)
                 yield dataset, out, lock
             except OSError as error:
                 raise JobError(f"the run in {out} cannot go on: {error}") from None
@@ -84,15 +79,26 @@ def prepare(
     overrides: list[str] | None,
     out: str | None,
     overwrite: bool,
+    init_from: str | None = None,
+    trained_on: Path | None = None,
 ) -> Start:
-    from recplug.data.sources import open_source
+    from recplug.data.sources import open_source, open_validation
     from recplug.dlrm.job_file import DEFAULT_JOB, load_job
+    from recplug.dlrm.trained import open_run
 
     folder = None if out is None else locate(out)
     job_file = job_file or DEFAULT_JOB
     job = load_job(job_file, overrides or (), data, sharding)
     job.check_trainable()
-    source = open_source(job.data)
+    if command == "compare" and not job.data.has_held_out_rows:
+        raise ConfigError("a comparison needs rows to evaluate; set data.eval_fraction or data.eval_path")
+    if trained_on and init_from is None:
+        raise ConfigError("--trained-on names the data of the run that --init-from names; give both, or neither")
+    parent = None if init_from is None else open_run(init_from, trained_on=trained_on)
+    if parent:
+        parent.check_can_start(job, folder)
+    source = open_source(job.data, parent.vocabulary if parent else None)
+    validation = open_validation(job.data, source)
     job.sharding.check_patterns(source.table_rows)
 
     # After the checks, so that a mistake is reported without the wait for torch.
@@ -105,16 +111,4 @@ def prepare(
         raise ConfigError("--overwrite would also wipe the run at each of the launcher's restarts; use another --out")
     if folder and is_main_process():  # before the wait for the ranks
         run_folder.make(folder)
-    return Start(command, job, source, job_file.stem, launch_id(), folder, overwrite)
-
-
-def _progress_lines(silent: bool) -> Callable[[float], None]:
-    last = time.monotonic()
-
-    def show(share: float) -> None:
-        nonlocal last
-        if not silent and time.monotonic() - last > _SECONDS_BETWEEN_LINES:
-            console.print(f"Checking the data: {share:.0%}")
-            last = time.monotonic()
-
-    return show
+    return Start(command, job, source, validation, parent, job_file.stem, launch_id(), folder, overwrite)

@@ -1,13 +1,13 @@
 """`recplug train`."""
 
 from contextlib import nullcontext
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
-from rich.table import Table
+import typer
 
 from recplug.checkpoint.store import Location
-from recplug.cli.console import console
-from recplug.cli.options import DataPath, JobFile, Nproc, OutFolder, Overrides, Overwrite, ShardingFile
+from recplug.cli.console import console, scores_table
+from recplug.cli.options import DataPath, JobFile, Nproc, OutFolder, Overrides, Overwrite, ShardingFile, TrainedOn
 from recplug.cli.progress import progress_bar
 from recplug.cli.start import Start, prepare
 
@@ -23,9 +23,13 @@ def train(
     out: OutFolder = None,
     overwrite: Overwrite = False,
     overrides: Overrides = None,
+    init_from: Annotated[
+        str | None, typer.Option(metavar="RUN", help="Starts from the weights and optimizer state of another run.")
+    ] = None,
+    trained_on: TrainedOn = None,
 ) -> None:
     """Train and evaluate a DLRM. Starts its own ranks, or is one rank under torchrun or torchx."""
-    start = prepare("train", job_file, data, sharding, overrides, out, overwrite)
+    start = prepare("train", job_file, data, sharding, overrides, out, overwrite, init_from, trained_on)
 
     from recplug.runner.run import run_on_ranks
 
@@ -38,19 +42,14 @@ def _train_on_rank(start: Start) -> tuple["Summary", Location]:
     from recplug.runner.environment import is_main_process
 
     with start.on_rank() as (dataset, out, lock), progress_bar() if is_main_process() else nullcontext() as show:
-        return run_job(start.job, dataset, out, show, lock), out
+        return run_job(start.job, dataset, out, show, lock, start.parent.checkpoint if start.parent else None), out
 
 
 def _print_summary(summary: "Summary", out: Location) -> None:
     wire = f"{summary.wire_bytes / 1e6:,.2f} MB"
     if 0 < summary.wire_bytes < summary.fp32_wire_bytes:
         wire += f", {summary.fp32_wire_bytes / summary.wire_bytes:.1f} times fewer than fp32"
-    table = Table.grid(padding=(0, 2))
-    table.add_column(style="bold")
-    table.add_row("NE", f"{summary.ne:.4f}")
-    table.add_row("AUC", f"{summary.auc:.4f}")
-    for name, mean in summary.twa.items():
-        table.add_row(f"TWA {name}", "no weight" if mean is None else f"{mean:.4f}")
+    table = scores_table(summary.ne, summary.auc, summary.twa)
     for name, stats in summary.managed_tables.items():
         occupancy = f"{stats['ids']:,} of {stats['capacity']:,} rows in use"
         table.add_row(f"Table {name}", f"{occupancy}, {stats['evictions']:,} evictions")

@@ -2,7 +2,6 @@
 #   recplug train criteo --data train.txt
 data:
   source: criteo
-  eval_fraction: 0.2
   hash_rows: 100000
 model:
   embedding_dim: 32

@@ -2,7 +2,6 @@
 #   recplug train movies --data FOLDER
 data:
   source: ratings
-  eval_fraction: 0.2
 model:
   embedding_dim: 32
   dense_layers: [64]

@@ -14,10 +14,11 @@ from recplug.schema import Section
 SAMPLE_TENSORS = ("label", "prediction", "loss", "weight")
 
 STREAMED = ("criteo", "files")
+READING_KEYS = ("columns", "separator", "decimal", "encoding", "verbatim")  # which describe files, and not the model
 _SOURCES_OF_KEY = {
     **dict.fromkeys(("samples", "bag_sizes"), ("synthetic",)),
     "positive_rating": ("ratings",),
-    **dict.fromkeys(("separator", "decimal", "encoding", "verbatim"), ("ratings", *STREAMED)),
+    **dict.fromkeys(("eval_path", "separator", "decimal", "encoding", "verbatim"), ("ratings", *STREAMED)),
     **dict.fromkeys(("hash_rows", "shuffle_rows", "columns"), STREAMED),
     **dict.fromkeys(("label", "label_threshold", "weight", "dense", "twa"), ("files",)),
     **dict.fromkeys(("ids", "multi_hot"), ("files", "criteo", "ratings")),
@@ -60,7 +61,8 @@ class BagColumn(IdColumn):
 class Data(Section):
     source: Literal["synthetic", "ratings", "criteo", "files"] = "synthetic"
     path: Path | None = None
-    eval_fraction: float = Field(default=0.2, gt=0, lt=1)
+    eval_path: Path | None = None
+    eval_fraction: float = Field(default=0.2, ge=0, lt=1)
     samples: PositiveInt = 200_000
     bag_sizes: tuple[Annotated[int, Field(gt=0, le=2**16)], ...] | None = Field(default=None, min_length=1)
     positive_rating: float | None = None
@@ -78,6 +80,13 @@ class Data(Section):
     ids: dict[Name, IdColumn] = Field(default_factory=dict)
     multi_hot: dict[Name, BagColumn] = Field(default_factory=dict)
     twa: dict[Name, TwaColumn] = Field(default_factory=dict)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _eval_path_holds_nothing_out(cls, block: Any) -> Any:
+        if isinstance(block, Mapping) and block.get("eval_path") is not None:
+            return {"eval_fraction": 0, **block}
+        return block
 
     @field_validator("hash_rows", mode="before")
     @classmethod
@@ -126,6 +135,8 @@ class Data(Section):
                 raise ValueError(f"`{key}` needs {' or '.join(f'`source: {source}`' for source in sources)}")
         if self.source == "synthetic" and self.path is not None:
             raise ValueError("synthetic data reads no file; set data.source to files, criteo or ratings to read it")
+        if self.eval_path is not None and self.eval_fraction:
+            raise ValueError("`eval_path` takes the place of `eval_fraction`; remove one of them")
         if self.bag_sizes and len(self.hash_rows) not in (1, len(self.bag_sizes)):
             raise ValueError(f"`bag_sizes` makes {len(self.bag_sizes)} tables, but `hash_rows` has 26 sizes")
         return self
@@ -158,6 +169,10 @@ class Data(Section):
                 if self.source == "ratings" and entry.rows is None:
                     raise ValueError(f"{key}.{name}: give the table's `rows`, or remove it to keep a row for every id")
         return self
+
+    @property
+    def has_held_out_rows(self) -> bool:
+        return bool(self.eval_fraction or self.eval_path)
 
     @property
     def tables(self) -> dict[str, IdColumn]:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from recplug.data.samples import Samples, SampleStats
+from recplug.data.vocabulary import Vocabulary
 
 
 class EpochSpec(NamedTuple):
@@ -39,6 +40,8 @@ class Dataset(ABC):
     notes: tuple[str, ...]  # whatever the reader skipped or filled in
     stats: SampleStats
     no_samples: Samples  # every column, at length 0
+    vocabulary: Vocabulary | None = None  # of `ratings`
+    validation: "Dataset | None" = None  # the rows at `data.eval_path`
 
     @abstractmethod
     def local_batches(self, spec: EpochSpec) -> Iterator[Samples]:
@@ -53,6 +56,12 @@ class Dataset(ABC):
         boundary = count - round(count * eval_fraction)
         return range(boundary), range(boundary, count)
 
+    def held_out(self, eval_fraction: float) -> tuple["Dataset", range]:
+        """The rows to evaluate on, which may be none, and the dataset that has them."""
+        if self.validation:
+            return self.validation, range(self.validation.stats.count)
+        return self, self.split(eval_fraction)[1]
+
 
 @dataclass
 class InMemory(Dataset):
@@ -63,6 +72,7 @@ class InMemory(Dataset):
     description: str
     notes: tuple[str, ...] = ()
     managed: tuple[str, ...] = ()
+    vocabulary: Vocabulary | None = None
 
     def __post_init__(self) -> None:
         self.stats, self.no_samples = SampleStats.of(self.samples), self.samples.take(np.arange(0))

@@ -7,7 +7,8 @@ not depend on the number of ranks.
 
 import zlib
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from functools import lru_cache
 from itertools import pairwise
 from pathlib import Path
@@ -18,7 +19,9 @@ from recplug.data.config import Data
 from recplug.data.dataset import Dataset, EpochSpec, InMemory
 from recplug.data.files.paths import find_files
 from recplug.data.files.reader import Reader
+from recplug.data.files.table import RowBlock
 from recplug.data.mapping import ColumnMapping
+from recplug.data.ratings import RatingsMapping
 from recplug.data.samples import Samples, SampleStats, concatenate
 from recplug.errors import InputError
 
@@ -28,15 +31,18 @@ BLOCK = np.dtype([(name, np.int64) for name in ("file", "start", "end", "rows", 
 class Log:
     """A log's files and columns, before `scan` has checked it. It holds no open file, so it can be pickled."""
 
-    def __init__(self, path: Path, config: Data) -> None:
-        self.path, self.config, self.mapping = path, config, ColumnMapping(config)
+    def __init__(
+        self, path: Path, config: Data, mapping: ColumnMapping | RatingsMapping, also_read: tuple[str, ...] = ()
+    ) -> None:
+        self.path, self.config, self.mapping = path, config, mapping
+        self._options = replace(mapping.options, names=tuple(dict.fromkeys((*mapping.options.names, *also_read))))
         self.paths, self.skipped = find_files(path)
         self.table_rows = self.mapping.table_rows
         # Most mistakes show in the first rows, long before the whole log is checked.
         self.no_samples = self.head(1).no_samples
 
     def reader(self) -> Reader:
-        return Reader(self.paths, self.mapping.options)
+        return Reader(self.paths, self._options)
 
     def describe(self, count: int) -> str:
         kind = "Criteo rows" if self.config.source == "criteo" else "rows"
@@ -95,6 +101,14 @@ class StreamedLog(Dataset):
             yield from (samples.take(slice(*span)) for span in spans if span[0] < span[1])
             skipped = 0
 
+    @property
+    def block_rows(self) -> list[int]:
+        return self._blocks["rows"].tolist()
+
+    def read_block(self, index: int) -> "Future[tuple[RowBlock, Samples]]":
+        """A block's cells and samples, in the files' order."""
+        return self._thread.submit(self._read_block, *self._blocks[index].tolist())
+
     def in_memory(self) -> InMemory:
         samples = self._thread.submit(self._read, 0, self.stats.count).result()
         return InMemory(samples, self.table_rows, self.description, self.notes, self.managed)
@@ -122,19 +136,19 @@ class StreamedLog(Dataset):
     def _read(self, start: int, stop: int) -> Samples:
         parts = []
         for index in range(np.searchsorted(self._ends, start, "right"), np.searchsorted(self._ends, stop) + 1):
-            samples = self._block(*self._blocks[index].tolist())
+            _, samples = self._block(*self._blocks[index].tolist())
             first = self._ends[index] - len(samples)
             if first < start or self._ends[index] > stop:
                 samples = samples.take(slice(max(start - first, 0), stop - first))
             parts.append(samples)
         return concatenate(parts)
 
-    def _read_block(self, file: int, start: int, end: int, rows: int, expected: int) -> Samples:
+    def _read_block(self, file: int, start: int, end: int, rows: int, expected: int) -> tuple[RowBlock, Samples]:
         table = self._reader.file(file)
         try:
-            samples = self._log.mapping.samples(table.read(start, end, 0))
+            samples = self._log.mapping.samples(cells := table.read(start, end, 0))
             if (len(samples), fingerprint(samples)) == (rows, expected):
-                return samples
+                return cells, samples
         except InputError:  # every row was good when the job began
             pass
         raise InputError(f"{self._log.paths[file]} has changed since the job checked it, or it differs between nodes")

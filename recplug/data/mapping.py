@@ -14,17 +14,20 @@ _FLOAT32_MAX = np.finfo(np.float32).max
 
 
 class ColumnMapping:
-    def __init__(self, config: Data) -> None:
-        self._config = config = _with_criteo_columns(config) if config.source == "criteo" else config
+    def __init__(self, config: Data, labelled: bool = True) -> None:
+        """Unless `labelled`, it reads only the model's inputs, and every label is 0."""
+        config = with_preset_columns(config)
+        self._config = config = config if labelled else config.model_copy(update={"weight": None, "twa": {}})
         assert config.label is not None
-        self._label = config.label
+        self._label, self._labelled = config.label, labelled
         self._twa = {name: entry.column or name for name, entry in config.twa.items()}
         sizes = zip(config.tables.items(), cycle(config.hash_rows))
         self.table_rows = {name: entry.rows or size for (name, entry), size in sizes}
-        numeric = (self._label, *([config.weight] if config.weight else []), *config.dense, *self._twa.values())
+        targets = filter(None, (self._label, config.weight) if labelled else ())
+        numeric = (*targets, *config.dense, *self._twa.values())
         names = dict.fromkeys((*numeric, *(entry.column or name for name, entry in config.tables.items())))
         self.options = ReadOptions(
-            tuple(names), numeric, config.columns, config.separator, config.decimal, config.encoding
+            tuple(names), numeric, config.columns, config.separator, config.decimal, config.encoding, self._label
         )
 
     def samples(self, rows: RowBlock) -> Samples:
@@ -34,6 +37,8 @@ class ColumnMapping:
         return Samples(self._labels(rows), self._dense(rows), sparse, self._weights(rows), twa)
 
     def _labels(self, rows: RowBlock) -> np.ndarray:
+        if not self._labelled:
+            return np.zeros(len(rows), np.float32)
         values = rows.numbers(self._label)
         if self._config.label_threshold is not None:
             return (values >= self._config.label_threshold).astype(np.float32)
@@ -70,8 +75,10 @@ class ColumnMapping:
         return SparseColumn(hash_ids(ids, modulus), lengths)
 
 
-def _with_criteo_columns(config: Data) -> Data:
+def with_preset_columns(config: Data) -> Data:
     """Criteo's click logs have a label, 13 counts and 26 ids a row."""
+    if config.source != "criteo":
+        return config
     dense = {f"I{number}": DenseColumn() for number in range(1, 14)}
     ids = {name: config.ids.get(name, IdColumn()) for name in CRITEO_TABLES}
     columns = config.columns or ("label", *dense, *ids)

@@ -51,6 +51,7 @@ class Train(Section):
     micro_batches: int = Field(default=1, gt=0, le=2**16)
     max_grad_norm: float | None = Field(default=None, gt=0)
     autocast: Literal["bf16"] | None = None
+    eval_every: NonNegativeInt = 0
     checkpoint_every: NonNegativeInt = 1000
     keep_checkpoints: PositiveInt = 3
     timeout_seconds: float = Field(default=600, ge=1, le=1e6)
@@ -95,6 +96,12 @@ class Job(Section):
             each and "step" in each.model_fields_set and each.step == "backward" for each in blocks
         ):
             raise ValueError("train.micro_batches and train.max_grad_norm need `step: manual`; remove `step: backward`")
+        return self
+
+    @model_validator(mode="after")
+    def _has_rows_to_evaluate(self) -> Self:
+        if self.train.eval_every and not self.data.has_held_out_rows:
+            raise ValueError("train.eval_every needs rows to evaluate; set data.eval_fraction or data.eval_path")
         return self
 
     @property

@@ -34,34 +34,34 @@ def load_job(
     if sharding:
         keys = load_config(sharding).model_dump(mode="json", exclude_unset=True)
         changes += [(["sharding", key], value) for key, value in keys.items()]
-    changes += map(_parse_override, [*overrides, *([] if data is None else [f"data.path={data}"])])
+    changes += map(parse_override, [*overrides, *([] if data is None else [f"data.path={data}"])])
     origin += " with its overrides" if changes else ""
     for path_of_keys, value in changes:
         # A block that only says how to step keeps the optimizer that the job has.
         is_stepping = path_of_keys == ["sharding", "optimizer"] and isinstance(value, Mapping)
         if is_stepping and value and value.keys() <= STEPPING_KEYS:
             for key, each in value.items():
-                block = _with_value(block, [*path_of_keys, key], each, origin)
+                block = with_value(block, [*path_of_keys, key], each, origin)
         else:
-            block = _with_value(block, path_of_keys, value, origin)
+            block = with_value(block, path_of_keys, value, origin)
     return Job.parse(block, origin)
 
 
-def _parse_override(override: str) -> tuple[list[str], Any]:
+def parse_override(override: str) -> tuple[list[str], Any]:
     key, equals, text = override.partition("=")
     keys, place = key.strip().split("."), f"override {quote(override)}"
     if not equals or not all(keys):
         raise ConfigError(f"{place} is not key=value, as in train.epochs=2")
     if problem := passed_limit(depth=len(keys)):
         raise ConfigError(f"{place}: {problem}")
-    if keys == ["data", "path"]:  # YAML would cut `a #b` short, and take `*.csv` for an alias
+    if keys in (["data", "path"], ["data", "eval_path"]):  # YAML would cut `a #b` short, and take `*.csv` for an alias
         return keys, text or None
     if len(text) == 1 or text.startswith("#"):  # a separator or a name, where YAML would see only its own syntax
         return keys, unquoted_value(text)
     return keys, parse_yaml(text, lambda _: place)
 
 
-def _with_value(block: Any, keys: list[str], value: Any, place: str, depth: int = 0) -> Any:
+def with_value(block: Any, keys: list[str], value: Any, place: str, depth: int = 0) -> Any:
     """A changed copy, because a YAML alias may share the block with another key."""
     if depth == len(keys):
         return value
@@ -69,5 +69,5 @@ def _with_value(block: Any, keys: list[str], value: Any, place: str, depth: int 
         whole, part = clip(".".join(keys)), clip(".".join(keys[:depth]))
         raise ConfigError(f"cannot set {whole}: {part} is {quote(block)}, not a block of keys")
     changed = LocatedDict(block)
-    changed.put(keys[depth], _with_value(changed.get(keys[depth]), keys, value, place, depth + 1), place)
+    changed.put(keys[depth], with_value(changed.get(keys[depth]), keys, value, place, depth + 1), place)
     return changed

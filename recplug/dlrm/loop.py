@@ -1,4 +1,4 @@
-"""A whole job on one rank: resume, train and evaluate each epoch, save, log, and write the summary."""
+"""A whole job on one rank: resume, train and evaluate, save, log, and write the summary."""
 
 import math
 import signal
@@ -29,11 +29,14 @@ def run_job(
     out: Location,
     show: Callable[[Report], None] | None = None,
     lock: WriterLock | None = None,
+    init_from: Location | None = None,
 ) -> Summary:
     """Runs on every rank of the current process group. Only rank 0 calls `show`, and holds the `lock` on `out`."""
     trainer = Trainer(job, dataset)
     if saved := distributed.on_rank_0(lambda: run_folder.checkpoints(out)):
         trainer.load(saved[-1])
+    elif init_from:
+        trainer.start_from(init_from)
     with (
         _reporter(out, show, trainer.step) as report,
         stop_requests() as signals,
@@ -41,23 +44,24 @@ def run_job(
     ):
         if saved:
             report(Report("resumed", trainer.step, trainer.total_steps, {}))
-        # A run that stopped at the end of an epoch has yet to evaluate it.
-        for epoch in range(max(trainer.step - 1, 0) // trainer.steps_per_epoch, job.train.epochs):
-            if trainer.step < (epoch + 1) * trainer.steps_per_epoch:
-                for values in trainer.train():
-                    report(Report("train", trainer.step, trainer.total_steps, values))
-                    checkpoints.check()
-            metrics, eval_samples = trainer.evaluate(checkpoints.check)
-            report(Report("eval", trainer.step, trainer.total_steps, metrics))
-            checkpoints.check()
+        scores = None
+        while True:
+            # A run that stopped at the end of a stretch has yet to evaluate it.
+            if trainer.is_between_stretches and (scores := trainer.evaluate(checkpoints.check)):
+                report(Report("eval", trainer.step, trainer.total_steps, scores.values()))
+                checkpoints.check()
+            if trainer.step >= trainer.total_steps:
+                break
+            for values in trainer.train():
+                report(Report("train", trainer.step, trainer.total_steps, values))
+                checkpoints.check()
 
     summary = Summary(
-        ne=metrics["ne"],
-        auc=metrics["auc"],
-        # JSON has no NaN, which is the mean of a task whose weights are all 0.
-        twa={name: None if math.isnan(mean := metrics[f"twa/{name}"]) else mean for name in job.twa_tasks},
+        ne=scores.ne if scores else math.nan,
+        auc=scores.auc if scores else math.nan,
+        twa=scores.twa if scores else dict.fromkeys(job.twa_tasks),
         train_samples=trainer.trained_samples,
-        eval_samples=eval_samples,
+        eval_samples=scores.eval_samples if scores else 0,
         samples_per_second=trainer.trained_samples / trainer.train_seconds,
         **asdict(trainer.sent()),
         world_size=dist.get_world_size(),

@@ -1,5 +1,7 @@
 """The job's model: TorchRec's DLRM or DLRM_DCN with its loss, sharded and seeded."""
 
+import re
+
 import numpy as np
 import torch
 import torch.distributed as dist
@@ -8,6 +10,8 @@ from torchrec.distributed import DistributedModelParallel
 from torchrec.models.dlrm import DLRM, DLRM_DCN
 
 import recplug
+from recplug.checkpoint.load import load
+from recplug.checkpoint.store import Location
 from recplug.data.dataset import Dataset
 from recplug.dlrm.batches import Batch
 from recplug.dlrm.config import Job, Model
@@ -77,6 +81,21 @@ def build_model(job: Job, dataset: Dataset) -> DistributedModelParallel:
         for weights, (first_row, first_column) in shards:
             _fill(weights.detach(), first_row, first_column, job.model.embedding_dim, (job.train.seed, number))
     return model
+
+
+def load_model(job: Job, dataset: Dataset, checkpoint: Location) -> DistributedModelParallel:
+    """The sharded model, with a checkpoint's weights and no optimizer state."""
+    model = recplug.shard(ClickModel(job.model, dataset), job.sharding_for(dist.get_world_size()))
+    load(checkpoint, model, None, weights_only=True)
+    for row in spare_rows(model):
+        row.zero_()
+    return model
+
+
+def spare_rows(model: DistributedModelParallel) -> list[torch.Tensor]:
+    """The last row of each local shard of a managed table, which TorchRec gives to every id that has none."""
+    tables = (value for key, value in model.state_dict().items() if re.match(r"managed\..*\.weight$", key))
+    return [shard.tensor.detach()[-1:] for table in tables for shard in table.local_shards()]
 
 
 def _fill(shard: torch.Tensor, first_row: int, first_column: int, table_width: int, seed: tuple[int, int]) -> None:

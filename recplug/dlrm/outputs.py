@@ -1,10 +1,12 @@
 """What a run produces: reports as it goes, and a summary at the end."""
 
 import json
+import math
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 from recplug.checkpoint.store import Location, write_whole
+from recplug.errors import InputError
 
 SUMMARY_FILE = "summary.json"
 _FORMAT_VERSION = 1
@@ -21,10 +23,27 @@ class Report:
 
 
 @dataclass(frozen=True)
+class Evaluation:
+    """Scores on labelled rows, by their weights."""
+
+    loss: float
+    ne: float
+    auc: float
+    calibration: float  # the mean prediction over the mean label
+    twa: dict[str, float | None]
+    eval_samples: int
+
+    def values(self) -> dict[str, float]:
+        """For a report."""
+        means = {f"twa/{name}": math.nan if mean is None else mean for name, mean in self.twa.items()}
+        return {"loss": self.loss, "ne": self.ne, "auc": self.auc, "calibration": self.calibration, **means}
+
+
+@dataclass(frozen=True)
 class Summary:
     """The content of summary.json. docs/jobs.md describes every key."""
 
-    ne: float
+    ne: float  # NaN, like `auc`, if nothing was evaluated
     auc: float
     twa: dict[str, float | None]
     train_samples: int
@@ -41,8 +60,19 @@ class Summary:
     managed_tables: dict[str, dict[str, float]]
 
     def content(self) -> dict[str, Any]:
-        return {key: value for key, value in asdict(self).items() if key != "managed_tables" or value}
+        content = {key: value for key, value in asdict(self).items() if key != "managed_tables" or value}
+        return content if self.eval_samples else content | {"ne": None, "auc": None}
 
 
-def write_json(content: dict[str, Any], path: Location) -> None:
-    write_whole(path, json.dumps({"format_version": _FORMAT_VERSION, **content}, indent=2).encode() + b"\n")
+def read_json(path: Location) -> dict[str, Any]:
+    try:
+        content = dict(json.loads(path.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{path} is damaged: {error}") from None
+    if (version := content.get("format_version")) != _FORMAT_VERSION:
+        raise InputError(f"{path} has format version {version}, and this recplug reads {_FORMAT_VERSION}")
+    return content
+
+
+def write_json(content: dict[str, Any], path: Location, indent: int | None = 2) -> None:
+    write_whole(path, json.dumps({"format_version": _FORMAT_VERSION, **content}, indent=indent).encode() + b"\n")

@@ -1,6 +1,7 @@
 """A job's folder: which job it belongs to, who writes to it, and its checkpoints. It imports no torch."""
 
 import json
+import os
 import re
 import uuid
 from collections.abc import Iterator
@@ -12,23 +13,26 @@ from recplug.checkpoint.folder import MANIFEST, prune
 from recplug.checkpoint.lock import LOCK_FILE, FolderBusy, WriterLock
 from recplug.checkpoint.store import Location, children
 from recplug.config import STEPPING_KEYS
+from recplug.data.config import READING_KEYS
 from recplug.data.dataset import Dataset
+from recplug.data.vocabulary import Vocabulary
 from recplug.dlrm.config import Job
 from recplug.dlrm.outputs import SUMMARY_FILE, write_json
 from recplug.errors import ConfigError
 
 CURVES = "tensorboard"
-_JOB_FILE = "job.json"
+JOB_FILE = "job.json"
+VOCABULARY_FILE = "vocabulary.json"
 _CHECKPOINTS = "checkpoints"
 _STEP = re.compile(r"step-(\d+)")
-_OUTPUTS = (_CHECKPOINTS, CURVES, SUMMARY_FILE, _JOB_FILE)
+_OUTPUTS = (_CHECKPOINTS, CURVES, SUMMARY_FILE, VOCABULARY_FILE, JOB_FILE)
 
 
-def identity(job: Job, dataset: Dataset, command: str) -> dict[str, Any]:
+def identity(job: Job, dataset: Dataset, command: str, init_from: str | None = None) -> dict[str, Any]:
     """What makes a run the same run, by dotted key. Its placement, its ranks and its precautions may change."""
     free = {
-        "data": {"path", "columns", "separator", "decimal", "encoding", "verbatim"},
-        "train": {"checkpoint_every", "keep_checkpoints", "timeout_seconds", "micro_batches"},
+        "data": {"path", "eval_path", *READING_KEYS},
+        "train": {"eval_every", "checkpoint_every", "keep_checkpoints", "timeout_seconds", "micro_batches"},
     }
     block = job.model_dump(mode="json", exclude={**free, "sharding": True}, exclude_defaults=True)
     # The order of the columns is that of the model's inputs.
@@ -43,6 +47,7 @@ def identity(job: Job, dataset: Dataset, command: str) -> dict[str, Any]:
     }
     block["sharding"] = {"optimizer": optimizer, "comm": comms, "tables": own}
     block["sharding"] |= job.sharding.model_dump(include={"dense_comm"}, exclude_defaults=True)
+    block |= {"--init-from": init_from} if init_from else {}
     return {"command": command, **columns, "samples": dataset.stats.checksum, **_flat(block)}
 
 
@@ -88,22 +93,39 @@ def _explained(folder: Location) -> Iterator[None]:
         raise ConfigError(f"cannot write to the folder {folder}: {cause}; choose another with --out") from None
 
 
-def claim(folder: Location, run: dict[str, Any], overwrite: bool = False) -> None:
-    """Marks the folder as this run's, unless it holds the outputs of anything else."""
+def claim(
+    folder: Location,
+    run: dict[str, Any],
+    overwrite: bool = False,
+    job: Job | None = None,
+    vocabulary: Vocabulary | None = None,
+) -> None:
+    """Marks the folder as this run's, unless it holds the outputs of anything else, and stores how to use its model."""
     if any(path.name in _OUTPUTS for path in children(folder)):
         try:
-            found = dict(json.loads((folder / _JOB_FILE).read_bytes())["run"])
+            found = dict(json.loads((folder / JOB_FILE).read_bytes())["run"])
         except (OSError, ValueError, KeyError, TypeError):
             raise ConfigError(f"{folder} holds outputs that no recplug job has claimed; choose another --out") from None
         if overwrite:
             _clear(folder)
         elif found != run:
             key = next(key for key in {**found, **run} if found.get(key, ...) != run.get(key, ...))
+            both_train = found.get("command") == run["command"] == "train"
+            going_on = f", with --init-from {folder} to go on from its weights" if both_train else ""
             raise ConfigError(
                 f"{folder} holds another job, whose {key} is {found.get(key, 'the default')}, not "
-                f"{run.get(key, 'the default')}; choose another --out, or pass --overwrite"
+                f"{run.get(key, 'the default')}; choose another --out{going_on}, or pass --overwrite to delete it"
             )
-    write_json({"run": run}, folder / _JOB_FILE)
+    write_json({"run": run, "job": job and _from_anywhere(job)}, folder / JOB_FILE)
+    if vocabulary:
+        write_json(vocabulary.content(), folder / VOCABULARY_FILE, indent=None)
+
+
+def _from_anywhere(job: Job) -> dict[str, Any]:
+    block = job.model_dump(mode="json")
+    for key in ("path", "eval_path"):
+        block["data"][key] = block["data"][key] and os.path.abspath(os.path.expanduser(block["data"][key]))
+    return block
 
 
 def _clear(folder: Location) -> None:
@@ -111,7 +133,7 @@ def _clear(folder: Location) -> None:
     for path in _step_folders(folder):
         _remove(path)
     logs = [path for path in children(folder / CURVES) if path.name.startswith("events.out.tfevents.")]
-    for path in (*logs, folder / SUMMARY_FILE):
+    for path in (*logs, folder / SUMMARY_FILE, folder / VOCABULARY_FILE):
         path.unlink(missing_ok=True)
 
 

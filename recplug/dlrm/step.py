@@ -1,41 +1,65 @@
-"""One step of a job: its micro-batches through TorchRec's pipeline, then clipping, and one step of each optimizer."""
+"""The steps of a job: micro-batches through TorchRec's pipeline, then clipping, and one step of each optimizer."""
 
 from collections.abc import Iterator
 from contextlib import nullcontext
 
 import torch
+import torch.distributed as dist
 from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.train_pipeline import TrainPipelineSparseDist
 
 import recplug
-from recplug.dlrm.batches import Batch
+from recplug.data.samples import Samples
+from recplug.dlrm.batches import Batch, as_batch
 from recplug.dlrm.config import Train
-from recplug.dlrm.model import Output
+from recplug.dlrm.model import Output, spare_rows
+from recplug.runner.environment import rank_device
+
+# Reading a loss waits for the device and for the other ranks, so it is done for several steps at once.
+STEPS_PER_CHECK = 10
 
 
 class Stepper:
     """The pipeline takes this for its optimizer, and calls `zero_grad` and `step` around every micro-batch."""
 
-    def __init__(
-        self, model: DistributedModelParallel, dense: torch.optim.Optimizer, train: Train, device: torch.device
-    ) -> None:
-        self._model, self._train, self._device = model, train, device
-        self._optimizers = model.fused_optimizer, dense
+    def __init__(self, model: DistributedModelParallel, train: Train, *optimizers: torch.optim.Optimizer) -> None:
+        self.model, self.device, self._train, self._optimizers = model, rank_device(), train, optimizers
+        self._spare_rows = spare_rows(model)
+        self.clear_spare_rows()
         self._left = 0  # the micro-batches of this step that follow the current one
-        self._pipeline = TrainPipelineSparseDist(model, self, device, custom_model_fwd=self._forward)
+        self._pipeline = TrainPipelineSparseDist(model, self, self.device, custom_model_fwd=self._forward)
 
-    def run(self, batches: Iterator[Batch]) -> list[Output]:
-        """Trains, or under `eval()` only predicts. It raises StopIteration after the last step."""
+    def steps(self, own: Iterator[Batch], no_samples: Samples) -> Iterator[list[Output]]:
+        """A collective, which trains, or under `eval()` only predicts. It yields each step's micro-batches."""
+        batches = recplug.in_step(own, lambda: as_batch(no_samples, 0.0), look_ahead=STEPS_PER_CHECK)
+        while True:
+            try:
+                outputs = self._run(batches)
+            except StopIteration:
+                return
+            yield outputs
+
+    def sum_over_ranks(self, values: list[float]) -> list[float]:
+        totals = torch.tensor(values, dtype=torch.float64, device=self.device)
+        dist.all_reduce(totals)
+        return totals.tolist()
+
+    def clear_spare_rows(self) -> None:
+        """So that an id without a row means the same on every rank, at any world size, and in an exported model."""
+        for row in self._spare_rows:
+            row.zero_()
+
+    def _run(self, batches: Iterator[Batch]) -> list[Output]:
         outputs = []
         for left in reversed(range(self._train.micro_batches)):
             self._left = left
-            with self._model.no_sync() if left else nullcontext():
+            with self.model.no_sync() if left else nullcontext():
                 outputs.append(self._pipeline.progress(batches))
         return outputs
 
     def _forward(self, batch: Batch) -> tuple[torch.Tensor, Output]:
-        with torch.autocast(self._device.type, torch.bfloat16) if self._train.autocast else nullcontext():
-            return self._model(batch)
+        with torch.autocast(self.device.type, torch.bfloat16) if self._train.autocast else nullcontext():
+            return self.model(batch)
 
     def zero_grad(self) -> None:
         if self._left == self._train.micro_batches - 1:
@@ -45,6 +69,7 @@ class Stepper:
     def step(self) -> None:
         if self._left == 0:
             if self._train.max_grad_norm is not None:
-                recplug.clip_grad_norm_(self._model, self._train.max_grad_norm)
+                recplug.clip_grad_norm_(self.model, self._train.max_grad_norm)
             for optimizer in self._optimizers:
                 optimizer.step()
+            self.clear_spare_rows()

@@ -18,18 +18,17 @@ from recplug.checkpoint.save import save, snapshot_bytes
 from recplug.checkpoint.store import Location
 from recplug.data.dataset import Dataset, EpochSpec
 from recplug.dlrm.averages import Averages
-from recplug.dlrm.batches import as_batch, batches
+from recplug.dlrm.batches import Batch, batches
 from recplug.dlrm.config import Job
+from recplug.dlrm.evaluation import evaluate_rows
 from recplug.dlrm.model import Output, build_model
-from recplug.dlrm.scores import Scores
-from recplug.dlrm.step import Stepper
+from recplug.dlrm.outputs import Evaluation
+from recplug.dlrm.step import STEPS_PER_CHECK, Stepper
 from recplug.embedding.stats import CollisionStats, WireStats
 from recplug.planning.memory_limits import fits_in_free_memory
 from recplug.runner.environment import rank_device
 from recplug.runner.errors import JobError
 
-# Reading a loss waits for the device and for the other ranks, so it is done for several steps at once.
-_STEPS_PER_CHECK = 10
 _DENSE_OPTIMIZERS = {"sgd": torch.optim.SGD, "adagrad": torch.optim.Adagrad, "adam": torch.optim.Adam}
 _LOWER_THE_RATE = "try a lower train.optimizer.lr or sharding.optimizer.lr"
 _STATE_VERSION = 2
@@ -40,9 +39,11 @@ class Trainer:
         self.device = rank_device()
         self.model = build_model(job, dataset)
         self.step = 0
-        self._train_rows, self._eval_rows = dataset.split(job.data.eval_fraction)
+        self._train_rows, _ = dataset.split(job.data.eval_fraction)
         self.steps_per_epoch = math.ceil(len(self._train_rows) / job.train.batch_size)
         self.total_steps = job.train.epochs * self.steps_per_epoch
+        self._stretches = self.steps_per_epoch, job.train.eval_every or self.steps_per_epoch
+        self._batches: Iterator[Batch] | None = None  # what is left of the epoch
         self.trained_samples = 0
         self.train_seconds = 0.0
         self._sent_before = [0] * len(fields(WireStats))  # by the starts before this one
@@ -53,16 +54,15 @@ class Trainer:
         self._averages = Averages(job, self.device)
         dense = [parameter for _, parameter in in_backward_optimizer_filter(self.model.named_parameters())]
         self._optimizer = _DENSE_OPTIMIZERS[job.train.optimizer.name](dense, lr=job.train.optimizer.lr)
-        self._stepper = Stepper(self.model, self._optimizer, job.train, self.device)
+        self._stepper = Stepper(self.model, job.train, self.model.fused_optimizer, self._optimizer)
+        self.sum_over_ranks = self._stepper.sum_over_ranks
 
     def train(self) -> Iterator[dict[str, float]]:
-        """Trains on what is left of the epoch, and every few steps yields their mean loss and TWA."""
+        """Trains up to the next evaluation, and every few steps yields their mean loss and TWA."""
         self.model.train()
-        epoch, first_step = divmod(self.step, self.steps_per_epoch)
-        dataset = self._dataset.in_memory() if self.step < self._in_memory_until else self._dataset
-        outputs = self._outputs(dataset, self._train_rows, (self._job.train.seed, epoch), first_step)
+        outputs = self._steps()
         started = time.perf_counter()
-        while steps := list(itertools.islice(outputs, _STEPS_PER_CHECK)):
+        while steps := list(itertools.islice(outputs, STEPS_PER_CHECK)):
             parts = [part for step in steps for part in step]
             losses = torch.stack([loss_sum for loss_sum, _, _ in parts]).view(len(steps), -1).sum(dim=1).tolist()
             weights = torch.cat([batch.weights for _, _, batch in parts]).double()
@@ -78,26 +78,16 @@ class Trainer:
             yield {"loss": sum(losses) / weight if weight else math.nan, **self._averages.compute("window")}
             started = time.perf_counter()
 
-    @torch.no_grad()
-    def evaluate(self, check: Callable[[], object]) -> tuple[dict[str, float], int]:
-        """The held-out metrics, and the number of samples that the ranks scored. Calls `check` every few steps."""
-        self.model.eval()
-        scores, averages = Scores(self._job.train.batch_size, self.device), Averages(self._job, self.device)
-        (loss, weight), count = torch.zeros(2, dtype=torch.float64, device=self.device), 0
-        outputs = itertools.chain.from_iterable(self._outputs(self._dataset, self._eval_rows))
-        for step, (loss_sum, logits, batch) in enumerate(outputs, 1):
-            if step % _STEPS_PER_CHECK == 0:
-                check()
-            scores.update(logits, batch.labels, batch.weights)
-            averages.update(logits, batch)
-            loss += loss_sum
-            weight += batch.weights.sum(dtype=torch.float64)
-            count += len(logits)
-        total_loss, total_weight, total_count = self.sum_over_ranks([loss.item(), weight.item(), count])
-        if not np.isfinite(total_loss):
-            raise JobError(f"the evaluation loss is {total_loss} after step {self.step}; {_LOWER_THE_RATE}")
-        metrics = {"loss": total_loss / total_weight, **scores.compute(), **averages.compute("lifetime")}
-        return metrics, int(total_count)
+    @property
+    def is_between_stretches(self) -> bool:
+        """Whether this step is one that `train` ends at."""
+        return any(self.step and self.step % every == 0 for every in self._stretches)
+
+    def evaluate(self, check: Callable[[], object]) -> Evaluation | None:
+        """The scores on the held-out rows, if there are any. Calls `check` every few steps."""
+        dataset, rows = self._dataset.held_out(self._job.data.eval_fraction)
+        if_diverged = f" after step {self.step}; {_LOWER_THE_RATE}"
+        return evaluate_rows(self._stepper, self._job, dataset, rows, check, if_diverged) if rows else None
 
     def save(self, folder: Location, may_overlap: bool = False) -> Future[None] | None:
         """Gives a future if the write goes on in the background, as it does if it `may_overlap` and there is room."""
@@ -130,6 +120,12 @@ class Trainer:
         self.train_seconds, self._sent_before = extra["seconds"], extra["sent"]
         self._evicted_before = extra.get("evictions", {})
         self._averages.restore(extra["twa"])
+        self._stepper.clear_spare_rows()
+
+    def start_from(self, folder: Location) -> None:
+        """Takes another run's weights and optimizer state, and keeps this job's rates and place in the data."""
+        load(folder, self.model, self._optimizer, keep_rates=True, grow_tables=True)
+        self._stepper.clear_spare_rows()
 
     def sent(self) -> WireStats:
         """Over all ranks, and the whole run."""
@@ -143,25 +139,22 @@ class Trainer:
             for name, stats in recplug.collision_stats(self.model).items()
         }
 
-    def sum_over_ranks(self, values: list[float]) -> list[float]:
-        totals = torch.tensor(values, dtype=torch.float64, device=self.device)
-        dist.all_reduce(totals)
-        return totals.tolist()
-
-    def _outputs(
-        self, dataset: Dataset, rows: range, shuffle: tuple[int, int] | None = None, first_step: int = 0
-    ) -> Iterator[list[Output]]:
-        """For each step, those of its micro-batches."""
-        train = self._job.train
-        spec = EpochSpec(rows, train.batch_size, dist.get_rank(), dist.get_world_size(), shuffle, first_step)
-        own = batches(dataset, spec, train.micro_batches)
-        source = recplug.in_step(own, lambda: as_batch(dataset.no_samples, 0.0), look_ahead=_STEPS_PER_CHECK)
-        while True:
-            if train.lr_schedule == "linear":
-                self._optimizer.param_groups[0]["lr"] = train.optimizer.lr * (1 - self.step / self.total_steps)
-            try:
-                outputs = self._stepper.run(source)
-            except StopIteration:
-                return
-            self.step += self.model.training
+    def _steps(self) -> Iterator[list[Output]]:
+        """Those up to the next evaluation. The pipeline is empty after them, but the epoch's reader keeps its place."""
+        train, (epoch, first_step) = self._job.train, divmod(self.step, self.steps_per_epoch)
+        if self._batches is None or not first_step:
+            dataset = self._dataset.in_memory() if self.step < self._in_memory_until else self._dataset
+            ranks = dist.get_rank(), dist.get_world_size()
+            spec = EpochSpec(self._train_rows, train.batch_size, *ranks, (train.seed, epoch), first_step)
+            self._batches = batches(dataset, spec, train.micro_batches)
+        count = min(every - self.step % every for every in self._stretches)
+        self._set_rate()
+        own = itertools.islice(self._batches, count * train.micro_batches)
+        for outputs in self._stepper.steps(own, self._dataset.no_samples):
+            self.step += 1
+            self._set_rate()
             yield outputs
+
+    def _set_rate(self) -> None:
+        if self._job.train.lr_schedule == "linear":
+            self._optimizer.param_groups[0]["lr"] = self._job.train.optimizer.lr * (1 - self.step / self.total_steps)

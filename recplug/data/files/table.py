@@ -26,6 +26,7 @@ class ReadOptions:
     separator: str | None = None
     decimal: Literal[".", ","] | None = None
     encoding: str | None = None
+    label: str | None = None  # the column that rows yet to be scored lack, whether or not it is among `names`
 
 
 @dataclass(frozen=True)

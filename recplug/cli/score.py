@@ -1,0 +1,123 @@
+"""`recplug eval` and `recplug predict`."""
+
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from recplug.cli.console import console, scores_table
+from recplug.cli.options import Nproc, ReadingOverrides, RunFolder, TrainedOn, check_out_file
+from recplug.cli.progress import checking_together, print_data, progress_lines
+from recplug.errors import ConfigError
+
+if TYPE_CHECKING:
+    from recplug.data.dataset import Dataset
+    from recplug.data.log import Log
+    from recplug.data.sources import Source
+    from recplug.dlrm.outputs import Evaluation
+    from recplug.dlrm.trained import TrainedRun
+
+_ROWS = "A file, glob or folder, with the columns of the run's data."
+
+
+def evaluate(
+    folder: RunFolder,
+    data: Annotated[Path | None, typer.Option(metavar="PATH", help=f"{_ROWS} By default its held-out rows.")] = None,
+    out: Annotated[Path | None, typer.Option(metavar="FILE", help="Also writes the scores there, as JSON.")] = None,
+    trained_on: TrainedOn = None,
+    nproc: Nproc = None,
+    overrides: ReadingOverrides = None,
+) -> None:
+    """Score a run's model on labelled rows."""
+    from recplug.data.sources import open_log, open_source
+    from recplug.dlrm.outputs import write_json
+    from recplug.dlrm.trained import open_run
+
+    check_out_file(out)
+    run = open_run(folder, overrides or (), trained_on)
+    config = run.job.data
+    if path := data or config.eval_path:
+        source: Source = open_log(path, config, run.vocabulary)
+    elif config.eval_fraction and (config.source == "synthetic" or trained_on or config.path):
+        source = open_source(config.model_copy(update={"path": trained_on or config.path}), run.vocabulary)
+    else:
+        raise ConfigError(f"{run.folder} names no held-out rows; give --data PATH")
+
+    from recplug.runner.run import run_on_ranks
+
+    if scores := run_on_ranks(_evaluate_on_rank, (run, source, bool(path)), nproc, run.job.train.timeout_seconds):
+        table = scores_table(scores.ne, scores.auc, scores.twa)
+        table.add_row("Loss", f"{scores.loss:.4f}")
+        table.add_row("Calibration", f"{scores.calibration:.4f}")
+        table.add_row("Samples", f"{scores.eval_samples:,}")
+        console.print(table)
+        if out:
+            write_json({**vars(scores), "checkpoint": str(run.checkpoint)}, out)
+
+
+def _evaluate_on_rank(run: "TrainedRun", source: "Source", every_row: bool) -> "Evaluation":
+    from recplug.data.log import Log
+    from recplug.data.sources import load_dataset, load_validation
+    from recplug.dlrm.evaluation import evaluate_rows
+    from recplug.dlrm.model import load_model
+    from recplug.dlrm.step import Stepper
+
+    if every_row and isinstance(source, Log):
+        dataset: Dataset = load_validation(source, *checking_together())
+        rows = range(dataset.stats.count)
+    else:
+        dataset = load_dataset(source, *checking_together())
+        run.check_samples(dataset.stats.checksum, run.job.data.path)
+        rows = dataset.split(run.job.data.eval_fraction)[1]
+    print_data(dataset, f"Model: {run}")
+    stepper = Stepper(load_model(run.job, dataset, run.checkpoint), run.job.train)
+    return evaluate_rows(stepper, run.job, dataset, rows)
+
+
+def predict(
+    folder: RunFolder,
+    data: Annotated[Path, typer.Option(metavar="PATH", help=f"{_ROWS} It needs no label.")],
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The .parquet or .csv file to write.")],
+    keep: Annotated[
+        list[str] | None, typer.Option(metavar="COLUMN", help="Copies a column of the data to the file. Repeatable.")
+    ] = None,
+    trained_on: TrainedOn = None,
+    nproc: Nproc = None,
+    overrides: ReadingOverrides = None,
+) -> None:
+    """Write a run's prediction for each row, in the rows' order."""
+    from recplug.data.sources import open_log
+    from recplug.dlrm.prediction_file import check_prediction_file
+    from recplug.dlrm.trained import open_run
+
+    check_out_file(out)
+    run, kept = open_run(folder, overrides or (), trained_on), tuple(dict.fromkeys(keep or ()))
+    log = open_log(data, run.job.data, run.vocabulary, labelled=False, keep=kept)
+    check_prediction_file(out, kept, log.paths)
+
+    from recplug.runner.run import run_on_ranks
+
+    if count := run_on_ranks(_predict_on_rank, (run, log, kept, out), nproc, run.job.train.timeout_seconds):
+        console.print(f"Wrote {count:,} prediction{'s' * (count > 1)} to {out}")
+
+
+def _predict_on_rank(run: "TrainedRun", source: "Log", keep: tuple[str, ...], out: Path) -> int:
+    from recplug.data.scan import scan
+    from recplug.dlrm.model import load_model
+    from recplug.dlrm.prediction_file import PredictionFile
+    from recplug.dlrm.predictions import predictions
+    from recplug.utils import distributed
+
+    log = scan(source, *checking_together())
+    print_data(log, f"Model: {run}")
+    model = load_model(run.job, log, run.checkpoint)
+    file, show, done = PredictionFile(out), progress_lines("Predicting"), 0
+    try:
+        for tables in predictions(model, log, keep, run.job.train.batch_size):
+            distributed.all_or_none(partial(file.add, tables))
+            show((done := done + sum(map(len, tables))) / log.stats.count)
+        distributed.on_rank_0(file.finish)
+    finally:
+        file.discard()
+    return done

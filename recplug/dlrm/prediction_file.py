@@ -1,0 +1,98 @@
+"""The file that `recplug predict` writes: Parquet or CSV, which appears only once it is whole."""
+
+import json
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+import pyarrow.parquet
+
+from recplug.errors import ConfigError, InputError
+
+PREDICTION = "prediction"
+_ENDINGS = (".parquet", ".csv")
+_ROWS_PER_WRITE = 1 << 17  # and so of a Parquet row group
+_FORMULA = r"^[=+\-@\t\r]"
+_NUMBER = r"^[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?$"
+
+
+def check_prediction_file(path: Path, keep: Sequence[str], inputs: Sequence[Path]) -> None:
+    if path.suffix.lower() not in _ENDINGS:
+        raise ConfigError(f"--out {path}: its ending chooses the format, and has to be {' or '.join(_ENDINGS)}")
+    if path.exists() and any(path.samefile(each) for each in inputs):
+        raise ConfigError(f"--out {path} is one of the files that --data names; choose another")
+    if PREDICTION in keep:
+        raise ConfigError(f"--keep {PREDICTION}: the output has a column of that name already")
+
+
+class PredictionFile:
+    def __init__(self, path: Path) -> None:
+        self._path, self._is_csv = path, path.suffix.lower() == ".csv"
+        self._draft = path.with_name(f".{path.name}.{os.getpid()}")  # which a reader of the folder skips
+        self._writer: pa.csv.CSVWriter | pa.parquet.ParquetWriter | None = None
+        self._schema: pa.Schema | None = None
+        self._held: list[pa.Table] = []
+
+    def add(self, tables: Sequence[pa.Table]) -> None:
+        self._held += map(_for_spreadsheets, tables) if self._is_csv else tables
+        if sum(map(len, self._held)) >= _ROWS_PER_WRITE:
+            self._write()
+
+    def finish(self) -> None:
+        if self._held:
+            self._write()
+        assert self._writer
+        with self._explained():
+            self._writer.close()
+            self._draft.replace(self._path)
+
+    def discard(self) -> None:
+        """Does nothing after `finish`."""
+        self._draft.unlink(missing_ok=True)
+
+    def _write(self) -> None:
+        self._schema = self._schema or self._held[0].schema
+        table, self._held = pa.concat_tables(map(self._conformed, self._held)), []
+        with self._explained():
+            kind = pa.csv.CSVWriter if self._is_csv else pa.parquet.ParquetWriter
+            self._writer = self._writer or kind(pa.OSFile(str(self._draft), "wb"), self._schema)
+            self._writer.write_table(table)
+
+    def _conformed(self, table: pa.Table) -> pa.Table:
+        """Text is never cast to a number, which would turn 007 into 7."""
+        assert self._schema
+        for first, later in zip(self._schema, table.schema, strict=True):
+            if not (later.type in (first.type, pa.null()) or (first.type == pa.string() and not later.type.num_fields)):
+                raise InputError(
+                    f"--keep {first.name}: it holds {first.type} in the first file, and {later.type} in a later one; "
+                    "predict each kind of file by itself, or write CSV"
+                )
+        return table.cast(self._schema)
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise InputError(f"cannot write {self._path}: {error}") from None
+
+
+def _for_spreadsheets(table: pa.Table) -> pa.Table:
+    *kept, scores = table.columns
+    return pa.table([*map(_as_text, kept), scores], _as_text(pa.array(table.column_names)).to_pylist())
+
+
+def _as_text(cells: pa.Array) -> pa.Array:
+    """A spreadsheet would run a cell that starts as a formula does, so that gets an apostrophe in front."""
+    if cells.type.num_fields:  # a list or a record
+        values = (
+            None if each is None else json.dumps(each, ensure_ascii=False, default=str) for each in cells.to_pylist()
+        )
+        return pa.array(values, pa.string())
+    text = cells.cast(pa.string())
+    is_formula = pc.and_not(pc.match_substring_regex(text, _FORMULA), pc.match_substring_regex(text, _NUMBER))
+    return pc.if_else(is_formula, pc.binary_join_element_wise("'", text, ""), text)

@@ -1,0 +1,156 @@
+"""A run's folder, opened for use: its job, its latest checkpoint and its vocabulary. It imports no torch."""
+
+import json
+import zlib
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from recplug.checkpoint.store import Location, children, locate
+from recplug.data.config import READING_KEYS, STREAMED
+from recplug.data.dataset import InMemory
+from recplug.data.mapping import with_preset_columns
+from recplug.data.ratings import read_ratings
+from recplug.data.sources import expanded, table_rows
+from recplug.data.vocabulary import Vocabulary
+from recplug.dlrm import run_folder
+from recplug.dlrm.config import Job
+from recplug.dlrm.job_file import parse_override, with_value
+from recplug.dlrm.outputs import SUMMARY_FILE, read_json
+from recplug.errors import ConfigError, InputError, quote
+
+_TRAIN_KEYS = ("batch_size", "timeout_seconds")
+_SETTABLE = (*(f"data.{key}" for key in READING_KEYS), *(f"train.{key}" for key in _TRAIN_KEYS))
+_COLUMN_BLOCKS = ("dense", "ids", "multi_hot")
+
+
+@dataclass(frozen=True)
+class TrainedRun:
+    folder: Location
+    job: Job  # for scoring: in fp32 throughout, with no optimizer state, and with its tables left to the planner
+    checkpoint: Location
+    vocabulary: Vocabulary | None
+    identity: dict[str, Any]
+    finished: bool
+
+    def __str__(self) -> str:
+        return f"{self.checkpoint}{'' if self.finished else ', of a run that has not finished'}"
+
+    @property
+    def tag(self) -> str:
+        """Tells this run from others, wherever its folder is moved."""
+        return f"run {zlib.crc32(json.dumps(self.identity, sort_keys=True).encode()):08x}"
+
+    def check_samples(self, checksum: str, path: Path | None) -> None:
+        if checksum != self.identity["samples"]:
+            raise InputError(
+                f"{path} is not the data that {self.folder} was trained on: its samples are {checksum}, and the "
+                f"run's were {self.identity['samples']}"
+            )
+
+    def check_can_start(self, job: Job, out: Location | None) -> None:
+        """Refuses a job that would write to this run, or in whose model its weights would mean something else."""
+        here, there = (str(each.resolve() if isinstance(each, Path) else each) for each in (self.folder, out))
+        if here == there:
+            raise ConfigError(f"--init-from leaves {self.folder} as it is, so the new run needs another --out")
+        old, new = _meaning(self.job), _meaning(job)
+        for key in {**old, **new}:
+            if old.get(key) != new.get(key):
+                raise ConfigError(
+                    f"--init-from needs the same model and features, but {key} is {old.get(key, 'absent')} in "
+                    f"{self.folder}, and {new.get(key, 'absent')} in this job"
+                )
+
+
+def open_run(given: str, overrides: Iterable[str] = (), trained_on: Path | None = None) -> TrainedRun:
+    """`trained_on` is the data of a `ratings` run that has stored no vocabulary."""
+    folder = locate(given)
+    try:
+        files = {path.name for path in children(folder)}
+        if run_folder.JOB_FILE not in files:
+            raise ConfigError(f"{folder} is not a run's folder, since it has no job.json; give `recplug train`'s --out")
+        stored, saved = read_json(folder / run_folder.JOB_FILE), run_folder.checkpoints(folder)
+        if stored["run"]["command"] != "train" or not saved:
+            raise ConfigError(
+                f"{folder} has no checkpoint, and so no model; `recplug train` saves one unless "
+                "train.checkpoint_every is 0"
+            )
+        finished = SUMMARY_FILE in files
+        # 0.1.0 kept the job only in the summary, which an unfinished run lacks.
+        block = stored.get("job") or (read_json(folder / SUMMARY_FILE)["job"] if finished else _job_of(stored["run"]))
+        job = _for_scoring(block, overrides, f"the job of {folder}")
+        run = TrainedRun(folder, job, saved[-1], None, stored["run"], finished)
+        if job.data.source == "ratings" and run_folder.VOCABULARY_FILE in files:
+            run = replace(run, vocabulary=Vocabulary.from_content(read_json(folder / run_folder.VOCABULARY_FILE)))
+    except OSError as error:
+        raise InputError(f"cannot read the run in {folder}: {error}") from None
+    except (KeyError, TypeError) as error:
+        raise InputError(f"the run in {folder} is damaged: a JSON file of it has no proper {error}") from None
+    if job.data.source == "ratings" and not run.vocabulary:
+        return replace(run, vocabulary=_original_ratings(run, trained_on).vocabulary)
+    if trained_on:
+        raise ConfigError(f"{folder} has all that turns its ids into rows; leave --trained-on out")
+    return run
+
+
+def _original_ratings(run: TrainedRun, path: Path | None) -> InMemory:
+    if path is None:
+        where = f", which was {run.job.data.path}" if run.job.data.path else ""
+        raise ConfigError(
+            f"{run.folder} is a `ratings` run of recplug 0.1.0, which stored no vocabulary; pass --trained-on with the "
+            f"folder that it was trained on{where}"
+        )
+    dataset = read_ratings(expanded(path), run.job.data)
+    run.check_samples(dataset.stats.checksum, path)
+    return dataset
+
+
+def _job_of(identity: dict[str, Any]) -> dict[str, Any]:
+    """The data and model blocks, from their dotted keys. Only a dense column's name can have a dot."""
+    data: dict[str, Any] = {kind: {name: {} for name in identity.get(f"data.{kind}", ())} for kind in _COLUMN_BLOCKS}
+    job: dict[str, Any] = {"data": data, "model": {}, "train": {}}
+    for dotted, value in identity.items():
+        block, _, key = dotted.partition(".")
+        kind, _, below = key.partition(".")
+        if block == "data" and kind in _COLUMN_BLOCKS:
+            if below:
+                name, _, setting = below.rpartition(".")
+                data[kind][name][setting] = value
+        elif block in job and not below:
+            job[block][key] = value
+    return job
+
+
+def _for_scoring(job: dict[str, Any], overrides: Iterable[str], origin: str) -> Job:
+    block: dict[str, Any] = {key: job[key] for key in ("data", "model", "metrics") if key in job}
+    block["train"] = {key: value for key, value in job["train"].items() if key in (*_TRAIN_KEYS, "micro_batches")}
+    block["train"]["optimizer"] = {"name": "sgd"}
+    block["sharding"] = {"output_order": job.get("sharding", {}).get("output_order", ())}
+    for keys, value in map(parse_override, overrides):
+        if ".".join(keys) not in _SETTABLE:
+            raise ConfigError(
+                f"a trained run cannot change {quote('.'.join(keys))}; --set takes {', '.join(_SETTABLE)}"
+            )
+        block = with_value(block, keys, value, "--set")
+    # The window plays no part in an evaluation, but has to hold any batch.
+    return Job.parse(with_value(block, ["metrics", "window"], 2**62, origin), origin)
+
+
+def _meaning(job: Job) -> dict[str, Any]:
+    """By key, all that decides what a weight stands for. A table's column may be renamed."""
+    data = with_preset_columns(job.data)
+    rows = {} if data.source not in STREAMED else table_rows(data)
+    tables = {
+        f"table {name}": f"{'managed in' if entry.managed else 'hashed into'} {rows.get(name, entry.rows):,} rows"
+        for name, entry in data.tables.items()
+    }
+    return {
+        "data.source": data.source,
+        "data.dense": {name: entry.transform for name, entry in data.dense.items()},
+        **tables,
+        "the order of the tables": [] if data.source == "ratings" else list(data.tables),
+        "data.bag_sizes": data.bag_tables,
+        "sharding.output_order": list(job.sharding.output_order),
+        **{f"model.{key}": value for key, value in job.model.model_dump(mode="json").items()},
+    }
