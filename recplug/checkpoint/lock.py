@@ -92,15 +92,27 @@ class WriterLock:
         while not self._is_own(found := self._read()):
             if found and seen and found != seen:
                 raise self._busy(found)
-            if not found or has_died(found) or time.monotonic() - since > LEASE_SECONDS:
-                with suppress(FileExistsError):
-                    if isinstance(self._file, Url):
-                        self._file.write_bytes(self._record(), only_if_new=found is None)
-                    else:
-                        self._file.write_bytes(self._record())
+            if found is None and isinstance(self._file, Url):
+                if self._create(self._file):
                     return
+            elif not found or has_died(found) or time.monotonic() - since > LEASE_SECONDS:
+                self._file.write_bytes(self._record())
+                return
             seen = found or seen
             time.sleep(HEARTBEAT_SECONDS / 6)
+
+    def _create(self, file: Url) -> bool:
+        """False if another writer came first, which servers report in several ways."""
+        try:
+            file.write_bytes(self._record(), only_if_new=True)
+        except OSError as error:
+            if error.errno in _CANNOT_LOCK:  # no conditional writes, so two that start together may both get in
+                file.write_bytes(self._record())
+            elif isinstance(error, FileExistsError) or file.exists():
+                return False
+            else:
+                raise
+        return True
 
     def _beat(self) -> None:
         while not self._released.wait(HEARTBEAT_SECONDS):

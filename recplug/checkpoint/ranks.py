@@ -72,4 +72,5 @@ class Participants:
                 function({}, no_dist=self.alone, process_group=self.group, **arguments)
         except dcp.CheckpointException as error:  # raised on every rank, and no Exception
             rank, (cause, _) = min(error.failures.items())
-            raise OSError(f"rank {rank}: {cause.__context__ or cause}") from error
+            hidden = None if cause.__suppress_context__ else cause.__context__  # a suppressed one may hold credentials
+            raise OSError(f"rank {rank}: {hidden or cause}") from error

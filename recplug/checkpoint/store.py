@@ -17,7 +17,8 @@ from recplug.errors import ConfigError
 _SCHEME = r"(?:[a-z][a-z0-9+.-]*::)*([a-z][a-z0-9+.-]+)"
 _URL = re.compile(_SCHEME + "://", re.IGNORECASE)
 _FLATTENED_URL = re.compile(_SCHEME + ":/", re.IGNORECASE)  # what `Path` makes of one
-_PASSWORD = re.compile(r"(?<=://)[^/:@]*:(?!\d+/|/)((?:(?!://).)*)@")
+# `host:22/a@b` has a port and no password. S3 has no ports, and its secret keys may have a slash anywhere.
+_PASSWORD = re.compile(r"(?:(?<=s3://)|(?<=s3a://)|(?<=://)(?![^/:@]*:\d*/))[^/:@]*:((?:(?!://).)*)@")
 _QUERY = re.compile(r"\?(\w[\w-]*=.*)")
 
 
@@ -39,8 +40,8 @@ class _Store:
         except ImportError as error:
             advice = "; pip install 'recplug[s3]'" if "s3" in str(error).lower() else ""
             raise OSError(f"its fsspec driver is missing: {error}{advice}") from None
-        if any(secret in root for secret in _PASSWORD.findall(self.url) if secret and f":{secret}@" in root):
-            raise OSError("its driver takes no credentials from a URL; put them in the environment")
+        if _QUERY.search(root) or any(f":{secret}@" in root for secret in _PASSWORD.findall(self.url)):
+            raise OSError("its driver takes no credentials or ?options from a URL; put them in the environment")
         fs.dircache.use_listings_cache = False  # other processes write here too
         return fs, root.rstrip("/")
 
@@ -219,7 +220,8 @@ def dcp_reader(data: Location) -> Any:
 class _Files:
     """What torch's reader and writer ask of a file system, for the files of one folder.
 
-    torch's fsspec adapter opens the URL again, records it with its credentials, and takes its paths for patterns.
+    torch's fsspec adapter takes paths for patterns, so its rename fails under `run[1]` and misplaces the metadata under
+    `a*b`. It also makes a bucket of a misspelt name.
     """
 
     def __init__(self, data: Url) -> None:

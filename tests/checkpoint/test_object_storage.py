@@ -1,0 +1,260 @@
+"""Checkpoints at URLs."""
+
+import contextlib
+import json
+import os
+import sys
+import traceback
+from pathlib import Path
+from unittest import mock
+
+import fsspec
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from fsspec.implementations.memory import MemoryFileSystem
+from torch import nn
+
+import recplug
+from recplug.checkpoint.store import locate
+from tests.checkpoint.s3 import in_environment, s3_server
+from tests.checkpoint.training import build, step, whole
+from tests.ranks import on_ranks
+
+
+@pytest.fixture(scope="module")
+def server():
+    with s3_server() as (bucket, environment), mock.patch.dict(os.environ, environment):
+        yield bucket, environment
+
+
+@pytest.fixture(autouse=True)
+def s3(server):
+    return fsspec.filesystem("s3", skip_instance_cache=True, use_listings_cache=False)
+
+
+@pytest.fixture
+def url(server, tmp_path):
+    return f"{server[0]}/{tmp_path.name}"
+
+
+@pytest.fixture
+def ranks(server):
+    return lambda count, function, *args: on_ranks(count, in_environment, server[1], function, *args)
+
+
+def _train_and_save(folder, asynchronous=False, number=1):
+    """Returns the weights one step after the save, which depend on both optimizers' state."""
+    model, optimizer = build("row_wise")
+    step(model, optimizer, number)
+    saved = recplug.save_checkpoint(folder, model, optimizer, extra={"number": number}, asynchronous=asynchronous)
+    step(model, optimizer, 0)
+    if saved:
+        saved.result()
+    return whole(model)
+
+
+def _load_and_train(folder, sharding="row_wise"):
+    model, optimizer = build(sharding, seed=1)
+    number = recplug.load_checkpoint(folder, model, optimizer)["number"]
+    step(model, optimizer, 0)
+    return number, whole(model)
+
+
+def _failure(function, *args):
+    try:
+        function(*args)
+    except Exception as error:
+        return error
+
+
+@pytest.mark.parametrize(("asynchronous", "name"), [(False, "run[1]"), (True, "a*b ?é")])
+def test_s3_resumes_under_another_plan_and_keeps_one_checkpoint(ranks, s3, url, asynchronous, name):
+    folder = f"{url}/{name}"
+    s3.pipe_file(neighbour := f"{url}/run1/recplug-{'0' * 32}/kept", b"")
+    ranks(2, _train_and_save, folder, asynchronous, 1)
+    expected, _ = ranks(2, _train_and_save, folder, asynchronous, 2)
+    for count, sharding in (2, "row_wise"), (2, "table_wise"), (1, "table_wise"):
+        for number, weights in ranks(count, _load_and_train, folder, sharding):
+            assert number == 2
+            torch.testing.assert_close(weights, expected)
+    data = json.loads(s3.cat_file(f"{folder}/checkpoint.json"))["data"]
+    files = [f"{data}/{each}" for each in (".metadata", "__0_0.distcp", "__1_0.distcp", "state.pt")]
+    assert [key.partition(f"{name}/")[2] for key in s3.find(folder)] == ["checkpoint.json", *files]
+    assert s3.exists(neighbour)
+
+
+def _through_a_plain_folder(folder):
+    saved, model = build("row_wise")[0], build("table_wise", seed=1)[0]
+    dcp.save({"model": saved.state_dict(), "step": 7}, checkpoint_id=folder)
+    assert recplug.load_checkpoint(folder, model, weights_only=True) == {"step": 7}
+    torch.testing.assert_close(whole(model), whole(saved), rtol=0, atol=0)
+
+
+def test_a_plain_folder_on_s3(ranks, url):
+    ranks(2, _through_a_plain_folder, url)
+
+
+def test_a_file_goes_up_in_parts_of_the_configured_size(s3, url):
+    saved, model = nn.Embedding(3 << 10, 1 << 10), nn.Embedding(3 << 10, 1 << 10)
+    with mock.patch.dict(fsspec.config.conf, s3={"default_block_size": 5 << 20, "fixed_upload_size": True}):
+        recplug.save_checkpoint(url, saved)
+        recplug.load_checkpoint(url, model)
+    assert torch.equal(model.weight, saved.weight)
+    [file] = s3.glob(f"{url}/*/*.distcp")
+    assert s3.info(file)["ETag"].endswith('-3"')  # 12 MiB
+
+
+def test_listings_of_several_pages_are_pruned_whole(s3, url):
+    from moto.s3.models import s3_backends  # much quicker than a request for each key
+
+    [backend] = [each for account in s3_backends.values() for each in account.values() if each.buckets]
+    bucket, prefix, _ = s3.split_path(url)
+    leftover = f"recplug-{'f' * 32}"
+    for index in range(1001):
+        backend.put_object(bucket, f"{prefix}/other-{index}", b"")  # which puts the leftover on the second page
+        backend.put_object(bucket, f"{prefix}/{leftover}/__{index}_0.distcp", b"")
+    recplug.save_checkpoint(url, nn.Linear(2, 3))
+    keys = s3.find(url)
+    assert not [key for key in keys if leftover in key]
+    assert sum("/other-" in key for key in keys) == 1001
+
+
+def test_memory_serves_one_process(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    saved, model = nn.Linear(2, 3), nn.Linear(2, 3)
+    recplug.save_checkpoint(f"memory://{tmp_path.name}/c", saved, extra={"step": 7})
+    assert recplug.load_checkpoint(f"memory://{tmp_path.name}/c", model) == {"step": 7}
+    assert torch.equal(model.weight, saved.weight)
+    assert not os.listdir()
+
+
+def _save_to_memory(cwd, asynchronous):
+    with contextlib.chdir(cwd):
+        return _failure(_train_and_save, "memory://unshared/c", asynchronous), MemoryFileSystem().find("/unshared")
+
+
+@pytest.mark.parametrize("asynchronous", [False, True])
+def test_memory_is_refused_on_each_of_two_ranks(ranks, tmp_path, asynchronous):
+    for error, left in ranks(2, _save_to_memory, tmp_path, asynchronous):
+        assert isinstance(error, OSError)
+        assert "memory://unshared/c" in str(error) and "all ranks need the same file system or store" in str(error)
+        assert not left
+    assert not os.listdir(tmp_path)
+
+
+def _without_driver_on_rank_1(function, folder):
+    if torch.distributed.get_rank() == 0:
+        return _failure(function, folder)
+    with mock.patch.dict(sys.modules, s3fs=None), mock.patch.dict(sys.modules["fsspec.registry"]._registry, clear=True):
+        return _failure(function, folder)
+
+
+def test_a_driver_that_one_rank_lacks_is_named_on_all(ranks, url):
+    ranks(2, _train_and_save, url)
+    for function, kind in (_train_and_save, OSError), (_load_and_train, recplug.InputError):
+        for error in ranks(2, _without_driver_on_rank_1, function, url):
+            assert isinstance(error, kind) and "pip install 'recplug[s3]'" in str(error)
+
+
+@pytest.mark.parametrize(
+    ("folder", "cause"),
+    [("s4://bucket/c", "Protocol not known: s4"), ("s3://misspelt/c", "bucket does not exist")],
+    ids=["scheme", "bucket"],
+)
+def test_a_wrong_url_is_named_on_every_rank(ranks, s3, folder, cause):
+    for function, kind in (_train_and_save, OSError), (_load_and_train, recplug.InputError):
+        for error in ranks(2, _failure, function, folder):
+            assert isinstance(error, kind) and folder in str(error) and cause in str(error)
+    assert "misspelt" not in s3.ls("")
+
+
+@pytest.mark.parametrize(
+    ("denied", "asynchronous"),
+    [("recplug.lock", False), ("*/__1_0.distcp", False), ("*/__1_0.distcp", True), ("checkpoint.json", True)],
+)
+def test_a_refused_write_fails_on_every_rank_and_keeps_the_old(ranks, s3, url, denied, asynchronous):
+    expected, _ = ranks(2, _train_and_save, url)
+    bucket, prefix, _ = s3.split_path(url)
+    resource = f"arn:aws:s3:::{bucket}/{prefix}/{denied}"
+    rule = {"Effect": "Deny", "Principal": "*", "Action": "s3:PutObject", "Resource": resource}
+    s3.call_s3("put_bucket_policy", Bucket=bucket, Policy=json.dumps({"Version": "2012-10-17", "Statement": [rule]}))
+    try:
+        errors = ranks(2, _failure, _train_and_save, url, asynchronous, 2)
+    finally:
+        s3.call_s3("delete_bucket_policy", Bucket=bucket)
+    for error in errors:
+        assert isinstance(error, OSError) and url in str(error) and "Forbidden" in str(error)
+    for number, weights in ranks(2, _load_and_train, url):
+        assert number == 1
+        torch.testing.assert_close(weights, expected)
+    assert not s3.exists(f"{url}/recplug.lock")
+
+
+@pytest.mark.parametrize(
+    "form", ["s3://id:{}@{}", "s3://id:/{}@{}", "s3://id:12/{}@{}", "s3://id:a/b+{}@{}", "s3://{1}?token={0}"]
+)
+def test_credentials_that_a_driver_would_take_for_a_name_are_refused(s3, server, url, form):
+    secret = "hunter2"
+    for function in recplug.save_checkpoint, recplug.load_checkpoint:
+        error = _failure(function, form.format(secret, url.removeprefix("s3://")), nn.Linear(2, 3))
+        assert url in str(error) and "put them in the environment" in str(error)
+        assert secret not in "".join(traceback.format_exception(error))
+    assert not [key for key in s3.find(server[0]) if secret in key]
+
+
+class _Vault(MemoryFileSystem):
+    """A driver that takes a password from the URL, and quotes it in its errors."""
+
+    protocol = "vault"
+
+    def __init__(self, password):
+        super().__init__()
+        if password != "hunter2":
+            raise ValueError(f"cannot log in with {password}")
+
+    @staticmethod
+    def _get_kwargs_from_urls(url):
+        return {"password": fsspec.utils.infer_storage_options(url)["password"]}
+
+    @classmethod
+    def _strip_protocol(cls, path):
+        return fsspec.utils.infer_storage_options(path)["path"]
+
+
+def test_credentials_that_a_driver_takes_are_neither_stored_nor_printed(tmp_path):
+    with mock.patch.dict(sys.modules["fsspec.registry"]._registry, vault=_Vault):
+        recplug.save_checkpoint(f"vault://me:hunter2@host/{tmp_path.name}", nn.Linear(2, 3), extra={"step": 7})
+        assert recplug.load_checkpoint(f"vault://me:hunter2@host/{tmp_path.name}", nn.Linear(2, 3)) == {"step": 7}
+        error = _failure(recplug.save_checkpoint, f"vault://me:hunter{1 + 2}@host/c", nn.Linear(2, 3))
+    stored = MemoryFileSystem().cat(f"/{tmp_path.name}/", recursive=True, on_error="omit")
+    assert len(stored) == 4 and "hunter2" not in repr(stored)
+    assert "cannot log in with ***" in str(error) and "hunter3" not in "".join(traceback.format_exception(error))
+
+
+def test_a_read_that_fails_late_prints_no_credentials(tmp_path):
+    url, lost = f"vault://me:hunter2@host/{tmp_path.name}", ValueError("lost the session of hunter2")
+    with mock.patch.dict(sys.modules["fsspec.registry"]._registry, vault=_Vault):
+        recplug.save_checkpoint(url, nn.Linear(2, 3))
+
+        def open_unless_shards(fs, path, mode):
+            if path.endswith(".distcp"):
+                raise lost
+            return MemoryFileSystem.open(fs, path, mode)
+
+        with mock.patch("recplug.checkpoint.folder.verify"), mock.patch.object(_Vault, "open", open_unless_shards):
+            error = _failure(recplug.load_checkpoint, url, nn.Linear(2, 3))
+    assert "lost the session of ***" in str(error) and "hunter2" not in "".join(traceback.format_exception(error))
+
+
+def test_a_url_in_a_path_is_not_taken_for_a_local_folder(url, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for function in recplug.save_checkpoint, recplug.load_checkpoint:
+        with pytest.raises(recplug.ConfigError, match=r"pass the string s3://"):
+            function(Path(url), nn.Linear(2, 3))
+    assert not os.listdir()
+
+
+@pytest.mark.parametrize("name", ["a:b", "12:30/c", "runs:/c", "/s3:/c", "what?a=b"])
+def test_other_names_are_local(name):
+    assert locate(name) == locate(f"file://{name}") == Path(name)
