@@ -26,7 +26,7 @@ def save_checkpoint(
     Every rank of a sharded model has to call it. A checkpoint that is in the folder stays whole until the new one is.
 
     Args:
-        folder: A folder that all ranks can reach.
+        folder: A folder that all ranks share: a path, or an fsspec URL as a string, such as `"s3://bucket/ckpt"`.
         model: A model sharded by recplug or by TorchRec, or an unsharded one.
         optimizer: The optimizer that you step: the dense layers', or any nesting of TorchRec's wrappers.
         extra: Tensors, numbers, strings, lists and dicts to keep beside the model. Rank 0's are saved.
@@ -37,7 +37,8 @@ def save_checkpoint(
         With `asynchronous`, a future that is done once the checkpoint is complete, or has an `OSError` on every rank.
 
     Raises:
-        OSError: On every rank, if any cannot write, or if an asynchronous save has failed and nobody has read that.
+        OSError: On every rank, if any cannot write, if another save is writing to the folder, or if an asynchronous
+            save has failed and nobody has read that.
         ConfigError: If the model, the optimizer or `extra` holds something that a checkpoint cannot.
 
     Example:
@@ -60,7 +61,7 @@ def load_checkpoint(
     """Loads a checkpoint into a model, whatever its plan and world size. Every rank of a sharded model has to call it.
 
     Args:
-        folder: The folder that `save_checkpoint` wrote, or plain `torch.distributed.checkpoint.save`.
+        folder: The path or URL that `save_checkpoint` wrote, or plain `torch.distributed.checkpoint.save`.
         model: A model sharded by recplug or by TorchRec, or an unsharded one.
         optimizer: The optimizer that you step: the dense layers', or any nesting of TorchRec's wrappers.
         weights_only: Leaves out all optimizer state.
