@@ -1,6 +1,6 @@
 """The save that this process is writing in the background. There is at most one, and its failure is never lost."""
 
-import concurrent.futures.thread
+import concurrent.futures
 import ctypes
 import logging
 import os
@@ -9,6 +9,7 @@ from collections.abc import Callable
 from functools import cache
 
 from recplug.checkpoint.ranks import Participants
+from recplug.utils import compat
 
 logger = logging.getLogger("recplug")
 
@@ -93,9 +94,7 @@ def _wait_at_exit() -> None:
 
 @cache
 def _hook_exit() -> None:
-    # `atexit` is too late: thread pools, which fsspec's drivers need, are closed by then. They close in a hook of this
-    # kind, which importing concurrent.futures.thread has registered, and the last to be registered runs first.
-    threading._register_atexit(_wait_at_exit)  # type: ignore[attr-defined]
+    compat.before_thread_pools_close(_wait_at_exit)  # fsspec's drivers need those, so `atexit` is too late
 
 
 os.register_at_fork(after_in_child=_latest.clear)

@@ -72,12 +72,26 @@ class ModelState:
             for key, table in self.tables.items()
         }
 
-    def without_untrained(self, saved: Mapping[str, Any]) -> "ModelState":
+    def frozen(self) -> list[str]:
+        """The keys of the tables that take no gradient."""
+        entries = self.module.state_dict(keep_vars=True).items()
+        return [
+            key
+            for key, each in entries
+            if table_name(key) and isinstance(each, nn.Parameter) and not each.requires_grad
+        ]
+
+    def without_untrained(self, manifest: Mapping[str, Any]) -> "ModelState":
         """Leaves out the optimizers of the tables that were frozen in the saved model, which has no state for them.
 
-        If such a table was data-parallel, it has no entry beside those of the others.
+        If such a table was data-parallel, it has no entry under `tables`. Nor has any table of an unsharded model.
         """
-        kept = {key: table for key, table in self.tables.items() if not saved or _was_trained(saved.get(key))}
+        saved, frozen = manifest["tables"], manifest.get("frozen", ())
+        kept = {
+            key: table
+            for key, table in self.tables.items()
+            if (_was_trained(saved.get(key)) if saved else key not in frozen)
+        }
         return replace(self, tables=kept)
 
     def check_fits(self, manifest: dict[str, Any], folder: Location) -> None:
@@ -117,7 +131,7 @@ class ModelState:
                 return f"the optimizer state of {key} is {found} in it, and {needed} in the model; {way_out}"
         if self.dense and manifest["dense"] is None:
             return "it has no dense optimizer; load it without one"
-        if self.dense and manifest["dense"] != self.dense.outline():
+        if self.dense and not self.dense.fits(manifest["dense"]):
             kinds = [[kind for kind, _ in each] for each in (manifest["dense"], self.dense.outline())]
             return f"its dense optimizer, {kinds[0]}, has another kind or other parameters than this one, {kinds[1]}"
         return None

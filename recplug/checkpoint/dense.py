@@ -22,6 +22,8 @@ from recplug.utils import compat
 
 logger = logging.getLogger("recplug")
 
+_LOST_WARMUP = "The checkpoint's %s has a warm-up and this one has none, so its rate stays where that had got to."
+_NEW_WARMUP = "The checkpoint's %s has no warm-up, so this one's starts from the beginning."
 _RATES = "lr", "initial_lr"
 _KERNEL_CHOICES = "foreach", "fused", "capturable"  # they suit a device, so a load keeps the new optimizer's
 
@@ -78,6 +80,10 @@ class DenseState:
             for part in self._parts
         ]
 
+    def fits(self, saved_outline: list[Any]) -> bool:
+        """A warm-up around a combined optimizer, which is a part with no groups, may be on one side only."""
+        return [part for part in saved_outline if part[1]] == [part for part in self.outline() if part[1]]
+
     def parameters(self) -> list[dict[str, torch.Tensor]]:
         """Those of each part of the outline, with its wrappers' own."""
         return [part.parameters for part in self._parts]
@@ -108,7 +114,7 @@ class DenseState:
 
     def make_room(self, saved: list[Mapping[str, Any]]) -> dict[str, LocalShards]:
         """New tensors, laid out like their parameters, for the state that was saved in shards. `load` takes them."""
-        for index, (part, content) in enumerate(zip(self._parts, saved, strict=True)):
+        for index, part, content in self._paired(saved):
             parameters = part.parameters
             for name, key, dtype in content.get("sharded", ()):
                 self._incoming[_entry(index, name, key)] = torch.empty_like(parameters[name], dtype=dtype)
@@ -117,7 +123,9 @@ class DenseState:
     def load(self, saved: list[Mapping[str, Any]], keep_rates: bool = False) -> None:
         """With `keep_rates`, a warm-up goes on from its saved step, towards this optimizer's base rate."""
         kept = _KERNEL_CHOICES + (_RATES if keep_rates else ())
-        for index, (part, content) in enumerate(zip(self._parts, saved, strict=True)):
+        if len(saved) > len(self._parts) and not keep_rates:
+            logger.warning(_LOST_WARMUP, "CombinedOptimizer")
+        for index, part, content in self._paired(saved):
             for group, settings in zip(part.groups, content["groups"], strict=True):
                 group.update({key: each for key, each in settings.items() if key not in kept})
             groups, state = {each: group for group in part.groups for each in group["params"]}, part.layers[0].state
@@ -130,17 +138,20 @@ class DenseState:
                 state[parameters[name]][key] = self._incoming.pop(_entry(index, name, key))
             _resume_schedule(part, content, keep_rates)
 
+    def _paired(self, saved: list[Mapping[str, Any]]) -> Iterator[tuple[int, _OptimizerPart, Mapping[str, Any]]]:
+        """Each part with its saved content, which may be empty, and the index that this had."""
+        with_groups = ((index, content) for index, content in enumerate(saved) if content["groups"])
+        without = ((index, content) for index, content in enumerate(saved) if not content["groups"])
+        for part in self._parts:
+            index, content = next(with_groups if part.groups else without, (-1, {"state": {}, "groups": []}))
+            yield index, part, content
+
 
 def _resume_schedule(part: _OptimizerPart, saved: Mapping[str, Any], keep_rates: bool) -> None:
     rates = saved.get("base_rates", ())  # version 1 has none
     had_warmup = bool(rates) or any("warmup" in state for state in saved["state"].values())
     if had_warmup != bool(part.warmups) and not keep_rates:
-        logger.warning(
-            "The checkpoint's %s has a warm-up and this one has none, so its rate stays where the warm-up had got to."
-            if had_warmup
-            else "The checkpoint's %s has no warm-up, so this one's starts from the beginning.",
-            part.kind,
-        )
+        logger.warning(_LOST_WARMUP if had_warmup else _NEW_WARMUP, part.kind if part.groups else "optimizer")
     for warmup, rate in zip(part.warmups, () if keep_rates else rates, strict=False):
         compat.set_base_rate(warmup, rate)
     for warmup in part.warmups:

@@ -83,7 +83,7 @@ def load(
     if isinstance(saved, PlainCheckpoint) and not weights_only and shapes == contents.describe_weights():
         tables = ranks.merge(contents.describe_tables())
         ranks.each(lambda: saved.match_optimizers(contents, tables))
-    every_table, contents = contents.tables, contents.without_untrained(manifest["tables"])
+    every_table, contents = contents.tables, contents.without_untrained(manifest)
     ranks.each(lambda: contents.check_fits(manifest | {"weights": shapes}, folder))
     state = ranks.each(lambda: saved.read_state(contents))
 
@@ -124,6 +124,12 @@ def _read_index(folder: Location) -> dict[str, Any] | PlainFolder:
 
 def _warn(saved: _OwnCheckpoint | PlainCheckpoint, module: nn.Module, folder: Location) -> None:
     if isinstance(saved, _OwnCheckpoint):
+        if (folder / METADATA).exists():
+            logger.warning(
+                "%s also holds a plain torch.distributed.checkpoint, which may be newer, and was not loaded. "
+                "Move one of the two to a folder of its own.",
+                folder,
+            )
         return warn_of_another_order(module, saved.manifest, folder)
     for note in saved.notes:
         logger.warning("Checkpoint %s is loaded, but %s.", folder, note)

@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from recplug.checkpoint.store import Location, Url
+from recplug.checkpoint.store import Location, Url, write_whole
 
 LOCK_FILE = "recplug.lock"
 HEARTBEAT_SECONDS = 3.0
@@ -120,7 +120,7 @@ class WriterLock:
                 if (found := self._read()) and not self._is_own(found):
                     self._usurper = found
                     return
-                self._file.write_bytes(self._record())
+                write_whole(self._file, self._record())  # since an empty file is free for the taking
 
     def _read(self) -> bytes | None:
         try:

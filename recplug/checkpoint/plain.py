@@ -175,7 +175,8 @@ class PlainCheckpoint:
                 elif saved and not set(names) <= set(missing):
                     settings.update(saved[0])
         if missing:
-            self.notes.append(f"it has no optimizer state for {listed(missing)}")
+            restarts = ", so the warm-up starts from the beginning" if "__warmup" in missing else ""
+            self.notes.append(f"it has no optimizer state for {listed(missing)}{restarts}")
         return parts
 
     def _dense_state(self, name: str, kind: str, present: Mapping[str, Any] | None) -> dict[str, Any]:

@@ -5,6 +5,7 @@ import pickle
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -27,6 +28,8 @@ from recplug.utils import compat
 def save(
     folder: Location, model: nn.Module, optimizer: Optimizer | None, extra: Mapping[str, Any] | None, asynchronous: bool
 ) -> Future[None] | None:
+    if asynchronous and isinstance(folder, Path):
+        folder = folder.absolute()  # the script may change its working folder during the write
     ranks = Participants(model)
     background.wait(ranks)
     if len(set(ranks.merge({ranks.rank: bool(asynchronous)}).values())) > 1:
@@ -36,6 +39,7 @@ def save(
     manifest = {
         "weights": contents.describe_weights(),
         "tables": ranks.merge(contents.describe_tables()),
+        "frozen": contents.frozen(),
         "dense": contents.dense and contents.dense.outline(),
         "output_orders": ranks.merge(output_orders(contents.module)),
     }

@@ -34,6 +34,7 @@ class _Store:
     @cached_property
     def opened(self) -> tuple[Any, str]:
         from fsspec.core import url_to_fs
+        from fsspec.implementations.cached import CachingFileSystem
 
         try:
             fs, root = url_to_fs(self.url, skip_instance_cache=True)
@@ -42,7 +43,12 @@ class _Store:
             raise OSError(f"its fsspec driver is missing: {error}{advice}") from None
         if _QUERY.search(root) or any(f":{secret}@" in root for secret in _PASSWORD.findall(self.url)):
             raise OSError("its driver takes no credentials or ?options from a URL; put them in the environment")
-        fs.dircache.use_listings_cache = False  # other processes write here too
+        for layer in _layers(fs):
+            if isinstance(layer, CachingFileSystem):
+                raise OSError("a cache would hide what other processes write there; give the URL without it")
+            layer.dircache.use_listings_cache = False  # for the same reason
+        if not _is_object_store(fs) and re.search(r"[*?[]", root + getattr(fs, "path", "")):
+            raise OSError("its driver would take *, ? or [ for a pattern when it renames a file; choose another name")
         return fs, root.rstrip("/")
 
 
@@ -137,8 +143,14 @@ class Url:
 Location = Path | Url
 
 
+def _layers(fs: Any) -> list[Any]:
+    """A chained URL's file systems, the outermost first."""
+    return [fs, *_layers(fs.fs)] if hasattr(getattr(fs, "fs", None), "dircache") else [fs]
+
+
 def _is_object_store(fs: Any) -> bool:
     """Whether a file appears whole when it is closed, and needs no folder."""
+    fs = _layers(fs)[-1]
     names = {fs.protocol} if isinstance(fs.protocol, str) else set(fs.protocol)
     return bool(names & {"s3", "gs", "abfs", "oss", "oci"})
 

@@ -4,6 +4,7 @@ tests/test_compat.py checks them. Importing this module imports torch alone, so 
 """
 
 import importlib
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -392,3 +393,9 @@ def managed_weight_key(state: Mapping[str, Any], module_prefix: str) -> str | No
     wrapper, _, table = module_prefix.rpartition("_managed_collision_collection._managed_collision_modules.")
     keys = (f"{wrapper}_embedding_module.{holder}.{table}weight" for holder in ("embedding_bags", "embeddings"))
     return next((key for key in keys if key in state), None)
+
+
+def before_thread_pools_close(function: Callable[[], None]) -> None:
+    """Calls it at exit. Thread pools close in a hook of the same kind, and the last to be registered runs first."""
+    importlib.import_module("concurrent.futures.thread")
+    threading._register_atexit(function)  # type: ignore[attr-defined]

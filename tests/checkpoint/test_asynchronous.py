@@ -256,3 +256,11 @@ def test_free_memory_is_the_least_of_the_hosts_and_the_cgroups(tmp_path):
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(f"{text}\n")
         assert memory_limits.free_host_bytes(tmp_path) == expected
+
+
+def test_the_working_folder_may_change_during_the_write(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write = DataWriter.write_shards
+    with mock.patch.object(DataWriter, "write_shards", lambda self: (os.chdir("/"), write(self))[1]):
+        recplug.save_checkpoint("here", torch.nn.Linear(1, 1), extra={"step": 3}, asynchronous=True).result()
+    assert recplug.load_checkpoint(tmp_path / "here", torch.nn.Linear(1, 1)) == {"step": 3}

@@ -258,3 +258,17 @@ def test_a_url_in_a_path_is_not_taken_for_a_local_folder(url, tmp_path, monkeypa
 @pytest.mark.parametrize("name", ["a:b", "12:30/c", "runs:/c", "/s3:/c", "what?a=b"])
 def test_other_names_are_local(name):
     assert locate(name) == locate(f"file://{name}") == Path(name)
+
+
+@pytest.mark.parametrize(
+    ("folder", "cause"), [("memory://a*b/c", "for a pattern"), ("simplecache::{url}", "a cache would hide")]
+)
+def test_a_url_whose_save_could_be_lost_is_refused(url, folder, cause):
+    with pytest.raises(OSError, match=cause):
+        recplug.save_checkpoint(folder.format(url=url), nn.Linear(1, 1))
+
+
+def test_a_chained_url_to_s3_is_an_object_store(url):
+    for number in (1, 2):
+        recplug.save_checkpoint(f"dir://x*y::{url}", nn.Linear(1, 1), extra={"number": number})
+    assert recplug.load_checkpoint(f"{url}/x*y", nn.Linear(1, 1)) == {"number": 2}

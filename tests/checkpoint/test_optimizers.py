@@ -91,7 +91,7 @@ def _resume(folder, nesting):
         recplug.load_checkpoint(folder, other, optimizer := NESTINGS[nesting](other, 7))
         torch.testing.assert_close(train(other, optimizer, range(3, 6)), expected, rtol=tolerance, atol=tolerance)
     with pytest.raises(recplug.InputError, match="its dense optimizer"):
-        recplug.load_checkpoint(folder, model, both(model))
+        recplug.load_checkpoint(folder, model, dense_optimizer(model, torch.optim.Adagrad))
     return expected
 
 
@@ -128,6 +128,8 @@ def test_a_warm_up_on_one_side_only_is_announced(tmp_path):
     for saved, new, message in (
         (warm(keyed(model), 0.1), keyed(model), "this one has none"),
         (keyed(model), warm(keyed(model), 0.1), "starts from the beginning"),
+        (warm(CombinedOptimizer([keyed(model)]), 0.1), keyed(model), "this one has none"),
+        (keyed(model), warm(CombinedOptimizer([keyed(model)]), 0.1), "starts from the beginning"),
     ):
         recplug.save_checkpoint(tmp_path, model, saved)
         with logged_warnings() as said:
@@ -255,6 +257,17 @@ def _thawed(folder, entry, name):
 @pytest.mark.parametrize("entry", [ROW_WISE, {"sharding": "data_parallel"}])
 def test_a_table_that_was_frozen_trains(tmp_path, entry, name):
     on_ranks(2, _thawed, tmp_path / "new", entry, name)
+
+
+def _all_thawed(folder):
+    recplug.save_checkpoint(folder, shard({"sharding": "data_parallel"}, name="adagrad", frozen="ab"))
+    with logged_warnings() as said:
+        recplug.load_checkpoint(folder, shard(seed=1, name="adagrad"))
+    assert sum("starts with none" in each for each in said) == 2
+
+
+def test_tables_that_were_all_frozen_and_data_parallel_load(tmp_path):
+    on_ranks(2, _all_thawed, tmp_path)
 
 
 def test_a_table_that_was_frozen_under_version_1_trains():

@@ -270,3 +270,12 @@ def test_what_cannot_be_matched_is_refused(tmp_path, state, message):
     with pytest.raises(recplug.InputError, match=message):
         recplug.load_checkpoint(tmp_path, model, torch.optim.Adagrad(model.parameters()))
     torch.testing.assert_close(dict(model.state_dict()), before, rtol=0, atol=0)
+
+
+def test_a_plain_checkpoint_beside_our_own_is_announced(tmp_path):
+    model = torch.nn.Linear(1, 1)
+    recplug.save_checkpoint(tmp_path, model, extra={"step": 1})
+    dcp.save({"model": model.state_dict(), "step": 2}, checkpoint_id=tmp_path)
+    with logged_warnings() as said:
+        assert recplug.load_checkpoint(tmp_path, model) == {"step": 1}
+    assert len(said) == 1 and "may be newer, and was not loaded" in said[0]

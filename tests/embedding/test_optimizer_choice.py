@@ -9,8 +9,7 @@ import torch.distributed as dist
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
 from torch import nn
 from torch.distributed.optim import _apply_optimizer_in_backward
-from torchrec.modules.feature_processor_ import PositionWeightedModuleCollection
-from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
+from torchrec.modules.fused_embedding_modules import FusedEmbeddingBagCollection
 from torchrec.optim import RowWiseAdagrad
 from torchrec.optim.clipping import GradientClipping, GradientClippingOptimizer
 from torchrec.optim.keyed import KeyedOptimizerWrapper
@@ -156,9 +155,8 @@ def test_a_config_that_is_written_out_keeps_its_meaning(block):
 
 @pytest.mark.parametrize("config", [{"optimizer": {"step": "manual"}}, {"optimizer": {"max_gradient": 1}}, own(lr=1)])
 def test_a_module_that_recplug_does_not_shard_refuses_what_it_would_ignore(config):
-    module = FeatureProcessedEmbeddingBagCollection(
-        collection([T("a")], True), PositionWeightedModuleCollection({"a": 3})
-    )
+    tables = collection([T("a")]).embedding_bag_configs()
+    module = FusedEmbeddingBagCollection(tables, torch.optim.SGD, {"lr": 0.1}, torch.device("cpu"))
     with pytest.raises(recplug.ConfigError, match="table 'a' cannot have"):
         recplug.plan(module, config, world_size=2)
 
