@@ -100,6 +100,8 @@ def prepare(
     source = open_source(job.data, parent.vocabulary if parent else None)
     validation = open_validation(job.data, source)
     job.sharding.check_patterns(source.table_rows)
+    if parent:
+        parent.check_same_optimizers(job, source.table_rows)
 
     # After the checks, so that a mistake is reported without the wait for torch.
     from recplug.dlrm import run_folder

@@ -2,7 +2,7 @@
 
 import json
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from recplug.data.ratings import read_ratings
 from recplug.data.sources import expanded, table_rows
 from recplug.data.vocabulary import Vocabulary
 from recplug.dlrm import run_folder
-from recplug.dlrm.config import Job
+from recplug.dlrm.config import DenseOptimizer, Job
 from recplug.dlrm.job_file import parse_override, with_value
 from recplug.dlrm.outputs import SUMMARY_FILE, read_json
 from recplug.errors import ConfigError, InputError, quote
@@ -54,12 +54,28 @@ class TrainedRun:
         here, there = (str(each.resolve() if isinstance(each, Path) else each) for each in (self.folder, out))
         if here == there:
             raise ConfigError(f"--init-from leaves {self.folder} as it is, so the new run needs another --out")
-        old, new = _meaning(self.job), _meaning(job)
+        self._require_same(_meaning(self.job), _meaning(job))
+
+    def check_same_optimizers(self, job: Job, tables: Iterable[str]) -> None:
+        """Their state is taken over, so only their settings may differ."""
+        stored, sharding, dense = self.identity, job.sharding_for(1), "train.optimizer.name"
+        old: dict[str, str] = {dense: stored.get(dense, DenseOptimizer().name)}
+        new: dict[str, str] = {dense: job.train.optimizer.name}
+        # The identity has a null under this key if the tables took the dense layers' optimizer.
+        shared = old[dense] if "sharding.optimizer" in stored else stored.get("sharding.optimizer.name", "sgd")
+        assert sharding.optimizer
+        for name in tables:
+            key = f"the optimizer of table {name}"
+            old[key] = stored.get(f"sharding.tables.{name}.name", shared)
+            new[key] = sharding.table(name).optimizer.name or sharding.optimizer.name
+        self._require_same(old, new)
+
+    def _require_same(self, old: Mapping[str, Any], new: Mapping[str, Any]) -> None:
         for key in {**old, **new}:
             if old.get(key) != new.get(key):
                 raise ConfigError(
-                    f"--init-from needs the same model and features, but {key} is {old.get(key, 'absent')} in "
-                    f"{self.folder}, and {new.get(key, 'absent')} in this job"
+                    f"--init-from needs the same model, features and kinds of optimizer, but {key} is "
+                    f"{old.get(key, 'absent')} in {self.folder}, and {new.get(key, 'absent')} in this job"
                 )
 
 

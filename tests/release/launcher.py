@@ -20,13 +20,13 @@ from tests.ranks import TIMEOUT_SECONDS
 def launcher():
     """Gives `run(folder, *arguments, world_size=2)`, which fails unless the command ends with status 0."""
     context = multiprocessing.get_context("forkserver")
-    with context.Pool(1) as first, context.Pool(1) as second:
+    with context.Pool(1) as first, context.Pool(1) as second, context.Pool(1) as third:
 
         def run(folder, *arguments, world_size=2):
             store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
             calls = [
                 pool.apply_async(_rank_main, (rank, world_size, store.port, folder, arguments))
-                for rank, pool in enumerate([first, second][:world_size])
+                for rank, pool in enumerate([first, second, third][:world_size])
             ]
             for rank, call in enumerate(calls):
                 status = call.get(TIMEOUT_SECONDS)

@@ -1,0 +1,201 @@
+"""`recplug eval` and `recplug predict`, on new runs and on a release's."""
+
+import csv
+import json
+import shutil
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import torch
+
+import recplug
+from recplug.data.sources import load_dataset
+from recplug.dlrm import run_folder
+from recplug.dlrm.batches import as_batch
+from recplug.dlrm.job_file import load_job
+from recplug.dlrm.model import ClickModel
+from recplug.dlrm.prediction_file import PredictionFile
+from tests.cli.commands import refusal
+from tests.release.launcher import launcher
+from tests.release.records import RELEASES, read_json
+
+JOB = """
+data:
+  source: files
+  path: train.csv
+  label: clicked
+  dense: [price]
+  ids: {user: {rows: 400, managed: MANAGED}, item: {rows: 30}}
+  multi_hot: {tags: {separator: "|", rows: 11}}
+model: {embedding_dim: 4, dense_layers: [], over_layers: [8]}
+train: {batch_size: 64, micro_batches: 2}
+sharding:
+  comm: {forward: mx4, backward: mx4}
+  tables: {item: {sharding: table_wise, rank: 1}}
+"""
+
+
+@pytest.fixture(scope="module")
+def run():
+    with launcher() as run:
+        yield run
+
+
+def clicks(count, seed, users=50):
+    rng = np.random.default_rng(seed)
+    user, item = rng.integers(users, size=count), rng.integers(20, size=count)
+    return {
+        "clicked": (rng.random(count) < 0.2 + 0.6 * (item % 2)).astype(int).tolist(),
+        "price": rng.integers(100, size=count).tolist(),
+        "user": [f"u{each}" for each in user],
+        "item": item.tolist(),
+        "tags": ["|".join(f"t{tag}" for tag in range(each % 3)) for each in user],
+        "request": [f"{seed}-{index}" for index in range(count)],
+    }
+
+
+def write_csv(path, columns):
+    with open(path, "w", newline="") as file:
+        csv.writer(file).writerows([columns, *zip(*columns.values(), strict=True)])
+
+
+def trained(run, folder, managed):
+    (folder / "job.yaml").write_text(JOB.replace("MANAGED", str(managed)))
+    write_csv(folder / "train.csv", clicks(1500, 0))
+    (folder / "new").mkdir()
+    for seed, count in enumerate((700, 1, 90, 333), 1):  # a block each, so that the last round leaves ranks without one
+        write_csv(folder / f"new/day_{seed}.csv", clicks(count, seed, users=60))
+    run(folder, "train", "job.yaml", "--out=run")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def folder(run, tmp_path_factory):
+    return trained(run, tmp_path_factory.mktemp("score"), managed=False)
+
+
+def auc_of(predictions, labels):
+    predictions, labels = np.asarray(predictions), np.asarray(labels)
+    return (np.sign(predictions[labels == 1, None] - predictions[labels == 0]).mean() + 1) / 2
+
+
+@pytest.mark.parametrize("world_size", [1, 2, 3])
+def test_predictions_are_the_unsharded_models_in_the_rows_order(run, folder, world_size):
+    job = load_job(folder / "job.yaml", data=folder / "new")
+    dataset = load_dataset(job.data).in_memory()
+    model = ClickModel(job.model, dataset, table_device="cpu")
+    recplug.load_checkpoint(run_folder.checkpoints(folder / "run")[-1], model, weights_only=True)
+    expected = model(as_batch(dataset.samples, 1.0))[1][1].sigmoid()
+
+    run(folder, "predict", "run", "--data=new", "--out=p.parquet", "--keep=request", world_size=world_size)
+    found = pq.read_table(folder / "p.parquet").to_pydict()
+    assert list(found) == ["request", "prediction"]
+    assert found["request"] == [
+        f"{day}-{row}" for day, count in enumerate((700, 1, 90, 333), 1) for row in range(count)
+    ]
+    torch.testing.assert_close(torch.tensor(found["prediction"]), expected, rtol=0, atol=1e-6)
+
+    run(folder, "eval", "run", "--data=new", "--out=scores.json", world_size=world_size)
+    scores, labels = read_json(folder / "scores.json"), dataset.samples.labels
+    assert scores["eval_samples"] == 1124
+    assert scores["auc"] == pytest.approx(auc_of(found["prediction"], labels), abs=1e-5)
+    assert scores["calibration"] == pytest.approx(sum(found["prediction"]) / labels.sum())
+
+
+def test_one_row_needs_no_label(run, folder):
+    rows = clicks(1, 2, users=60)
+    pq.write_table(pa.table({name: rows[name] for name in ("price", "user", "item", "tags")}), folder / "one.parquet")
+    run(folder, "predict", "run", "--data=one.parquet", "--out=one.csv")
+    run(folder, "predict", "run", "--data=new/day_2.csv", "--out=labelled.csv")
+    assert (folder / "one.csv").read_text() == (folder / "labelled.csv").read_text()
+    assert len((folder / "one.csv").read_text().splitlines()) == 2
+
+
+def test_an_id_that_a_managed_table_lacks_means_the_same_on_any_ranks(run, tmp_path):
+    trained(run, tmp_path, managed=True)
+    results = []
+    for world_size in (1, 2, 3):
+        run(tmp_path, "predict", "run", "--data=new", "--out=p.parquet", world_size=world_size)
+        results.append(pq.read_table(tmp_path / "p.parquet")["prediction"].to_numpy())
+    np.testing.assert_allclose(results[1:], [results[0]] * 2, atol=1e-6)
+
+
+def test_kept_text_stays_text_in_a_spreadsheet(tmp_path):
+    cells = ["=1+2", "@SUM(A1)", "+cmd|x", "-2+3", "\t=1", "-3.5", "007", 'a,"b"\nc', None]
+    table = pa.table({"=name": cells, "bag": [["=a"]] * 9, "number": [-1] * 9, "prediction": [0.5] * 9})
+    for name in ("p.csv", "p.parquet"):
+        file = PredictionFile(tmp_path / name)
+        file.add([table])
+        file.finish()
+    with open(tmp_path / "p.csv", newline="") as file:
+        header, *rows = csv.reader(file)
+    assert header == ["'=name", "bag", "number", "prediction"]
+    assert [row[0] for row in rows] == [f"'{cell}" for cell in cells[:5]] + cells[5:8] + [""]
+    assert rows[0][1:] == ['["=a"]', "-1", "0.5"]
+    assert pq.read_table(tmp_path / "p.parquet").to_pydict() == table.to_pydict()
+
+
+def test_text_is_not_cast_to_an_earlier_files_numbers_and_the_old_output_stays(tmp_path):
+    (tmp_path / "p.parquet").write_text("old")
+    file = PredictionFile(tmp_path / "p.parquet")
+    file.add([pa.table({"id": ids, "prediction": [0.5]}) for ids in ([7], ["007"])])
+    with pytest.raises(recplug.InputError, match="int64 in the first file, and string in a later one"):
+        file.finish()
+    file.discard()
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("eval new", "new is not a run's folder"),
+        ("eval run --set model.embedding_dim=8", "cannot change 'model.embedding_dim'"),
+        ("eval run --trained-on new", "leave --trained-on out"),
+        ("predict run --data new --out p.txt", "has to be .parquet or .csv"),
+        ("predict run --data new --out new/day_1.csv", "one of the files that --data names"),
+        ("predict run --data new --out absent/p.csv", "a folder that exists"),
+        ("predict run --data new --out p.csv --keep reqest", "no column named 'reqest'; did you mean 'request'?"),
+        ("predict run --data new --out p.csv --keep prediction", "has a column of that name already"),
+    ],
+)
+def test_a_mistake_is_one_line(folder, monkeypatch, capsys, arguments, message):
+    monkeypatch.chdir(folder)
+    assert message in refusal(capsys, *arguments.split())
+
+
+def test_a_run_of_a_later_version_or_without_a_checkpoint_is_named(folder, tmp_path, capsys):
+    stored = read_json(folder / "run/job.json")
+    for version, message in ((1, "has no checkpoint"), (9, "has format version 9")):
+        (tmp_path / "job.json").write_text(json.dumps(stored | {"format_version": version}))
+        assert message in refusal(capsys, "eval", tmp_path)
+
+
+each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
+
+
+@each_release
+@pytest.mark.parametrize("finished", [True, False])
+def test_a_released_run_scores_as_it_did(run, release, tmp_path, finished):
+    folder = shutil.copytree(release / "files", tmp_path / "files")
+    expected = read_json(folder / "run/summary.json")
+    header, *rows = (folder / "clicks.csv").read_text().splitlines(keepends=True)
+    (folder / "newest.csv").write_text(header + "".join(rows[-expected["eval_samples"] :]))
+    if not finished:
+        (folder / "run/summary.json").unlink()
+    run(folder, "eval", "run", "--out=scores.json", *([] if finished else ["--data=newest.csv"]))
+    scores = read_json(folder / "scores.json")
+    assert (scores["ne"], scores["auc"]) == pytest.approx((expected["ne"], expected["auc"]), abs=1e-5)
+
+
+@each_release
+def test_a_released_ratings_run_asks_for_its_data_and_checks_it(run, release, tmp_path, capsys):
+    folder = shutil.copytree(release / "ratings", tmp_path / "ratings")
+    assert "pass --trained-on" in refusal(capsys, "eval", folder / "run")
+    other = shutil.copytree(folder / "movies", tmp_path / "other") / "ratings.dat"
+    other.write_text("".join(other.read_text().splitlines(keepends=True)[1:]))
+    assert "is not the data that" in refusal(capsys, "eval", folder / "run", "--trained-on", other.parent)
+    run(folder, "eval", "run", "--trained-on=movies", "--out=scores.json")
+    expected = read_json(folder / "run/summary.json")["ne"]
+    assert read_json(folder / "scores.json")["ne"] == pytest.approx(expected, abs=1e-3)  # which had an fp16 wire
