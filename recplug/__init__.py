@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from recplug.checkpoint.api import save_checkpoint as save_checkpoint
     from recplug.checkpoint.full import full_state_dict as full_state_dict
     from recplug.config import ShardingConfig as ShardingConfig
+    from recplug.data.row_lookup import row_lookup as row_lookup
     from recplug.embedding.clipping import clip_grad_norm_ as clip_grad_norm_
     from recplug.embedding.scaling import attach_scaler as attach_scaler
     from recplug.embedding.sharder import RecplugSequenceSharder as RecplugSequenceSharder
@@ -51,6 +52,7 @@ _MODULE_OF = {
     "load_checkpoint": "checkpoint.api",
     "plan": "planning.planner",
     "register": "registration",
+    "row_lookup": "data.row_lookup",
     "save_checkpoint": "checkpoint.api",
     "shard": "planning.shard",
     "sharders": "embedding.sharder",

@@ -14,8 +14,8 @@ import recplug
 
 ROOT = Path(recplug.__file__).parent
 # Each may import those after it. "recplug" is the package's own list of public names.
-PROGRAMS = ["__main__", "cli", "doctor", "warm", "bench", "dlrm", "data", "runner"]
-LAYERS = [*PROGRAMS, "recplug", "registration", "planning", "embedding", "exchange"]
+PROGRAMS = ["__main__", "cli", "doctor", "warm", "bench", "dlrm", "runner"]
+LAYERS = [*PROGRAMS, "recplug", "data", "registration", "planning", "embedding", "exchange"]
 # The layers may import these, which import no layer and not each other.
 ALONE = ["checkpoint", "metrics"]
 # Every other part, `formats` among them, is shared: it imports only shared parts.
@@ -95,6 +95,12 @@ def test_the_kernels_and_the_exchange_need_only_torch_and_the_compilers(part):
     packages = {name.partition(".")[0] for name in reached_from(part, but=["recplug.exchange.codec"])}
     assert "torch" in packages
     assert packages - sys.stdlib_module_names <= {"recplug", "torch", "triton", "numpy", "numba", "llvmlite"}
+
+
+def test_the_row_lookup_needs_no_torch():
+    packages = {name.partition(".")[0] for name in reached_from("data.row_lookup")}
+    assert "pyarrow" in packages
+    assert not packages & {"torch", "torchrec", "fbgemm_gpu"}
 
 
 def test_metrics_needs_nothing_of_sharding():

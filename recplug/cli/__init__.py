@@ -7,6 +7,7 @@ import typer
 from recplug.cli.bench import bench
 from recplug.cli.compare import compare
 from recplug.cli.doctor import doctor
+from recplug.cli.export import export
 from recplug.cli.plan import plan
 from recplug.cli.score import evaluate, predict
 from recplug.cli.train import train
@@ -18,6 +19,7 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 app.command()(guarded(train))
 app.command("eval")(guarded(evaluate))
 app.command()(guarded(predict))
+app.command()(guarded(export))
 app.command()(guarded(plan))
 app.command()(guarded(compare))
 app.command()(guarded(bench))

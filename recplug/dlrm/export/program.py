@@ -1,0 +1,106 @@
+"""A run's model in one process and in torch's own operators, and its `torch.export` program."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.export import Dim, ExportedProgram
+
+from recplug.checkpoint.contents import table_name
+from recplug.checkpoint.load import load
+from recplug.collisions.slots import EMPTY, Slots, mch_tables
+from recplug.data.dataset import InMemory
+from recplug.data.features import DenseFeature, Features
+from recplug.data.samples import Samples
+from recplug.dlrm.model import ClickModel
+from recplug.dlrm.trained import TrainedRun
+
+ManagedIds = dict[str, tuple[Tensor, Tensor]]  # by table, its ids' hashes in ascending order, and the row of each
+
+
+class ServingModel(nn.Module):
+    """It shares the weights of an unsharded `ClickModel`. `order` is that in which the layers read the tables."""
+
+    def __init__(self, model: ClickModel, features: Features, order: Sequence[str]) -> None:
+        super().__init__()
+        weights = {table_name(key): weight for key, weight in model.named_parameters()}
+        self.tables = nn.ParameterList(weights[name] for name in features.tables)
+        dlrm = model.dlrm
+        self.dense_arch, self.inter_arch, self.over_arch = dlrm.dense_arch, dlrm.inter_arch, dlrm.over_arch
+        self._features, self._order = features, order
+
+    def forward(self, dense: Tensor, rows: list[Tensor], lengths: list[Tensor]) -> Tensor:
+        """`dense` is [batch, columns], with NaN where a value is missing. The result is [batch] float64.
+
+        `rows` has each table's, [batch] or the bags end to end, and `lengths` [batch] for each multi-hot table. They
+        are not dicts, because torch writes a dict's keys unescaped into the code that it runs to load a program.
+        """
+        bags = iter(lengths)
+        pooled = {
+            name: _pooled(self.tables[place], rows[place], next(bags) if feature.multi_hot else None, place)
+            for place, (name, feature) in enumerate(self._features.tables.items())
+        }
+        bottom = self.dense_arch(_transformed(dense, self._features.dense))
+        crossed = self.inter_arch(bottom, torch.stack([pooled[name] for name in self._order], dim=1))
+        return self.over_arch(crossed).squeeze(1).double().sigmoid()
+
+
+def _transformed(dense: Tensor, features: Sequence[DenseFeature]) -> Tensor:
+    """What `ColumnMapping` and `RatingsMapping` do to dense values, which is in float64 whatever the input's dtype."""
+    missing, zeros = dense.isnan(), torch.zeros(dense.shape[0], 1, dtype=torch.float64)
+    values = torch.where(missing, zeros, dense)
+    columns = []
+    for index, feature in enumerate(features):
+        column = values[:, index]
+        if feature.transform == "year":
+            columns += [torch.where(missing[:, index], 0, (column - 2000) / 20), missing[:, index].double()]
+        else:
+            columns.append(column.abs().log1p().copysign(column) if feature.transform == "log1p" else column)
+    return (torch.stack(columns, dim=1) if columns else zeros).float()
+
+
+def _pooled(weight: Tensor, rows: Tensor, lengths: Tensor | None, place: int) -> Tensor:
+    """[batch, dim]. A negative row adds nothing."""
+    present, rows = (rows >= 0).float(), rows.clamp(min=0)
+    if lengths is None:
+        return nn.functional.embedding(rows, weight) * present.unsqueeze(1)
+    fits = (lengths.sum() == rows.shape[0]) & (lengths >= 0).all()
+    torch.ops.aten._assert_async.msg(fits, f"the lengths of rows[{place}] must be 0 or more, and add up to its size")
+    return nn.functional.embedding_bag(
+        rows, weight, lengths.cumsum(0) - lengths, mode="sum", per_sample_weights=present
+    )
+
+
+def load_serving_model(run: TrainedRun, features: Features) -> tuple[ServingModel, ManagedIds]:
+    """The checkpoint is read into the one copy of each table. On one rank, a managed table has room for all its ids."""
+    managed, given = run.job.data.managed, run.job.sharding.output_order
+    places = {name: place for place, name in enumerate(given)}
+    order = sorted(features.tables, key=lambda name: (name in managed, places.get(name, 0)))
+    dense = _transformed(torch.zeros(0, len(features.dense)), features.dense).numpy()
+    table_rows = {name: features.tables[name].rows for name in order}
+    shapes = InMemory(Samples(np.zeros(0, np.float32), dense, {}), table_rows, "no samples", managed=managed)
+    model = ClickModel(run.job.model, shapes, "cpu")
+    load(run.checkpoint, model, None, weights_only=True)
+
+    ids = {}
+    for table in mch_tables(model, model.state_dict(keep_vars=True)):
+        slots = Slots.of(table.module)
+        ids[str(table_name(table.weight_key))] = slots.ids[slots.ids != EMPTY], slots.rows[slots.ids != EMPTY]
+    return ServingModel(model, features, order).eval().requires_grad_(False), ids
+
+
+def export_program(model: ServingModel, features: Features) -> ExportedProgram:
+    multi_hot, batch = [feature.multi_hot for feature in features.tables.values()], Dim("batch")
+    # torch would take a size of 0 or 1 for a constant.
+    example = (
+        torch.zeros(2, len(features.dense), dtype=torch.float64),
+        [torch.zeros(4 if is_bag else 2, dtype=torch.int64) for is_bag in multi_hot],
+        [torch.full((2,), 2) for _ in range(sum(multi_hot))],
+    )
+    rows = [{0: Dim(f"ids_{place}") if is_bag else batch} for place, is_bag in enumerate(multi_hot)]
+    shapes = {0: batch}, rows, [{0: batch}] * sum(multi_hot)
+    program = torch.export.export(model, example, dynamic_shapes=shapes, strict=False)
+    for node in program.graph.nodes:
+        node.meta.pop("stack_trace", None)  # which has the paths of this install
+    return program
