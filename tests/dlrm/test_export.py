@@ -1,6 +1,7 @@
 import csv
 import inspect
 import json
+import resource
 import shutil
 import subprocess
 import sys
@@ -25,7 +26,6 @@ from recplug.cli.start import prepare
 from recplug.cli.train import _train_on_rank
 from recplug.data.sources import load_dataset, open_log
 from recplug.dlrm.batches import as_batch
-from recplug.dlrm.export import write
 from recplug.dlrm.model import load_model
 from recplug.dlrm.trained import open_run
 from tests.data.files import CHECKOUT, CONFIGS, features, row_of, write_ratings_folder, write_rows
@@ -178,7 +178,7 @@ def test_the_program_refuses_rows_and_lengths_that_do_not_fit(cases):
         with pytest.raises(RuntimeError, match=r"the lengths of rows\[1\]"):
             score([0, 6], [1, 2], lengths)
     for user, tags in (([0, 7], [1, 2]), ([0, 6], [1, 5])):
-        with pytest.raises((IndexError, RuntimeError), match="index|Index"):
+        with pytest.raises((IndexError, RuntimeError), match=r"[Ii]ndex"):
             score(user, tags, [1, 1])
 
 
@@ -250,16 +250,20 @@ def contents(folder):
     return {path.relative_to(folder): path.is_file() and path.read_bytes() for path in folder.rglob("*")}
 
 
-def test_an_export_replaces_another_whole_or_not_at_all(cases, tmp_path, monkeypatch):
+def export_to_a_full_disk(run, out):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, limits[1]))  # room for the weights, but not for the program
+    try:
+        with pytest.raises(InputError, match="File too large"):
+            export(run, str(out))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+def test_an_export_replaces_another_whole_or_not_at_all(cases, tmp_path):
     out, run = shutil.copytree(cases["ratings"].export, tmp_path / "out"), str(RELEASED / "files" / "run")
     before = contents(tmp_path)
-
-    def disk_full(*_):
-        raise OSError("No space left on device")
-
-    with monkeypatch.context() as patch, pytest.raises(InputError, match="No space left"):
-        patch.setattr(write, "write_features", disk_full)
-        export(run, str(out))
+    on_ranks(1, export_to_a_full_disk, run, out)
     assert contents(tmp_path) == before
     export(run, str(out))
     assert {path.name for path in contents(tmp_path)} == {"out", "features.json", "model.pt2", "weights.safetensors"}

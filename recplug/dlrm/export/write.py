@@ -1,7 +1,9 @@
 """Writes the files of an export."""
 
+import io
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 from urllib.parse import quote
 
 import numpy as np
@@ -31,9 +33,7 @@ def write_export(run: TrainedRun, features: Features, out: Path, vectors: Sequen
             tables = {name: weight.detach() for name, weight in zip(features.tables, model.tables, strict=True)}
             layers = {key: value for key, value in model.state_dict().items() if not key.startswith("tables.")}
             save_file({f"tables.{name}": weight for name, weight in tables.items()} | layers, draft / WEIGHTS_FILE)
-            program = export_program(model, features)
-            with (draft / PROGRAM_FILE).open("wb") as file:
-                torch.export.save(program, file)
+            _save_program(export_program(model, features), draft / PROGRAM_FILE)
             if managed:
                 hashes = {f"{name}.hashes": each for name, (each, _) in managed.items()}
                 save_file(hashes | {f"{name}.rows": each for name, (_, each) in managed.items()}, draft / MANAGED_FILE)
@@ -45,6 +45,26 @@ def write_export(run: TrainedRun, features: Features, out: Path, vectors: Sequen
             write_features(draft, features, about | {"model": run.job.model.model_dump(exclude={"tables"})})
     except (OSError, SafetensorError) as error:
         raise InputError(f"cannot export to {out}: {error}") from None
+
+
+class _ProgramFile(io.BufferedWriter):
+    """Keeps a write's error for later: torch's archive writer aborts the process after one, as on a full disk."""
+
+    error: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except OSError as error:
+            self.error = self.error or error.with_traceback(None)
+            return len(data)
+
+
+def _save_program(program: torch.export.ExportedProgram, path: Path) -> None:
+    with _ProgramFile(io.FileIO(path, "wb")) as file:
+        torch.export.save(program, file)
+    if file.error:
+        raise file.error
 
 
 def _keys(run: TrainedRun, table: str, rows: int, managed: ManagedIds) -> pa.Table:
