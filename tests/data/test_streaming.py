@@ -1,6 +1,7 @@
 """Logs that are read a window at a time, by ranks that share the work."""
 
 import gzip
+import json
 import tracemalloc
 import zlib
 from itertools import zip_longest
@@ -30,6 +31,8 @@ def numbered(path, count=600, form="text", remark="x", **keys):
     names = ["y", "n", "user", "remark"]
     if form == "parquet":
         pyarrow.parquet.write_table(pa.table(dict(zip(names, zip(*rows, strict=True), strict=True))), path, 250)
+    elif form == "json":
+        path.write_text("".join(json.dumps(dict(zip(names, row, strict=True))) + "\n" for row in rows))
     else:
         text = write_rows(path, [names, *rows], ",").read_bytes()
         path.write_bytes(gzip.compress(text) if form == "gzip" else text)
@@ -81,7 +84,7 @@ def _read_together(config):
     return dataset.stats.checksum, own, checked, sum(parsed) - checked
 
 
-@pytest.mark.parametrize("form", ["text", "gzip", "parquet"])
+@pytest.mark.parametrize("form", ["text", "gzip", "json", "parquet"])
 def test_ranks_share_the_check_and_the_reading(tmp_path, form):
     results = on_ranks(3, _read_together, numbered(tmp_path / "log", form=form))
     columns = np.float32(np.arange(600) % 2), np.int32([row_of(f"u{n}") for n in range(600)]), np.float32(range(600))

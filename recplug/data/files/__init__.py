@@ -1,1 +1,1 @@
-"""Tables in text and Parquet files, read a block at a time. It knows nothing of samples, and imports no torch."""
+"""Tables in text, JSON Lines and Parquet, read a block at a time. It knows nothing of samples, and imports no torch."""

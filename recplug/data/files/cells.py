@@ -5,6 +5,7 @@ from contextlib import suppress
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from recplug.utils.text import decode
 
@@ -25,6 +26,12 @@ def decode_column(cells: pa.Array) -> pa.Array:
         if unicodedata.is_normalized("NFC", data.decode(errors="replace")):
             return text
     return pa.array([cell and decode_cell(cell) for cell in cells.cast(pa.binary()).to_pylist()], pa.string())
+
+
+def trimmed(cells: pa.Array) -> pa.Array:
+    """Strings as delimited text gives them: without spaces around, and null if they are empty."""
+    text = pc.ascii_trim_whitespace(cells)
+    return pc.if_else(pc.equal(text, ""), None, text)
 
 
 def all_bytes(cells: pa.Array) -> bytes:

@@ -8,10 +8,11 @@ import codecs
 import re
 from collections import Counter
 from dataclasses import dataclass, replace
-from itertools import islice, pairwise, zip_longest
+from itertools import compress, count, islice, pairwise, zip_longest
 from pathlib import Path
 
 from recplug.data.files.cells import decode_cell
+from recplug.data.files.layout import Layout, counts_up, find_layout
 from recplug.data.files.numbers import DecimalMark, decimal_mark, is_flag, is_number
 from recplug.data.files.records import MAX_COLUMNS, MAX_LINE_BYTES, split_one
 from recplug.data.files.table import ReadOptions, find_columns, name_key
@@ -34,6 +35,7 @@ class Dialect:
     first_line: int
     decimal: DecimalMark
     notes: Counter[str]
+    lacks_label: bool = False  # the label is wanted, and most of the first rows have a field too few
 
 
 @dataclass(frozen=True)
@@ -78,27 +80,39 @@ def sniff_dialect(path: Path, text: bytes, options: ReadOptions) -> Dialect:
         if len(text) - start > MAX_LINE_BYTES and not LINE_END.search(text, start, start + MAX_LINE_BYTES + 1):
             raise InputError(f"{path}, line {number}: {TOO_LONG}")
     separators = [options.separator] if options.separator else [each for each in _SEPARATORS if each.encode() in text]
-    if not separators:
+    # In rows to score, no label is parsed, and so none shows which lines are rows or where their fields lie.
+    scoring = options.label is not None and options.label not in options.numeric
+    optional = scoring and options.label not in options.names
+    alone = options.separator or ("\t" if b"\t" in text else ",")  # the separator of a file of one column
+    found = _header(head, separators, options)
+    if not found and (optional or not options.all_columns):
+        found = _lone_header(head, alone, options)
+    if not found and options.label and len(options.all_columns or ()) == 2:
+        # Each line may be one cell, such as a bag, whose spaces or bars do not part it from a label.
+        parting = [each for each in separators if not optional or _parts_off_a_flag(head.lines(each))]
+        separators = parting or [alone]
+    if not (separators or found):
         raise InputError(f"{path}, line {head.starts[0][0]}: found no separator between fields; set data.separator")
 
-    if found := _header(head, separators, options):
+    if found:
         separator, header = found
         names = header.cells
-        places = find_columns(options.names, names, f"{path}, line {header.number}: the header")
+        places = find_columns(options.names, names, f"{path}, line {header.number}: the header", options.label)
         if separator == " " and not options.separator and not all(names[1:-1]):
             raise InputError(f"{path}, line {header.number}: spaces align the columns; save them with one separator")
         above = [line for line in head.lines(separator) if line.number < header.number]
         for line in above:
-            if len(line.cells) == len(names) and options.numeric and _is_value(line.cells[places[options.numeric[0]]]):
+            if len(line.cells) == len(names) and _is_row(line, [places[name] for name in options.numeric], scoring):
                 raise InputError(f"{path}, line {line.number}: this row is above the header, at line {header.number}")
         written = text[header.start : header.end]
         start = header.end + len(end[0] if (end := LINE_END.match(text, header.end)) else b"")
     elif options.all_columns:
         names, written = list(options.all_columns), b""
         places = find_columns(options.names, names, "data.columns")
-        separator = max(separators, key=lambda each: _fit(head.lines(each), len(names)))
+        separator = max(separators, key=lambda each: _fit(head.lines(each), len(names), optional))
         lines = head.lines(separator)
-        first = next((index for index, line in enumerate(lines) if not _is_title(line, len(names))), 0)
+        is_row = (not _is_title(line, len(names)) or (scoring and len(line.cells) >= len(names) - 1) for line in lines)
+        first = next(compress(count(), is_row), 0)
         above, start = lines[:first], lines[first].start
     else:
         parted = f", parted by data.separator {options.separator!r}," if options.separator else ""
@@ -112,7 +126,20 @@ def sniff_dialect(path: Path, text: bytes, options: ReadOptions) -> Dialect:
     notes = Counter({"lines above the table skipped": titles, EMPTY_LINES: empty})
     dialect = Dialect(separator.encode(), len(names), places, written, start, first_line, "plain", +notes)
     rows = [line.cells for line in head.lines(separator) if line.start >= start and line.filled]
-    dialect = _with_unnamed_column(dialect, rows)
+    label = _label_column(names, options.label)
+    if scoring:
+        wanted, numeric = list(places.values()), [places[name] for name in options.numeric]
+        layout = find_layout(rows, len(names), wanted, numeric, label, optional and not found, str(path))
+    else:
+        layout = _unnamed_column(dialect, rows)
+    short = 2 * sum(len(row) == len(names) - 1 for row in rows) > len(rows)
+    dialect = replace(
+        dialect,
+        width=layout.width(len(names)),
+        places={name: layout.field(place) for name, place in places.items()},
+        notes=dialect.notes + layout.notes(),
+        lacks_label=short and options.label in places,
+    )
     rows = [row for row in rows if len(row) == dialect.width]
     numbers = (row[dialect.places[name]] for row in rows for name in options.numeric)
     decimal = options.decimal or decimal_mark(numbers, separator)
@@ -139,10 +166,38 @@ def _header(head: _Head, separators: list[str], options: ReadOptions) -> tuple[s
     return best
 
 
-def _fit(lines: list[_Line], width: int) -> tuple[int, int, int]:
+def _lone_header(head: _Head, separator: str, options: ReadOptions) -> tuple[str, _Line] | None:
+    """The header of a file of one column, if the job wants only one besides the label."""
+    keys = [name_key(name) for name in options.names if name != options.label]
+    found = (line for line in head.lines(separator) if len(line.cells) == 1 and [name_key(line.cells[0])] == keys)
+    return next(((separator, line) for line in found), None)
+
+
+def _label_column(names: list[str], label: str | None) -> int | None:
+    keys = list(map(name_key, names))
+    if label in names:
+        return names.index(label)
+    return keys.index(name_key(label)) if label and name_key(label) in keys else None
+
+
+def _parts_off_a_flag(lines: list[_Line]) -> bool:
+    return all(len(line.cells) == 2 for line in lines) and any(
+        all(is_flag(line.cells[place]) for line in lines) for place in (0, 1)
+    )
+
+
+def _fit(lines: list[_Line], width: int, label_optional: bool) -> tuple[int, int, int]:
     """A sort key: the more lines have `width` cells, or one more, the better their separator fits."""
     widths = [len(line.cells) for line in lines]
-    return widths.count(width) + widths.count(width + 1), widths.count(width), sum(widths)
+    near = widths.count(width) + widths.count(width + 1) + label_optional * widths.count(width - 1)
+    return near, widths.count(width), sum(widths)
+
+
+def _is_row(line: _Line, numeric: list[int], scoring: bool) -> bool:
+    """Whether a line of the table's width is one of its rows. In training, the first numeric column is the label."""
+    if scoring:
+        return line.filled == len(line.cells) or any(_is_value(line.cells[place]) for place in numeric)
+    return bool(numeric) and _is_value(line.cells[numeric[0]])
 
 
 def _is_title(line: _Line, width: int) -> bool:
@@ -153,24 +208,17 @@ def _is_value(cell: str) -> bool:
     return is_number(cell) or is_flag(cell)
 
 
-def _with_unnamed_column(dialect: Dialect, rows: list[list[str]]) -> Dialect:
+def _unnamed_column(dialect: Dialect, rows: list[list[str]]) -> Layout:
     """Allows for one field more than there are names, if it is clearly a leading row id or a trailing separator."""
     if 2 * sum(len(row) == dialect.width + 1 for row in rows) <= len(rows):
-        return dialect
+        return Layout()
     rows = [row for row in rows if len(row) == dialect.width + 1]
     ids, label = [row[0] for row in rows], next(iter(dialect.places.values()))
     label_stays, label_moves = (all(is_flag(row[place]) for row in rows) for place in (label, label + 1))
     distinct = len(set(ids)) == len(ids)
     # Distinct values alone prove little: they may be the first named column's, with the extra column somewhere else.
-    counted = all(each.isdecimal() and len(each) < 40 for each in ids) and all(
-        int(later) == int(earlier) + 1 for earlier, later in pairwise(ids)
-    )
-    leading = len(rows) >= 3 and (counted or (distinct and label == 0 and label_moves))
+    leading = len(rows) >= 3 and (counts_up(ids) or (distinct and label == 0 and label_moves))
     trailing = not any(row[-1] for row in rows) and not (distinct and label_moves and not label_stays)
     if leading and label_stays:  # the column that counts may as well be the first named one
         leading, trailing = False, trailing and not label_moves
-    if leading == trailing:
-        return dialect  # which fails at the first row
-    note = "unnamed first columns, taken for row ids and ignored" if leading else "separators that end each row ignored"
-    places = {name: place + leading for name, place in dialect.places.items()}
-    return replace(dialect, width=dialect.width + 1, places=places, notes=dialect.notes + Counter({note: 1}))
+    return Layout() if leading == trailing else Layout(None, leading, trailing)  # the former fails at the first row

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet
 
-from recplug.data.files.cells import TAKEN_FOR_LATIN_1, all_bytes, decode_column
+from recplug.data.files.cells import TAKEN_FOR_LATIN_1, all_bytes, decode_column, trimmed
 from recplug.data.files.table import ReadOptions, RowBlock, find_columns
 from recplug.errors import InputError
 from recplug.utils.text import count_undecodable
@@ -28,7 +28,8 @@ class ParquetFile:
         self._file = pyarrow.parquet.ParquetFile(file, buffer_size=_BUFFER_BYTES, pre_buffer=False)
         schema, footer = self._file.schema_arrow, self._file.metadata
         names = schema.names
-        self._names = {name: names[place] for name, place in find_columns(options.names, names, str(path)).items()}
+        places = find_columns(options.names, names, str(path), options.label)
+        self._names = {name: names[place] for name, place in places.items()}
         self._groups = np.cumsum([0, *(footer.row_group(group).num_rows for group in range(footer.num_row_groups))])
         self.start, self.first_line, self.notes = 0, 1, Counter[str]()
         self._no_rows = pa.record_batch({name: pa.nulls(0, schema.field(name).type) for name in self._names.values()})
@@ -82,5 +83,4 @@ class ParquetFile:
                 raise InputError(f"{self._path} is not {self._encoding} text: {error}; correct data.encoding") from None
         else:
             notes[TAKEN_FOR_LATIN_1] += undecodable
-        text = pc.ascii_trim_whitespace(decode_column(raw))
-        return pc.if_else(pc.equal(text, ""), None, text)
+        return trimmed(decode_column(raw))

@@ -1,4 +1,4 @@
-"""Reads a list of text and Parquet files, and gathers the notes on them."""
+"""Reads a list of text, JSON Lines and Parquet files, and gathers the notes on them."""
 
 import os
 import stat
@@ -9,9 +9,10 @@ from pathlib import Path
 
 import pyarrow as pa
 
+from recplug.data.files.jsonlines import JsonLinesFile, is_json
 from recplug.data.files.parquet import ParquetFile
 from recplug.data.files.table import END, ReadOptions, RowBlock, TableFile
-from recplug.data.files.text import TextFile
+from recplug.data.files.text import Text, TextFile
 from recplug.errors import InputError
 
 
@@ -45,8 +46,10 @@ class Reader(ExitStack):
                 raise InputError(f"{path} is a pipe or a device, and data is read more than once; save it as a file")
             # Logs often have the wrong extension, so the content decides. xopen would trust a name, so it gets none.
             file = self.enter_context(open(os.open(path, os.O_RDONLY), "rb"))  # noqa: SIM115
-            kind = ParquetFile if file.read(4) == b"PAR1" else TextFile
-            return kind(path, file, self._options)
+            if file.read(4) == b"PAR1":
+                return ParquetFile(path, file, self._options)
+            text = Text(path, file, self._options.encoding)
+            return (JsonLinesFile if is_json(text.head) else TextFile)(text, self._options)
         except (OSError, UnicodeError, pa.ArrowException) as error:
             cause = getattr(error, "strerror", None) or f"the file is damaged or cut short: {error}"
             raise InputError(f"cannot read {path}: {cause}") from None

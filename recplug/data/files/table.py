@@ -1,4 +1,4 @@
-"""What the text and Parquet readers share: their options, their interface, and the blocks of rows that they return."""
+"""What the readers of all formats share: their options, their interface, and the blocks of rows that they return."""
 
 import unicodedata
 from collections import Counter
@@ -14,6 +14,7 @@ from recplug.data.files.numbers import AMBIGUOUS, DecimalMark, parse_column, to_
 from recplug.errors import InputError, did_you_mean
 
 END = 2**62  # a position past the end of any file
+LABEL_MISSING = "the label seems to be missing, and `recplug predict` scores such rows"
 
 
 @dataclass(frozen=True)
@@ -100,7 +101,7 @@ def name_key(name: str) -> str:
     return "".join(filter(str.isalnum, unicodedata.normalize("NFKC", name).casefold())) or name
 
 
-def find_columns(wanted: Sequence[str], names: Sequence[str], where: str) -> dict[str, int]:
+def find_columns(wanted: Sequence[str], names: Sequence[str], where: str, label: str | None = None) -> dict[str, int]:
     """The index in `names` of each wanted column. `where` starts an error's sentence, as in "a.csv: the header"."""
     loose = [name_key(name) for name in names]
     columns: dict[int, str] = {}
@@ -111,6 +112,8 @@ def find_columns(wanted: Sequence[str], names: Sequence[str], where: str) -> dic
         if not found:
             unused = [name[:40] for name in names if name and name not in wanted]
             hint = f"; {did_you_mean(column, unused)}" if unused else ""
+            if column == label and all(name_key(other) in loose for other in wanted if other != label):
+                hint = f"; {LABEL_MISSING}{hint}"
             raise InputError(f"{where} has no column named {column!r}{hint}")
         if len(found) > 1:
             raise InputError(f"{where} has {len(found)} columns named {column!r}; rename all but one")

@@ -1,4 +1,4 @@
-"""Reads delimited text. A position is a byte of the text, after it is decompressed and converted to UTF-8."""
+"""Reads text files. A position is a byte of the text, after it is decompressed and converted to UTF-8."""
 
 import re
 from collections import Counter
@@ -13,7 +13,7 @@ from recplug.data.files import records
 from recplug.data.files.cells import TAKEN_FOR_LATIN_1, decode_column
 from recplug.data.files.contents import Contents
 from recplug.data.files.dialect import EMPTY_LINES, LINE_END, TOO_LONG, sniff_dialect
-from recplug.data.files.table import ReadOptions, RowBlock
+from recplug.data.files.table import LABEL_MISSING, ReadOptions, RowBlock
 from recplug.errors import InputError
 from recplug.utils.text import count_undecodable
 
@@ -25,54 +25,114 @@ _GUESSES = 100
 _BINARY = re.compile(rb"PK\x03\x04|[^\r\n\0]*\0")  # zip and xlsx, or a NUL in the first line
 
 
-class TextFile:
-    def __init__(self, path: Path, file: BufferedReader, options: ReadOptions) -> None:
-        self._path, self._encoding = path, options.encoding
-        self._contents = Contents(file, options.encoding)
-        notes = self._compare_encodings(options.encoding) if options.encoding else Counter()
-        head = self._lines(0, 1)
+class Text:
+    """A text file of any format: its bytes as UTF-8, its parts and blocks, and the errors of its encoding."""
+
+    def __init__(self, path: Path, file: BufferedReader, encoding: str | None) -> None:
+        self.path, self._encoding = path, encoding
+        self._contents = Contents(file, encoding)
+        self.notes = self._compare_encodings(encoding) if encoding else Counter()
+        self.head = head = self.lines(0, 1)
         if _BINARY.match(head):
             raise InputError(f"{path} is not text or Parquet; save it as CSV, plain or as gzip, bzip2, xz or Zstandard")
-        try:
-            self._dialect = sniff_dialect(path, head, options)
-        except InputError as error:
-            raise InputError(f"{error}{self._encoding_hint(head)}") from None
-        self.start, self.first_line = self._dialect.start, self._dialect.first_line
-        self.notes = notes + self._dialect.notes + self._check_utf8(head[: self.start], 1)
         # A rank parses whole blocks, so a block of short rows must not dwarf the rank's part of a window.
         line_bytes = len(head) // (len(LINE_END.findall(head)) + 1) + 1
-        self._block_bytes = min(_BLOCK_BYTES, _BLOCK_ROWS * line_bytes)
+        self.block_bytes = min(_BLOCK_BYTES, _BLOCK_ROWS * line_bytes)
+
+    def part_starts(self, start: int) -> range:
+        return range(start, max(self._contents.estimated_size(), start + 1), _PART_BYTES)
+
+    def lines(self, start: int, line: int) -> bytes:
+        """At least four whole lines from `start` on, unless the file ends or a line is too long."""
+        size = _HEAD_BYTES
+        while len(text := self.read(start, size, line)) == size:
+            whole = text[: max(text.rfind(b"\n"), text.rfind(b"\r", 0, -1)) + 1]
+            if len(list(islice(LINE_END.finditer(whole.strip()), 4))) == 4:
+                return whole
+            if size > records.MAX_LINE_BYTES:
+                return whole if whole.strip() else text
+            size *= 4
+        return text
+
+    def read(self, start: int, size: int, line: int) -> bytes:
+        try:
+            return self._contents.read(start, size)
+        except (OSError, UnicodeError) as error:
+            cause = f"the file is damaged or cut short: {error}"
+            hint = self.encoding_hint(b"") if isinstance(error, UnicodeError) else ""
+            raise InputError(f"{self.path}, after line {line}: {cause}{hint}") from None
+
+    def _compare_encodings(self, given: str) -> Counter[str]:
+        """Refuses a file whose first bytes contradict data.encoding, and notes one that may as well be UTF-8."""
+        detected, lines = self._contents.detected, self._contents.sample.rpartition(b"\n")[0]
+        is_swapped = self._contents.sample.decode(given, "replace").startswith("\ufffe")  # a byte-order mark
+        if is_swapped or (detected != "utf-8" and detected.split("-")[:2] != given.split("-")[:2]):
+            raise InputError(f"{self.path} starts as {detected} does, but data.encoding is {given}; correct the key")
+        is_utf8 = not (given.startswith("utf") or lines.isascii() or count_undecodable(lines))
+        return Counter({f"files that look like UTF-8, read as data.encoding {given}": int(is_utf8)})
+
+    def check_utf8(self, text: bytes, line: int) -> Counter[str]:
+        """Bytes that are not UTF-8 are an error under data.encoding, and else a note. `text` starts at `line`."""
+        try:
+            text.decode()
+        except UnicodeDecodeError as error:
+            if self._encoding:
+                where = f"{self.path}, line {line + len(LINE_END.findall(text, 0, error.start))}"
+                raise InputError(f"{where} is not {self._encoding} text; correct data.encoding") from None
+            return Counter({TAKEN_FOR_LATIN_1: count_undecodable(text)})
+        return Counter()
+
+    def encoding_hint(self, text: bytes) -> str:
+        """The end of an error about `text` that a wrong encoding may have caused."""
+        if self._encoding:
+            return f"; or correct data.encoding, if the file is not {self._encoding}"
+        if self._contents.detected.endswith(("-le", "-be")):  # no byte-order mark, and binary files have zeros too
+            return f"; the file was taken for {self._contents.detected}, but perhaps it is not text or Parquet"
+        return "; the file is not UTF-8, so set data.encoding unless it is Latin-1" if count_undecodable(text) else ""
+
+
+class TextFile:
+    def __init__(self, text: Text, options: ReadOptions) -> None:
+        self._text = text
+        try:
+            self._dialect = sniff_dialect(text.path, text.head, options)
+        except InputError as error:
+            raise InputError(f"{error}{text.encoding_hint(text.head)}") from None
+        self.start, self.first_line = self._dialect.start, self._dialect.first_line
+        self.notes = text.notes + self._dialect.notes + text.check_utf8(text.head[: self.start], 1)
 
     def part_starts(self) -> range:
-        return range(self.start, max(self._contents.estimated_size(), self.start + 1), _PART_BYTES)
+        return self._text.part_starts(self.start)
 
     def row_near(self, position: int) -> int:
         """A line may start inside quotes, so this takes the first line from which the next rows parse."""
-        text = self._lines(position - 1, 0)
+        text = self._text.lines(position - 1, 0)
         for end in islice(LINE_END.finditer(text), _GUESSES):
             if self._split(text[end.end() :], len(text), final=False).status in (records.DONE, records.NEEDS_MORE):
                 return position - 1 + end.end()
         return position
 
     def read(self, start: int, stop: int, line: int) -> RowBlock:
-        size = self._block_bytes
+        size = self._text.block_bytes
         while True:
-            data = self._bytes(start, size, line)
+            data = self._text.read(start, size, line)
             found = self._split(data, stop - start, final=len(data) < size)
             if found.end or found.status != records.NEEDS_MORE:
                 break
             size *= 2
         if found.status not in (records.DONE, records.NEEDS_MORE):
             row = LINE_END.split(data[found.end :], 1)[0]
-            cause = self._cause(found, row) + ("" if row.isascii() else self._encoding_hint(row))
-            raise InputError(f"{self._path}, line {line + found.line_count}: {cause}")
+            cause = self._cause(found, row) + ("" if row.isascii() else self._text.encoding_hint(row))
+            raise InputError(f"{self._text.path}, line {line + found.line_count}: {cause}")
         plain = data.isascii()
-        notes = Counter() if plain else self._check_utf8(data[: found.end], line)
+        notes = Counter() if plain else self._text.check_utf8(data[: found.end], line)
         notes.update({EMPTY_LINES: found.empty, "repeated headers skipped": found.headers})
         notes["rows with a line break inside quotes"] = found.multiline
         cells = self._columns(data, found.bounds, plain)
         end, next_line = start + found.end, line + found.line_count
-        return RowBlock(self._path, cells, line + found.lines, end, next_line, "line", self._dialect.decimal, +notes)
+        return RowBlock(
+            self._text.path, cells, line + found.lines, end, next_line, "line", self._dialect.decimal, +notes
+        )
 
     def _split(self, data: bytes, stop: int, final: bool) -> records.Records:
         dialect = self._dialect
@@ -82,6 +142,8 @@ class TextFile:
         dialect = self._dialect
         if found.status == records.WRONG_WIDTH:
             cause = f"{found.fields} fields, expected {dialect.width}"
+            if dialect.lacks_label and found.fields == dialect.width - 1:
+                return f"{cause}; {LABEL_MISSING}"
         elif found.status == records.OPEN_QUOTE:
             cause = f"field {found.fields + 1} has no closing quote"
         else:
@@ -105,51 +167,3 @@ class TextFile:
             cells = pa.Array.from_buffers(kind, len(bounds), buffers)
             columns[place] = cells if plain else decode_column(cells)
         return {name: columns[place] for name, place in self._dialect.places.items()}
-
-    def _lines(self, start: int, line: int) -> bytes:
-        """At least four whole lines from `start` on, unless the file ends or a line is too long."""
-        size = _HEAD_BYTES
-        while len(text := self._bytes(start, size, line)) == size:
-            whole = text[: max(text.rfind(b"\n"), text.rfind(b"\r", 0, -1)) + 1]
-            if len(list(islice(LINE_END.finditer(whole.strip()), 4))) == 4:
-                return whole
-            if size > records.MAX_LINE_BYTES:
-                return whole if whole.strip() else text
-            size *= 4
-        return text
-
-    def _bytes(self, start: int, size: int, line: int) -> bytes:
-        try:
-            return self._contents.read(start, size)
-        except (OSError, UnicodeError) as error:
-            cause = f"the file is damaged or cut short: {error}"
-            hint = self._encoding_hint(b"") if isinstance(error, UnicodeError) else ""
-            raise InputError(f"{self._path}, after line {line}: {cause}{hint}") from None
-
-    def _compare_encodings(self, given: str) -> Counter[str]:
-        """Refuses a file whose first bytes contradict data.encoding, and notes one that may as well be UTF-8."""
-        detected, lines = self._contents.detected, self._contents.sample.rpartition(b"\n")[0]
-        is_swapped = self._contents.sample.decode(given, "replace").startswith("\ufffe")  # a byte-order mark
-        if is_swapped or (detected != "utf-8" and detected.split("-")[:2] != given.split("-")[:2]):
-            raise InputError(f"{self._path} starts as {detected} does, but data.encoding is {given}; correct the key")
-        is_utf8 = not (given.startswith("utf") or lines.isascii() or count_undecodable(lines))
-        return Counter({f"files that look like UTF-8, read as data.encoding {given}": int(is_utf8)})
-
-    def _check_utf8(self, text: bytes, line: int) -> Counter[str]:
-        """Bytes that are not UTF-8 are an error under data.encoding, and else a note. `text` starts at `line`."""
-        try:
-            text.decode()
-        except UnicodeDecodeError as error:
-            if self._encoding:
-                where = f"{self._path}, line {line + len(LINE_END.findall(text, 0, error.start))}"
-                raise InputError(f"{where} is not {self._encoding} text; correct data.encoding") from None
-            return Counter({TAKEN_FOR_LATIN_1: count_undecodable(text)})
-        return Counter()
-
-    def _encoding_hint(self, text: bytes) -> str:
-        """The end of an error about `text` that a wrong encoding may have caused."""
-        if self._encoding:
-            return f"; or correct data.encoding, if the file is not {self._encoding}"
-        if self._contents.detected.endswith(("-le", "-be")):  # no byte-order mark, and binary files have zeros too
-            return f"; the file was taken for {self._contents.detected}, but perhaps it is not text or Parquet"
-        return "; the file is not UTF-8, so set data.encoding unless it is Latin-1" if count_undecodable(text) else ""
