@@ -69,6 +69,7 @@ def test_a_column_has_one_type_in_all_blocks(tmp_path, equal):
         ('{"y": 1, "user_id": None}', "not valid JSON at character 21"),
         ('{"y": 1, "user_id": {"a": 1}', "the object does not end on this line"),
         ('{"y": 1}{"y": 0}', "not valid JSON at character 9"),
+        ('\0"y": 1}', "not valid JSON at character 1"),
         ("{:}", "not valid JSON"),
         ("null", "'null' is not an object"),
         ('{"y": 1, "y": 0}', ".*specified twice"),
@@ -96,6 +97,7 @@ def test_a_bad_line_is_named(tmp_path, line, cause, above):
         (json.dumps([json.loads(GOOD)] * 3), "is one JSON array"),
         (json.dumps([json.loads(GOOD)] * 3, indent=2), "is one JSON array"),
         (json.dumps(json.loads(GOOD), indent=2), "line 1: .* pretty-printed"),
+        ("// a comment\n" + GOOD * 3, "line 1: not valid JSON"),
         (GOOD.replace("price", "prize") * 30, "has no column named 'price'; did you mean 'prize'"),
         (GOOD.replace('"price": 2', '"more": {"price": 2}') * 30, "has no column named 'price'"),
     ],
@@ -112,7 +114,14 @@ def test_a_decimal_comma_holds_for_strings_alone(tmp_path):
     assert content(load("files", path, decimal=",", **keys))[1][0] == [[1.125], [1125.5]]
 
 
-@pytest.mark.parametrize("text", ['{"day": 1}\ny\tu\n0\ta\n1\tb\n', '{"a": 1}\t0\ta\n{"a": 2}\t1\tb\n'])
+@pytest.mark.parametrize(
+    "text",
+    [
+        'more\ty\tu\n{"a": 1}\t0\ta\n{"a": 2}\t1\tb\n',
+        '{"day": 1}\ny\tu\n0\ta\n1\tb\n',
+        '{"a": 1}\t0\ta\n{"a": 2}\t1\tb\n',
+    ],
+)
 def test_delimited_text_may_start_with_json(tmp_path, text):
     (path := tmp_path / "log").write_text(text)
     assert content(load("files", path, label="y", ids="u", columns=["more", "y", "u"], eval_fraction=0))[0] == [0, 1]

@@ -96,3 +96,10 @@ def test_no_row_is_taken_for_a_title(tmp_path):
     assert read(write_rows(tmp_path / "log", [["a", ""], ["b", "7"]]), options) == [["a", ""], ["b", "7"]]
     with pytest.raises(InputError, match="line 1: this row is above the header"):
         read(write_rows(tmp_path / "log", ["ab", "uv", "cd"]), options)
+
+
+@pytest.mark.parametrize("start", [0, 1])
+def test_a_title_as_wide_as_the_table_is_skipped(tmp_path, start):
+    rows = criteo_rows(9)
+    lines = [["Report"] + [""] * (39 - start), *(row[start:] for row in rows)]
+    assert read(write_rows(tmp_path / "log", lines), CRITEO) == [row[1:] for row in rows]

@@ -111,7 +111,7 @@ def sniff_dialect(path: Path, text: bytes, options: ReadOptions) -> Dialect:
         places = find_columns(options.names, names, "data.columns")
         separator = max(separators, key=lambda each: _fit(head.lines(each), len(names), optional))
         lines = head.lines(separator)
-        is_row = (not _is_title(line, len(names)) or (scoring and len(line.cells) >= len(names) - 1) for line in lines)
+        is_row = (not _is_title(line, len(names)) or (scoring and _may_be_scored(line, options)) for line in lines)
         first = next(compress(count(), is_row), 0)
         above, start = lines[:first], lines[first].start
     else:
@@ -202,6 +202,15 @@ def _is_row(line: _Line, numeric: list[int], scoring: bool) -> bool:
 
 def _is_title(line: _Line, width: int) -> bool:
     return bool(line.cells) and line.filled <= max(1, width // 2) and not any(map(_is_value, line.cells))
+
+
+def _may_be_scored(line: _Line, options: ReadOptions) -> bool:
+    """A row with no label and few ids looks like a title, unless its only text stands where a number belongs."""
+    columns = options.all_columns or ()
+    if len(line.cells) < len(columns) - 1:
+        return False
+    first = next(name for name in columns if name != options.label or len(line.cells) >= len(columns))
+    return not (line.filled == 1 and line.cells[0] and first in (options.label, *options.numeric))
 
 
 def _is_value(cell: str) -> bool:

@@ -40,12 +40,14 @@ _LIST = pa.list_(pa.string())
 def is_json(head: bytes) -> bool:
     """False for delimited text that only starts with JSON, as its title or its first cell."""
     text = head.replace(codecs.BOM_UTF8, b"").decode("latin-1").lstrip()
-    if not _STARTS_AS_JSON.match(text):
+    # Below a stray first line, such as a comment, an object's keys would pass for a header.
+    starts = _STARTS_AS_JSON.match(text)
+    if not (starts or _STARTS_AS_JSON.match(text := text.partition("\n")[2].lstrip())):
         return False
     try:
         return bool(_GOES_ON_AS_JSON.match(text, json.JSONDecoder().raw_decode(text)[1]))
     except (ValueError, RecursionError):
-        return True
+        return bool(starts)
 
 
 class _Quoted(NamedTuple):
@@ -222,7 +224,7 @@ def _parsed(rows: list[bytes], quoted: _Quoted, schema: pa.Schema) -> pa.Table |
 
 def _cause(row: bytes, schema: pa.Schema) -> str | None:
     try:
-        values = json.loads(row, parse_int=str)
+        values = json.loads(row.decode(), parse_int=str)
     except json.JSONDecodeError as error:
         if error.pos >= len(error.doc):
             return f"the object does not end on this line, as in a file that is pretty-printed or cut; {_ONE_A_LINE}"
@@ -245,7 +247,7 @@ def _cause(row: bytes, schema: pa.Schema) -> str | None:
 
 @lru_cache(1 << 12)
 def _name(key: bytes) -> str:
-    return str(json.loads(b'"%b"' % key))
+    return str(json.loads(f'"{key.decode()}"'))
 
 
 def _plain(cells: pa.Array) -> pa.Array:
