@@ -12,7 +12,7 @@ from itertools import compress, count, islice, pairwise, zip_longest
 from pathlib import Path
 
 from recplug.data.files.cells import decode_cell
-from recplug.data.files.layout import Layout, counts_up, find_layout
+from recplug.data.files.layout import FieldLayout, counts_up, find_layout
 from recplug.data.files.numbers import DecimalMark, decimal_mark, is_flag, is_number
 from recplug.data.files.records import MAX_COLUMNS, MAX_LINE_BYTES, split_one
 from recplug.data.files.table import ReadOptions, find_columns, name_key
@@ -217,10 +217,10 @@ def _is_value(cell: str) -> bool:
     return is_number(cell) or is_flag(cell)
 
 
-def _unnamed_column(dialect: Dialect, rows: list[list[str]]) -> Layout:
+def _unnamed_column(dialect: Dialect, rows: list[list[str]]) -> FieldLayout:
     """Allows for one field more than there are names, if it is clearly a leading row id or a trailing separator."""
     if 2 * sum(len(row) == dialect.width + 1 for row in rows) <= len(rows):
-        return Layout()
+        return FieldLayout()
     rows = [row for row in rows if len(row) == dialect.width + 1]
     ids, label = [row[0] for row in rows], next(iter(dialect.places.values()))
     label_stays, label_moves = (all(is_flag(row[place]) for row in rows) for place in (label, label + 1))
@@ -230,4 +230,6 @@ def _unnamed_column(dialect: Dialect, rows: list[list[str]]) -> Layout:
     trailing = not any(row[-1] for row in rows) and not (distinct and label_moves and not label_stays)
     if leading and label_stays:  # the column that counts may as well be the first named one
         leading, trailing = False, trailing and not label_moves
-    return Layout() if leading == trailing else Layout(None, leading, trailing)  # the former fails at the first row
+    if leading == trailing:
+        return FieldLayout()  # which fails at the first row
+    return FieldLayout(None, leading, trailing)

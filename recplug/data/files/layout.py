@@ -13,7 +13,7 @@ _ROW_IDS = "unnamed first columns, taken for row ids and ignored"
 _TRAILING_SEPARATORS = "separators that end each row ignored"
 
 
-class Layout(NamedTuple):
+class FieldLayout(NamedTuple):
     """How a file's fields differ from the columns that its header or data.columns names."""
 
     dropped: int | None = None  # the index of the label's column, if the rows lack it
@@ -51,25 +51,25 @@ def find_layout(
     label: int | None,
     optional: bool,
     where: str,
-) -> Layout:
+) -> FieldLayout:
     """The layout that the first rows fit. If several do, and they give the `wanted` columns other fields, it refuses.
 
     `wanted`, `numeric` and `label` are indices among the `columns`. The rows may lack the label if it is `optional`.
     """
     if not rows:
-        return Layout()
+        return FieldLayout()
     width = Counter(map(len, rows)).most_common(1)[0][0]
     fields = list(zip(*(row for row in rows if len(row) == width), strict=True))
     choices = product((None, label) if optional and label is not None else (None,), (False, True), (False, True))
-    layouts = [layout for layout in map(Layout._make, choices) if layout.width(columns) == width]
+    layouts = [layout for layout in map(FieldLayout._make, choices) if layout.width(columns) == width]
     if len(layouts) < 2:
-        return layouts[0] if layouts and not layouts[0].leading else Layout()
+        return layouts[0] if layouts and not layouts[0].leading else FieldLayout()
     counted, distinct = len(fields[0]) > 1 and counts_up(fields[0]), len(set(fields[0])) == len(fields[0])
 
-    def labels(layout: Layout) -> Sequence[str]:
+    def labels(layout: FieldLayout) -> Sequence[str]:
         return () if label is None or layout.dropped is not None else fields[layout.field(label)]
 
-    def fits(layout: Layout) -> bool:
+    def fits(layout: FieldLayout) -> bool:
         flags = bool(labels(layout)) and all(map(is_flag, labels(layout)))
         return (
             (not layout.leading or counted or (distinct and (flags or (width > columns and len(fields[0]) == 1))))
@@ -82,9 +82,11 @@ def find_layout(
         # As in training, a row id that does not count up is believed only before a label in the first column.
         if not fitting[0].leading or counted or (label == 0 and len(fields[0]) > 2):
             return fitting[0]
-        return Layout()  # which fails at the first row
-    if not fitting and (width > columns or _are_numbers(labels(Layout())) or (label == 0 and distinct and columns > 2)):
-        return Layout()  # which fails at a bad cell, or has row ids in the label's place
+        return FieldLayout()  # which fails at the first row
+    if not fitting and (
+        width > columns or _are_numbers(labels(FieldLayout())) or (label == 0 and distinct and columns > 2)
+    ):
+        return FieldLayout()  # which fails at a bad cell, or has row ids in the label's place
     doubt = "they have the label" if width == columns else "the extra one is the first or the last"
     raise InputError(
         f"{where}: its rows have {width} fields, and it is not clear whether {doubt}, since a row id or a separator "
