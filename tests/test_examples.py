@@ -1,5 +1,6 @@
 import os
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from recplug.config import load_config
+from tests.cli.commands import run_command
 from tests.docs.pages import PAGES, ROOT
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -29,8 +31,14 @@ def test_every_example_runs_alone(path):
     assert ("made one of a single rank" in result.stderr) == ("recplug.shard(" in path.read_text())
 
 
-def test_own_model_learns_under_torchrun():
-    output = run(*TORCHRUN, "--local-addr=127.0.0.1", EXAMPLES / "own_model.py").stdout.replace(",", "")
+def test_own_model_learns_under_the_launching_pages_torchx_command(tmp_path, monkeypatch):
+    (block,) = (each for each in PAGES[ROOT / "docs" / "launching.md"].blocks("sh") if "dist.ddp" in each.text)
+    (tmp_path / "examples").symlink_to(EXAMPLES)
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("PET_LOCAL_ADDR", "127.0.0.1")  # torchrun's --local-addr
+    result = run_command(*shlex.split(block.text), cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    output = (result.stdout + result.stderr).replace(",", "")
     loss, sent, fp32 = map(float, re.search(r"loss (\S+); sent (\d+) bytes in place of (\d+)", output).groups())
     assert loss < 0.1
     assert fp32 / sent == pytest.approx(128 / 17)

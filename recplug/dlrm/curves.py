@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from tensorboard.compat.proto import summary_pb2
 from torch.utils.tensorboard import SummaryWriter
 
 from recplug.checkpoint.store import Location, Url, write_whole
@@ -42,8 +43,12 @@ def curves(folder: Location, first_step: int) -> Iterator[Callable[[Report], Non
 
 
 def _log(writer: SummaryWriter, report: Report) -> None:
-    for name, value in report.values.items():
-        writer.add_scalar(f"{report.phase}/{name}", value, report.step)
+    """As one event, since `add_scalar` for each value would slow a small model's steps."""
+    summary = summary_pb2.Summary()
+    for name, value in (report.values | report.watched).items():
+        summary.value.add(tag=f"{report.phase}/{name}", simple_value=value)
+    assert writer.file_writer is not None
+    writer.file_writer.add_summary(summary, report.step)
 
 
 def _upload(writer: SummaryWriter, folder: Url) -> None:

@@ -48,12 +48,14 @@ def run_job(
         while True:
             # A run that stopped at the end of a stretch has yet to evaluate it.
             if trainer.is_between_stretches and (scores := trainer.evaluate(checkpoints.check)):
-                report(Report("eval", trainer.step, trainer.total_steps, scores.values()))
+                report(
+                    Report("eval", trainer.step, trainer.total_steps, scores.values(), trainer.watch.of_evaluation())
+                )
                 checkpoints.check()
             if trainer.step >= trainer.total_steps:
                 break
-            for values in trainer.train():
-                report(Report("train", trainer.step, trainer.total_steps, values))
+            for progress in trainer.train():
+                report(progress)
                 checkpoints.check()
 
     summary = Summary(

@@ -2,7 +2,7 @@
 
 import json
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 from recplug.checkpoint.store import Location, write_whole
@@ -19,7 +19,8 @@ class Report:
     phase: Literal["train", "eval", "resumed"]
     step: int
     total_steps: int
-    values: dict[str, float]
+    values: dict[str, float]  # scores
+    watched: dict[str, float] = field(default_factory=dict)  # see watch.py
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,10 @@ from recplug.data.samples import Samples
 from recplug.dlrm.batches import Batch, as_batch
 from recplug.dlrm.config import Train
 from recplug.dlrm.model import Output, spare_rows
+from recplug.embedding.whole_model import collections_of
+from recplug.exchange.waits import Stopwatch, waiting_for_ranks
 from recplug.runner.environment import rank_device
+from recplug.utils import compat
 
 # Reading a loss waits for the device and for the other ranks, so it is done for several steps at once.
 STEPS_PER_CHECK = 10
@@ -27,11 +30,14 @@ class Stepper:
         self._spare_rows = spare_rows(model)
         self.clear_spare_rows()
         self._left = 0  # the micro-batches of this step that follow the current one
+        self.waiting_for_data = Stopwatch()
+        # Any other `dense_comm` has a hook, which times its own waits.
+        self._ddp_all_reduces = collections_of(model)[0].sharding_config.dense_comm == "fp32"
         self._pipeline = TrainPipelineSparseDist(model, self, self.device, custom_model_fwd=self._forward)
 
     def steps(self, own: Iterator[Batch], no_samples: Samples) -> Iterator[list[Output]]:
         """A collective, which trains, or under `eval()` only predicts. It yields each step's micro-batches."""
-        batches = recplug.in_step(own, lambda: as_batch(no_samples, 0.0), look_ahead=STEPS_PER_CHECK)
+        batches = self._in_step(own, no_samples)
         while True:
             try:
                 outputs = self._run(batches)
@@ -41,13 +47,32 @@ class Stepper:
 
     def sum_over_ranks(self, values: list[float]) -> list[float]:
         totals = torch.tensor(values, dtype=torch.float64, device=self.device)
-        dist.all_reduce(totals)
+        with waiting_for_ranks:
+            dist.all_reduce(totals)
         return totals.tolist()
 
     def clear_spare_rows(self) -> None:
         """So that an id without a row means the same on every rank, at any world size, and in an exported model."""
         for row in self._spare_rows:
             row.zero_()
+
+    def _in_step(self, own: Iterator[Batch], no_samples: Samples) -> Iterator[Batch]:
+        """Of the time that `in_step` takes, what does not go into reading goes into waiting for the ranks' counts."""
+
+        def read() -> Batch | None:
+            waiting_for_ranks.stop()
+            with self.waiting_for_data:
+                batch = next(own, None)
+            waiting_for_ranks.start()
+            return batch
+
+        batches = recplug.in_step(iter(read, None), lambda: as_batch(no_samples, 0.0), look_ahead=STEPS_PER_CHECK)
+        while True:
+            with waiting_for_ranks:
+                batch = next(batches, None)
+            if batch is None:
+                return
+            yield batch
 
     def _run(self, batches: Iterator[Batch]) -> list[Output]:
         outputs = []
@@ -59,7 +84,10 @@ class Stepper:
 
     def _forward(self, batch: Batch) -> tuple[torch.Tensor, Output]:
         with torch.autocast(self.device.type, torch.bfloat16) if self._train.autocast else nullcontext():
-            return self.model(batch)
+            loss, output = self.model(batch)
+        if loss.requires_grad and self._ddp_all_reduces:
+            loss.register_hook(_time_dense_all_reduce)
+        return loss, output
 
     def zero_grad(self) -> None:
         if self._left == self._train.micro_batches - 1:
@@ -73,3 +101,9 @@ class Stepper:
             for optimizer in self._optimizers:
                 optimizer.step()
             self.clear_spare_rows()
+
+
+def _time_dense_all_reduce(_: torch.Tensor) -> None:
+    """DDP waits for its all-reduce in a callback at the end of backward. These two come before and after that one."""
+    compat.at_end_of_backward(waiting_for_ranks.start)
+    compat.after_backward(waiting_for_ranks.stop)

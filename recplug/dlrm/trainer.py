@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import astuple, fields, replace
@@ -22,8 +21,9 @@ from recplug.dlrm.batches import Batch, batches
 from recplug.dlrm.config import Job
 from recplug.dlrm.evaluation import evaluate_rows
 from recplug.dlrm.model import Output, build_model
-from recplug.dlrm.outputs import Evaluation
+from recplug.dlrm.outputs import Evaluation, Report
 from recplug.dlrm.step import STEPS_PER_CHECK, Stepper
+from recplug.dlrm.watch import Watch
 from recplug.embedding.stats import CollisionStats, WireStats
 from recplug.planning.memory_limits import fits_in_free_memory
 from recplug.runner.environment import rank_device
@@ -54,19 +54,23 @@ class Trainer:
         self._averages = Averages(job, self.device)
         dense = [parameter for _, parameter in in_backward_optimizer_filter(self.model.named_parameters())]
         self._optimizer = _DENSE_OPTIMIZERS[job.train.optimizer.name](dense, lr=job.train.optimizer.lr)
+        self._last_rate = job.train.optimizer.lr  # that of the latest step
         self._stepper = Stepper(self.model, job.train, self.model.fused_optimizer, self._optimizer)
         self.sum_over_ranks = self._stepper.sum_over_ranks
+        self.watch = Watch(self._stepper)
 
-    def train(self) -> Iterator[dict[str, float]]:
-        """Trains up to the next evaluation, and every few steps yields their mean loss and TWA."""
+    def train(self) -> Iterator[Report]:
+        """Trains up to the next evaluation, and reports every few steps."""
         self.model.train()
         outputs = self._steps()
-        started = time.perf_counter()
+        self.watch.resume()
         while steps := list(itertools.islice(outputs, STEPS_PER_CHECK)):
             parts = [part for step in steps for part in step]
             losses = torch.stack([loss_sum for loss_sum, _, _ in parts]).view(len(steps), -1).sum(dim=1).tolist()
             weights = torch.cat([batch.weights for _, _, batch in parts]).double()
-            *losses, count, weight = self.sum_over_ranks([*losses, len(weights), weights.sum().item()])
+            own = [*losses, len(weights), weights.sum().item()]
+            sums = self.sum_over_ranks([*own, *self.watch.own_figures(parts)])
+            *losses, count, weight = sums[: len(own)]
             if not (finite := np.isfinite(losses)).all():
                 bad = int(np.argmin(finite))
                 step = self.step - len(steps) + bad + 1
@@ -74,9 +78,13 @@ class Trainer:
             self.trained_samples += int(count)
             for _, logits, batch in parts:
                 self._averages.update(logits, batch)
-            self.train_seconds += time.perf_counter() - started
-            yield {"loss": sum(losses) / weight if weight else math.nan, **self._averages.compute("window")}
-            started = time.perf_counter()
+            self.train_seconds += (seconds := self.watch.pause())
+            values = {"loss": sum(losses) / weight if weight else math.nan, **self._averages.compute("window")}
+            watched = self.watch.of_steps(sums[len(own) :], len(steps), self._last_rate)
+            yield Report(
+                "train", self.step, self.total_steps, values, {"samples_per_second": count / seconds} | watched
+            )
+            self.watch.resume()
 
     @property
     def is_between_stretches(self) -> bool:
@@ -152,6 +160,7 @@ class Trainer:
         own = itertools.islice(self._batches, count * train.micro_batches)
         for outputs in self._stepper.steps(own, self._dataset.no_samples):
             self.step += 1
+            self._last_rate = self._optimizer.param_groups[0]["lr"]
             self._set_rate()
             yield outputs
 

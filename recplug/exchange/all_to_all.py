@@ -12,6 +12,7 @@ from torch.autograd.function import once_differentiable
 from recplug.exchange import pairwise, streams
 from recplug.exchange.meter import ErrorMeter
 from recplug.exchange.route import BACKWARD, EVAL, FORWARD, BlockRows, Route, Transfer
+from recplug.exchange.waits import waiting_for_ranks
 from recplug.formats.kernels import pack, unpack
 from recplug.utils import compat
 from recplug.utils.buffers import BufferPool
@@ -154,7 +155,7 @@ class _Transit:
         if backward and torch.is_anomaly_enabled():  # it looks at padding too, which no block writes
             matrices = [matrix.zero_() for matrix in matrices]
         if work is not None:
-            with phase("recplug.wait"):
+            with phase("recplug.wait"), waiting_for_ranks:
                 work.wait()
         with phase("recplug.unpack"):
             divisor = self._gradient_divisor if backward else 1.0

@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from recplug.errors import ConfigError
 from recplug.exchange.dense_chunks import GROUP_SIZE, plan_chunks
+from recplug.exchange.waits import waiting_for_ranks
 from recplug.formats.kernels import pack, unpack
 from recplug.utils import compat
 from recplug.utils.buffers import BufferPool
@@ -108,5 +109,5 @@ class _Bucket:
     def _wait(self) -> None:
         work, self._work = self._work, None
         if work is not None:
-            with phase("recplug.wait"):
+            with phase("recplug.wait"), waiting_for_ranks:
                 work.wait()

@@ -6,6 +6,8 @@ import torch
 import torch.distributed as dist
 from torch.autograd.function import once_differentiable
 
+from recplug.exchange.waits import waiting_for_ranks
+
 
 class Message:
     """An all-to-all that starts at once. The splits count elements, for each peer."""
@@ -24,7 +26,8 @@ class Message:
 
     def wait(self) -> torch.Tensor:
         if self._work is not None:
-            self._work.wait()
+            with waiting_for_ranks:
+                self._work.wait()
         return self._received
 
     def wait_with_gradient(self, factor: float) -> torch.Tensor:
