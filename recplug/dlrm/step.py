@@ -45,6 +45,16 @@ class Stepper:
                 return
             yield outputs
 
+    def settle_ddp(self, dense: list[torch.nn.Parameter], no_samples: Samples, steps_done: int) -> None:
+        """A collective, after which a resumed run's gradients round as they would have in an unbroken one.
+
+        DDP's first backward ignores `no_sync`, and after its second it reorders its buckets. These two train nothing.
+        """
+        self.model.eval()  # or managed tables would count them as steps
+        for _ in range(min(2, steps_done * self._train.micro_batches)):
+            loss, _ = self._forward(as_batch(no_samples, 0.0).to(self.device, non_blocking=False))
+            loss.backward(inputs=dense)
+
     def sum_over_ranks(self, values: list[float]) -> list[float]:
         totals = torch.tensor(values, dtype=torch.float64, device=self.device)
         with waiting_for_ranks:

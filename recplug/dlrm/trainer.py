@@ -129,6 +129,7 @@ class Trainer:
         self._evicted_before = extra.get("evictions", {})
         self._averages.restore(extra["twa"])
         self._stepper.clear_spare_rows()
+        self._stepper.settle_ddp(self._optimizer.param_groups[0]["params"], self._dataset.no_samples, self.step)
 
     def start_from(self, folder: Location) -> None:
         """Takes another run's weights and optimizer state, and keeps this job's rates and place in the data."""

@@ -1,5 +1,8 @@
 """Runs a job on the test ranks."""
 
+import numpy as np
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
 from recplug.data.sources import load_dataset
 from recplug.dlrm.job_file import DEFAULT_JOB, load_job
 from recplug.dlrm.loop import run_job
@@ -12,3 +15,11 @@ def run(job, out):
 
 def train(out, world_size, *overrides, config=DEFAULT_JOB, data=None):
     return on_ranks(world_size, run, load_job(config, overrides, data), out)[0]
+
+
+def logged(out, tag):
+    return {event.step: event.value for event in EventAccumulator(str(out / "tensorboard")).Reload().Scalars(tag)}
+
+
+def epoch_order(rows, seed, epoch):
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(epoch,))).permutation(rows)

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from recplug import ConfigError
 from recplug.data.dataset import EpochSpec
@@ -21,7 +20,7 @@ from recplug.dlrm.scores import Scores
 from recplug.dlrm.tables import collection
 from recplug.runner.errors import JobError
 from tests.data.files import CONFIGS, criteo_rows, real_data, write_ratings_folder, write_rows
-from tests.dlrm.runs import run, train
+from tests.dlrm.runs import epoch_order, logged, run, train
 from tests.ranks import on_ranks
 
 MOVIES = CONFIGS / "movies.yaml"
@@ -40,14 +39,6 @@ def numpy_scores(logits, labels, weights=None):
             weights=np.outer(weights[labels], weights[~labels]),
         ),
     }
-
-
-def epoch_order(rows, seed, epoch):
-    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(epoch,))).permutation(rows)
-
-
-def logged(out, tag):
-    return {event.step: event.value for event in EventAccumulator(str(out / "tensorboard")).Reload().Scalars(tag)}
 
 
 def score(logits, labels, rows_by_rank):
