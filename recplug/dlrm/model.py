@@ -35,7 +35,7 @@ class ClickModel(nn.Module):
     def __init__(self, config: Model, dataset: Dataset, table_device: str = "meta") -> None:
         super().__init__()
         tables = {name: (rows, config.embedding_dim) for name, rows in dataset.table_rows.items()}
-        dcn = config.interaction == "dcn"
+        self._dcn = dcn = config.interaction == "dcn"
         cross = {"dcn_num_layers": config.cross_layers, "dcn_low_rank_dim": config.cross_rank} if dcn else {}
         hashed, managed = hashed_and_managed(tables, dataset.managed, table_device)
         self.dlrm = (DLRM_DCN if dcn else DLRM)(
@@ -60,6 +60,8 @@ class ClickModel(nn.Module):
         pooled = torch.cat([each.values() for each in lookups], dim=1) if len(lookups) > 1 else lookups[0].values()
         if self._own_interaction:
             features = interact(dense.float(), pooled)
+        elif self._dcn:  # TorchRec's layer around it cannot reshape a batch of no samples
+            features = dlrm.inter_arch.crossnet(torch.cat([dense, pooled], dim=1))
         else:
             features = dlrm.inter_arch(dense, pooled.unflatten(1, self._sparse_shape))
         logits = dlrm.over_arch(features).squeeze(1).float()

@@ -21,6 +21,7 @@ from tests.cli.commands import refusal
 from tests.release.launcher import launcher
 from tests.release.records import RELEASES, read_json
 
+DAYS = {1: 700, 2: 1, 3: 90, 4: 333}  # the rows of each: one block, so that the last round leaves ranks without any
 JOB = """
 data:
   source: files
@@ -64,8 +65,9 @@ def write_csv(path, columns):
 def trained(run, folder, managed):
     (folder / "job.yaml").write_text(JOB.replace("MANAGED", str(managed)))
     write_csv(folder / "train.csv", clicks(1500, 0))
+    write_csv(folder / "scored.csv", clicks(1, 0) | {"prediction": [0.5]})
     (folder / "new").mkdir()
-    for seed, count in enumerate((700, 1, 90, 333), 1):  # a block each, so that the last round leaves ranks without one
+    for seed, count in DAYS.items():
         write_csv(folder / f"new/day_{seed}.csv", clicks(count, seed, users=60))
     run(folder, "train", "job.yaml", "--out=run")
     return folder
@@ -92,9 +94,7 @@ def test_predictions_are_the_unsharded_models_in_the_rows_order(run, folder, wor
     run(folder, "predict", "run", "--data=new", "--out=p.parquet", "--keep=request", world_size=world_size)
     found = pq.read_table(folder / "p.parquet").to_pydict()
     assert list(found) == ["request", "prediction"]
-    assert found["request"] == [
-        f"{day}-{row}" for day, count in enumerate((700, 1, 90, 333), 1) for row in range(count)
-    ]
+    assert found["request"] == [f"{day}-{row}" for day, count in DAYS.items() for row in range(count)]
     torch.testing.assert_close(torch.tensor(found["prediction"]), expected, rtol=0, atol=1e-6)
 
     run(folder, "eval", "run", "--data=new", "--out=scores.json", world_size=world_size)
@@ -157,7 +157,7 @@ def test_text_is_not_cast_to_an_earlier_files_numbers_and_the_old_output_stays(t
         ("predict run --data new --out new/day_1.csv", "one of the files that --data names"),
         ("predict run --data new --out absent/p.csv", "a folder that exists"),
         ("predict run --data new --out p.csv --keep reqest", "no column named 'reqest'; did you mean 'request'?"),
-        ("predict run --data new --out p.csv --keep prediction", "has a column of that name already"),
+        ("predict run --data scored.csv --out p.csv --keep prediction", "has a column of that name already"),
     ],
 )
 def test_a_mistake_is_one_line(folder, monkeypatch, capsys, arguments, message):

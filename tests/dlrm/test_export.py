@@ -67,13 +67,13 @@ def read_samples(path, dense=()):
         return [row | {name: float(row[name]) if row[name] else None for name in dense} for row in csv.DictReader(file)]
 
 
-def export_and_predict(folder, run, data, dense=(), vectors=(), trained_on=None, ranks=2):
+def export_and_predict(folder, run, data, dense=(), vectors=(), trained_on=None):
     with logged_warnings() as warnings:
         export(str(run), str(folder / "export"), list(vectors), trained_on)
     assert warnings == []
     opened, out = open_run(str(run), (), trained_on), folder / "predictions.parquet"
     log = open_log(data, opened.job.data, opened.vocabulary, labelled=False)
-    on_ranks(ranks, _predict_on_rank, opened, log, (), out)
+    on_ranks(2, _predict_on_rank, opened, log, (), out)
     return Case(run, folder / "export", read_samples(data, dense), pq.read_table(out)["prediction"].to_pylist())
 
 
@@ -97,7 +97,7 @@ def mixed(folder):
 
 def dcn_without_dense(folder):
     columns = {"ids": {"user": {"rows": 64, "managed": True}}}
-    return log_case(folder, columns, "model={interaction: dcn, cross_layers: 2, cross_rank: 3}", ranks=1)
+    return log_case(folder, columns, "model={interaction: dcn, cross_layers: 2, cross_rank: 3}")
 
 
 def ratings_to_score(folder, users, movies):

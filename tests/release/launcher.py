@@ -7,7 +7,8 @@ which has imported TorchRec already.
 import multiprocessing
 import os
 import sys
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import cache
 
 import torch
 import torch.distributed as dist
@@ -20,13 +21,18 @@ from tests.ranks import TIMEOUT_SECONDS
 def launcher():
     """Gives `run(folder, *arguments, world_size=2)`, which fails unless the command ends with status 0."""
     context = multiprocessing.get_context("forkserver")
-    with context.Pool(1) as first, context.Pool(1) as second, context.Pool(1) as third:
+    with ExitStack() as started:
+
+        @cache
+        def pools(world_size):
+            """No process serves two sizes, since TorchRec takes a collective only for a process's first model."""
+            return [started.enter_context(context.Pool(1)) for _ in range(world_size)]
 
         def run(folder, *arguments, world_size=2):
             store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
             calls = [
                 pool.apply_async(_rank_main, (rank, world_size, store.port, folder, arguments))
-                for rank, pool in enumerate([first, second, third][:world_size])
+                for rank, pool in enumerate(pools(world_size))
             ]
             for rank, call in enumerate(calls):
                 status = call.get(TIMEOUT_SECONDS)

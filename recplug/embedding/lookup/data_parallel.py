@@ -11,6 +11,7 @@ from recplug.embedding.lookup import gradients
 from recplug.embedding.lookup.gradients import RowGradient
 from recplug.embedding.lookup.tbe import Tbe
 from recplug.exchange.message import Message
+from recplug.exchange.waits import waiting_for_ranks
 from recplug.utils import segments
 from recplug.utils.arrays import Ints
 
@@ -75,8 +76,9 @@ def _all_reduced(gradient: RowGradient, rows: int, group: dist.ProcessGroup) -> 
     dense = gradient.values.new_zeros(rows, gradient.values.size(1)).index_copy_(0, gradient.rows, gradient.values)
     is_read = dense.new_zeros(rows, dtype=torch.uint8).index_fill_(0, gradient.rows, 1)
     marking = dist.all_reduce(is_read, dist.ReduceOp.MAX, group, async_op=True)
-    dist.all_reduce(dense, group=group)
-    marking.wait()
+    with waiting_for_ranks:
+        dist.all_reduce(dense, group=group)
+        marking.wait()
     read = is_read.nonzero().squeeze(1)
     return RowGradient(read, dense[read])
 
