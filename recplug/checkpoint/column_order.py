@@ -19,11 +19,18 @@ from recplug.utils import compat
 
 logger = logging.getLogger("recplug")
 
+_NOT_OURS = " recplug has not sharded it, so `output_order` does not reach it; read its result by key."
+
 
 class _PooledCollection(NamedTuple):
     path: str  # what comes before its keys in the state dict
     module: Any
     parent: nn.Module | None
+
+    @property
+    def label(self) -> str:
+        """As it starts a sentence in a warning."""
+        return repr(self.path[:-1]) if self.path else "The model"
 
     @property
     def ours(self) -> bool:
@@ -88,7 +95,7 @@ def warn_of_another_order(module: nn.Module, manifest: Mapping[str, Any], folder
         "Layers that read a result's .values() then get the wrong columns; reading by key is not affected."
     ]
     for each in changed:
-        name, order = repr(each.path[:-1]) if each.path else "The model", json.dumps(wanted[each.path])
+        name, order = each.label, json.dumps(wanted[each.path])
         lines.append(f"{name} {'most likely ' * (each.path in doubts)}had {order}, and has {json.dumps(each.order)}.")
         if each.path in doubts:
             lines[-1] += (
@@ -96,7 +103,7 @@ def warn_of_another_order(module: nn.Module, manifest: Mapping[str, Any], folder
                 "result's .keys() under the program that saved it."
             )
         if not each.ours:
-            lines[-1] += " recplug has not sharded it, so `output_order` does not reach it; read its result by key."
+            lines[-1] += _NOT_OURS
     if any(each.ours for each in changed):
         lines.append(_remedy([each for each in collections if each.ours], wanted, doubts))
     logger.warning("%s", "\n".join(lines))
@@ -117,9 +124,9 @@ def warn_of_unknown_order(module: nn.Module, folder: Location) -> None:
         "affected."
     ]
     for each in unsettled:
-        lines.append(f"{repr(each.path[:-1]) if each.path else 'The model'} now has {json.dumps(each.order)}.")
+        lines.append(f"{each.label} now has {json.dumps(each.order)}.")
         if not each.ours:
-            lines[-1] += " recplug has not sharded it, so `output_order` does not reach it; read its result by key."
+            lines[-1] += _NOT_OURS
     if any(each.ours for each in unsettled):
         lines.append(
             "Print the result's .keys() under the program that saved it, and give them as `output_order` in the "

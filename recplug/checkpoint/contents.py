@@ -107,8 +107,8 @@ class ModelState:
             for outline in (manifest["dense"], self.dense.outline())
         )
         fused = {name for name, parameter in self.module.named_parameters() if is_fused(parameter)}
-        tables = (_TABLE_KEY.search(key) for key in sorted((saved - own) & fused - manifest["tables"].keys()))
-        return [found[1] for found in tables if found]
+        keys = sorted((saved - own) & fused - manifest["tables"].keys())
+        return [name for key in keys if (name := table_name(key))]
 
     def _misfit(self, manifest: dict[str, Any]) -> str | None:
         saved, own = manifest["weights"], self.describe_weights()

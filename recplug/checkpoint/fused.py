@@ -5,7 +5,7 @@ its own.
 """
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -109,13 +109,13 @@ def restore_schedules(tables: Mapping[str, FusedTable], saved: Mapping[str, Any]
         steps = {key: saved[key]["steps"] for key in keys if saved[key].get("steps")}
         if steps or table.steps:
             table.set_steps(max(steps.values(), default=0))
-        if len(set(steps.values())) > 1 and _counts_steps(table):
+        if len(set(steps.values())) > 1 and counts_steps(table.state):
             logger.warning("These tables share one count of steps here, and go on from the highest: %s", steps)
 
 
-def _counts_steps(table: FusedTable) -> bool:
-    """Only Adam and LAMB have second moments, and a bias correction."""
-    return any("exp_avg_sq" in name.rpartition("/")[2] for name in table.state)
+def counts_steps(state_names: Iterable[str]) -> bool:
+    """Whether an optimizer with this state has a bias correction. Only Adam and LAMB do, which keep second moments."""
+    return any("exp_avg_sq" in name.rpartition("/")[2] for name in state_names)
 
 
 def hand_over_learning_rates(module: nn.Module) -> None:

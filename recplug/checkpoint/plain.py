@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 from torchrec.optim.keyed import KeyedOptimizer
 
 from recplug.checkpoint.contents import ModelState, table_name
-from recplug.checkpoint.fused import PER_ROW
+from recplug.checkpoint.fused import PER_ROW, counts_steps
 from recplug.checkpoint.local_shards import LocalShards, ShardsByOffset
 from recplug.checkpoint.plain_folder import PlainFolder, listed, nested
 from recplug.checkpoint.plain_optimizers import Parameters, SavedOptimizers
@@ -62,9 +62,7 @@ class PlainCheckpoint:
             reason = "this optimizer does not step" if optimizer else "needs an optimizer to be passed"
             self.notes.append(f"it has optimizer state for {listed(left)}, which {reason}")
         uncounted = [
-            key
-            for key, table in self.manifest["tables"].items()
-            if any("exp_avg_sq" in name.rpartition("/")[2] for name in table["state"]) and not table["steps"]
+            key for key, table in self.manifest["tables"].items() if counts_steps(table["state"]) and not table["steps"]
         ]
         if uncounted:
             self.notes.append(
@@ -185,7 +183,9 @@ class PlainCheckpoint:
         state = nested({inner: values[entry] for inner, entry in entries.items()})
         needed = set(present) if present else _STATE_BY_KIND.get(kind, set())
         shapes = [
-            (each.shape, state[key].shape) for key, each in (present or {}).items() if _both(each, state.get(key))
+            (each.shape, state[key].shape)
+            for key, each in (present or {}).items()
+            if _are_tensors(each, state.get(key))
         ]
         if (
             not needed <= state.keys()
@@ -199,7 +199,7 @@ class PlainCheckpoint:
         return state
 
 
-def _both(*values: Any) -> bool:
+def _are_tensors(*values: Any) -> bool:
     return all(isinstance(value, torch.Tensor) for value in values)
 
 

@@ -160,7 +160,8 @@ def describe_table(info: EmbeddingShardingInfo, config: ShardingConfig, device_t
         raise ConfigError(f"table {table.name!r} has managed collisions, so it has to be row_wise in the plan")
     if table.use_virtual_table or table.num_embeddings_post_pruning is not None:
         raise ConfigError(f"table {table.name!r} is virtual or pruned; only TorchRec's own sharder handles that")
-    if placement.sharding_type == "data_parallel":
+    replicated = placement.sharding_type == "data_parallel"
+    if replicated:
         shards: Sequence[TableShard] = [TableShard(None, 0, table.num_embeddings, 0, table.embedding_dim)]
         comm = Comm()
     else:
@@ -187,7 +188,6 @@ def describe_table(info: EmbeddingShardingInfo, config: ShardingConfig, device_t
     frozen, data_type, given = not info.param.requires_grad, _data_type(info), info.fused_params or {}
     fused_params = table_params(table.name, info.param, given, config, device_type)
     own_kernel = config.backward_kernel == "auto" and device_type == "cpu" and has_own_kernel(fused_params)
-    replicated = placement.sharding_type == "data_parallel"
     site = Site(device_type, _WEIGHT_DTYPES[data_type], width, placement.compute_kernel, own_kernel, replicated)
     manual, max_gradient = config.is_manual(table.name), config.max_gradient_of(table.name)
     external = config.table(table.name).optimizer.name == "external"
@@ -209,7 +209,6 @@ def describe_table(info: EmbeddingShardingInfo, config: ShardingConfig, device_t
     max_output_gradient = fused_params.pop("max_gradient", 1.0) if fused_params.pop("gradient_clipping", 0) else None
     gradient_scale, fused_params = padding_correction(fused_params, width, width if own_kernel else tbe_width(width))
     # Tables share a TBE whatever their widths, unless its rows are handled one by one.
-    replicated = placement.sharding_type == "data_parallel"
     by_row = bool(width % 4 or not pooled or table.is_weighted or replicated or manual or max_gradient or own_kernel)
     stepping = own_kernel, frozen, manual, external, max_gradient, max_output_gradient
     shared = placement.sharding_type, data_type, tbe_pooling, *stepping, sorted(fused_params.items())

@@ -47,6 +47,6 @@ class CappedProposer(Proposer):
         return self._proposals[0][1] if self._proposals else None
 
     def feedback(self, partitionable: bool, **_: Any) -> None:
-        memory_share, _proposal = self._proposals.pop(0)
+        memory_share = self._proposals.pop(0)[0]
         if partitionable:  # a tighter cap on memory would only cost time
             self._proposals = [each for each in self._proposals if each[0] == memory_share]

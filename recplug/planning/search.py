@@ -44,9 +44,8 @@ class Search:
         pooled = [table_configs(each.module) for each in self.modules if each.ours and each.pooled]
         keys = [key for tables in pooled for names in get_embedding_names_by_table(tables) for key in names]
         if unknown := [key for key in config.output_order if key not in keys]:
-            raise ConfigError(
-                f"output_order: no pooled output has {quote(unknown[0])}; {did_you_mean(unknown[0], keys)}"
-            )
+            hint = did_you_mean(unknown[0], keys) if keys else "recplug shards no pooled collection here, so remove it"
+            raise ConfigError(f"output_order: no pooled output has {quote(unknown[0])}; {hint}")
 
     def within(self, cap_bytes: float) -> ShardingPlan:
         """The fastest plan in which no rank's tables and lookups take more than this of its device's memory."""

@@ -129,7 +129,7 @@ def padding_correction(params: dict[str, Any], width: int, padded_width: int) ->
     Row-wise Adagrad takes the mean of a row's squared gradient over the padded width. With the gradient scaled up
     and the learning rate down by the root of the ratio, its state and its update are those of the true width.
     """
-    if width == padded_width or params.get("optimizer") != EmbOptimType.EXACT_ROWWISE_ADAGRAD:
+    if width == padded_width or params.get("optimizer") != ROWWISE:
         return 1.0, params
     scale = (padded_width / width) ** 0.5
     return scale, params | ({"weight_decay": params["weight_decay"] * scale} if "weight_decay" in params else {})

@@ -24,7 +24,7 @@ from recplug.embedding.wrappers.remapped_ids import RemappedIds
 from recplug.embedding.wrappers.wrapper import ShardedWrapper, sharder_that_gives
 from recplug.errors import ConfigError, InputError, clip
 from recplug.utils import compat, distributed, segments
-from recplug.utils.arrays import Ints, bounds_of, starts_of
+from recplug.utils.arrays import Ints, bounds_of, starts_of, sums_between
 from recplug.utils.profiling import phase
 
 
@@ -103,7 +103,7 @@ class _RawIds(StepHooks):
         return replace(batch, bags=bags)
 
     def _by_table(self, values: torch.Tensor, counts: Ints) -> tuple[torch.Tensor, ...]:
-        return values.split(np.diff(bounds_of(counts)[self._feature_bounds]).tolist())
+        return values.split(sums_between(counts, self._feature_bounds).tolist())
 
     def _preprocessed(self, bags: Bags) -> torch.Tensor:
         parts = []

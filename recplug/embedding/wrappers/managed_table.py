@@ -10,6 +10,7 @@ from torchrec.modules.hash_mc_modules import HashZchManagedCollisionModule
 from torchrec.modules.mc_modules import ManagedCollisionModule, MCHManagedCollisionModule
 
 from recplug.collisions.owners import owners
+from recplug.collisions.slots import EMPTY
 from recplug.embedding.base import ShardedCollection
 from recplug.embedding.lookup import initial_weights
 from recplug.embedding.lookup.table_optimizer import TableOptimizer
@@ -102,7 +103,7 @@ class ManagedTable:
         if not self._only_profile_counts and not segments.all_below(rows, ints([len(rows)]), ints([self._shard.rows])):
             raise RuntimeError(f"the collision module of table {self.spec.name!r} gave an id a row outside its shard")
         if isinstance(self.module, MCHManagedCollisionModule):  # this id is its mark for an open slot
-            rows.masked_fill_(ids == torch.iinfo(torch.int64).max, self._shard.rows - 1)
+            rows.masked_fill_(ids == EMPTY, self._shard.rows - 1)
         return rows
 
     def _reset(self, rows: torch.Tensor, optimizer: TableOptimizer, index: int) -> None:
