@@ -38,7 +38,7 @@ _latest: list[tuple[threading.Thread, SaveFuture]] = []
 
 
 def start(write: Callable[[], None]) -> SaveFuture:
-    """Follows `wait`. `write` takes no collective."""
+    """Runs `write` on a thread, so it must not use a collective. Call `wait` first."""
     future = SaveFuture()
     future.set_running_or_notify_cancel()  # one rank cannot cancel what all have begun
 
@@ -71,7 +71,7 @@ def wait(ranks: Participants) -> None:
 
 def _is_running_after(seconds: float) -> bool:
     for thread, _ in _latest:
-        if thread is not threading.current_thread():  # as it is in a callback of the future
+        if thread is not threading.current_thread():  # a callback of the future runs on that thread
             thread.join(seconds)
             return thread.is_alive()
     return False

@@ -42,7 +42,7 @@ class _PooledCollection(NamedTuple):
 
     @property
     def wrapped(self) -> bool:
-        """A collection that is sharded inside an unsharded wrapper had a plain one's sharder."""
+        """Whether a wrapper's sharder took it. One that is sharded inside an unsharded wrapper counts as plain."""
         if self.parent is None or compat.wrapped_collection(self.parent) is not self.module:
             return False
         return isinstance(self.parent, ShardedModule) == isinstance(self.module, ShardedModule)
@@ -57,7 +57,7 @@ def _pooled(module: nn.Module, path: str = "", parent: nn.Module | None = None) 
 
 
 def output_orders(module: nn.Module) -> dict[str, list[str]]:
-    """For the manifest, by what comes before a collection's keys in the state dict."""
+    """Each pooled collection's order of keys, by its prefix in the state dict. It goes into the manifest."""
     return {each.path: each.order for each in _pooled(module)}
 
 
@@ -138,7 +138,7 @@ def warn_of_unknown_order(module: nn.Module, folder: Location) -> None:
 def _remedy(
     collections: Sequence[_PooledCollection], wanted: Mapping[str, list[str]], doubts: Mapping[str, str]
 ) -> str:
-    """The line replaces the config's own, so it keeps the orders that are right already."""
+    """Advice with an `output_order` line. That replaces the config's, so it repeats the orders that are right."""
     orders = [
         wanted[each.path]
         for each in collections

@@ -85,11 +85,11 @@ class DenseState:
         return [part for part in saved_outline if part[1]] == [part for part in self.outline() if part[1]]
 
     def parameters(self) -> list[dict[str, torch.Tensor]]:
-        """Those of each part of the outline, with its wrappers' own."""
+        """For each part of the outline, its parameters by name, including those that its wrappers own."""
         return [part.parameters for part in self._parts]
 
     def tensors(self) -> dict[str, LocalShards]:
-        """The state that `save` leaves to all ranks."""
+        """The DTensor state, which `save` leaves out because each rank writes its own shard."""
         return _shards(
             {
                 _entry(index, name, key): value

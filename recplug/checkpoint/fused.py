@@ -69,7 +69,7 @@ def _parts(optimizer: Any, path: str) -> Iterator[tuple[str, Any]]:
 
 
 def fused_tables(module: nn.Module) -> Iterator[tuple[str, FusedTable]]:
-    """By the key of the table's weight."""
+    """The tables that have a fused optimizer on this rank, each with the key of its weight."""
     for path, optimizer in _optimizers(module):
         groups = {id(each): group for group in optimizer.param_groups for each in group["params"]}
         for key, weight in optimizer.params.items():

@@ -44,7 +44,7 @@ def grown_tables(
 
 
 def clear_new_rows(contents: ModelState, grown: Mapping[str, int]) -> None:
-    """Of the fused optimizers' state."""
+    """Zeroes the fused optimizers' state in the rows that the checkpoint lacks."""
     for key in grown.keys() & contents.tables.keys():
         for shards in contents.tables[key].state.values():
             for (row, _), shard in shards.local.items():
@@ -52,7 +52,7 @@ def clear_new_rows(contents: ModelState, grown: Mapping[str, int]) -> None:
 
 
 def add_new_rows(dense: Sequence[Mapping[str, Any]], contents: ModelState, grown: Mapping[str, int]) -> None:
-    """To the saved state of a dense optimizer that steps such tables."""
+    """Pads a dense optimizer's saved state for the grown tables with rows of zeros, in place."""
     for part in dense:
         for key in grown.keys() & part["state"].keys():
             part["state"][key] = _extended(part["state"][key], grown[key], contents.weights[key].shape[0])

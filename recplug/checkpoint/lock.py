@@ -172,7 +172,7 @@ def _parsed(record: bytes | None) -> dict[str, Any]:
 
 
 def _let_go_in_child() -> None:
-    """Or a data loader's worker would keep the lock of a writer that was killed."""
+    """Closes the locks that a fork has inherited, or a data loader's worker would keep a killed writer's."""
     while _flocked:
         os.close(_flocked.pop())
 

@@ -13,7 +13,7 @@ from recplug.utils import compat
 
 
 def rehome_loaded_ids(contents: ModelState) -> None:
-    """Follows a load by position, and precedes the modules' load hooks, which refuse the slots of other shards."""
+    """Moves loaded ids to their owners. Call it before the load hooks, which refuse another shard's slots."""
     evicted = {}
     for module, group, _, key in mch_tables(contents.module, contents.state_dict):
         state = contents.tables[key].state if key in contents.tables else {}

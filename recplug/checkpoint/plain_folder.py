@@ -37,7 +37,7 @@ class PlainFolder:
             self._file_sizes[place.relative_path] = max(end, self._file_sizes.get(place.relative_path, 0))
 
     def check_files(self, rank: int, world_size: int) -> None:
-        """This rank's share of them. The format has no checksums."""
+        """Checks the sizes of this rank's share of the files. The format has no checksums."""
         for name, expected in sorted(self._file_sizes.items())[rank::world_size]:
             path = self.folder / name
             try:
@@ -106,7 +106,7 @@ class PlainFolder:
 
 
 def suffixes(name: str) -> list[str]:
-    """Of a dotted name, the longest first."""
+    """The longest first: `a.b.c` gives `a.b.c`, `b.c` and `c`."""
     parts = name.split(".")
     return [".".join(parts[index:]) for index in range(len(parts))]
 

@@ -35,6 +35,7 @@ class Participants:
         self.device = distributed.collective_device(group)
 
     def each(self, work: Callable[[], Any]) -> Any:
+        """Every rank does the work, and gets its own result. If any fails, all raise."""
         return work() if self.alone else distributed.all_or_none(work, self.group)
 
     def first(self, work: Callable[[], Any]) -> Any:
@@ -42,6 +43,7 @@ class Participants:
         return work() if self.alone else distributed.on_rank_0(work, self.group)
 
     def merge(self, own: dict[Any, Any]) -> dict[Any, Any]:
+        """The union of all ranks' dicts, on every rank."""
         parts = [own] if self.alone else distributed.gather(own, self.group)
         return {key: value for part in parts for key, value in part.items()}
 
@@ -66,11 +68,12 @@ class Participants:
         self.first(lambda: finish(results))
 
     def transfer(self, function: Callable[..., Any], **arguments: Any) -> None:
+        """Calls a torch.distributed.checkpoint function on these ranks, and raises its failure as an `OSError`."""
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "torch.distributed is disabled")
                 function({}, no_dist=self.alone, process_group=self.group, **arguments)
-        except dcp.CheckpointException as error:  # raised on every rank, and no Exception
+        except dcp.CheckpointException as error:  # raised on every rank; it is a BaseException
             rank, (cause, _) = min(error.failures.items())
             hidden = None if cause.__suppress_context__ else cause.__context__  # a suppressed one may hold credentials
             raise OSError(f"rank {rank}: {hidden or cause}") from error

@@ -20,7 +20,7 @@ _memory: list[mmap.mmap] = []
 
 
 def take(tensors: Mapping[str, LocalShards]) -> dict[str, LocalShards]:
-    """Overwrites the last snapshot."""
+    """Copies the shards to host memory, over the last snapshot."""
     shards = [shard for entry in tensors.values() for shard in entry.local.values()]
     starts = [0, *itertools.accumulate(shard.nbytes + -shard.nbytes % _CACHE_LINE for shard in shards)]
     memory = _reserve(starts.pop())

@@ -97,7 +97,10 @@ def warn_of_evictions(evicted: Mapping[str, int]) -> None:
 
 
 def _saved_bounds(slots: Slots, first: int, total: int, peers: _Peers) -> list[int]:
-    """TorchRec's own load onto fewer ranks keeps the old segments, so only those count that end in a last slot."""
+    """The row bounds of the shards that the slots were made for.
+
+    TorchRec's own load onto fewer ranks keeps the old segments, so a segment counts only if it ends in a last slot.
+    """
     ends = [end for end in slots.segments.tolist() if first < end <= first + len(slots.ids)]
     real = [end for end in ends if slots.ids[end - 1 - first] == EMPTY and slots.rows[end - 1 - first] == end - 1]
     return sorted({0, total}.union(*peers.gather(real)))
@@ -111,7 +114,7 @@ def _distinct(entries: Tensor) -> Tensor:
 
 
 def _row_for_unknown_ids(old_rows: Tensor, old_bounds: list[int], peers: _Peers) -> int:
-    """That of the old shard which had most of this rank's ids, or else most of its range of ids."""
+    """The last row of the old shard which had most of this rank's ids, or else most of its range of ids."""
     old_count, rank, count = len(old_bounds) - 1, peers.rank, peers.count
     ids = _shard_of(old_rows, old_bounds).bincount(minlength=old_count).tolist()
     ranges = pairwise(range(0, (old_count + 1) * count, count))

@@ -50,7 +50,7 @@ def _is_held(module: nn.Module) -> bool:
 
 
 def _checksum_of_ids(module: nn.Module) -> int:
-    """Of the ids and their rows, or of a HashZch module's taken rows. It is 0 if there are none."""
+    """The CRC-32 of the ids and their rows, or of a HashZch module's taken rows. It is 0 if there are none."""
     if isinstance(module, MCHManagedCollisionModule):
         slots = Slots.of(module)
         found = torch.stack([slots.ids, slots.rows], 1)[slots.ids != EMPTY]

@@ -75,7 +75,7 @@ class Layout:
         return self._slots_by_shard[table.name, shard]
 
     def reducer(self, slot: int, requester: int) -> int:
-        """Of the slots whose rows add up with this one's, that whose owner has the requester's place in its host."""
+        """The slot whose owner sums this slot's reduce group for `requester`: the one with the same local rank."""
         group = self._reduce_groups[self.slots[slot].output, self.slots[slot].shard.column]
         return group[requester % len(group)]
 

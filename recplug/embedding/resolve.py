@@ -67,13 +67,13 @@ class Resolved:
 
     def tbe_params(self, name: str, rank: int) -> dict[str, Any]:
         """The fused parameters from which TorchRec builds the table's TBE on a rank."""
-        # FBGEMM's CPU backward takes a table without rows for a part of the next one.
         table = self.tables[name]
         widths = tuple({shard.width for shard in table.shards_on(rank)})  # which may differ from rank to rank
         return {
             "bounds_check_mode": BoundsCheckMode.NONE,  # the sender has checked the ids
-            **({} if table.optimizer_problem else table.tbe_params),  # which only a frozen table may have
-            **({"optimizer": EmbOptimType.EXACT_SGD} if table.frozen else {}),  # which has no state
+            **({} if table.optimizer_problem else table.tbe_params),  # only a frozen table may have a problem
+            **({"optimizer": EmbOptimType.EXACT_SGD} if table.frozen else {}),  # SGD has no state
+            # Shards without rows get their own TBE, since FBGEMM's CPU backward takes one for a part of the next table.
             compat.TBE_GROUP_KEY: (table.tbe_key, table.rows_on(rank) > 0, table.by_row and widths),
             "embedding_table_index_type": self.index_types[name].dtype,
             "embedding_table_offset_type": self.index_types[name].dtype,

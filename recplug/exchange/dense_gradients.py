@@ -79,7 +79,7 @@ class _Bucket:
         self._work: Any = None
 
     def scatter(self) -> torch.futures.Future[torch.Tensor]:
-        self._wait()  # for what a backward that raised has left
+        self._wait()  # a backward that raised may have left a collective running
         with phase("recplug.dense_pack"):
             pack(self._matrices, self._chunks.bucket_blocks, self._wire)
         if self._group.size() > 1:

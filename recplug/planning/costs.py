@@ -99,7 +99,7 @@ class Costs:
         return to_reducers + self._all_to_all_ms(sums * wire.row_bytes(width))
 
     def _all_to_all_ms(self, size: float) -> float:
-        """For bytes that are meant for all ranks alike."""
+        """The time to send `size` bytes that are spread evenly over all ranks."""
         count, per_host = self.ranks
         inside, outside = (per_host - 1) / self._bandwidth(False), (count - per_host) / self._bandwidth(True)
         return size / count * (inside + outside)

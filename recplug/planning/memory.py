@@ -72,7 +72,7 @@ def check_total(search: Search, limits: RanksByLimit) -> None:
 
 
 def even_share_bytes(limits: RanksByLimit, on_gpu: bool) -> int:
-    """What every rank may take at once."""
+    """The most that each rank can take, if all that share a limit take as much."""
     return min(limit.size_bytes // len(ranks) for limit, ranks in limits.items() if limit.on_gpu == on_gpu)
 
 

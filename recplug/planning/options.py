@@ -76,7 +76,7 @@ class Enumerator(EmbeddingEnumerator):
             raise ConfigError(f"table {parameter!r} needs a number of buckets that the world size divides") from None
 
     def populate_estimates(self, sharding_options: list[ShardingOption]) -> None:
-        """TorchRec copies every option next, which takes minutes for many ranks, so `enumerate` cuts them later."""
+        """Drops the shards, which TorchRec would take minutes to copy for many ranks. `enumerate` makes them anew."""
         for option in sharding_options:
             if (module := self._shardables[option.path]).ours and not module.managed:
                 option.shards = []
@@ -94,10 +94,10 @@ class Enumerator(EmbeddingEnumerator):
         return [option for options in by_table.values() for option in self._fitting(sorted(options, key=_simplest))]
 
     def _give_shards(self, option: ShardingOption) -> bool:
-        """False if the option is only another one under a different name."""
+        """Gives the option its shards and their costs. False if it only repeats another under a different name."""
         module, entry, sharding = self._shardables[option.path], self._config.table(option.name), option.sharding_type
         ranks, (rows, dim) = self._costs.ranks, option.tensor.shape
-        if (module.ours or entry.ranks) and not module.managed:  # whose shards have to end with its buckets
+        if (module.ours or entry.ranks) and not module.managed:  # TorchRec cuts a managed table at its buckets
             shape = shard_sizes(option.name, rows, dim, sharding, entry, ranks)
             if not entry.sharding and self._is_redundant(sharding, shape):
                 return False

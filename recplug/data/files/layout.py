@@ -95,6 +95,6 @@ def find_layout(
 
 
 def _are_numbers(cells: Sequence[str]) -> bool:
-    """Most of those that are not empty, so that one bad cell does not decide a layout."""
+    """Whether at least half of the filled cells are numbers, so that one bad cell does not decide a layout."""
     filled = [cell for cell in cells if cell != "?" and not math.isnan(parse(cell, "open"))]
     return 2 * sum(is_number(cell) or is_flag(cell) for cell in filled) >= len(filled)

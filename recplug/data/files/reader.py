@@ -56,7 +56,7 @@ class Reader(ExitStack):
 
 
 class Notes:
-    """Counts what was skipped or guessed, and prints one line for each kind of event, however many files have it."""
+    """Counts what was skipped or guessed, and gives one line for each kind of event, however many files have it."""
 
     def __init__(self) -> None:
         self._counts: defaultdict[str, Counter[Path]] = defaultdict(Counter)

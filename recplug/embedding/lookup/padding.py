@@ -25,7 +25,7 @@ class Padding:
         self._copies: list[torch.Tensor] = []
 
     def track(self, tensor: torch.Tensor, padded: torch.Tensor, width: int) -> Any:
-        """Makes `tensor` show `padded`, [rows, padded width], without its padding. A whole has to precede its parts."""
+        """Makes `tensor` show `padded`, [rows, padded width], without its padding. Track a whole before its parts."""
         self.restore()
         view = padded.detach()[:, :width]
         region = next((each for each in reversed(self._regions) if _contains(each[0], view)), None)

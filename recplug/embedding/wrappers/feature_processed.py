@@ -110,7 +110,10 @@ def _position_weights(processors: Any, features: Sequence[str]) -> Mapping[str, 
 
 
 class _PositionWeights(StepHooks):
-    """In place of its weight, an id carries that weight's index among those of all features, which a 1 follows."""
+    """In place of its weight, an id carries an index into all features' position weights, laid end to end.
+
+    A 1 is appended to those, for the features that have no processor.
+    """
 
     def __init__(self, collection: ShardedCollection, processors: nn.Module) -> None:
         self._processors, self._group, self._device = processors, collection.group, collection.device
@@ -139,7 +142,7 @@ class _PositionWeights(StepHooks):
 
 
 class _Undivided(torch.autograd.Function):
-    """The exchange divides a gradient by the world size, and DDP will do so again."""
+    """Undoes the exchange's division of a gradient by the world size, since DDP will divide it too."""
 
     @staticmethod
     def forward(ctx: Any, weights: torch.Tensor, divisor: int) -> torch.Tensor:

@@ -19,14 +19,14 @@ from recplug.utils.arrays import Ints, ints
 
 logger = logging.getLogger("recplug")
 
-_ENOUGH_IDS = 32  # that they do not all have one owner by chance
+_ENOUGH_IDS = 32  # so many ids do not all have one owner by chance
 
 
 class ManagedTable:
     def __init__(self, collection: ShardedCollection, name: str, module: ManagedCollisionModule) -> None:
         self.spec, self.module, self._collection = collection.layout.table(name), module, collection
         self._shard = self.spec.shards[collection.group.rank()]
-        # That module counts ids in `profile`, and its `remap` only reads. Any other may do either in both.
+        # TorchRec's MCH module counts ids in `profile`, and its `remap` only reads. Any other may do either in both.
         self._only_profile_counts = type(module).remap is MCHManagedCollisionModule.remap
         self.preprocesses = compat.preprocesses_ids(module)
         self.evictions: Any = 0
@@ -41,7 +41,7 @@ class ManagedTable:
         return owners(ids, self.module.input_size(), self.module.buckets(), len(self.spec.shards))
 
     def warn_of_one_owner(self, ids: torch.Tensor) -> bool:
-        """False if there are too few ids to tell."""
+        """Warns if one rank owns all of `ids`. Returns False if there are too few to tell."""
         if len(ids := ids.unique()) < _ENOUGH_IDS:
             return False
         if len(found := self.owners(ids).unique()) == 1:
@@ -107,7 +107,7 @@ class ManagedTable:
         return rows
 
     def _reset(self, rows: torch.Tensor, optimizer: TableOptimizer, index: int) -> None:
-        """The seed follows from what a checkpoint restores, and takes nothing from the program's own generators."""
+        """Gives evicted rows new weights. The seed follows from torch's initial seed and what a checkpoint restores."""
         seed = zlib.crc32(
             repr((torch.initial_seed(), self.spec.name, self._shard.row, optimizer.steps, int(rows.sum()))).encode()
         )
