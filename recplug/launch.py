@@ -28,6 +28,7 @@ def dlrm(
     env: Optional[Dict[str, str]] = None,  # noqa: UP006, UP045
     port: int = 29500,
     devices: Optional[Dict[str, int]] = None,  # noqa: UP006, UP045
+    init_from: str = "",
 ) -> specs.AppDef:
     """Trains and evaluates a DLRM with `recplug train`, on one node or several.
 
@@ -48,6 +49,7 @@ def dlrm(
         env: the job's environment variables, as NAME=VALUE,NAME=VALUE
         port: where the nodes meet on the first one; jobs that may share a host need one each
         devices: other devices per node, such as RDMA adapters, by their Kubernetes names, as NAME=COUNT,NAME=COUNT
+        init_from: the folder or URL of another run, from whose weights and optimizer state this one starts
     """
     if nodes < 1 or nproc < 1:
         raise ValueError(f"--nodes and --nproc must be at least 1, not {nodes} and {nproc}")
@@ -57,7 +59,7 @@ def dlrm(
         if count < 1:
             raise ValueError(f"--devices asks for {count} of {name}, and a count must be at least 1")
     # The `--flag=value` form, and the `--` before the config, protect values that start with a dash.
-    paths = {"data": data, "sharding": sharding, "out": out}
+    paths = {"data": data, "sharding": sharding, "out": out, "init-from": init_from}
     arguments = [f"--{flag}={value}" for flag, value in paths.items() if value]
     arguments += [f"--set={override}" for override in overrides]
     if config:

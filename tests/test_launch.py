@@ -61,3 +61,7 @@ def test_nodes_and_gpus_reach_the_scheduler():
 def test_an_impossible_shape_is_refused(keys, message):
     with pytest.raises(ValueError, match=message):
         dlrm(**keys)
+
+
+def test_init_from_reaches_the_job():
+    assert dlrm(init_from="s3://runs/a b").roles[0].args[-1].endswith(" '--init-from=s3://runs/a b'")

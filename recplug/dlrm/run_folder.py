@@ -46,7 +46,9 @@ def identity(job: Job, dataset: Dataset, command: str, init_from: str | None = N
         for name in dataset.table_rows
     }
     block["sharding"] = {"optimizer": optimizer, "comm": comms, "tables": own}
-    block["sharding"] |= job.sharding.model_dump(include={"dense_comm"}, exclude_defaults=True)
+    block["sharding"] |= job.sharding.model_dump(
+        mode="json", include={"dense_comm", "output_order"}, exclude_defaults=True
+    )
     block |= {"--init-from": init_from} if init_from else {}
     return {"command": command, **columns, "samples": dataset.stats.checksum, **_flat(block)}
 

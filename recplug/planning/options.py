@@ -138,12 +138,13 @@ class Enumerator(EmbeddingEnumerator):
         smallest = min(options, key=lambda each: each.shards[0].storage.hbm + each.shards[0].storage.ddr)
         storage = smallest.shards[0].storage
         needed, limit = device_bytes(storage, topology), device_bytes(memory, topology)
-        if needed <= limit:  # it is the host's memory that lacks
+        fix = "split it further, add ranks, or raise cluster.memory_per_rank_gb"
+        if needed <= limit:
             needed, limit = storage.ddr, memory.ddr
+            fix = "that is TorchRec's limit on the host memory beside a GPU, so split it further, or add ranks"
         raise ConfigError(
             f"table {smallest.name!r} needs {gigabytes(needed)} on a rank as {smallest.sharding_type}, the least "
-            f"that the config allows, and a rank has {gigabytes(limit)} for tables; split it further, add ranks, or "
-            "raise cluster.memory_per_rank_gb"
+            f"that the config allows, and a rank has {gigabytes(limit)} for tables; {fix}"
         )
 
 

@@ -1,8 +1,6 @@
 """A `ratings` run's vocabulary, and a run that starts from another."""
 
-import os
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -15,6 +13,7 @@ from recplug.dlrm import run_folder
 from recplug.dlrm.model import ClickModel
 from recplug.dlrm.trained import open_run
 from tests.cli.commands import refusal
+from tests.data.files import real_data
 from tests.release.launcher import launcher
 from tests.release.records import RELEASES, read_json
 
@@ -135,9 +134,8 @@ def test_a_run_starts_from_a_released_one(run, release, tmp_path, job, more):
     assert new == pytest.approx(old, abs=1e-4)
 
 
-@pytest.mark.skipif("RECPLUG_DATA" not in os.environ, reason="needs MovieTweetings under RECPLUG_DATA")
 def test_two_days_beat_the_second_alone(run, tmp_path):
-    published = Path(os.environ["RECPLUG_DATA"], "movietweetings-100k")
+    published = real_data("movietweetings-100k")
     lines = sorted((published / "ratings.dat").read_text().splitlines(True), key=lambda line: int(line.split("::")[3]))
     for name, part in {"first": lines[:50_000], "second": lines[50_000:]}.items():
         (tmp_path / name).mkdir()
@@ -147,5 +145,4 @@ def test_two_days_beat_the_second_alone(run, tmp_path):
     run(tmp_path, "train", "movies", "--data=second", "--out=both", "--init-from=one")
     run(tmp_path, "train", "movies", "--data=second", "--out=alone")
     both, alone = (read_json(tmp_path / name / "summary.json") for name in ("both", "alone"))
-    print({name: (each["ne"], each["auc"]) for name, each in {"both": both, "alone": alone}.items()})
     assert both["ne"] < alone["ne"] and both["auc"] > alone["auc"]

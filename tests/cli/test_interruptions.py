@@ -100,6 +100,8 @@ def test_another_jobs_folder_is_refused(tmp_path):
     run_folder.claim(out, identity("train.timeout_seconds=5", "sharding.tables.user.sharding=row_wise"))
     with pytest.raises(recplug.ConfigError, match=r"another job, whose train\.seed is the default, not 1.*--overwrite"):
         run_folder.claim(out, identity("train.seed=1"))
+    with pytest.raises(recplug.ConfigError, match=r"sharding\.output_order is the default, not \['item'\]"):
+        run_folder.claim(out, identity("sharding.output_order=[item]"))
 
     for folder in (run_folder.checkpoint_at(out, 1), archive):
         folder.mkdir(parents=True)

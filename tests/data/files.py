@@ -18,8 +18,8 @@ CRITEO_HEADER = ["label", *(f"I{n}" for n in range(1, 14)), *(f"C{n}" for n in r
 
 
 def real_data(name):
-    path = Path(os.environ.get("RECPLUG_DATA") or CHECKOUT.parent / "shared" / "data", name)
-    if not path.exists():
+    path = Path(folder := os.environ.get("RECPLUG_DATA", ""), name)
+    if not (folder and path.exists()):
         pytest.skip(f"needs real data: set RECPLUG_DATA to a folder that holds {name}")
     return path
 
