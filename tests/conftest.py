@@ -1,3 +1,8 @@
+import compileall
+import gc
+import os
+from pathlib import Path
+
 import pytest
 import torch
 from hypothesis import Phase, settings
@@ -11,7 +16,22 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_configure(config):
+    """Most of the suite's time goes into starting processes."""
+    if not hasattr(config, "workerinput"):
+        root = Path(__file__).parents[1]
+        compileall.compile_dir(root / "recplug", quiet=2)  # also under PYTHONDONTWRITEBYTECODE
+        paths = root, root / "tests" / "startup", os.environ.get("PYTHONPATH")
+        os.environ["PYTHONPATH"] = os.pathsep.join(map(str, filter(None, paths)))
+
+
+def pytest_collection_finish():
+    gc.freeze()
+
+
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("soak") and not os.environ.get("RECPLUG_SOAK"):
+        pytest.skip("takes long, so scripts/soak runs it")
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
 

@@ -14,8 +14,7 @@ from unittest.mock import patch
 TIMEOUT_SECONDS = int(os.environ.get("RECPLUG_TEST_TIMEOUT", 180))
 
 _context = multiprocessing.get_context("forkserver")
-# Importing TorchRec takes seconds, so the fork server does it once.
-_context.set_forkserver_preload(["torchrec", "numba"])
+_context.set_forkserver_preload(["tests.preload"])
 
 
 def _serve(rank, world_size, backend, store, pipe):

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from recplug import ConfigError, ShardingConfig
 from recplug.config import load_config
-from recplug.dlrm.job_file import _parse_override, load_job
+from recplug.dlrm.job_file import load_job, parse_override
 from recplug.schema import Section, read_yaml, syntax
 
 CLEAN = """\
@@ -168,7 +168,7 @@ def test_names_stay_as_written(saved, name):
 @pytest.mark.parametrize("character", "\t ,;|:#-")
 def test_a_value_of_one_character(saved, character):
     assert Columns.parse(read_yaml(saved(f"one: {json.dumps(character)}")), "").one == character
-    assert _parse_override(f"one={character}") == (["one"], character)
+    assert parse_override(f"one={character}") == (["one"], character)
 
 
 def test_a_plan_of_many_tables_loads(saved):

@@ -24,7 +24,13 @@ def run(*arguments, **options):
     return result
 
 
-@pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*.py")), ids=lambda path: path.name)
+def _alone(path):
+    """Two examples have a run on two ranks below, and nothing of their own for a single one."""
+    marks = [pytest.mark.soak] if path.name in ("mixed_precision.py", "raw_ids.py") else []
+    return pytest.param(path, id=path.name, marks=marks)
+
+
+@pytest.mark.parametrize("path", [_alone(path) for path in sorted(EXAMPLES.glob("*.py"))])
 def test_every_example_runs_alone(path):
     result = run(path)
     assert result.stdout

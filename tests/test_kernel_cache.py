@@ -65,6 +65,7 @@ def test_a_read_only_install_uses_the_home_folder(tmp_path, monkeypatch):
     assert add_one()(1) == 2 and len(list((tmp_path / "recplug").iterdir())) == 1
 
 
+@pytest.mark.soak
 def test_after_the_command_a_job_compiles_nothing(folder, tmp_path):
     def recplug(*arguments):
         done = subprocess.run(

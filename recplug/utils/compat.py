@@ -399,3 +399,8 @@ def before_thread_pools_close(function: Callable[[], None]) -> None:
     """Calls it at exit. Thread pools close in a hook of the same kind, and the last to be registered runs first."""
     importlib.import_module("concurrent.futures.thread")
     threading._register_atexit(function)  # type: ignore[attr-defined]
+
+
+def assert_in_graph(condition: torch.Tensor, message: str) -> None:
+    """A check that `torch.export` keeps in its program."""
+    torch.ops.aten._assert_async.msg(condition, message)

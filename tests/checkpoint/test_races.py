@@ -144,6 +144,7 @@ def _races_on_s3(root):
             return
 
 
+@pytest.mark.soak
 def test_races_on_s3(monkeypatch):
     with s3_server() as (bucket, environment), mock.patch.dict(os.environ, environment):
         root = locate(bucket)

@@ -2,23 +2,25 @@
 
 import json
 import os
-import signal
+from dataclasses import replace
 from unittest import mock
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from recplug.checkpoint.lock import FolderBusy, WriterLock
+from recplug.checkpoint.lock import FolderBusy
 from recplug.checkpoint.store import children, locate
+from recplug.cli.start import prepare
 from recplug.data.sources import load_dataset
 from recplug.dlrm import run_folder
 from recplug.dlrm.job_file import load_job
 from recplug.dlrm.loop import run_job
+from recplug.errors import ConfigError
 from tests.checkpoint.s3 import s3_server
-from tests.cli.commands import run_command
-from tests.cli.running import JOB, after_a_new_checkpoint, failure_of, started
-from tests.dlrm.runs import run
+from tests.cli.commands import refusal
+from tests.cli.running import JOB
 from tests.ranks import on_ranks
+from tests.release.launcher import launcher
 
 
 @pytest.fixture
@@ -27,61 +29,64 @@ def bucket():
         yield url
 
 
-def test_a_job_on_s3_is_alone_there_and_resumes_after_a_kill(bucket, tmp_path):
-    url = f"{bucket}/my run"
-    out = locate(url)
-    with started(url, "train.epochs=2") as job:
-        ranks = after_a_new_checkpoint(job, out)
-        with pytest.raises(FolderBusy, match=rf"another save or job \(process {ranks[0]} on"):
-            WriterLock(out).acquire()
-        os.kill(ranks[0], signal.SIGKILL)
-        failure_of(job, ranks)
-    with started(url, "train.epochs=2") as job:
-        output, errors = job.communicate(timeout=200)
-        assert job.returncode == 0 and "resumed" in output and url in output, errors
+@pytest.fixture(scope="module")
+def command():
+    with launcher() as run:
+        yield run
 
-    unbroken = on_ranks(2, run, load_job(overrides=[*JOB, "train.epochs=2"]), tmp_path / "unbroken")[0]
-    assert json.loads((out / "summary.json").read_bytes())["ne"] == unbroken.ne
+
+def test_a_job_on_s3_resumes_and_leaves_all_its_outputs_there(command, bucket, tmp_path):
+    out = locate(url := f"{bucket}/my run")
+    arguments = "train", f"--out={url}", *(f"--set={each}" for each in (*JOB, "train.epochs=1", "data.samples=4000"))
+    command(tmp_path, *arguments)
+    unbroken = json.loads((out / "summary.json").read_bytes())
+    older, latest = run_folder.checkpoints(out)
+    kept = (older / "checkpoint.json").read_bytes()
+    (latest / "checkpoint.json").unlink()  # as after a kill in the last save
+    command(tmp_path, *arguments)
+
+    assert (older / "checkpoint.json").read_bytes() == kept  # which a job that started over would save anew
+    assert json.loads((out / "summary.json").read_bytes())["ne"] == unbroken["ne"]
     assert [path.name for path in children(out)] == ["checkpoints", "job.json", "summary.json", "tensorboard"]
-    assert [path.name for path in children(out / "checkpoints")] == ["step-000000140", "step-000000160"]
+    assert [path.name for path in children(out / "checkpoints")] == ["step-000000040", "step-000000050"]
     for path in children(out / "tensorboard"):
         (tmp_path / path.name).write_bytes(path.read_bytes())
-    assert EventAccumulator(str(tmp_path)).Reload().Scalars("eval/ne")[-1].value == pytest.approx(unbroken.ne)
+    assert EventAccumulator(str(tmp_path)).Reload().Scalars("eval/ne")[-1].value == pytest.approx(unbroken["ne"])
+    command(tmp_path, "eval", url, "--out=scores.json")
+    assert json.loads((tmp_path / "scores.json").read_text())["ne"] == pytest.approx(unbroken["ne"], abs=0.01)
 
     run_folder.claim(out, {"command": "another"}, overwrite=True)
     assert [path.name for path in children(out)] == ["job.json"]
 
 
-def test_a_comparison_writes_its_files_to_s3(bucket, tmp_path):
-    arguments = "--seeds=2", "--set=data.samples=2000", f"--out={bucket}/c", "--sharding=balanced"
-    result = run_command("recplug", "compare", *arguments, cwd=tmp_path)
-    assert result.returncode in (0, 3, 4), result.stderr
+def test_a_comparison_writes_its_files_to_s3(command, bucket, tmp_path):
+    arguments = "--seeds=2", "--budget=50", "--set=data.samples=2000", f"--out={bucket}/c"
+    command(tmp_path, "compare", *arguments)
     out = locate(f"{bucket}/c")
     assert (out / "curves.png").read_bytes().startswith(b"\x89PNG")
     assert len(json.loads((out / "summary.json").read_bytes())["seeds"]) == 2
 
 
-def test_a_missing_bucket_is_named_before_any_rank_starts(bucket, tmp_path):
-    result = run_command("recplug", "train", f"--out={bucket}-misspelt/run", cwd=tmp_path)
-    assert result.returncode == 1 and f"{bucket}-misspelt/run: its bucket does not exist" in result.stderr
+def test_a_missing_bucket_is_named_before_any_rank_starts(bucket, capsys):
+    line = refusal(capsys, "train", "--set=data.samples=2000", f"--out={bucket}-misspelt/run")
+    assert f"{bucket}-misspelt/run: its bucket does not exist" in line
 
 
-def test_a_store_that_the_ranks_do_not_share_is_refused_before_training(tmp_path):
-    result = run_command("recplug", "train", "--set=data.samples=2000", "--out=memory://bucket/run", cwd=tmp_path)
-    (line,) = result.stderr.splitlines()
-    assert result.returncode == 1 and "the ranks do not share memory://bucket/run" in line
-    assert not list(tmp_path.glob("memory*"))
+def test_a_store_that_the_ranks_do_not_share_is_refused_before_training(command, tmp_path):
+    errors = command(tmp_path, "train", "--set=data.samples=2000", "--out=memory://bucket/run", status=1)
+    assert all("the ranks do not share memory://bucket/run" in each for each in errors)
+    assert not list(tmp_path.iterdir())
 
 
-def test_a_second_job_is_refused_and_removes_nothing(tmp_path):
-    with started(tmp_path, "train.epochs=10000") as first:
-        ranks = after_a_new_checkpoint(first, tmp_path)
-        os.kill(ranks[0], signal.SIGSTOP)  # which keeps its lock, and leaves the cores to the second
-        before = run_folder.checkpoints(tmp_path)
-        second = run_command("recplug", "train", f"--out={tmp_path}", "--overwrite", "--nproc=1", cwd=tmp_path)
-        (line,) = second.stderr.splitlines()
-        assert second.returncode == 1 and f"another save or job (process {ranks[0]} on" in line
-        assert before and run_folder.checkpoints(tmp_path) == before
+def test_a_second_job_is_refused_and_removes_nothing(command, tmp_path):
+    first = prepare("train", None, None, None, JOB, str(tmp_path), overwrite=False)
+    with first.on_rank():
+        claimed = (tmp_path / "job.json").read_bytes()
+        errors = command(tmp_path, "train", "--set=data.samples=2000", f"--out={tmp_path}", status=1)
+        assert all(f"another save or job (process {os.getpid()} on" in each for each in errors)
+        with pytest.raises(ConfigError, match="another save or job"), replace(first, overwrite=True).on_rank():
+            pass
+        assert (tmp_path / "job.json").read_bytes() == claimed
 
 
 class _LostLease:

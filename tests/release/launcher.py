@@ -4,10 +4,11 @@ A command makes its own process group, so it cannot run under `on_ranks`. These 
 which has imported TorchRec already.
 """
 
+import io
 import multiprocessing
 import os
 import sys
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, redirect_stderr
 from functools import cache
 
 import torch
@@ -19,7 +20,7 @@ from tests.ranks import TIMEOUT_SECONDS
 
 @contextmanager
 def launcher():
-    """Gives `run(folder, *arguments, world_size=2)`, which fails unless the command ends with status 0."""
+    """Gives `run(folder, *arguments, world_size=2, status=0)`, which checks the status and gives each stderr."""
     context = multiprocessing.get_context("forkserver")
     with ExitStack() as started:
 
@@ -28,21 +29,24 @@ def launcher():
             """No process serves two sizes, since TorchRec takes a collective only for a process's first model."""
             return [started.enter_context(context.Pool(1)) for _ in range(world_size)]
 
-        def run(folder, *arguments, world_size=2):
+        def run(folder, *arguments, world_size=2, status=0):
             store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
             calls = [
-                pool.apply_async(_rank_main, (rank, world_size, store.port, folder, arguments))
+                pool.apply_async(_rank_main, (rank, world_size, store.port, folder, arguments, dict(os.environ)))
                 for rank, pool in enumerate(pools(world_size))
             ]
             for rank, call in enumerate(calls):
-                status = call.get(TIMEOUT_SECONDS)
-                assert status == 0, f"rank {rank} of `recplug {' '.join(arguments)}` ended with status {status}"
+                found, errors = call.get(TIMEOUT_SECONDS)
+                assert found == status, f"rank {rank} of `recplug {' '.join(arguments)}` ended with {found}: {errors}"
+            return [call.get()[1] for call in calls]
 
         yield run
 
 
-def _rank_main(rank, world_size, port, folder, arguments):
+def _rank_main(rank, world_size, port, folder, arguments, environment):
     torch.set_num_threads(1)
+    os.environ.clear()
+    os.environ.update(environment)
     os.environ.update(
         RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world_size), LOCAL_WORLD_SIZE=str(world_size)
     )
@@ -51,10 +55,11 @@ def _rank_main(rank, world_size, port, folder, arguments):
     os.chdir(folder)
     sys.argv = ["recplug", *arguments]
     try:
-        recplug.cli.main()
+        with redirect_stderr(errors := io.StringIO()):
+            recplug.cli.main()
     except SystemExit as stop:
-        return stop.code or 0
+        return stop.code or 0, errors.getvalue()
     finally:
         if dist.is_initialized():  # a command that fails leaves its group, which would fail the next one too
             dist.destroy_process_group()
-    return 0
+    return 0, errors.getvalue()

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
-from itertools import pairwise, product
+from itertools import pairwise, product, starmap
 from typing import NamedTuple
 
 from recplug.data.files.numbers import is_flag, is_number, parse
@@ -61,7 +61,7 @@ def find_layout(
     width = Counter(map(len, rows)).most_common(1)[0][0]
     fields = list(zip(*(row for row in rows if len(row) == width), strict=True))
     choices = product((None, label) if optional and label is not None else (None,), (False, True), (False, True))
-    layouts = [layout for layout in map(FieldLayout._make, choices) if layout.width(columns) == width]
+    layouts = [layout for layout in starmap(FieldLayout, choices) if layout.width(columns) == width]
     if len(layouts) < 2:
         return layouts[0] if layouts and not layouts[0].leading else FieldLayout()
     counted, distinct = len(fields[0]) > 1 and counts_up(fields[0]), len(set(fields[0])) == len(fields[0])

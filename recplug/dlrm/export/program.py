@@ -15,6 +15,7 @@ from recplug.data.features import DenseFeature, Features
 from recplug.data.samples import Samples
 from recplug.dlrm.model import ClickModel
 from recplug.dlrm.trained import TrainedRun
+from recplug.utils import compat
 
 ManagedIds = dict[str, tuple[Tensor, Tensor]]  # by table, its ids' hashes in ascending order, and the row of each
 
@@ -66,7 +67,7 @@ def _pooled(weight: Tensor, rows: Tensor, lengths: Tensor | None, place: int) ->
     if lengths is None:
         return nn.functional.embedding(rows, weight) * present.unsqueeze(1)
     fits = (lengths.sum() == rows.shape[0]) & (lengths >= 0).all()
-    torch.ops.aten._assert_async.msg(fits, f"the lengths of rows[{place}] must be 0 or more, and add up to its size")
+    compat.assert_in_graph(fits, f"the lengths of rows[{place}] must be 0 or more, and add up to its size")
     return nn.functional.embedding_bag(
         rows, weight, lengths.cumsum(0) - lengths, mode="sum", per_sample_weights=present
     )
