@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from recplug.cli.console import console
-from recplug.cli.options import RunFolder, TrainedOn
+from recplug.cli.options import ReadingOverrides, RunFolder, TrainedOn
 from recplug.errors import ConfigError, did_you_mean, quote
 
 
@@ -17,6 +17,7 @@ def export(
         list[str] | None, typer.Option(metavar="TABLE", help="Also writes a table's vectors as Parquet. Repeatable.")
     ] = None,
     trained_on: TrainedOn = None,
+    overrides: ReadingOverrides = None,
 ) -> None:
     """Write a run's model as files that load with torch alone."""
     from recplug.checkpoint.store import locate
@@ -27,7 +28,7 @@ def export(
     if not isinstance(target := locate(out), Path):
         raise ConfigError(f"--out {target}: an export goes into a local folder, which you can then copy there")
     check_export_folder(target)
-    run = open_run(folder, (), trained_on)
+    run = open_run(folder, overrides or (), trained_on)
     features = features_of(run.job.data, run.vocabulary)
     for name in vectors or ():
         if name not in features.tables:

@@ -1,5 +1,6 @@
 """`recplug eval` and `recplug predict`."""
 
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -9,7 +10,7 @@ import typer
 from recplug.cli.console import console, scores_table
 from recplug.cli.options import Nproc, ReadingOverrides, RunFolder, TrainedOn, check_out_file
 from recplug.cli.progress import checking_together, print_data, progress_lines
-from recplug.errors import ConfigError
+from recplug.errors import ConfigError, InputError
 
 if TYPE_CHECKING:
     from recplug.data.dataset import Dataset
@@ -37,6 +38,7 @@ def evaluate(
     check_out_file(out)
     run = open_run(folder, overrides or (), trained_on)
     config = run.job.data
+    _spare_inputs(out, run, data, trained_on, config.path, config.eval_path)
     if path := data or config.eval_path:
         source: Source = open_log(path, config, run.vocabulary)
     elif config.eval_fraction and (config.source == "synthetic" or trained_on or config.path):
@@ -94,15 +96,16 @@ def predict(
     check_out_file(out)
     run, kept = open_run(folder, overrides or (), trained_on), tuple(dict.fromkeys(keep or ()))
     log = open_log(data, run.job.data, run.vocabulary, labelled=False, keep=kept)
-    check_prediction_file(out, kept, log.paths)
+    check_prediction_file(out, kept)
+    _spare_inputs(out, run, data, trained_on)
 
     from recplug.runner.run import run_on_ranks
 
-    if count := run_on_ranks(_predict_on_rank, (run, log, kept, out), nproc, run.job.train.timeout_seconds):
+    if count := run_on_ranks(_predict_on_rank, (run, log, out), nproc, run.job.train.timeout_seconds):
         console.print(f"Wrote {count:,} prediction{'s' * (count > 1)} to {out}")
 
 
-def _predict_on_rank(run: "TrainedRun", source: "Log", keep: tuple[str, ...], out: Path) -> int:
+def _predict_on_rank(run: "TrainedRun", source: "Log", out: Path) -> int:
     from recplug.data.scan import scan
     from recplug.dlrm.model import load_model
     from recplug.dlrm.prediction_file import PredictionFile
@@ -114,10 +117,25 @@ def _predict_on_rank(run: "TrainedRun", source: "Log", keep: tuple[str, ...], ou
     model = load_model(run.job, log, run.checkpoint)
     file, show, done = PredictionFile(out), progress_lines("Predicting"), 0
     try:
-        for tables in predictions(model, log, keep, run.job.train.batch_size):
+        for tables in predictions(model, log, run.job.train.batch_size):
             distributed.all_or_none(partial(file.add, tables))
             show((done := done + sum(map(len, tables))) / log.stats.count)
         distributed.on_rank_0(file.finish)
     finally:
         file.discard()
     return done
+
+
+def _spare_inputs(out: Path | None, run: "TrainedRun", *data: Path | None) -> None:
+    """Refuses an --out that would replace data, or a file of the run."""
+    from recplug.data.files.paths import find_files
+    from recplug.data.sources import expanded
+    from recplug.dlrm.run_folder import OUTPUTS
+
+    if not (out and out.exists()):
+        return
+    own = [run.folder / name for name in OUTPUTS] if isinstance(run.folder, Path) else []
+    for path in (*own, *map(expanded, filter(None, data))):
+        with suppress(InputError):  # it names no file
+            if any(each.exists() and out.samefile(each) for each in find_files(path)[0]):
+                raise ConfigError(f"--out {out} would replace a file of the data or of the run; choose another")

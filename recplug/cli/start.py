@@ -84,7 +84,7 @@ def prepare(
 ) -> Start:
     from recplug.data.sources import open_source, open_validation
     from recplug.dlrm.job_file import DEFAULT_JOB, load_job
-    from recplug.dlrm.trained import open_run
+    from recplug.dlrm.trained import open_parent
 
     folder = None if out is None else locate(out)
     job_file = job_file or DEFAULT_JOB
@@ -94,9 +94,7 @@ def prepare(
         raise ConfigError("a comparison needs rows to evaluate; set data.eval_fraction or data.eval_path")
     if trained_on and init_from is None:
         raise ConfigError("--trained-on names the data of the run that --init-from names; give both, or neither")
-    parent = None if init_from is None else open_run(init_from, trained_on=trained_on)
-    if parent:
-        parent.check_can_start(job, folder)
+    parent = None if init_from is None else open_parent(init_from, trained_on, job, folder, overwrite)
     source = open_source(job.data, parent.vocabulary if parent else None)
     validation = open_validation(job.data, source)
     job.sharding.check_patterns(source.table_rows)

@@ -14,12 +14,13 @@ from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 
 from recplug.data.config import Data
 from recplug.data.dataset import Dataset, EpochSpec, InMemory
 from recplug.data.files.paths import find_files
 from recplug.data.files.reader import Reader
-from recplug.data.files.table import RowBlock
+from recplug.data.files.table import RowBlock, name_key
 from recplug.data.mapping import ColumnMapping
 from recplug.data.ratings import RatingsMapping
 from recplug.data.samples import Samples, SampleStats, concatenate
@@ -32,10 +33,15 @@ class Log:
     """A log's files and columns, before `scan` has checked it. It holds no open file, so it can be pickled."""
 
     def __init__(
-        self, path: Path, config: Data, mapping: ColumnMapping | RatingsMapping, also_read: tuple[str, ...] = ()
+        self, path: Path, config: Data, mapping: ColumnMapping | RatingsMapping, keep: tuple[str, ...] = ()
     ) -> None:
         self.path, self.config, self.mapping = path, config, mapping
-        self._options = replace(mapping.options, names=tuple(dict.fromkeys((*mapping.options.names, *also_read))))
+        options = mapping.options
+        features = {name_key(name): name for name in options.names}
+        self._kept = {name: name if name in options.names else features.get(name_key(name), name) for name in keep}
+        copied = tuple(name for name in self._kept.values() if name not in options.names)
+        label = None if options.label in copied else options.label  # which the rows then have to have
+        self._options = replace(options, names=(*options.names, *copied), label=label, copied=copied)
         self.paths, self.skipped = find_files(path)
         self.table_rows = self.mapping.table_rows
         # Most mistakes show in the first rows, long before the whole log is checked.
@@ -43,6 +49,10 @@ class Log:
 
     def reader(self) -> Reader:
         return Reader(self.paths, self._options)
+
+    def kept(self, rows: RowBlock) -> dict[str, pa.Array]:
+        """The columns of `keep`, which a Parquet file gives unchanged."""
+        return {name: (rows.stored or rows.cells)[column] for name, column in self._kept.items()}
 
     def describe(self, count: int) -> str:
         kind = "Criteo rows" if self.config.source == "criteo" else "rows"
@@ -105,8 +115,8 @@ class StreamedLog(Dataset):
     def block_rows(self) -> list[int]:
         return self._blocks["rows"].tolist()
 
-    def read_block(self, index: int) -> "Future[tuple[RowBlock, Samples]]":
-        """A block's cells and samples, in the files' order."""
+    def read_block(self, index: int) -> "Future[tuple[dict[str, pa.Array], Samples]]":
+        """A block's kept columns and its samples, in the files' order."""
         return self._thread.submit(self._read_block, *self._blocks[index].tolist())
 
     def in_memory(self) -> InMemory:
@@ -143,12 +153,14 @@ class StreamedLog(Dataset):
             parts.append(samples)
         return concatenate(parts)
 
-    def _read_block(self, file: int, start: int, end: int, rows: int, expected: int) -> tuple[RowBlock, Samples]:
+    def _read_block(
+        self, file: int, start: int, end: int, rows: int, expected: int
+    ) -> tuple[dict[str, pa.Array], Samples]:
         table = self._reader.file(file)
         try:
             samples = self._log.mapping.samples(cells := table.read(start, end, 0))
             if (len(samples), fingerprint(samples)) == (rows, expected):
-                return cells, samples
+                return self._log.kept(cells), samples
         except InputError:  # every row was good when the job began
             pass
         raise InputError(f"{self._log.paths[file]} has changed since the job checked it, or it differs between nodes")

@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import pyarrow as pa
@@ -20,11 +21,9 @@ _FORMULA = r"^[=+\-@\t\r]"
 _NUMBER = r"^[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?$"
 
 
-def check_prediction_file(path: Path, keep: Sequence[str], inputs: Sequence[Path]) -> None:
+def check_prediction_file(path: Path, keep: Sequence[str]) -> None:
     if path.suffix.lower() not in _ENDINGS:
         raise ConfigError(f"--out {path}: its ending chooses the format, and has to be {' or '.join(_ENDINGS)}")
-    if path.exists() and any(path.samefile(each) for each in inputs):
-        raise ConfigError(f"--out {path} is one of the files that --data names; choose another")
     if PREDICTION in keep:
         raise ConfigError(f"--keep {PREDICTION}: the output has a column of that name already")
 
@@ -38,7 +37,9 @@ class PredictionFile:
         self._held: list[pa.Table] = []
 
     def add(self, tables: Sequence[pa.Table]) -> None:
-        self._held += map(_for_spreadsheets, tables) if self._is_csv else tables
+        for table in tables:
+            table = pa.table([_common(column.combine_chunks()) for column in table.columns], table.column_names)
+            self._held.append(_for_spreadsheets(table) if self._is_csv else table)
         if sum(map(len, self._held)) >= _ROWS_PER_WRITE:
             self._write()
 
@@ -55,7 +56,10 @@ class PredictionFile:
         self._draft.unlink(missing_ok=True)
 
     def _write(self) -> None:
-        self._schema = self._schema or self._held[0].schema
+        if not self._schema:  # a column of nulls alone may have text later on
+            self._schema = pa.schema(
+                each.with_type(pa.string()) if each.type == pa.null() else each for each in self._held[0].schema
+            )
         table, self._held = pa.concat_tables(map(self._conformed, self._held)), []
         with self._explained():
             kind = pa.csv.CSVWriter if self._is_csv else pa.parquet.ParquetWriter
@@ -81,18 +85,28 @@ class PredictionFile:
             raise InputError(f"cannot write {self._path}: {error}") from None
 
 
+def _common(cells: pa.Array) -> pa.Array:
+    """The same values, in one type for all the ways in which Arrow stores text."""
+    cells = cells.dictionary_decode() if isinstance(cells, pa.DictionaryArray) else cells
+    return cells.cast(pa.string()) if cells.type in (pa.large_string(), pa.string_view()) else cells
+
+
 def _for_spreadsheets(table: pa.Table) -> pa.Table:
-    *kept, scores = table.columns
-    return pa.table([*map(_as_text, kept), scores], _as_text(pa.array(table.column_names)).to_pylist())
+    columns = []
+    for name in table.column_names[:-1]:
+        try:
+            columns.append(_as_text(table[name].combine_chunks()))
+        except (ValueError, pa.ArrowException):
+            raise InputError(f"--keep {name}: CSV cannot hold its {table[name].type}; write Parquet") from None
+    return pa.table([*columns, table[PREDICTION]], _as_text(pa.array(table.column_names)).to_pylist())
 
 
 def _as_text(cells: pa.Array) -> pa.Array:
     """A spreadsheet would run a cell that starts as a formula does, so that gets an apostrophe in front."""
-    if cells.type.num_fields:  # a list or a record
-        values = (
-            None if each is None else json.dumps(each, ensure_ascii=False, default=str) for each in cells.to_pylist()
-        )
-        return pa.array(values, pa.string())
+    cells = cells.storage if isinstance(cells, pa.ExtensionArray) else cells
+    if cells.type.num_fields or "binary" in str(cells.type):
+        write = partial(json.dumps, ensure_ascii=False, default=str) if cells.type.num_fields else bytes.hex
+        return pa.array([None if each is None else write(each) for each in cells.to_pylist()], pa.string())
     text = cells.cast(pa.string())
     is_formula = pc.and_not(pc.match_substring_regex(text, _FORMULA), pc.match_substring_regex(text, _NUMBER))
     return pc.if_else(is_formula, pc.binary_join_element_wise("'", text, ""), text)

@@ -16,7 +16,7 @@ from recplug.runner.environment import rank_device
 from recplug.utils import distributed
 
 
-def predictions(model: nn.Module, log: StreamedLog, keep: tuple[str, ...], batch_size: int) -> Iterator[list[pa.Table]]:
+def predictions(model: nn.Module, log: StreamedLog, batch_size: int) -> Iterator[list[pa.Table]]:
     """A collective. The ranks take the log's blocks in turn, and rank 0 gets each round's, in order."""
     rank, world_size = dist.get_rank(), dist.get_world_size()
     rows_per_forward, block_rows = -(-batch_size // world_size), log.block_rows
@@ -24,12 +24,12 @@ def predictions(model: nn.Module, log: StreamedLog, keep: tuple[str, ...], batch
     reads = (log.read_block(index) for index in range(rank, len(block_rows), world_size))
     pending = next(reads, None)
     for first in range(0, len(block_rows), world_size):
-        cells, samples = distributed.all_or_none(pending.result if pending else lambda: (None, log.no_samples))
+        kept, samples = distributed.all_or_none(pending.result if pending else lambda: (None, log.no_samples))
         pending = next(reads, None)  # read while this one is scored
         # Every rank runs as many forwards as the longest block needs, so its last ones may be empty.
         starts = range(0, max(block_rows[first : first + world_size]), rows_per_forward)
         scores = _scores(model, (samples.take(slice(start, start + rows_per_forward)) for start in starts))
-        own = pa.table({name: cells.cells[name] for name in keep} | {PREDICTION: scores}) if cells else None
+        own = None if kept is None else pa.table(kept | {PREDICTION: scores})
         tables: list[pa.Table | None] = [None] * world_size if rank == 0 else []
         dist.gather_object(own, tables or None)
         yield [table for table in tables if table is not None]

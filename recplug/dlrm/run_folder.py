@@ -20,12 +20,13 @@ from recplug.dlrm.config import Job
 from recplug.dlrm.outputs import SUMMARY_FILE, write_json
 from recplug.errors import ConfigError
 
+INIT_FROM = "--init-from"  # the key under which a run's identity names the one that it started from
 CURVES = "tensorboard"
 JOB_FILE = "job.json"
 VOCABULARY_FILE = "vocabulary.json"
 _CHECKPOINTS = "checkpoints"
 _STEP = re.compile(r"step-(\d+)")
-_OUTPUTS = (_CHECKPOINTS, CURVES, SUMMARY_FILE, VOCABULARY_FILE, JOB_FILE)
+OUTPUTS = (_CHECKPOINTS, CURVES, SUMMARY_FILE, VOCABULARY_FILE, JOB_FILE)
 
 
 def identity(job: Job, dataset: Dataset, command: str, init_from: str | None = None) -> dict[str, Any]:
@@ -49,7 +50,7 @@ def identity(job: Job, dataset: Dataset, command: str, init_from: str | None = N
     block["sharding"] |= job.sharding.model_dump(
         mode="json", include={"dense_comm", "output_order"}, exclude_defaults=True
     )
-    block |= {"--init-from": init_from} if init_from else {}
+    block |= {INIT_FROM: init_from} if init_from else {}
     return {"command": command, **columns, "samples": dataset.stats.checksum, **_flat(block)}
 
 
@@ -103,7 +104,7 @@ def claim(
     vocabulary: Vocabulary | None = None,
 ) -> None:
     """Marks the folder as this run's, unless it holds the outputs of anything else, and stores how to use its model."""
-    if any(path.name in _OUTPUTS for path in children(folder)):
+    if any(path.name in OUTPUTS for path in children(folder)):
         try:
             found = dict(json.loads((folder / JOB_FILE).read_bytes())["run"])
         except (OSError, ValueError, KeyError, TypeError):

@@ -3,6 +3,7 @@
 import json
 import zlib
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -32,15 +33,13 @@ class TrainedRun:
     checkpoint: Location
     vocabulary: Vocabulary | None
     identity: dict[str, Any]
+    tag: str  # tells this run from others, wherever its folder is moved
     finished: bool
+    knows_its_files: bool  # how they are read, which an unfinished run of 0.1.0 does not
 
     def __str__(self) -> str:
-        return f"{self.checkpoint}{'' if self.finished else ', of a run that has not finished'}"
-
-    @property
-    def tag(self) -> str:
-        """Tells this run from others, wherever its folder is moved."""
-        return f"run {zlib.crc32(json.dumps(self.identity, sort_keys=True).encode()):08x}"
+        lacks = "" if self.knows_its_files else ", and has not stored data.verbatim or how its files are read"
+        return f"{self.checkpoint}{'' if self.finished else ', of a run that has not finished'}{lacks}"
 
     def check_samples(self, checksum: str, path: Path | None) -> None:
         if checksum != self.identity["samples"]:
@@ -55,6 +54,8 @@ class TrainedRun:
         if here == there:
             raise ConfigError(f"--init-from leaves {self.folder} as it is, so the new run needs another --out")
         self._require_same(_meaning(self.job), _meaning(job))
+        if self.knows_its_files:
+            self._require_same({"data.verbatim": self.job.data.verbatim}, {"data.verbatim": job.data.verbatim})
 
     def check_same_optimizers(self, job: Job, tables: Iterable[str]) -> None:
         """Their state is taken over, so only their settings may differ."""
@@ -79,7 +80,7 @@ class TrainedRun:
                 )
 
 
-def open_run(given: str, overrides: Iterable[str] = (), trained_on: Path | None = None) -> TrainedRun:
+def open_run(given: str | Location, overrides: Iterable[str] = (), trained_on: Path | None = None) -> TrainedRun:
     """`trained_on` is the data of a `ratings` run that has stored no vocabulary."""
     folder = locate(given)
     try:
@@ -96,7 +97,8 @@ def open_run(given: str, overrides: Iterable[str] = (), trained_on: Path | None 
         # 0.1.0 kept the job only in the summary, which an unfinished run lacks.
         block = stored.get("job") or (read_json(folder / SUMMARY_FILE)["job"] if finished else _job_of(stored["run"]))
         job = _for_scoring(block, overrides, f"the job of {folder}")
-        run = TrainedRun(folder, job, saved[-1], None, stored["run"], finished)
+        tag = f"run {zlib.crc32(json.dumps(stored['run'], sort_keys=True).encode()):08x}"
+        run = TrainedRun(folder, job, saved[-1], None, stored["run"], tag, finished, finished or "job" in stored)
         if job.data.source == "ratings" and run_folder.VOCABULARY_FILE in files:
             run = replace(run, vocabulary=Vocabulary.from_content(read_json(folder / run_folder.VOCABULARY_FILE)))
     except OSError as error:
@@ -108,6 +110,19 @@ def open_run(given: str, overrides: Iterable[str] = (), trained_on: Path | None 
     if trained_on:
         raise ConfigError(f"{folder} has all that turns its ids into rows; leave --trained-on out")
     return run
+
+
+def open_parent(given: str, trained_on: Path | None, job: Job, out: Location | None, overwrite: bool) -> TrainedRun:
+    """The run of --init-from. If that is gone, a job that resumes in `out` has all that it needs there."""
+    try:
+        parent = open_run(given, trained_on=trained_on)
+    except ConfigError:
+        with suppress(ConfigError):
+            if out and not overwrite and (tag := (own := open_run(out)).identity.get(run_folder.INIT_FROM)):
+                return replace(own, tag=tag)
+        raise
+    parent.check_can_start(job, out)
+    return parent
 
 
 def _original_ratings(run: TrainedRun, path: Path | None) -> InMemory:
@@ -163,7 +178,7 @@ def _meaning(job: Job) -> dict[str, Any]:
     }
     return {
         "data.source": data.source,
-        "data.dense": {name: entry.transform for name, entry in data.dense.items()},
+        "data.dense": [f"{name}: {entry.transform}" for name, entry in data.dense.items()],
         **tables,
         "the order of the tables": [] if data.source == "ratings" else list(data.tables),
         "data.bag_sizes": data.bag_tables,

@@ -79,7 +79,7 @@ def test_a_run_that_started_from_another_resumes_from_its_own_checkpoint(run, fo
     run(folder, *arguments, "--set=train.checkpoint_every=10")
     expected = read_json(folder / "resumed/summary.json")["ne"]
     shutil.rmtree(run_folder.checkpoint_at(folder / "resumed", 20))
-    run(folder, *arguments)
+    run(folder, *arguments, "--init-from=since-deleted")
     assert read_json(folder / "resumed/summary.json")["ne"] == expected
     run(folder, "eval", "resumed", "--out=scores.json")
     assert read_json(folder / "scores.json")["ne"] == pytest.approx(expected, abs=0.01)  # which had an MX4 wire

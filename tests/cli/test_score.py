@@ -3,6 +3,7 @@
 import csv
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -17,6 +18,7 @@ from recplug.dlrm.batches import as_batch
 from recplug.dlrm.job_file import load_job
 from recplug.dlrm.model import ClickModel
 from recplug.dlrm.prediction_file import PredictionFile
+from recplug.dlrm.trained import open_run
 from tests.cli.commands import refusal
 from tests.release.launcher import launcher
 from tests.release.records import RELEASES, read_json
@@ -113,6 +115,29 @@ def test_one_row_needs_no_label(run, folder):
     assert len((folder / "one.csv").read_text().splitlines()) == 2
 
 
+def test_kept_parquet_columns_are_copied_unchanged(run, folder):
+    rows = clicks(2, 5)
+    odd = {"uuid": pa.array([b"\xff" * 15 + b" ", None], pa.binary(16)), "bag": [None, [" a "]], "note": [" x ", ""]}
+    table = pa.table({name: rows[name] for name in ("price", "item", "tags")} | {"User": [" u1", "u2"], **odd})
+    pq.write_table(table, folder / "odd.parquet")
+    for name in ("odd-p.parquet", "odd-p.csv"):
+        run(folder, "predict", "run", "--data=odd.parquet", f"--out={name}", *(f"--keep={c}" for c in ("User", *odd)))
+    assert (
+        pq.read_table(folder / "odd-p.parquet").drop("prediction").to_pydict()
+        == table.select(["User", *odd]).to_pydict()
+    )
+    assert (folder / "odd-p.csv").read_text().splitlines()[1].startswith(f'" u1","{"ff" * 15}20",," x ",0.')
+
+
+def test_a_job_with_other_dense_columns_or_other_ids_cannot_start_from_the_run(folder, monkeypatch, capsys):
+    monkeypatch.chdir(folder)
+    arguments = "train", "job.yaml", "--init-from=run"
+    assert "data.verbatim is False in run, and True" in refusal(capsys, *arguments, "--set=data.verbatim=true")
+    parent, job = (load_job("job.yaml", [f"data.dense={order}"]) for order in ("[price, item]", "[item, price]"))
+    with pytest.raises(recplug.ConfigError, match=r"data\.dense is \['price: log1p', 'item: log1p'\]"):
+        replace(open_run("run"), job=parent).check_can_start(job, None)
+
+
 def test_an_id_that_a_managed_table_lacks_means_the_same_on_any_ranks(run, tmp_path):
     trained(run, tmp_path, managed=True)
     results = []
@@ -154,7 +179,9 @@ def test_text_is_not_cast_to_an_earlier_files_numbers_and_the_old_output_stays(t
         ("eval run --set model.embedding_dim=8", "cannot change 'model.embedding_dim'"),
         ("eval run --trained-on new", "leave --trained-on out"),
         ("predict run --data new --out p.txt", "has to be .parquet or .csv"),
-        ("predict run --data new --out new/day_1.csv", "one of the files that --data names"),
+        ("predict run --data new --out new/day_1.csv", "would replace a file of the data or of the run"),
+        ("eval run --data new/day_1.csv --out new/day_1.csv", "would replace a file"),
+        ("eval run --out run/job.json", "would replace a file"),
         ("predict run --data new --out absent/p.csv", "a folder that exists"),
         ("predict run --data new --out p.csv --keep reqest", "no column named 'reqest'; did you mean 'request'?"),
         ("predict run --data scored.csv --out p.csv --keep prediction", "has a column of that name already"),

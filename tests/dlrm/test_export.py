@@ -73,7 +73,7 @@ def export_and_predict(folder, run, data, dense=(), vectors=(), trained_on=None)
     assert warnings == []
     opened, out = open_run(str(run), (), trained_on), folder / "predictions.parquet"
     log = open_log(data, opened.job.data, opened.vocabulary, labelled=False)
-    on_ranks(2, _predict_on_rank, opened, log, (), out)
+    on_ranks(2, _predict_on_rank, opened, log, out)
     return Case(run, folder / "export", read_samples(data, dense), pq.read_table(out)["prediction"].to_pylist())
 
 

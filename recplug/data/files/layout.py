@@ -88,9 +88,10 @@ def find_layout(
     ):
         return FieldLayout()  # which fails at a bad cell, or has row ids in the label's place
     doubt = "they have the label" if width == columns else "the extra one is the first or the last"
+    or_else = ", or remove the label's" if width == columns else ""
     raise InputError(
         f"{where}: its rows have {width} fields, and it is not clear whether {doubt}, since a row id or a separator "
-        "at the end may be among them; give the file a header that names every field"
+        f"at the end may be among them; give the file a header that names every field{or_else}"
     )
 
 

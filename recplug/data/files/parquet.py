@@ -25,6 +25,7 @@ _LISTS = (pa.ListArray, pa.LargeListArray, pa.FixedSizeListArray)
 class ParquetFile:
     def __init__(self, path: Path, file: BinaryIO, options: ReadOptions) -> None:
         self._path, self._decimal, self._encoding = path, options.decimal or "plain", options.encoding
+        self._copied = options.copied
         self._file = pyarrow.parquet.ParquetFile(file, buffer_size=_BUFFER_BYTES, pre_buffer=False)
         schema, footer = self._file.schema_arrow, self._file.metadata
         names = schema.names
@@ -48,8 +49,10 @@ class ParquetFile:
         except (pa.ArrowException, OSError, StopIteration) as error:
             raise InputError(f"{self._path}, after row {start}: the file is damaged: {error}") from None
         notes, end = Counter[str](), start + len(batch)
-        cells = {name: self._plain(batch.column(own_name), notes) for name, own_name in self._names.items()}
-        return RowBlock(self._path, cells, np.arange(start, end) + 1, end, end + 1, "row", self._decimal, +notes)
+        stored = {name: batch.column(own_name) for name, own_name in self._names.items()}
+        cells = {name: each if name in self._copied else self._plain(each, notes) for name, each in stored.items()}
+        lines = np.arange(start, end) + 1
+        return RowBlock(self._path, cells, lines, end, end + 1, "row", self._decimal, +notes, stored)
 
     def _from(self, start: int) -> pa.RecordBatch:
         """The rows from `start` to the end of its batch."""

@@ -28,6 +28,7 @@ class ReadOptions:
     decimal: Literal[".", ","] | None = None
     encoding: str | None = None
     label: str | None = None  # the column that rows yet to be scored lack, whether or not it is among `names`
+    copied: tuple[str, ...] = ()  # those of `names` that are only copied, and need no decoding
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class RowBlock:
     unit: Literal["line", "row"] = "line"
     decimal: DecimalMark = "plain"
     notes: Counter[str] = field(default_factory=Counter)  # what was skipped or filled in, and how often
+    stored: dict[str, pa.Array] = field(default_factory=dict)  # the columns as a Parquet file has them
 
     def __len__(self) -> int:
         return len(self.lines)
