@@ -207,7 +207,8 @@ unclosed.write("kept")
 
 
 def test_a_failure_that_nobody_reads_is_the_exit_status(tmp_path):
-    done = subprocess.run([sys.executable, "-c", FAILING, tmp_path], capture_output=True, text=True)
+    usual_exit = os.environ | {"PYTHONPATH": str(Path(recplug.__file__).parents[1])}  # without tests/startup
+    done = subprocess.run([sys.executable, "-c", FAILING, tmp_path], capture_output=True, text=True, env=usual_exit)
     assert done.returncode == 1 and "Exiting with status 1" in done.stderr and "Is a directory" in done.stderr
     assert (tmp_path / "notes").read_text() == "kept"
 

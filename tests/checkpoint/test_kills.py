@@ -61,7 +61,7 @@ def on_s3():
         yield f"{bucket}/ckpt", environment
 
 
-@pytest.mark.parametrize("kind", ["blocking", "asynchronous", "s3"])
+@pytest.mark.parametrize("kind", ["blocking", "asynchronous", pytest.param("s3", marks=pytest.mark.soak)])
 def test_a_kill_leaves_the_old_checkpoint_or_the_new(tmp_path, request, kind):
     folder, environment = request.getfixturevalue("on_s3") if kind == "s3" else (tmp_path, {})
     on_both = partial(on_ranks, 2, in_environment, environment)

@@ -105,6 +105,7 @@ def test_a_file_goes_up_in_parts_of_the_configured_size(s3, url):
     assert s3.info(file)["ETag"].endswith('-3"')  # 12 MiB
 
 
+@pytest.mark.soak
 def test_listings_of_several_pages_are_pruned_whole(s3, url):
     from moto.s3.models import s3_backends  # much quicker than a request for each key
 
