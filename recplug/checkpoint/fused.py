@@ -16,7 +16,7 @@ from torchrec.optim.keyed import CombinedOptimizer
 
 from recplug.checkpoint.local_shards import LocalShards, ShardsByOffset
 from recplug.errors import ConfigError
-from recplug.utils.compat import ShardedTensor, counting_tbe, dtype_of, set_step_count, shape_of
+from recplug.utils.compat import STEP_COUNT, ShardedTensor, counting_tbe, dtype_of, set_step_count, shape_of
 
 logger = logging.getLogger("recplug")
 
@@ -76,7 +76,11 @@ def fused_tables(module: nn.Module) -> Iterator[tuple[str, FusedTable]]:
             if id(weight) not in groups:  # a wrapper's own parameter
                 continue
             bounds, state = _column_bounds(weight), optimizer.state.get(weight, {})
-            entries = (_entry(path + key, name, each, weight, bounds) for name, each in state.items())
+            entries = (
+                _entry(path + key, name, each, weight, bounds)
+                for name, each in state.items()
+                if not name.endswith(f".{STEP_COUNT}")  # which is saved as `steps`
+            )
             yield (
                 path + key,
                 FusedTable(dict(entries), bounds, groups[id(weight)], optimizer, getattr(optimizer, "has_state", True)),
@@ -114,8 +118,8 @@ def restore_schedules(tables: Mapping[str, FusedTable], saved: Mapping[str, Any]
 
 
 def counts_steps(state_names: Iterable[str]) -> bool:
-    """Whether an optimizer with this state has a bias correction. Only Adam and LAMB do, which keep second moments."""
-    return any("exp_avg_sq" in name.rpartition("/")[2] for name in state_names)
+    """Whether an optimizer with this state uses the count: for a bias correction, or to decay a row by its age."""
+    return any(kind in name.rpartition("/")[2] for name in state_names for kind in ("exp_avg_sq", "prev_iter"))
 
 
 def hand_over_learning_rates(module: nn.Module) -> None:

@@ -14,6 +14,7 @@ from recplug.checkpoint.local_shards import LocalShards, ShardsByOffset
 from recplug.checkpoint.plain_folder import PlainFolder, listed, nested
 from recplug.checkpoint.plain_optimizers import Parameters, SavedOptimizers
 from recplug.errors import InputError
+from recplug.utils.compat import STEP_COUNT
 
 _MOMENTS = {"exp_avg", "exp_avg_sq"}
 # A state dict does not say which optimizer made it. These always keep at least this state for a parameter.
@@ -66,8 +67,8 @@ class PlainCheckpoint:
         ]
         if uncounted:
             self.notes.append(
-                f"it has moments without their count of steps for {listed(uncounted)}, so the bias correction starts "
-                "again unless you call model.fused_optimizer.set_optimizer_step"
+                f"it has state without its count of steps for {listed(uncounted)}, so the count, as in a bias "
+                "correction, starts again unless you call model.fused_optimizer.set_optimizer_step"
             )
 
     def read_state(self, contents: ModelState) -> dict[str, Any]:
@@ -112,9 +113,12 @@ class PlainCheckpoint:
         state: dict[str, str] = {}
         if key in found.fused:
             for kind, name in found.fused[key].items():
-                if self._saved.shape(name) not in ([rows, dim], [rows * (len(columns) - 1)]):
+                if kind == STEP_COUNT:
+                    steps = int(self._saved.read([name])[name].max())  # each shard has one
+                elif self._saved.shape(name) in ([rows, dim], [rows * (len(columns) - 1)]):
+                    state[f"fused/{key}/{kind}{PER_ROW * (self._saved.shape(name) != [rows, dim])}"] = name
+                else:
                     raise self._misfit(f"{name} is neither for each weight nor for each row; pass weights_only=True")
-                state[f"fused/{key}/{kind}{PER_ROW * (self._saved.shape(name) != [rows, dim])}"] = name
         elif key in found.dense:
             entries = {str(inner[0]): name for inner, name in found.dense[key].items()}
             counter = entries.pop("step", None)

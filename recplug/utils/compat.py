@@ -34,6 +34,9 @@ COMPILED_PREFIX = "_orig_mod."
 # A fused parameter that only keeps tables with different values in different TBEs.
 TBE_GROUP_KEY = "_batch_key"
 
+# The name under which some of FBGEMM's optimizers have the TBE's count of steps in each table's state.
+STEP_COUNT = "iter"
+
 # The fused parameters that TorchRec reads itself, and does not pass on to the TBE.
 TORCHREC_FUSED_PARAMS = (
     *(TBE_GROUP_KEY, "use_one_tbe_per_table", "__register_ssd_table_list", "res_enabled_tables", "res_store_shards"),

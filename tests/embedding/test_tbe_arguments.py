@@ -5,7 +5,7 @@ import inspect
 import pytest
 import torch
 from fbgemm_gpu import split_table_batched_embeddings_ops_training as fbgemm
-from fbgemm_gpu.split_embedding_configs import SparseType
+from fbgemm_gpu.split_embedding_configs import EmbOptimType, SparseType
 from fbgemm_gpu.split_table_batched_embeddings_ops_common import CacheAlgorithm, PoolingMode, RecordCacheMetrics
 
 from recplug.embedding.lookup.tbe import fused_tbe
@@ -47,6 +47,9 @@ TRIED = [
     {"embedding_table_index_type": torch.int32},
     {"embedding_table_offset_type": torch.int32},
 ]
+RMSPROP = [kind for kind in EmbOptimType if kind.name == "ROWWISE_RMSPROP_AR"]  # from FBGEMM 1.9 on
+if RMSPROP:
+    TRIED += [{"ar_alpha": 0.5}, {"ema_beta": 0.5}, {"min_shrinkage": 0.99, "ar_alpha": 50}]
 # These choose the optimizer, or are about the output, the checks, the logs or the memory, and do that on CPU too.
 NOT_ABOUT_THE_UPDATE = {
     *("optimizer", "output_dtype", "bounds_check_mode", "stats_reporter_config", "tbe_input_multiplexer_config"),
@@ -68,7 +71,7 @@ def trained(params, dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-@pytest.mark.parametrize("kind", [SGD, ADAGRAD, ROWWISE], ids=lambda kind: kind.name)
+@pytest.mark.parametrize("kind", [SGD, ADAGRAD, ROWWISE, *RMSPROP], ids=lambda kind: kind.name)
 def test_an_argument_has_an_effect_unless_recplug_says_otherwise(kind, dtype):
     site, wrong = Site("cpu", dtype, 8, "fused"), []
     for arguments in TRIED:

@@ -43,7 +43,8 @@ class TableOptimizer(FusedOptimizer):
         self, tbe: Tbe, weights: Mapping[str, TableParameter], prefix: str, padding: Padding, group: dist.ProcessGroup
     ) -> None:
         """`weights` has each table's parameter, and `prefix` is what comes before a table's name in its key."""
-        self.tbe, self.padding, self.steps = tbe, padding, 0
+        self.tbe, self.padding = tbe, padding
+        self._count = torch.zeros(1, dtype=torch.int64, device="cpu")
         self._weights, self._prefix, self._group = weights, prefix, group
         table = tbe.tables[0]
         super().__init__({}, {}, [{"params": [], "lr": table.fused_params.get("learning_rate", 0.01)}])
@@ -51,7 +52,8 @@ class TableOptimizer(FusedOptimizer):
         self._updater = NumbaUpdater(tbe) if isinstance(tbe, StackedTbe) else FbgemmUpdater(tbe)
         self.has_state = not table.frozen and not table.external
         self._kind = table.fused_params.get("optimizer", SGD)
-        self.counts_steps = "beta1" in OPTIMIZER_ARGUMENTS.get(self._kind, ())  # for Adam's bias correction
+        self._has_moments = "beta1" in OPTIMIZER_ARGUMENTS.get(self._kind, ())
+        self.counts_steps = self._has_moments  # for Adam's bias correction, or to age a row since its last step
         self._steps_while_frozen: dict[str, int] = {}
         self.accumulated = Accumulator(tbe, group)
         self.unscale: Callable[[torch.Tensor], None] | None = None  # an attached scaler's
@@ -62,6 +64,10 @@ class TableOptimizer(FusedOptimizer):
         self._has_hidden_lookups = self._steps_at_end = False
         self._stream: torch.Stream | None = None  # on which the tables were last read or written
         self._describe_state()
+
+    @property
+    def steps(self) -> int:
+        return int(self._count)
 
     def look_up(self, bags: TbeInput, anchor: torch.Tensor) -> torch.Tensor:
         """The TBE's output, whose gradient will come to this optimizer."""
@@ -91,8 +97,8 @@ class TableOptimizer(FusedOptimizer):
         is_table = np.array([table.name == name for table in self.tbe.tables])
         if trained and self.counts_steps and self._steps_while_frozen.pop(name, self.steps) != self.steps:
             logger.warning(
-                "Table %r shares a TBE with tables that went on training while it was frozen, and with them the count "
-                "behind %s's bias correction, which is now %d. For a count of its own, give it another `lr`.",
+                "Table %r shares a TBE with tables that went on training while it was frozen, and with them %s's "
+                "count of steps, which is now %d. For a count of its own, give it another `lr`.",
                 name,
                 name_of(self._kind),
                 self.steps,
@@ -110,8 +116,8 @@ class TableOptimizer(FusedOptimizer):
         tbe.kernel.flush()
         tbe.module.split_embedding_weights()[index].data[rows, : values.size(1)] = values
         for states in self._updater.states()[index : index + 1]:
-            for state in states.values():
-                state.data.index_fill_(0, rows, 0)
+            for name in states.keys() - {compat.STEP_COUNT}:
+                states[name].data.index_fill_(0, rows, 0)
         tbe.kernel.purge()
         rows = rows + int(tbe.row_bounds[index])
         self.accumulated.forget(rows)
@@ -131,7 +137,13 @@ class TableOptimizer(FusedOptimizer):
         if self.has_state:
             self._updater.allocate_state()
         if self.has_state or not self.tbe.tables[0].replicated:
-            found = optimizer_state(self.tbe, self._updater.states(), self._weights, self.padding, self._group)
+            # The TBE's own count is of forwards, so a state dict saves and loads this one in its place.
+            states = [
+                {name: self._count if name == compat.STEP_COUNT else each for name, each in own.items()}
+                for own in self._updater.states()
+            ]
+            self.counts_steps |= any("prev_iter" in own for own in states)
+            found = optimizer_state(self.tbe, states, self._weights, self.padding, self._group)
             for name, (weight, state) in found.items():
                 weight = self.params.setdefault(f"{self._prefix}.{name}.weight", weight)
                 self.state.setdefault(weight, {}).update(state)
@@ -198,14 +210,15 @@ class TableOptimizer(FusedOptimizer):
                 if self.counts_steps and self.steps == 0:
                     self._warn_of_loaded_state()
                 self._updater.update(gradient, self._lr, self.steps)
-                self.steps += 1
+                self._count += 1
 
     def _warn_of_loaded_state(self) -> None:
-        """TorchRec's optimizer state dict has no place for the count of steps."""
-        if any(each.any() for state in self._updater.states() for each in state.values()):
+        """TorchRec's optimizer state dict has no place for the count of steps of most optimizers."""
+        if any(state[name].any() for state in self._updater.states() for name in state.keys() - {compat.STEP_COUNT}):
             logger.warning(
-                "Table %r has loaded %s's moments without their count of steps, so its bias correction starts again. "
-                "Call model.fused_optimizer.set_optimizer_step after loading, or use recplug.save_checkpoint.",
+                "Table %r has loaded %s's state without its count of steps, so the count, as in a bias correction, "
+                "starts again. Call model.fused_optimizer.set_optimizer_step after loading, or use "
+                "recplug.save_checkpoint.",
                 self.tbe.tables[0].name,
                 name_of(self._kind),
             )
@@ -241,10 +254,10 @@ class TableOptimizer(FusedOptimizer):
         super().load_state_dict(state_dict)
 
     def set_optimizer_step(self, step: int) -> None:
-        self.steps = step
+        self._count.fill_(step)
 
     def update_hyper_parameters(self, params_dict: dict[str, Any]) -> None:
-        decays = self.counts_steps or self.tbe.module.optimizer_args.weight_decay_mode
+        decays = self._has_moments or self.tbe.module.optimizer_args.weight_decay_mode
         if params_dict.get("weight_decay") and not decays:
             raise ConfigError(
                 f"table {self.tbe.tables[0].name!r} was sharded without weight decay, so it cannot get any"
