@@ -14,6 +14,7 @@ from recplug.cli.train import train
 from recplug.cli.warm import warm
 from recplug.doctor.guard import InstallError, guarded
 from recplug.runner.errors import EXPLAINED_ERRORS
+from recplug.utils.log_filters import hide_import_warnings
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command()(guarded(train))
@@ -33,6 +34,7 @@ def _group() -> None:
 
 
 def main() -> None:
+    hide_import_warnings()
     try:
         app(prog_name="recplug")
     except (*EXPLAINED_ERRORS, InstallError) as error:

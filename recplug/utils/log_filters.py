@@ -6,8 +6,6 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from recplug.utils.compat import FX_LOGGER
-
 _FALSE_ALARMS = (
     # Logged for every data-parallel table.
     "Sharding spec not found for",
@@ -38,9 +36,22 @@ def quiet_torchrec() -> Iterator[None]:
             logging.getLogger(name).removeFilter(_is_news)
 
 
+def _is_verbose() -> bool:
+    return os.environ.get("LOGLEVEL", "").upper() in ("INFO", "DEBUG")
+
+
+def hide_import_warnings() -> None:
+    """Importing TorchRec scripts a function, of which torch 2.14 warns. This comes first, and imports no torch."""
+    if not _is_verbose():
+        warnings.filterwarnings("ignore", r"`torch\.jit\.script` is", FutureWarning)
+
+
 def hide_routine_warnings() -> None:
     """TorchRec and FBGEMM log routine events as warnings. LOGLEVEL, which torchrun also reads, brings them back."""
-    if os.environ.get("LOGLEVEL", "").upper() not in ("INFO", "DEBUG"):
+    from recplug.utils.compat import FX_LOGGER
+
+    hide_import_warnings()
+    if not _is_verbose():
         for name in ("torchrec", "fbgemm_gpu", FX_LOGGER):
             logging.getLogger(name).setLevel(logging.ERROR)
         warnings.filterwarnings("ignore", category=FutureWarning, module=r"torchrec\.")
