@@ -143,8 +143,9 @@ class Device:
         yield _around(torch.autograd, "_engine_run_backward", self._backward)
         yield _around(Tbe, "__init__", self._build_tbe)
         yield _around(Tbe, "forward", self._look_up)
-        apply = torch.autograd.Function.apply.__func__
-        yield patch.object(torch.autograd.Function, "apply", classmethod(lambda *all: self._on_its_stream(apply(*all))))
+        apply = vars(torch.autograd.Function)["apply"]  # a class method, in Python or in C
+        on_stream = classmethod(lambda cls, *args: self._on_its_stream(apply.__get__(None, cls)(*args)))
+        yield patch.object(torch.autograd.Function, "apply", on_stream)
         if self.kernels == "triton":
             from triton.runtime.interpreter import InterpretedFunction
 

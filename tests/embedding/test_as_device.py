@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torchrec.distributed import train_pipeline
 from torchrec.distributed.train_pipeline import train_pipelines
 
 import recplug
@@ -293,6 +294,8 @@ def _planted(name):
 
 @pytest.mark.parametrize("name", PLANTED)
 def test_a_planted_fault_is_caught(name):
+    if name == "no wait for the ids" and hasattr(train_pipeline.utils, "_start_embedding_lookup_stream_synced"):
+        pytest.skip("from TorchRec 1.9 on the pipeline waits too, so this is no fault")
     on_two(_planted, name)
 
 
