@@ -1,5 +1,8 @@
 """Runs a job on the test ranks."""
 
+import tempfile
+from pathlib import Path
+
 import numpy as np
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -18,7 +21,11 @@ def train(out, world_size, *overrides, config=DEFAULT_JOB, data=None):
 
 
 def logged(out, tag):
-    return {event.step: event.value for event in EventAccumulator(str(out / "tensorboard")).Reload().Scalars(tag)}
+    """TensorBoard orders files by their names, which fails for attempts that start within one second, as these do."""
+    files = sorted((out / "tensorboard").iterdir(), key=lambda file: file.stat().st_mtime_ns)
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "events.out.tfevents").write_bytes(b"".join(map(Path.read_bytes, files)))
+        return {event.step: event.value for event in EventAccumulator(folder).Reload().Scalars(tag)}
 
 
 def epoch_order(rows, seed, epoch):
