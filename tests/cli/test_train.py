@@ -10,6 +10,7 @@ from recplug.cli import main, progress
 from recplug.dlrm.outputs import Report
 from tests.cli.commands import run_command
 from tests.data.files import CONFIGS, criteo_rows, write_rows
+from tests.dlrm.runs import train
 
 
 def test_help_needs_no_torch(tmp_path):
@@ -20,9 +21,9 @@ def test_help_needs_no_torch(tmp_path):
 
 
 def test_without_arguments_two_ranks_learn_synthetic_clicks(tmp_path):
+    train(tmp_path / "warm", 2, "data.samples=10000")  # or the command may say that it compiles its kernels
     result = run_command("recplug", "train", cwd=tmp_path)
-    said = [line for line in result.stderr.splitlines() if "is compiling its CPU kernels" not in line]
-    assert (result.returncode, said) == (0, [])
+    assert (result.returncode, result.stderr) == (0, "")
     assert "synthetic" in result.stdout.splitlines()[0]
     assert len(result.stdout.splitlines()) < 20
     (path,) = tmp_path.glob("runs/*/summary.json")
@@ -48,9 +49,10 @@ def test_a_mistake_is_one_line(tmp_path, monkeypatch, capsys, arguments, message
     write_rows(tmp_path / "log", [*criteo_rows(10), [1, 2]])
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "argv", ["recplug", "train", *arguments])
+    monkeypatch.setattr("recplug.utils.native._announce", lambda: None)  # as with a warm kernel cache
     with pytest.raises(SystemExit, match="1"):
         main()
-    (line,) = (each for each in capsys.readouterr().err.splitlines() if "is compiling its CPU kernels" not in each)
+    (line,) = capsys.readouterr().err.splitlines()
     assert line.startswith("error: ")
     assert message in line
     assert not (tmp_path / "runs").exists()
