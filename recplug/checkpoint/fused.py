@@ -5,7 +5,7 @@ its own.
 """
 
 import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +16,15 @@ from torchrec.optim.keyed import CombinedOptimizer
 
 from recplug.checkpoint.local_shards import LocalShards, ShardsByOffset
 from recplug.errors import ConfigError
-from recplug.utils.compat import STEP_COUNT, ShardedTensor, counting_tbe, dtype_of, set_step_count, shape_of
+from recplug.utils.compat import (
+    STEP_COUNT,
+    ShardedTensor,
+    counting_tbe,
+    counts_steps,
+    dtype_of,
+    set_step_count,
+    shape_of,
+)
 
 logger = logging.getLogger("recplug")
 
@@ -115,11 +123,6 @@ def restore_schedules(tables: Mapping[str, FusedTable], saved: Mapping[str, Any]
             table.set_steps(max(steps.values(), default=0))
         if len(set(steps.values())) > 1 and counts_steps(table.state):
             logger.warning("These tables share one count of steps here, and go on from the highest: %s", steps)
-
-
-def counts_steps(state_names: Iterable[str]) -> bool:
-    """Whether an optimizer with this state uses the count: for a bias correction, or to decay a row by its age."""
-    return any(kind in name.rpartition("/")[2] for name in state_names for kind in ("exp_avg_sq", "prev_iter"))
 
 
 def hand_over_learning_rates(module: nn.Module) -> None:

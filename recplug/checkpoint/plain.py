@@ -9,12 +9,12 @@ from torch.optim import Optimizer
 from torchrec.optim.keyed import KeyedOptimizer
 
 from recplug.checkpoint.contents import ModelState, table_name
-from recplug.checkpoint.fused import PER_ROW, counts_steps
+from recplug.checkpoint.fused import PER_ROW
 from recplug.checkpoint.local_shards import LocalShards, ShardsByOffset
 from recplug.checkpoint.plain_folder import PlainFolder, listed, nested
 from recplug.checkpoint.plain_optimizers import Parameters, SavedOptimizers
 from recplug.errors import InputError
-from recplug.utils.compat import STEP_COUNT
+from recplug.utils.compat import STEP_COUNT, counts_steps
 
 _MOMENTS = {"exp_avg", "exp_avg_sq"}
 # A state dict does not say which optimizer made it. These always keep at least this state for a parameter.

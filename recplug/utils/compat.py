@@ -5,7 +5,7 @@ tests/test_compat.py checks them. Importing this module imports torch alone, so 
 
 import importlib
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 from unittest import mock
@@ -102,6 +102,11 @@ def set_tbe(kernel: Any, tbe: Any) -> None:
 
 def without_group_key(fused_params: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in fused_params.items() if key != TBE_GROUP_KEY}
+
+
+def counts_steps(state_names: Iterable[str]) -> bool:
+    """Whether an optimizer with this state uses the count: for a bias correction, or to decay a row by its age."""
+    return any(kind in name.rpartition("/")[2] for name in state_names for kind in ("exp_avg_sq", "prev_iter"))
 
 
 def set_step_count(tbe: Any, steps: int) -> None:

@@ -10,6 +10,7 @@ from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 
 import recplug
+from recplug.embedding.lookup.tbe_arguments import RMSPROP
 from tests.embedding.twins import T, collection, make_batch
 from tests.ranks import logged_warnings, on_ranks
 
@@ -24,7 +25,7 @@ PARAMS = {
         ),
     }
 }
-if rmsprop := getattr(EmbOptimType, "ROWWISE_RMSPROP_AR", None):
+for rmsprop in RMSPROP:
     PARAMS["rmsprop"] = {"optimizer": rmsprop, "ar_alpha": 0.2, "ema_beta": 0.9, "min_shrinkage": 0.2}
 
 

@@ -5,11 +5,19 @@ import inspect
 import pytest
 import torch
 from fbgemm_gpu import split_table_batched_embeddings_ops_training as fbgemm
-from fbgemm_gpu.split_embedding_configs import EmbOptimType, SparseType
+from fbgemm_gpu.split_embedding_configs import SparseType
 from fbgemm_gpu.split_table_batched_embeddings_ops_common import CacheAlgorithm, PoolingMode, RecordCacheMetrics
 
 from recplug.embedding.lookup.tbe import fused_tbe
-from recplug.embedding.lookup.tbe_arguments import ADAGRAD, ROWWISE, SGD, Site, ignored_arguments, optimizer_problem
+from recplug.embedding.lookup.tbe_arguments import (
+    ADAGRAD,
+    RMSPROP,
+    ROWWISE,
+    SGD,
+    Site,
+    ignored_arguments,
+    optimizer_problem,
+)
 
 MODE = fbgemm.WeightDecayMode
 # Each argument's unusual value, and after it the others that it is tried with.
@@ -47,7 +55,6 @@ TRIED = [
     {"embedding_table_index_type": torch.int32},
     {"embedding_table_offset_type": torch.int32},
 ]
-RMSPROP = [kind for kind in EmbOptimType if kind.name == "ROWWISE_RMSPROP_AR"]  # from FBGEMM 1.9 on
 if RMSPROP:
     TRIED += [{"ar_alpha": 0.5}, {"ema_beta": 0.5}, {"min_shrinkage": 0.99, "ar_alpha": 50}]
 # These choose the optimizer, or are about the output, the checks, the logs or the memory, and do that on CPU too.

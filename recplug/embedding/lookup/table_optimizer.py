@@ -52,8 +52,6 @@ class TableOptimizer(FusedOptimizer):
         self._updater = NumbaUpdater(tbe) if isinstance(tbe, StackedTbe) else FbgemmUpdater(tbe)
         self.has_state = not table.frozen and not table.external
         self._kind = table.fused_params.get("optimizer", SGD)
-        self._has_moments = "beta1" in OPTIMIZER_ARGUMENTS.get(self._kind, ())
-        self.counts_steps = self._has_moments  # for Adam's bias correction, or to age a row since its last step
         self._steps_while_frozen: dict[str, int] = {}
         self.accumulated = Accumulator(tbe, group)
         self.unscale: Callable[[torch.Tensor], None] | None = None  # an attached scaler's
@@ -68,6 +66,14 @@ class TableOptimizer(FusedOptimizer):
     @property
     def steps(self) -> int:
         return int(self._count)
+
+    @property
+    def _counts_steps(self) -> bool:
+        return any(map(compat.counts_steps, self._updater.states()))
+
+    def _row_states(self) -> list[list[torch.Tensor]]:
+        """For each table, the state that has a value for each row or weight, which is all but the count of steps."""
+        return [[own[name] for name in own if name != compat.STEP_COUNT] for own in self._updater.states()]
 
     def look_up(self, bags: TbeInput, anchor: torch.Tensor) -> torch.Tensor:
         """The TBE's output, whose gradient will come to this optimizer."""
@@ -95,7 +101,7 @@ class TableOptimizer(FusedOptimizer):
         if trained:
             self.allocate_state()
         is_table = np.array([table.name == name for table in self.tbe.tables])
-        if trained and self.counts_steps and self._steps_while_frozen.pop(name, self.steps) != self.steps:
+        if trained and self._counts_steps and self._steps_while_frozen.pop(name, self.steps) != self.steps:
             logger.warning(
                 "Table %r shares a TBE with tables that went on training while it was frozen, and with them %s's "
                 "count of steps, which is now %d. For a count of its own, give it another `lr`.",
@@ -115,9 +121,9 @@ class TableOptimizer(FusedOptimizer):
         self.padding.restore()
         tbe.kernel.flush()
         tbe.module.split_embedding_weights()[index].data[rows, : values.size(1)] = values
-        for states in self._updater.states()[index : index + 1]:
-            for name in states.keys() - {compat.STEP_COUNT}:
-                states[name].data.index_fill_(0, rows, 0)
+        for states in self._row_states()[index : index + 1]:
+            for state in states:
+                state.data.index_fill_(0, rows, 0)
         tbe.kernel.purge()
         rows = rows + int(tbe.row_bounds[index])
         self.accumulated.forget(rows)
@@ -142,7 +148,6 @@ class TableOptimizer(FusedOptimizer):
                 {name: self._count if name == compat.STEP_COUNT else each for name, each in own.items()}
                 for own in self._updater.states()
             ]
-            self.counts_steps |= any("prev_iter" in own for own in states)
             found = optimizer_state(self.tbe, states, self._weights, self.padding, self._group)
             for name, (weight, state) in found.items():
                 weight = self.params.setdefault(f"{self._prefix}.{name}.weight", weight)
@@ -207,14 +212,14 @@ class TableOptimizer(FusedOptimizer):
                 if bound is not None:
                     gradient.values.clamp_(-bound, bound)
                 self.padding.restore()
-                if self.counts_steps and self.steps == 0:
+                if self.steps == 0 and self._counts_steps:
                     self._warn_of_loaded_state()
                 self._updater.update(gradient, self._lr, self.steps)
                 self._count += 1
 
     def _warn_of_loaded_state(self) -> None:
         """TorchRec's optimizer state dict has no place for the count of steps of most optimizers."""
-        if any(state[name].any() for state in self._updater.states() for name in state.keys() - {compat.STEP_COUNT}):
+        if any(state.any() for states in self._row_states() for state in states):
             logger.warning(
                 "Table %r has loaded %s's state without its count of steps, so the count, as in a bias correction, "
                 "starts again. Call model.fused_optimizer.set_optimizer_step after loading, or use "
@@ -257,7 +262,8 @@ class TableOptimizer(FusedOptimizer):
         self._count.fill_(step)
 
     def update_hyper_parameters(self, params_dict: dict[str, Any]) -> None:
-        decays = self._has_moments or self.tbe.module.optimizer_args.weight_decay_mode
+        has_moments = "beta1" in OPTIMIZER_ARGUMENTS.get(self._kind, ())
+        decays = has_moments or self.tbe.module.optimizer_args.weight_decay_mode
         if params_dict.get("weight_decay") and not decays:
             raise ConfigError(
                 f"table {self.tbe.tables[0].name!r} was sharded without weight decay, so it cannot get any"

@@ -26,8 +26,8 @@ KINDS = {
 }
 ADAMS = (EmbOptimType.ADAM, EmbOptimType.PARTIAL_ROWWISE_ADAM)
 _OWN = (SGD, ADAGRAD, ROWWISE, *ADAMS)
-_RMSPROP = [kind for kind in EmbOptimType if kind.name == "ROWWISE_RMSPROP_AR"]  # from FBGEMM 1.9 on
-ON_CPU = (*_OWN, EmbOptimType.EMAINPLACE_ROWWISE_ADAGRAD, *_RMSPROP)
+RMSPROP = [kind for kind in EmbOptimType if kind.name == "ROWWISE_RMSPROP_AR"]  # from FBGEMM 1.9 on
+ON_CPU = (*_OWN, EmbOptimType.EMAINPLACE_ROWWISE_ADAGRAD, *RMSPROP)
 
 _ROWWISE = ("eps", "weight_decay", "weight_decay_mode", "max_norm")
 _MOMENTS = ("eps", "beta1", "beta2", "weight_decay")
@@ -41,7 +41,7 @@ OPTIMIZER_ARGUMENTS: dict[EmbOptimType, tuple[str, ...]] = {
     EmbOptimType.PARTIAL_ROWWISE_ADAM: (*_MOMENTS, "optimizer_state_dtypes"),
     EmbOptimType.LAMB: _MOMENTS,
     EmbOptimType.PARTIAL_ROWWISE_LAMB: _MOMENTS,
-    **dict.fromkeys(_RMSPROP, ("eps", "ar_alpha", "ema_beta", "min_shrinkage")),
+    **dict.fromkeys(RMSPROP, ("eps", "ar_alpha", "ema_beta", "min_shrinkage")),
 }
 _OF_ANY_OPTIMIZER = {"momentum", "eta"}.union(*OPTIMIZER_ARGUMENTS.values())
 _CHANGE_THE_RESULT = ("momentum", "weight_decay", "max_norm")
