@@ -4,6 +4,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed._shard.sharded_tensor import ShardedTensor
+from torch.optim.lr_scheduler import LambdaLR, StepLR
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, EmbeddingCollection, EmbeddingConfig, KeyedJaggedTensor
 from torchrec.metrics.rec_metric import RecComputeMode, RecTaskInfo
 from torchrec.modules.embedding_configs import PoolingType
@@ -43,10 +44,10 @@ def train_step(model, optimizer, step):
 
 
 @torch.no_grad()
-def predictions(model):
+def predictions(model, **options):
     """For a fixed batch, over all ranks."""
     model.eval()
-    own = model(0).tolist()
+    own = model(0, **options).tolist()
     model.train()
     return [each for part in _gather(own) for each in part]
 
@@ -150,6 +151,33 @@ def snapshot(model, optimizer):
     }
 
 
+def _managed(options, means=()):
+    """`options` has more arguments for each table's collision module."""
+    bags = _bags(dict.fromkeys(options, 4), rows=16, means=means)
+    remappers = {
+        name: MCHManagedCollisionModule(16, torch.device("cpu"), LFU_EvictionPolicy(), eviction_interval=1, **more)
+        for name, more in options.items()
+    }
+    return ManagedCollisionEmbeddingBagCollection(
+        bags, ManagedCollisionCollection(remappers, bags.embedding_bag_configs())
+    )
+
+
+def values_by_id(model, tables):
+    """The weights and the count of each id that has a row, on rank 0. Its row's number is free to change."""
+    values = {}
+    for table in tables if (state := recplug.full_state_dict(model)) else ():
+        slots = f"managed._managed_collision_collection._managed_collision_modules.{table}._mch_"
+        ids, rows, counts = (
+            state[slots + key].tolist() for key in ("sorted_raw_ids", "remapped_ids_mapping", "counts")
+        )
+        weights = state[f"managed._embedding_module.embedding_bags.{table}.weight"].tolist()
+        for raw, row, count in zip(ids, rows, counts, strict=True):
+            if raw != 2**63 - 1:  # TorchRec's mark for an open slot
+                values[f"{table} {raw}"] = [*weights[row], float(count)]
+    return values
+
+
 class Wrapped(nn.Module):
     """Managed-collision and feature-processed tables, whose columns the dense layer reads in the order they come."""
 
@@ -159,13 +187,7 @@ class Wrapped(nn.Module):
         super().__init__()
         # These have to be row-wise, so no placement changes their order. TorchRec groups tables by their pooling,
         # which does, and that takes three.
-        managed = _bags(dict.fromkeys(self.MANAGED, 4), rows=16, means=["item"])
-        remappers = {
-            name: MCHManagedCollisionModule(16, torch.device("cpu"), LFU_EvictionPolicy(), eviction_interval=1)
-            for name in self.MANAGED
-        }
-        collisions = ManagedCollisionCollection(remappers, managed.embedding_bag_configs())
-        self.managed = ManagedCollisionEmbeddingBagCollection(managed, collisions)
+        self.managed = _managed({name: {} for name in self.MANAGED}, means=["item"])
         self.processed = FeatureProcessedEmbeddingBagCollection(
             _bags(dict.fromkeys(self.PROCESSED, 4), is_weighted=True),
             PositionWeightedModuleCollection(dict.fromkeys(self.PROCESSED, 3)),
@@ -181,7 +203,8 @@ class Wrapped(nn.Module):
 
 
 def sharded_wrapped(**config):
-    tables = {"clicks": {"sharding": "table_wise", "rank": 1}, "views": {"sharding": "table_wise", "rank": 0}}
+    last = dist.get_world_size() - 1
+    tables = {"clicks": {"sharding": "table_wise", "rank": last}, "views": {"sharding": "table_wise", "rank": 0}}
     return recplug.shard(Wrapped(), {"optimizer": {"name": "sgd", "lr": 0.1}, "tables": tables, **config})
 
 
@@ -199,3 +222,66 @@ def twa(mode=RecComputeMode.FUSED_TASKS_COMPUTATION, rank=0, world_size=1):
 def update(metric, bids, weights):
     inputs = {"bid": torch.tensor(bids)}
     metric.update(predictions=None, labels=None, weights={"bid": torch.tensor(weights)}, required_inputs=inputs)
+
+
+class Mixed(nn.Module):
+    """Plain and managed tables. Of the ids -2 to 1, TorchRec's default `input_hash_size` gives rank 0 all but -1."""
+
+    PLAIN, MANAGED = ("replicated", "by_rows", "by_columns"), ("user", "item")
+
+    def __init__(self):
+        super().__init__()
+        self.bags = _bags(dict.fromkeys(self.PLAIN, 8))
+        self.managed = _managed({"user": {}, "item": {"input_hash_size": 0}})
+        self.dense = nn.Linear(8 * len(self.PLAIN) + 4 * len(self.MANAGED), 1)
+
+    def forward(self, step, first_id=-2):
+        managed, _ = self.managed(batch(self.MANAGED, step, first_id))
+        return self.dense(torch.cat([self.bags(batch(self.PLAIN, step)).values(), managed.values()], 1)).squeeze(1)
+
+
+class Training:
+    """A script that has Adam for the tables and the dense layer, a scheduler for each, and a TWA metric."""
+
+    def __init__(self):
+        rank, world_size = dist.get_rank(), dist.get_world_size()
+        tables = {
+            "replicated": {"sharding": "data_parallel"},
+            "by_rows": {"sharding": "row_wise"},
+            "by_columns": {"sharding": "column_wise", "ranks": [0, world_size - 1]},
+        }
+        self.model = recplug.shard(Mixed(), {"optimizer": {"name": "adam", "lr": 0.1}, "tables": tables})
+        self.optimizer = dense_optimizer(self.model, lr=0.02)
+        self.schedulers = {
+            "tables": LambdaLR(self.model.fused_optimizer, lambda step: 1 / (1 + step)),
+            "dense": StepLR(self.optimizer, step_size=3, gamma=0.5),
+        }
+        self.metric = twa(rank=rank, world_size=world_size)
+
+    def step(self, step):
+        train_step(self.model, self.optimizer, step)
+        self.model.fused_optimizer.step()
+        for scheduler in self.schedulers.values():
+            scheduler.step()
+        update(self.metric, [float(step), 10.0 * dist.get_rank()], [1.0, 3.0])
+
+    def save(self, folder):
+        self.metric.sync()
+        extra = {name: each.state_dict() for name, each in {**self.schedulers, "twa": self.metric}.items()}
+        self.metric.unsync()
+        recplug.save_checkpoint(folder, self.model, self.optimizer, extra=extra)
+
+    def load(self, folder):
+        extra = recplug.load_checkpoint(folder, self.model, self.optimizer)
+        for name, each in {**self.schedulers, "twa": self.metric}.items():
+            each.load_state_dict(extra[name])
+
+    def snapshot(self):
+        """On rank 0. The optimizers' state and the schedules show in the snapshots after further steps."""
+        state = recplug.full_state_dict(self.model)
+        return {
+            "weights": {key: tensor.tolist() for key, tensor in state.items() if not key.startswith("managed.")},
+            "ids": values_by_id(self.model, Mixed.MANAGED),
+            "predictions": predictions(self.model),
+            "twa": {key: value.item() for key, value in self.metric.compute().items()},
+        }

@@ -1,19 +1,25 @@
-"""Records a release: its surface, and a sample of each format that it stores. From the repository's root:
+"""Records a release: what its docs name, and a sample of each format that it stores. From the repository's root:
 
     python -m tests.release.record
 
 It must be run at the release's own commit, with this folder copied in, so that the release's code writes every file.
-It makes `tests/release/VERSION/`, which the tests find by themselves, and which is never edited afterwards.
+It adds to surface.json, and makes `tests/release/VERSION/`, which the tests find by themselves, and which is never
+edited afterwards.
 
-| version | commit  |
-|---------|---------|
-| 0.1.0   | 2745797 |
+| version | commit  | script                                                   |
+|---------|---------|----------------------------------------------------------|
+| 0.1.0   | 2745797 | as it is in 56400ca, which stopped no job by a signal    |
+| 0.2.0   | 56400ca | this one                                                 |
 
 All values are made up. Files are written by relative paths, since a checkpoint's metadata keeps the path it was given.
+The one edit is to the absolute path of the data in each job.json.
 """
 
 import shutil
+import socket
 import sys
+import tempfile
+import zipfile
 from contextlib import chdir
 from pathlib import Path
 
@@ -22,52 +28,52 @@ import torch.distributed as dist
 
 import recplug
 from tests.ranks import close_ranks, on_ranks
-from tests.release import models, outputs, surface
+from tests.release import models, surface
 from tests.release.launcher import launcher
-from tests.release.records import write_json
+from tests.release.records import FOLDER, curves, read_json, write_json
 
-# Each job takes 24 steps, in two epochs, and keeps the checkpoints of steps 10 and 24.
-FILES_JOB = """\
+# Each job takes 24 steps, in two epochs. One that is stopped saves at its first report, after step 10.
+SHARED = """\
+model: {embedding_dim: 4, dense_layers: [], over_layers: [8]}
+train:
+  {epochs: 2, batch_size: 8, seed: 1, keep_checkpoints: 1, lr_schedule: linear, optimizer: {name: adam, lr: 0.02}}
+metrics:
+  window: 400
+  twa: {loss_on_likes: {tensor: loss, weight: label}}
+sharding:
+  optimizer: {name: rowwise_adagrad, lr: 0.2}
+  tables: {"*": {sharding: table_wise}}
+"""
+FILES = """\
 data:
   source: files
   path: clicks.csv
   label: clicked
   weight: importance
   dense: {price: {transform: log1p}}
-  ids: {user: {column: user_id, rows: 7}}
+  ids: {user: {column: user_id, rows: 32, managed: %s}}
   multi_hot: {tags: {separator: "|", rows: 5}}
   twa: [seconds]
   shuffle_rows: 32
-model: {embedding_dim: 4, dense_layers: [], over_layers: [4]}
-train: {epochs: 2, batch_size: 8, seed: 1, checkpoint_every: 10, optimizer: {name: adam, lr: 0.02}}
-metrics: {window: 400}
-sharding:
-  optimizer: {name: rowwise_adagrad, lr: 0.2}
-  tables: {"*": {sharding: table_wise}}
-"""
-RATINGS_JOB = """\
-data: {source: ratings, path: movies}
-model: {embedding_dim: 4, dense_layers: [], over_layers: [4]}
-train: {epochs: 2, batch_size: 8, seed: 1, checkpoint_every: 10, lr_schedule: linear}
-metrics:
-  window: 400
-  twa: {loss_on_likes: {tensor: loss, weight: label}}
-sharding:
-  comm: {forward: fp16}
-  optimizer: {name: rowwise_adagrad, lr: 0.2}
-  tables: {"*": {sharding: table_wise}}
 """
 ROWS = 120
 
 
-def write_files_job(folder):
+def clicks(rows, users):
+    """The ids have letters that cp1252 has and Latin-1 lacks, and one that both have."""
     lines = ["clicked,importance,price,user_id,tags,seconds"]
-    for row in range(ROWS):
-        user, tags = row * 7 % 11, "|".join(f"t{(row + 2 * place) % 6}" for place in range(row % 4))
+    for row in range(rows):
+        user, tags = row * 7 % users, "|".join(f"€{(row + 2 * place) % 6}" for place in range(row % 4))
         clicked = int((user % 3 == 0) != (row % 13 == 0))
-        lines.append(f"{clicked},{1 + row % 2},{row * 5 % 17},u{user},{tags},{row % 9 or ''}")
-    (folder / "clicks.csv").write_text("\n".join(lines) + "\n")
-    (folder / "job.yaml").write_text(FILES_JOB)
+        lines.append(f"{clicked},{1 + row % 2},{row * 5 % 17},Šé{user},{tags},{row % 9 or ''}")
+    return "\n".join(lines) + "\n"
+
+
+def write_files_job(folder, managed, encoding):
+    """new.csv, here and for ratings, also has ids that the run never sees."""
+    (folder / "clicks.csv").write_text(clicks(ROWS, users=11), encoding=encoding)
+    (folder / "new.csv").write_text(clicks(13, users=13), encoding=encoding)
+    (folder / "job.yaml").write_text(FILES % managed + SHARED)
 
 
 def write_ratings_job(folder):
@@ -80,7 +86,16 @@ def write_ratings_job(folder):
     (folder / "movies").mkdir()
     (folder / "movies/movies.dat").write_text("\n".join(movies) + "\n")
     (folder / "movies/ratings.dat").write_text("\n".join(ratings) + "\n")
-    (folder / "job.yaml").write_text(RATINGS_JOB)
+    new = [f"{row % 8},{row % 6},{row * 3 % 7 + 4}\n" for row in range(12)]
+    (folder / "new.csv").write_text("userId,movieId,rating\n" + "".join(new))
+    (folder / "job.yaml").write_text("data: {source: ratings, path: movies}\n" + SHARED)
+
+
+JOBS = {
+    "ratings": write_ratings_job,
+    "managed": lambda folder: write_files_job(folder, "true", "utf-8"),
+    "cp1252": lambda folder: write_files_job(folder, "false", "cp1252"),
+}
 
 
 def save_tables(release):
@@ -119,34 +134,71 @@ def save_twa(release):
         torch.save({"rank 0": own, "all ranks": metric.state_dict()}, release / "twa.pt")
 
 
-def record_commands(release):
-    with launcher() as run:
-        for name, write_job in zip(outputs.JOBS, (write_files_job, write_ratings_job), strict=True):
-            (folder := release / name).mkdir()
-            write_job(folder)
-            run(folder, *outputs.TRAIN)
-            write_json(outputs.curves(folder / "run"), folder / "curves.json")
-            shutil.rmtree(folder / "run/tensorboard")  # its file's name has the host's
-            shutil.rmtree(folder / "run/checkpoints/step-000000022")  # to save room
-        run(release / "ratings", *outputs.COMPARE)
-        (release / "ratings/compared/summary.json").rename(release / "compare.json")
-        shutil.rmtree(release / "ratings/compared")
-        run(release, *outputs.BENCH)
+def save_training(release):
+    torch.manual_seed(0)
+    training = models.Training()
+    for step in (1, 2):
+        training.step(step)
+    with chdir(release):
+        training.save("training")
+    record = {"saved": training.snapshot(), "for unknown ids": models.predictions(training.model, first_id=100)}
+    for step in (3, 4, 5):
+        training.step(step)
+    return record | {"after step 5": training.snapshot()}
+
+
+def record_job(run, folder):
+    """The job's unbroken run, what the commands make of that, and the same job stopped by SIGTERM."""
+    run(folder, "train", "job.yaml", "--out=run")
+    write_json(curves(folder / "run"), folder / "curves.json")
+    run(folder, "eval", "run", "--data=new.csv", "--out=eval.json")
+    run(folder, "predict", "run", "--data=new.csv", "--out=predictions.csv")
+    if folder.name != "cp1252":
+        run(folder, "export", "run", "--out=export")
+    run(folder, "train", "job.yaml", "--out=stopped", stop_at=5, status=1)
+    for out in (folder / "run", folder / "stopped"):
+        shutil.rmtree(out / "tensorboard")  # its file's name has the host's
+        (out / "job.json").write_text((out / "job.json").read_text().replace(str(folder), "/recorded"))
+
+
+def check_names_no_machine(release):
+    private = [surface.ROOT, release, sys.prefix, sys.base_prefix, tempfile.gettempdir(), Path.home()]
+    marks = [f"{path}/" for path in private] + [socket.gethostname()]
+    for path in filter(Path.is_file, release.rglob("*")):
+        contents = [str(path.relative_to(release)).encode(), path.read_bytes()]
+        if zipfile.is_zipfile(path):
+            with zipfile.ZipFile(path) as archive:
+                contents += map(archive.read, archive.namelist())
+        if found := [mark for mark in marks if any(mark.encode() in each for each in contents)]:
+            sys.exit(f"{path} names this machine: {found}")
+
+
+def record_surface():
+    known = read_json(path) if (path := FOLDER / "surface.json").exists() else {}
+    for subject, facts in surface.documented().items():
+        known[subject] = sorted({*known.get(subject, ()), *facts})
+    write_json(dict(sorted(known.items())), path)
 
 
 def main():
-    release = Path(__file__).with_name(surface.PROJECT["version"])
+    release = FOLDER / surface.PROJECT["version"]
     if release.exists():
         sys.exit(f"{release.name} is on record already, and a record is never rewritten")
     release.mkdir()
-    write_json(surface.describe(), release / "surface.json")
     try:
         write_json(on_ranks(3, save_tables, release)[0], release / "tables.json")
         write_json(on_ranks(2, save_wrapped, release)[0], release / "wrapped.json")
+        write_json(on_ranks(2, save_training, release)[0], release / "training.json")
         on_ranks(2, save_twa, release)
     finally:
         close_ranks()
-    record_commands(release)
+    with launcher() as run:
+        for name, write_job in JOBS.items():
+            (folder := release / name).mkdir()
+            write_job(folder)
+            record_job(run, folder)
+    check_names_no_machine(release)
+    record_surface()
 
 
 if __name__ == "__main__":

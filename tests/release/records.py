@@ -3,7 +3,25 @@
 import json
 from pathlib import Path
 
-RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/surface.json"))
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+FOLDER = Path(__file__).parent
+
+
+def recorded(pattern):
+    """Each release's records of this name. A format has none from the releases before it."""
+    paths = sorted(FOLDER.glob(f"*.*.*/{pattern}"))
+    assert paths, f"no release has recorded {pattern}"
+    return paths
+
+
+RELEASES = [path.parent for path in recorded("tables")]
+
+
+def curves(run):
+    """A run's TensorBoard scalars, by tag and step."""
+    events = EventAccumulator(str(run / "tensorboard")).Reload()
+    return {tag: {str(each.step): each.value for each in events.Scalars(tag)} for tag in events.Tags()["scalars"]}
 
 
 def read_json(path):

@@ -1,178 +1,139 @@
-"""Describes the released surface of the recplug that is imported, as plain JSON values."""
+"""What a user's program can name in the recplug that is imported, as a set of short facts for each subject.
 
-import dataclasses
-import importlib
+surface.json has those facts that the user docs of some release show.
+"""
+
 import inspect
+import json
 import os
+import pkgutil
+import re
 import tomllib
 from enum import Enum
 from pathlib import Path
-from typing import Literal, get_args, get_origin, get_type_hints
+from typing import get_args, get_type_hints
 
-import torchx
 import typer.main
-import yaml
-from pydantic import BaseModel
-from pydantic_core import to_jsonable_python
 
 import recplug
-import recplug.cli
 import recplug.launch
 import recplug.shipped
 
 ROOT = Path(recplug.__file__).parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+_NOT_FOR_USERS = {"architecture.md", "upgrading.md"}  # the second names what is gone
+_NEEDS = "needs "
 
 
-def job_model():
-    """The job config's model. It is internal, so this is the one place to change when it moves."""
-    return importlib.import_module(f"recplug.{'dlrm' if (ROOT / 'recplug/dlrm').is_dir() else 'jobs'}.config").Job
-
-
-def describe(inherited=False):
-    """A record holds only what recplug itself defines. What is checked against it also has what is `inherited`."""
-    names = {name: getattr(recplug, name) for name in recplug.__all__}
-    stats = inspect.getmodule(recplug.wire_stats)
-    return {
-        "modules": {name: each.__module__ for name, each in names.items()},
-        "signatures": _signatures(names | _public(recplug.launch) | _public(recplug.shipped), inherited),
-        "bases": {name: _bases(each, inherited) for name, each in names.items() if inspect.isclass(each)},
-        "constants": {"TWA": recplug.TWA.value, "shipped.FOLDER": str(recplug.shipped.FOLDER.relative_to(ROOT))},
-        "fields": {
-            each.__name__: [field.name for field in dataclasses.fields(each)]
-            for each in (stats.WireStats, stats.WireError)
-        },
-        "commands": commands(recplug.cli.app),
-        "sharding keys": config_keys(recplug.ShardingConfig),
-        "job keys": config_keys(job_model()),
-        "shipped configs": {name: _meaning(name) for name in recplug.shipped.shipped_names()},
-        "files": {
-            "schemas": sorted(path.name for path in recplug.shipped.FOLDER.glob("*.json")),
-            "scripts": sorted(path.name for path in (ROOT / "scripts").iterdir() if path.is_file()),
-            "executable scripts": sorted(
-                path.name for path in (ROOT / "scripts").iterdir() if path.is_file() and os.access(path, os.X_OK)
-            ),
-        },
-        "entry points": {
-            f"{group}: {name}": target
-            for group, entries in {"console_scripts": PROJECT["scripts"], **PROJECT["entry-points"]}.items()
-            for name, target in entries.items()
-        },
-    }
-
-
-def _public(module):
-    return {
-        f"{module.__name__.removeprefix('recplug.')}.{name}": each
-        for name, each in vars(module).items()
-        if not name.startswith("_") and inspect.getmodule(each) is module
-    }
-
-
-def _is_ours(kind):
-    return kind.__module__.partition(".")[0] == "recplug"
-
-
-def _signatures(names, inherited):
-    found = {}
-    for name, each in names.items():
-        # An exception's constructor is Python's own, and has no signature.
-        if callable(each) and not (inspect.isclass(each) and issubclass(each, Exception)):
-            found[name] = signature(each)
-        if inspect.isclass(each):
-            owners = [kind for kind in each.__mro__ if _is_ours(kind) or (inherited and kind is not BaseModel)]
-            for key in sorted({key for kind in owners for key in vars(kind) if not key.startswith("_")}):
-                if inspect.isfunction(method := getattr(each, key, None)) or inspect.ismethod(method):
-                    found[f"{name}.{key}"] = signature(method)
+def breaks(recorded, current):
+    """A program breaks if a fact is lost, or if it has to give something that it could leave out before."""
+    found = []
+    for subject, old in recorded.items():
+        if subject not in current:
+            found.append(f"{subject} is gone")
+            continue
+        old, new = set(old), set(current[subject])
+        found += [f"{subject} has lost `{fact}`" for fact in sorted(old - new) if not fact.startswith(_NEEDS)]
+        found += [f"{subject} now {fact}" for fact in sorted(new - old) if fact.startswith(_NEEDS)]
     return found
 
 
-class _Source(str):
-    __repr__ = str.__str__
+def describe():
+    return {subject: {fact for fact, _ in facts} for subject, _, facts in _subjects()}
 
 
-def signature(function):
-    """As Python source, without annotations."""
-    parameters = [
-        each.replace(annotation=each.empty, default=_default(each.default))
-        for each in inspect.signature(function).parameters.values()
-    ]
-    return str(inspect.Signature(parameters))
+def documented():
+    """The part of `describe` whose names stand in the README, the manual or the examples."""
+    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("examples/**/*.py")]
+    text = "\n".join(page.read_text() for page in pages if page.name not in _NOT_FOR_USERS)
+
+    def shown(*names):
+        return all(re.search(rf"(?<![\w-]){re.escape(str(name))}(?![\w-])", text) for name in names)
+
+    return {
+        subject: {fact for fact, names in facts if shown(*names)} for subject, name, facts in _subjects() if shown(name)
+    }
 
 
-def _default(value):
-    if isinstance(value, Enum):
-        return _Source(f"{type(value).__name__}.{value.name}")
-    if isinstance(value, BaseModel) or repr(value) == "<factory>":  # the config's keys have these defaults
-        return _Source("...")
-    if isinstance(value, str) and value == torchx.IMAGE:  # it names the installed torchx's version
-        return _Source("torchx.IMAGE")
-    return value
+def _subjects():
+    """Each subject, its name in the docs, and its facts, each of those with the names that it involves."""
+    for name in recplug.__all__:
+        yield f"recplug.{name}", f"recplug.{name}", _object(getattr(recplug, name))
+    yield "torchx run recplug.dlrm", "recplug.dlrm", _component(recplug.launch.dlrm)
+    app = inspect.getmodule(pkgutil.resolve_name(PROJECT["scripts"]["recplug"])).app
+    for name, command in typer.main.get_command(app).commands.items():
+        yield f"recplug {name}", f"recplug {name}", _command(command)
+    for kind in ("sharding", "job"):
+        schema = json.loads((recplug.shipped.FOLDER / f"{kind}.schema.json").read_text())
+        schema["properties"].get("sharding", {}).pop("properties", None)  # they have a schema of their own
+        yield from _blocks(schema, f"{kind} config", kind)
+    yield "shipped configs", "recplug", [(path.stem, [path.stem]) for path in recplug.shipped.FOLDER.glob("*.yaml")]
+    yield "extras", "recplug", [(name, [name]) for name in PROJECT["optional-dependencies"]]
+    for path in sorted((ROOT / "scripts").iterdir()):
+        yield f"scripts/{path.name}", f"scripts/{path.name}", [("executable", [])] * os.access(path, os.X_OK)
 
 
-def _bases(kind, inherited):
-    """The classes outside recplug that it derives from."""
-    bases = kind.__mro__ if inherited else [base for each in kind.__mro__ if _is_ours(each) for base in each.__bases__]
-    return sorted({base.__name__ for base in bases if not _is_ours(base)})
+def _setting(name, default=None, required=False, choices=()):
+    yield name, [name]
+    if required:
+        yield _NEEDS + name, []
+    elif isinstance(default, bool | int | float | str | list | Enum):
+        yield f"{name} = {default.name if isinstance(default, Enum) else default}", [name]
+    yield from ((f"{name}: {choice}", [name, choice]) for choice in choices)
+
+
+def _object(value):
+    if inspect.isclass(value):
+        bases = [base.__name__ for base in value.__mro__[1:] if base.__name__ in ("ValueError", "RecMetric")]
+        yield from ((f"is a {base}", [base]) for base in bases)
+    # The config's arguments are its keys, and an exception's constructor is Python's own.
+    if not callable(value) or value in (recplug.ShardingConfig, recplug.ConfigError, recplug.InputError):
+        return
+    for place, each in enumerate(inspect.signature(value).parameters.values(), 1):
+        if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY):
+            yield from _setting(each.name, each.default, each.default is each.empty)
+        if each.kind is each.POSITIONAL_OR_KEYWORD:
+            yield f"{each.name} is argument {place}", [each.name]
+
+
+def _component(function):
+    for name, each in inspect.signature(function).parameters.items():
+        if each.kind is each.KEYWORD_ONLY:  # the default image names the version of torchx
+            yield from _setting(
+                f"--{name}", None if name == "image" else each.default or None, each.default is each.empty
+            )
 
 
 def _choices(annotation):
-    if get_origin(annotation) is Literal:
-        return list(get_args(annotation))
     if isinstance(annotation, type) and issubclass(annotation, Enum):
         return [each.value for each in annotation]
-    return [choice for each in get_args(annotation) for choice in _choices(each)]
+    return [choice for each in get_args(annotation) for choice in ([each] if type(each) is str else _choices(each))]
 
 
-def _setting(required, default, annotation):
-    entry = {"required": True} if required else {"default": to_jsonable_python(default)}
-    return entry | ({"choices": choices} if (choices := _choices(annotation)) else {})
+def _command(command):
+    hints = get_type_hints(command.callback)
+    arguments = [each for each in command.params if each.param_type_name == "argument"]
+    for place, each in enumerate(arguments, 1):
+        yield from ((fact, []) for fact, _ in _setting(f"argument {place}", required=each.required))
+    for each in command.params:
+        for flag in () if each in arguments else (*each.opts, *each.secondary_opts):
+            yield from _setting(flag, None if each.is_flag else each.default, each.required, _choices(hints[each.name]))
+            yield from [(f"{flag} is repeatable", [flag])] * each.multiple
 
 
-def commands(app):
-    """Each command's flags by name, and its arguments by place."""
-    found = {}
-    for name, command in typer.main.get_command(app).commands.items():
-        hints, entries, place = get_type_hints(command.callback), {}, 0
-        for parameter in command.params:
-            entry = _setting(parameter.required, parameter.default, hints[parameter.name])
-            entry |= {"repeatable": True} if parameter.multiple or parameter.nargs == -1 else {}
-            if parameter.param_type_name == "argument":
-                place += 1
-                entries[f"argument {place}"] = {"name": parameter.metavar or parameter.name.upper()} | entry
-            else:
-                entry |= {"switch": True} if parameter.is_flag else {}
-                entries |= dict.fromkeys([*parameter.opts, *parameter.secondary_opts], entry)
-        found[name] = entries
-    return found
+def _alternatives(schema):
+    return [schema, *(inner for each in schema.get("anyOf", ()) for inner in _alternatives(each))]
 
 
-def config_keys(model, prefix="", defaults=None):
-    """By dotted key, with NAME for a name of the user's. `defaults` is the block that applies if none is given."""
-    found = {}
-    for name, field in model.model_fields.items():
-        key = prefix + name
-        default = getattr(defaults, name) if defaults else field.get_default(call_default_factory=True)
-        block, path = _block_in(field.annotation, key)
-        if not isinstance(default, BaseModel):
-            found[key] = _setting(field.is_required() and not defaults, default, field.annotation)
-        elif block is recplug.ShardingConfig:  # its keys have a record of their own
-            found[key] = {"default": default.model_dump(mode="json", exclude_defaults=True)}
-            continue
-        if block:
-            found |= config_keys(block, f"{path}.", default if isinstance(default, BaseModel) else None)
-    return found
-
-
-def _block_in(annotation, path):
-    if inspect.isclass(annotation) and get_origin(annotation) is None and issubclass(annotation, BaseModel):
-        return annotation, path
-    path += ".NAME" if get_origin(annotation) is dict else ""
-    return next((found for each in get_args(annotation) if (found := _block_in(each, path))[0]), (None, path))
-
-
-def _meaning(name):
-    """A shipped config's parsed values, where they differ from the defaults."""
-    block = yaml.safe_load(recplug.shipped.find_config(name).read_text())
-    model = job_model() if "data" in block else recplug.ShardingConfig
-    return model.model_validate(block).model_dump(mode="json", exclude_defaults=True)
+def _blocks(schema, subject, name):
+    """Each block of a config's JSON Schema is a subject, with NAME for a name of the user's."""
+    for block in _alternatives(schema):
+        if isinstance(block.get("additionalProperties"), dict):
+            yield from _blocks(block["additionalProperties"], f"{subject} NAME", name)
+        facts = []
+        for key, value in block.get("properties", {}).items():
+            choices = [choice for each in _alternatives(value) for choice in each.get("enum", ())]
+            facts += _setting(key, value.get("default"), key in block.get("required", ()), choices)
+            yield from _blocks(value, f"{subject} {key}", key)
+        if facts:
+            yield subject, name, facts

@@ -1,17 +1,15 @@
 """A release's checkpoints open whole. The expected values are those of the model that was saved, as it trained on."""
 
-import re
-
 import pytest
 import torch
-import yaml
 
 import recplug
-from tests.ranks import logged_warnings, on_ranks
+from tests.ranks import on_ranks
 from tests.release import models
-from tests.release.records import RELEASES, read_json
+from tests.release.records import RELEASES, read_json, recorded
 
-pytestmark = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
+each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
+each_training = pytest.mark.parametrize("folder", recorded("training"), ids=lambda path: path.parent.name)
 
 
 def assert_close(found, expected):
@@ -26,6 +24,7 @@ def _load_and_step(folder):
     return extra, loaded, models.snapshot(model, optimizer)
 
 
+@each_release
 def test_tables_of_3_ranks_load_on_2_and_train_on(release):
     expected = read_json(release / "tables.json")
     for extra, loaded, stepped in on_ranks(2, _load_and_step, release / "tables"):
@@ -37,6 +36,7 @@ def test_tables_of_3_ranks_load_on_2_and_train_on(release):
         assert_close(stepped, expected["after step 3"])
 
 
+@each_release
 def test_tables_load_into_the_unsharded_model(release):
     model, expected = models.Tables(), read_json(release / "tables.json")["saved"]
     recplug.load_checkpoint(release / "tables", model, weights_only=True)
@@ -44,41 +44,56 @@ def test_tables_load_into_the_unsharded_model(release):
     assert_close(model(0).tolist(), expected["predictions"])
 
 
-def _predict_wrapped(folder, config):
-    model = models.sharded_wrapped(**config)
-    with logged_warnings() as said:
-        recplug.load_checkpoint(folder, model)
-    return said, models.predictions(model), models.output_keys(model)
+def _load_wrapped(folder, keys):
+    model = models.sharded_wrapped(output_order=[key for collection in keys for key in collection])
+    recplug.load_checkpoint(folder, model)
+    return models.values_by_id(model, models.Wrapped.MANAGED), models.predictions(model), models.output_keys(model)
 
 
-def test_managed_collision_and_feature_processed_tables_predict_the_same_in_the_printed_order(release):
-    """The dense layer has learnt TorchRec's order of columns under this plan, which is not the modules' order."""
+@each_release
+def test_managed_and_feature_processed_tables_predict_the_same_on_any_ranks(release):
+    """Under 0.1.0 the dense layer has learnt TorchRec's order of columns, which is not the modules' order."""
     expected = read_json(release / "wrapped.json")
-    ([warning], predictions, _), (said_on_rank_1, *_) = on_ranks(2, _predict_wrapped, release / "wrapped", {})
-    assert predictions != pytest.approx(expected["predictions"], abs=1e-3)
-    assert not said_on_rank_1
-    config = yaml.safe_load(warning.splitlines()[-1])
-    for said, predictions, keys in on_ranks(2, _predict_wrapped, release / "wrapped", config):
-        assert (said, keys) == ([], expected["keys"])
+    loaded = [on_ranks(size, _load_wrapped, release / "wrapped", expected["keys"])[0] for size in (2, 1, 3)]
+    for values, predictions, keys in loaded:
+        assert len(values) == len(models.Wrapped.MANAGED) * models.ROWS
+        assert (values, keys) == (loaded[0][0], expected["keys"])
         assert_close(predictions, expected["predictions"])
 
 
-def _values_by_id(folder, sharded):
-    model = models.sharded_wrapped() if sharded else models.Wrapped()
-    with logged_warnings() as said:
-        recplug.load_checkpoint(folder, model, weights_only=True)
-    values = {}
-    for table in models.Wrapped.MANAGED if (state := recplug.full_state_dict(model)) else ():
-        slots = f"managed._managed_collision_collection._managed_collision_modules.{table}._mch_"
-        weights = state[f"managed._embedding_module.embedding_bags.{table}.weight"]
-        pairs = zip(state[f"{slots}sorted_raw_ids"].tolist(), state[f"{slots}remapped_ids_mapping"], strict=True)
-        values |= {(table, raw): weights[row].tolist() for raw, row in pairs if raw != 2**63 - 1}
-    return values, sum(int(count) for each in said for count in re.findall(r"(\d+) from managed", each))
+def _resume_training(folder):
+    training = models.Training()
+    training.load(folder)
+    loaded = training.snapshot()
+    for step in (3, 4, 5):
+        training.step(step)
+    return loaded, training.snapshot()
 
 
-def test_managed_ids_keep_their_values_on_other_ranks(release):
-    expected, _ = on_ranks(2, _values_by_id, release / "wrapped", True)[0]
-    assert _values_by_id(release / "wrapped", False) == (expected, 0)
-    values, evicted = on_ranks(3, _values_by_id, release / "wrapped", True)[0]
-    assert values.items() <= expected.items()
-    assert len(values) == len(expected) - evicted > 0
+@each_training
+def test_a_script_resumes_with_adam_managed_ids_schedulers_and_twa(folder):
+    expected = read_json(folder.with_suffix(".json"))
+    loaded, stepped = on_ranks(2, _resume_training, folder)[0]
+    assert (loaded["weights"], loaded["ids"]) == (expected["saved"]["weights"], expected["saved"]["ids"])
+    assert_close(loaded, expected["saved"])
+    assert_close(stepped, expected["after step 5"])
+
+
+def _predict_for_unknown_ids(folder):
+    training = models.Training()
+    recplug.load_checkpoint(folder, training.model, training.optimizer)
+    return models.predictions(training.model, first_id=100)
+
+
+@each_training
+def test_ids_without_a_row_predict_the_same_on_the_same_ranks(folder):
+    expected = read_json(folder.with_suffix(".json"))["for unknown ids"]
+    assert_close(on_ranks(2, _predict_for_unknown_ids, folder)[0], expected)
+
+
+@each_training
+def test_managed_ids_keep_their_values_in_the_unsharded_model(folder):
+    model, expected = models.Mixed(), read_json(folder.with_suffix(".json"))["saved"]
+    recplug.load_checkpoint(folder, model, weights_only=True)
+    assert models.values_by_id(model, models.Mixed.MANAGED) == expected["ids"]
+    assert_close(model.eval()(0).tolist(), expected["predictions"])

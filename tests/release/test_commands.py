@@ -1,72 +1,78 @@
-"""A release's run folders resume, and the commands still write all that the release wrote."""
+"""A release's runs and exports open whole, and give what the release gave."""
 
+import csv
+import math
 import shutil
 
 import pytest
+import torch
 
-from tests.release import outputs
+import recplug
 from tests.release.launcher import launcher
-from tests.release.records import RELEASES, read_json
+from tests.release.records import FOLDER, curves, read_json, recorded
 
-pytestmark = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
-each_job = pytest.mark.parametrize("job", outputs.JOBS)
+
+def each_job_with(name):
+    jobs = [path.parent for path in recorded(f"*/{name}")]
+    return pytest.mark.parametrize("folder", jobs, ids=lambda job: f"{job.parent.name}-{job.name}", indirect=True)
+
+
+@pytest.fixture
+def folder(request, tmp_path):
+    return shutil.copytree(request.param, tmp_path / request.param.name)
 
 
 @pytest.fixture(scope="module")
 def run():
     with launcher() as run:
-        yield run
+
+        def with_encoding(folder, *arguments, world_size=1):
+            """0.2.0 took a log for cp1252 unasked. CHANGELOG.md has this step for such a run."""
+            step = ["--set=data.encoding=cp1252"] if folder.name == "cp1252" else []
+            run(folder, *arguments, *step, world_size=world_size)
+
+        yield with_encoding
 
 
-def lost_keys(old, new, path=""):
-    """The keys of `old` that `new` lacks, or has with another type. A null says nothing of the type."""
-    if old is None or new is None:
-        return []
-    if type(old) is not type(new) and {type(old), type(new)} != {int, float}:
-        return [path]
-    if isinstance(old, list):
-        return [key for pair in zip(old, new, strict=False) for key in lost_keys(*pair, f"{path}[]")]
-    if not isinstance(old, dict):
-        return []
-    missing = [f"{path}.{key}" for key in old if key not in new]
-    return missing + [lost for key in old if key in new for lost in lost_keys(old[key], new[key], f"{path}.{key}")]
+def assert_same_scores(found, expected, *counts):
+    assert found.keys() >= expected.keys()
+    for key in ("ne", "auc", "twa", "eval_samples", *counts):
+        assert found[key] == pytest.approx(expected[key], abs=1e-4), key
 
 
-def pick(content, *keys):
-    return {key: content[key] for key in keys}
+def read_rows(path):
+    with path.open(encoding="utf-8") as file:
+        return list(csv.DictReader(file))
 
 
-def run_again(run, folder, world_size):
-    """Starts the job on its folder, and checks that it ends as the release's unbroken run did."""
+def assert_same_predictions(found, folder):
+    assert found == pytest.approx([float(row["prediction"]) for row in read_rows(folder / "predictions.csv")], abs=1e-6)
+
+
+@each_job_with("job.yaml")
+def test_a_job_that_stopped_inside_an_epoch_ends_as_the_unbroken_one_did(run, folder):
     expected = read_json(folder / "run/summary.json")
-    (folder / "run/summary.json").unlink()
-    manifests = {path: path.read_bytes() for path in folder.glob("run/checkpoints/*/checkpoint.json")}
-    run(folder, *outputs.TRAIN, world_size=world_size)
-    # A job that started over would reach the same NE, but would save these checkpoints anew.
-    assert {path: path.read_bytes() for path in manifests} == manifests
-    summary = read_json(folder / "run/summary.json")
-    assert lost_keys(expected, summary) == []
-    assert pick(summary, "ne", "auc") == pytest.approx(pick(expected, "ne", "auc"), abs=1e-4)
-    assert summary["twa"] == pytest.approx(expected["twa"], abs=1e-4)
-    assert pick(summary, "train_samples", "eval_samples") == pick(expected, "train_samples", "eval_samples")
-    return summary, expected
-
-
-@each_job
-def test_a_run_that_stopped_inside_an_epoch_resumes(release, job, run, tmp_path):
-    folder = shutil.copytree(release / job, tmp_path / job)
-    shutil.rmtree(folder / "run/checkpoints/step-000000024")  # which leaves step 10 of the first epoch's 12
-    run_again(run, folder, world_size=2)
+    if not (out := folder / "stopped").exists():  # 0.1.0's run keeps the checkpoint of step 10
+        shutil.copytree(folder / "run", out, ignore=shutil.ignore_patterns("summary.json", "step-000000024"))
+    run(folder, "train", "job.yaml", "--out=stopped", world_size=2)
+    assert_same_scores(read_json(out / "summary.json"), expected, "train_samples")
+    found = curves(out)
+    assert min(map(int, found["train/loss"])) > 10  # a job that started over would reach the same scores
     # This also checks the stored TWA state, since the training window reaches back to before the stop.
-    curves = outputs.curves(folder / "run")
     for tag, values in read_json(folder / "curves.json").items():
         last = max(values, key=int)
-        assert curves[tag][last] == pytest.approx(values[last], abs=1e-4), tag
+        assert last in found[tag], tag
+        if tag.endswith(("loss", "ne", "auc", "calibration")) or "/twa/" in tag or "/lr/" in tag:
+            assert found[tag][last] == pytest.approx(values[last], abs=1e-4), tag
 
 
-@each_job
-def test_a_finished_run_scores_the_same_on_one_rank(release, job, run, tmp_path):
-    summary, expected = run_again(run, shutil.copytree(release / job, tmp_path / job), world_size=1)
+@each_job_with("job.yaml")
+def test_a_finished_run_trains_no_further_and_scores_the_same_on_one_rank(run, folder):
+    expected = read_json(folder / "run/summary.json")
+    (folder / "run/summary.json").unlink()
+    run(folder, "train", "job.yaml", "--out=run")
+    summary = read_json(folder / "run/summary.json")
+    assert_same_scores(summary, expected, "train_samples")
     # No step is left, so the speed is the stored one. One rank sends nothing, so the bytes are the stored ones, which
     # lack those of the last evaluation.
     assert summary["samples_per_second"] == pytest.approx(expected["samples_per_second"])
@@ -74,23 +80,59 @@ def test_a_finished_run_scores_the_same_on_one_rank(release, job, run, tmp_path)
         assert 0.8 * expected[key] < summary[key] <= expected[key], key
 
 
-def test_compare_writes_its_summary(release, run, tmp_path):
-    folder = shutil.copytree(release / "ratings", tmp_path / "ratings")
-    run(folder, *outputs.COMPARE)
-    summary, expected = read_json(folder / "compared/summary.json"), read_json(release / "compare.json")
-    assert lost_keys(expected, summary) == []
-    assert pick(summary, "verdict", "budget_percent") == pick(expected, "verdict", "budget_percent")
+@each_job_with("predictions.csv")
+def test_a_run_evaluates_and_predicts_as_it_did(run, folder):
+    run(folder, "eval", "run", "--data=new.csv", "--out=now.json", world_size=2)
+    assert_same_scores(read_json(folder / "now.json"), read_json(folder / "eval.json"), "loss", "calibration")
+    run(folder, "predict", "run", "--data=new.csv", "--out=now.csv")
+    assert_same_predictions([float(row["prediction"]) for row in read_rows(folder / "now.csv")], folder)
+
+
+def serve(export, samples):
+    """As the released docs/export.md has it."""
+    features = read_json(export / "features.json")
+    if features["source"] == "ratings":
+        movies = read_json(export / "vocabulary.json")["movies"]
+        samples = [each | movies.get(each["movieId"], {"year": None, "genres": []}) for each in samples]
+    dense = [[float(each[entry["column"]] or math.nan) for entry in features["dense"]] for each in samples]
+    rows, lengths = [], []
+    for name, table in features["tables"].items():
+        ids = [each[table["column"]] for each in samples]
+        if table["multi_hot"]:
+            bags = [[*filter(None, bag.split(table["separator"]) if isinstance(bag, str) else bag)] for bag in ids]
+            ids = [text for bag in bags for text in bag]
+            lengths.append(torch.tensor([len(bag) for bag in bags]))
+        rows.append(torch.from_numpy(recplug.row_lookup(export, name)(ids)))
+    program = torch.export.load(export / "model.pt2").module()
+    return program(torch.tensor(dense, dtype=torch.float64), rows, lengths).tolist()
+
+
+@each_job_with("export")
+def test_an_export_serves_the_same_and_so_does_a_new_one_in_its_place(run, folder):
+    samples, export = read_rows(folder / "new.csv"), folder / "export"
+    assert_same_predictions(serve(export, samples), folder)
+    files, features = {path.name for path in export.iterdir()}, read_json(export / "features.json")
+    (export / "model.pt2").write_bytes(b"")
+    run(folder, "export", "run", "--out=export")
+    assert {path.name for path in export.iterdir()} >= files
+    assert read_json(export / "features.json").keys() >= features.keys()
+    assert_same_predictions(serve(export, samples), folder)
+
+
+@each_job_with("export")
+def test_a_run_starts_from_a_released_one(run, folder):
+    frozen = ["--set=train.epochs=1", "--set=train.optimizer.lr=0", "--set=sharding.optimizer.lr=0"]
+    run(folder, "train", "job.yaml", "--init-from=run", "--out=next", *frozen)
+    assert_same_scores(read_json(folder / "next/summary.json"), read_json(folder / "run/summary.json"))
+
+
+def test_compare_writes_its_summary(run, tmp_path):
+    folder = shutil.copytree(FOLDER / "0.1.0/ratings", tmp_path / "ratings")
+    run(folder, "compare", "job.yaml", "--out=compared", "--seeds=2", "--budget=5", "--set=train.epochs=1")
+    summary, expected = read_json(folder / "compared/summary.json"), read_json(FOLDER / "0.1.0/compare.json")
+    assert summary.keys() >= expected.keys()
+    assert (summary["verdict"], summary["budget_percent"]) == (expected["verdict"], expected["budget_percent"])
     assert [each["seed"] for each in summary["seeds"]] == [1, 2]
     gaps = [100 * (each["ne"] / each["fp32_ne"] - 1) for each in summary["seeds"]]
     assert summary["ne_gap_percent"] == pytest.approx(sum(gaps) / 2)
     assert (folder / "compared/curves.png").is_file()
-
-
-def test_bench_writes_its_report(release, run, tmp_path):
-    run(tmp_path, *outputs.BENCH)
-    report, expected = read_json(tmp_path / "bench.json"), read_json(release / "bench.json")
-    assert lost_keys(expected, report) == []
-    assert report["workload"].items() >= expected["workload"].items()
-    results = [pick(each, "section", "name", "baseline", "wire_bytes") for each in report["results"]]
-    for each in expected["results"]:
-        assert pick(each, "section", "name", "baseline", "wire_bytes") in results

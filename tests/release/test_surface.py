@@ -1,104 +1,43 @@
-"""A program that was written against a release keeps working. A failure here is mended in recplug, not in a record."""
+"""A program that follows a release's user docs keeps working.
 
-import pkgutil
-from copy import deepcopy
+A break that users gain from takes its fact out of surface.json, and gives its step in CHANGELOG.md.
+"""
 
 import pytest
 
-from tests.release.compatibility import breaks, signature_breaks
-from tests.release.records import RELEASES, read_json
-from tests.release.surface import describe, signature
+import recplug
+from tests.ranks import on_ranks
+from tests.release import models
+from tests.release.records import FOLDER, read_json
+from tests.release.surface import breaks, describe
 
-GONE = object()
 
-
-@pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
-def test_the_surface_has_only_grown(release):
-    recorded = read_json(release / "surface.json")
-    problems = breaks(recorded, describe(inherited=True))
-    assert not problems, "\n".join(problems)
-    for target in recorded["entry points"].values():
-        assert pkgutil.resolve_name(target)
+def test_all_that_the_released_docs_name_is_still_there():
+    assert breaks(read_json(FOLDER / "surface.json"), describe()) == []
 
 
 @pytest.mark.parametrize(
-    ("now", "is_break"),
+    ("now", "found"),
     [
-        (lambda a, b=1, *, c=2: None, False),
-        (lambda a, b=1, d=3, *, c=2: None, False),
-        (lambda a, b=1, *, d=3, c=2: None, False),
-        (lambda a=0, b=1, c=2: None, False),
-        (lambda a, *, c=2: None, True),
-        (lambda a, b=1: None, True),
-        (lambda x, b=1, *, c=2: None, True),
-        (lambda a, d=3, b=1, *, c=2: None, True),
-        (lambda a, *, b=1, c=2: None, True),
-        (lambda a, /, b=1, *, c=2: None, True),
-        (lambda a, b=5, *, c=2: None, True),
-        (lambda a, b, *, c=2: None, True),
-        (lambda a, b=1, *, c=2, d: None, True),
-    ],
-    ids=lambda each: signature(each) if callable(each) else None,
-)
-def test_a_planted_signature_is_judged(now, is_break):
-    assert bool(list(signature_breaks("(a, b=1, *, c=2)", signature(now)))) == is_break
-
-
-def planted(path, value):
-    """What breaks if the first release's surface gets this value at this path."""
-    recorded = read_json(RELEASES[0] / "surface.json")
-    block = changed = deepcopy(recorded)
-    *parents, last = path.split("/")
-    for key in parents:
-        block = block[key]
-    if value is GONE:
-        del block[last]
-    else:
-        block[last] = value
-    return breaks(recorded, changed)
-
-
-@pytest.mark.parametrize(
-    ("path", "value"),
-    [
-        ("modules/shard", GONE),
-        ("modules/shard", "recplug.elsewhere"),
-        ("signatures/shard", "(config, model=None)"),
-        ("signatures/TWAMetric.compute", GONE),
-        ("bases/ConfigError", ["Exception"]),
-        ("fields/WireError", ["backward", "forward"]),
-        ("commands/plan", GONE),
-        ("commands/train/--out", GONE),
-        ("commands/train/--set/repeatable", GONE),
-        ("commands/train/--overwrite/switch", GONE),
-        ("commands/train/argument 2", {"name": "RUN", "required": True}),
-        ("commands/compare/--seeds/default", 4),
-        ("sharding keys/dedup/default", True),
-        ("sharding keys/indices/choices", ["auto", "int64"]),
-        ("job keys/train.epochs", GONE),
-        ("job keys/train.steps", {"required": True}),
-        ("shipped configs/balanced/comm/forward", "mx4"),
-        ("shipped configs/lossless/indices", "int64"),
-        ("files/scripts", ["setup"]),
-        ("entry points/console_scripts: recplug", GONE),
+        ({"f": ["a", "a is argument 1", "b", "b = 1", "c"], "g": ["needs a"]}, []),
+        ({"f": ["a", "a is argument 1", "needs a", "b", "b = 2"]}, ["f has lost `b = 1`"]),
+        ({"f": ["a", "a is argument 1", "needs a", "b", "b = 1", "c", "needs c"]}, ["f now needs c"]),
+        ({}, ["f is gone"]),
     ],
 )
-def test_a_planted_break_is_found(path, value):
-    assert planted(path, value)
+def test_growth_passes_and_a_break_is_found(now, found):
+    assert breaks({"f": ["a", "a is argument 1", "needs a", "b", "b = 1"]}, now) == found
 
 
-@pytest.mark.parametrize(
-    ("path", "value"),
-    [
-        ("modules/new", "recplug.new"),
-        ("fields/WireError", ["forward", "backward", "new"]),
-        ("commands/new", {"argument 1": {"name": "RUN", "required": True}}),
-        ("commands/train/--new", {"default": None}),
-        ("sharding keys/indices/choices", ["auto", "int16", "int32", "int64"]),
-        ("job keys/train.new", {"default": 1}),
-        ("job keys/train.new.NAME.size", {"required": True}),
-        ("shipped configs/new", {"dedup": True}),
-    ],
-)
-def test_planted_growth_passes(path, value):
-    assert planted(path, value) == []
+def _read_reports():
+    training = models.Training()
+    with recplug.wire_errors(training.model) as errors:
+        training.step(1)
+    sent, user = recplug.wire_stats(training.model), recplug.collision_stats(training.model)["user"]
+    assert 0 < sent.wire_bytes <= sent.fp32_wire_bytes and 0 < sent.id_bytes < sent.int64_id_bytes
+    assert (errors["by_rows"].forward, errors["by_rows"].backward) == (0, 0)
+    assert (user.ids, user.evictions) == (4, 0) and user.capacity >= 14 and 0 < user.fullest_shard < 1
+
+
+def test_reports_have_the_fields_that_the_docs_read():
+    on_ranks(2, _read_reports)
