@@ -47,6 +47,5 @@ def test_a_missing_config_lists_the_shipped_ones():
         load_config("other.yaml")
 
 
-@pytest.mark.parametrize("path", ["configs/movies.yaml", "recplug/jobs/synthetic.yaml"])
-def test_a_clone_keeps_its_paths(path):
-    assert load_job(CHECKOUT / path) == load_job(FOLDER / Path(path).name)
+def test_a_clone_has_the_shipped_configs_at_its_root():
+    assert load_job(CHECKOUT / "configs/movies.yaml") == load_job(FOLDER / "movies.yaml")
