@@ -45,21 +45,17 @@ def refusal(source, load=load_config):
     return str(raised.value)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-16-le", "utf-32", "latin-1"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-16-le", "utf-32"])
 @pytest.mark.parametrize("line_end", ["\r\n", "\r"])
 def test_encodings_and_line_ends(saved, encoding, line_end):
     text = CLEAN.replace("user", "année")
     assert load_config(saved(text.replace("\n", line_end), encoding)) == ShardingConfig(**yaml.safe_load(text))
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32-be", "cp1252"])
-def test_only_a_config_that_is_taken_for_latin_1_is_announced(saved, caplog, encoding):
-    assert read_yaml(saved("piña: 5 €", encoding)) == {"piña": "5 €"}
-    assert caplog.messages == ["c.yaml is not UTF-8, so it is read as Latin-1 (cp1252)"] * (encoding == "cp1252")
-
-
-def test_a_comment_may_be_in_any_encoding(saved):
-    assert load_config(saved("dedup: true  # 大阪、東京", "shift_jis")).dedup
+@pytest.mark.parametrize(("text", "encoding"), [("piña: 5 €", "cp1252"), ("# 大阪、東京", "shift_jis")])
+def test_a_config_that_is_not_unicode_is_refused(saved, text, encoding):
+    message = "c.yaml, line 2 is not utf-8 text; save the config as UTF-8"
+    assert refusal(saved(f"dedup: true\n{text}", encoding)) == message
 
 
 @pytest.mark.parametrize(

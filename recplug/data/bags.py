@@ -7,8 +7,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from recplug.data.files.cells import all_bytes, decode_column, to_mask
-from recplug.data.files.table import RowBlock
+from recplug.data.files.cells import all_bytes, to_mask, trimmed
+from recplug.data.files.table import RowBlock, shown
 from recplug.data.ids import as_ids
 
 MAX_BAG_IDS = 100_000
@@ -32,7 +32,7 @@ def bags_of_ids(rows: RowBlock, column: str, separator: str | None, verbatim: bo
         items, owners = cells.flatten(), pc.list_parent_indices(cells).to_numpy()
     elif pa.types.is_string(cells.type):
         bags = _split(rows, column, separator, verbatim)
-        items, owners = pc.ascii_trim_whitespace(bags.flatten()), pc.list_parent_indices(bags).to_numpy()
+        items, owners = trimmed(bags.flatten()), pc.list_parent_indices(bags).to_numpy()
     else:
         items, owners = cells, np.arange(len(cells))
     items = as_ids(rows, column, items, verbatim, lambda index: owners[index])
@@ -55,12 +55,17 @@ def _split(rows: RowBlock, column: str, separator: str | None, verbatim: bool) -
     if not verbatim and any(bracket in text for bracket in b"[({"):
         listed = _find_lists(rows, column, separator)
         if listed.any():
+            rows.doubts.add((f"bags of {column}", ""))
             plain = pc.replace_substring(cells, separator, _BETWEEN_ITEMS)
             return pc.split_pattern(pc.if_else(listed, _list_items(cells, separator), plain), _BETWEEN_ITEMS)
-    if separator.encode() not in text:
+    if separator.encode() in text:
+        rows.doubts.add((f"bags of {column}", ""))
+    elif not verbatim:
         for other in filter(lambda other: other.encode() in text, _USUAL_SEPARATORS):
-            note = f"bags of {column} that have {other!r} but not their separator {separator!r}, read as one id"
-            rows.notes[note] += int(to_mask(pc.match_substring(cells, other)).sum())
+            example = shown(cells.filter(pc.match_substring(cells, other))[0].as_py())
+            problem = f"no bag of {column} has its separator {separator!r}, but {example} has {other!r}"
+            fix = "correct its `separator` under data.multi_hot, or set data.verbatim if that is one id"
+            rows.doubts.add((f"bags of {column}", f"{problem}; {fix}"))
     return pc.split_pattern(cells, separator)
 
 
@@ -88,7 +93,7 @@ def _list_items(cells: pa.Array, separator: str) -> pa.Array:
         inside = pc.replace_substring_regex(inside, _NUMPY_SCALAR, r"\1")
     if b"\\u" in text:
         unescaped = (cell and _JSON_ESCAPES.sub(_unescaped, cell) for cell in inside.to_pylist())
-        inside = decode_column(pa.array(unescaped, pa.string()))
+        inside = pa.array(unescaped, pa.string())
 
     def parted_at(ends: str) -> pa.Array:
         return pc.replace_substring_regex(inside, _ITEM.format(ends), rf"\1\2\3{_BETWEEN_ITEMS}")

@@ -1,12 +1,12 @@
 """The `data:` block of a job. docs/data.md describes every key."""
 
 import codecs
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from itertools import cycle
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, PositiveInt, field_validator, model_serializer, model_validator
+from pydantic import AfterValidator, Field, PositiveInt, field_validator, model_validator
 
 from recplug.errors import quote
 from recplug.schema import Section
@@ -47,11 +47,6 @@ class IdColumn(Section):
     column: Name | None = None
     rows: TableRows | None = None
     managed: bool = False
-
-    @model_serializer(mode="wrap")
-    def _managed_only_if_so(self, dump: Callable[[Self], dict[str, Any]]) -> dict[str, Any]:
-        """The stored config of a job that only hashes stays one that any version can read."""
-        return {key: value for key, value in dump(self).items() if key != "managed" or value}
 
 
 class BagColumn(IdColumn):

@@ -1,14 +1,24 @@
 """What a job trains on: samples from oldest to newest, of which each rank reads its own batches."""
 
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from recplug.data.samples import Samples, SampleStats
 from recplug.data.vocabulary import Vocabulary
+
+FileKey = tuple[SampleStats, int]
+_FEW_ROWS = 10
+
+
+def file_key(path: Path, stats: SampleStats) -> FileKey:
+    """Equal for copies of a file, in any format. A few samples may be equal by chance, so there the bytes count too."""
+    return stats, zlib.crc32(path.read_bytes()) if stats.count < _FEW_ROWS else 0
 
 
 class EpochSpec(NamedTuple):
@@ -40,6 +50,7 @@ class Dataset(ABC):
     notes: tuple[str, ...]  # whatever the reader skipped or filled in
     stats: SampleStats
     no_samples: Samples  # every column, at length 0
+    files: dict[FileKey, Path]  # those that have the samples
     vocabulary: Vocabulary | None = None  # of `ratings`
     validation: "Dataset | None" = None  # the rows at `data.eval_path`
 
@@ -73,6 +84,7 @@ class InMemory(Dataset):
     notes: tuple[str, ...] = ()
     managed: tuple[str, ...] = ()
     vocabulary: Vocabulary | None = None
+    files: dict[FileKey, Path] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.stats, self.no_samples = SampleStats.of(self.samples), self.samples.take(np.arange(0))

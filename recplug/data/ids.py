@@ -1,6 +1,7 @@
 """Turns a column of ids into text that does not depend on how the file stores it, and hashes that to table rows."""
 
 import decimal
+import unicodedata
 from collections.abc import Callable
 
 import numpy as np
@@ -11,6 +12,8 @@ from recplug.data.files.cells import all_bytes, to_mask
 from recplug.data.files.table import RowBlock, shown
 from recplug.errors import InputError
 from recplug.utils.native import native
+
+MAX_ID_BYTES = 8192
 
 _ROUNDED = "has lost digits as a floating-point number; save the column as text or integers"
 _MAY_BE_ROUNDED = f"{_ROUNDED}, or set data.verbatim"
@@ -47,7 +50,11 @@ def as_ids(rows: RowBlock, column: str, ids: pa.Array, verbatim: bool, row_of: C
         except pa.ArrowNotImplementedError:
             raise InputError(f"{rows.path}: column {column!r} holds {ids.type}; expected ids") from None
     text = all_bytes(ids)
-    if rows.unit == "line" and (b"\n" in text or b"\r" in text):
+    if len(text) > MAX_ID_BYTES and pc.max(lengths := pc.binary_length(ids)).as_py() > MAX_ID_BYTES:
+        refuse(pc.greater(lengths, MAX_ID_BYTES), f"is longer than the {MAX_ID_BYTES:,} bytes that an id may have")
+    if not (text.isascii() or unicodedata.is_normalized("NFC", text.decode(errors="replace"))):
+        ids = pa.array([each and unicodedata.normalize("NFC", each) for each in ids.to_pylist()], pa.string())
+    if rows.delimited and (b"\n" in text or b"\r" in text):
         refuse(pc.match_substring_regex(ids, r"[\r\n]"), "runs over a line's end; is a closing quote missing?")
     either_mark = rows.decimal in (",", "open")
     if verbatim or not (b"." in text or b"+" in text or (either_mark and b"," in text)):

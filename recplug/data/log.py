@@ -17,7 +17,7 @@ import numpy as np
 import pyarrow as pa
 
 from recplug.data.config import Data
-from recplug.data.dataset import Dataset, EpochSpec, InMemory
+from recplug.data.dataset import Dataset, EpochSpec, FileKey, InMemory
 from recplug.data.files.paths import find_files
 from recplug.data.files.reader import Reader
 from recplug.data.files.table import RowBlock, name_key
@@ -54,9 +54,9 @@ class Log:
         """The columns of `keep`, which a Parquet file gives unchanged."""
         return {name: (rows.stored or rows.cells)[column] for name, column in self._kept.items()}
 
-    def describe(self, count: int) -> str:
+    def describe(self, count: int, file_count: int) -> str:
         kind = "Criteo rows" if self.config.source == "criteo" else "rows"
-        files = f"{len(self.paths):,} files at " if len(self.paths) > 1 else ""
+        files = f"{file_count:,} files at " if file_count > 1 else ""
         return f"{count:,} {kind} from {files}{self.path}"
 
     def head(self, count: int) -> InMemory:
@@ -70,12 +70,12 @@ class Log:
             raise InputError(f"{self.path} has no rows")
         count = min(count, found)
         samples = concatenate(parts).take(np.arange(count))
-        return InMemory(samples, self.table_rows, self.describe(count), managed=self.config.managed)
+        return InMemory(samples, self.table_rows, self.describe(count, len(self.paths)), managed=self.config.managed)
 
     def _blocks(self) -> Iterator[Samples]:
         with self.reader() as reader:
             for file in range(len(self.paths)):
-                yield from map(self.mapping.samples, reader.blocks(file))
+                yield from map(self.mapping.samples, filter(len, reader.blocks(file)))
 
 
 def fingerprint(samples: Samples) -> int:
@@ -88,8 +88,16 @@ def fingerprint(samples: Samples) -> int:
 class StreamedLog(Dataset):
     """A checked log. `blocks` lists where each block of rows lies, and its fingerprint, as records of type BLOCK."""
 
-    def __init__(self, log: Log, blocks: np.ndarray, stats: SampleStats, notes: tuple[str, ...]) -> None:
-        self.table_rows, self.description, self.notes = log.table_rows, log.describe(stats.count), notes
+    def __init__(
+        self,
+        log: Log,
+        blocks: np.ndarray,
+        stats: SampleStats,
+        files: dict[FileKey, Path],
+        description: str,
+        notes: tuple[str, ...],
+    ) -> None:
+        self.table_rows, self.files, self.description, self.notes = log.table_rows, files, description, notes
         self._log, self._blocks, self.stats, self.no_samples = log, blocks, stats, log.no_samples
         self.managed = log.config.managed
         self._ends = np.cumsum(blocks["rows"])

@@ -19,7 +19,7 @@ class ColumnMapping:
         config = with_preset_columns(config)
         self._config = config = config if labelled else config.model_copy(update={"weight": None, "twa": {}})
         assert config.label is not None
-        self._label, self._labelled = config.label, labelled
+        self._label, self.labelled = config.label, labelled
         self._twa = {name: entry.column or name for name, entry in config.twa.items()}
         sizes = zip(config.tables.items(), cycle(config.hash_rows))
         self.table_rows = {name: entry.rows or size for (name, entry), size in sizes}
@@ -37,7 +37,7 @@ class ColumnMapping:
         return Samples(self._labels(rows), self._dense(rows), sparse, self._weights(rows), twa)
 
     def _labels(self, rows: RowBlock) -> np.ndarray:
-        if not self._labelled:
+        if not self.labelled:
             return np.zeros(len(rows), np.float32)
         values = rows.numbers(self._label)
         if self._config.label_threshold is not None:

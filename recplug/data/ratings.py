@@ -11,12 +11,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from recplug.data.config import Data
-from recplug.data.dataset import InMemory
-from recplug.data.files.cells import to_mask
+from recplug.data.dataset import InMemory, file_key
+from recplug.data.files.cells import Doubts, to_mask
 from recplug.data.files.reader import Notes, Reader
-from recplug.data.files.table import ReadOptions, RowBlock
+from recplug.data.files.table import ReadOptions, RowBlock, check_doubts
 from recplug.data.ids import hash_ids, single_ids
-from recplug.data.samples import Samples, SparseColumn
+from recplug.data.samples import Samples, SampleStats, SparseColumn
 from recplug.data.vocabulary import Movie, Vocabulary
 from recplug.errors import InputError
 
@@ -35,7 +35,7 @@ class RatingsMapping:
     """
 
     def __init__(self, config: Data, vocabulary: Vocabulary, labelled: bool = True) -> None:
-        self._config, self._vocabulary, self._labelled = config, vocabulary, labelled
+        self._config, self._vocabulary, self.labelled = config, vocabulary, labelled
         self.table_rows = ratings_table_rows(config, vocabulary)
         self.options = _options(config, _RATINGS[:3] if labelled else _RATINGS[:2])
         self._known = {name: pa.array(ids, pa.string()) for name, ids in vocabulary.ids.items()}
@@ -49,7 +49,7 @@ class RatingsMapping:
 
     def samples(self, rows: RowBlock) -> Samples:
         users, movies = (_ids(rows, column, self._config.verbatim) for column in _RATINGS[:2])
-        stars = _stars(rows, self._config) if self._labelled else None
+        stars = _stars(rows, self._config) if self.labelled else None
         return self.encode(users, movies, stars, rows.notes)
 
     def encode(self, users: pa.Array, movies: pa.Array, stars: np.ndarray | None, notes: Counter[str]) -> Samples:
@@ -108,6 +108,7 @@ def read_ratings(folder: Path, config: Data, earlier: Vocabulary | None = None) 
         notes.lines(),
         config.managed,
         vocabulary,
+        {file_key(ratings_file, SampleStats.of(samples)): ratings_file},
     )
 
 
@@ -153,10 +154,13 @@ def _read(path: Path, options: ReadOptions, notes: Notes) -> Iterator[RowBlock]:
     with Reader([path], options) as reader:
         notes.add(path, reader.file(0).notes)
         count = 0
+        doubts: Doubts = set()
         for rows in reader.blocks(0):
             notes.add(path, rows.notes)
             count += len(rows)
+            doubts |= rows.doubts
             yield rows
+    check_doubts(path, doubts)
     if not count:
         raise InputError(f"{path} has no rows")
 
@@ -169,7 +173,8 @@ def _ids(rows: RowBlock, column: str, verbatim: bool) -> pa.Array:
 
 def _catalogue(path: Path, config: Data, notes: Notes) -> dict[str, Movie]:
     catalogue: dict[str, Movie] = {}
-    for rows in _read(path, ReadOptions(_MOVIES, (), _MOVIES, config.separator, encoding=config.encoding), notes):
+    options = ReadOptions(_MOVIES, (), _MOVIES, config.separator, encoding=config.encoding, titles=("title",))
+    for rows in _read(path, options, notes):
         texts = (single_ids(rows, name, verbatim=True).fill_null("") for name in _MOVIES[1:])
         columns = _ids(rows, "movieId", config.verbatim), *texts
         for movie_id, title, genres in zip(*(column.to_pylist() for column in columns), strict=True):

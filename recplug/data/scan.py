@@ -6,20 +6,24 @@ since a line may begin inside quotes. The part before tells whether it was right
 
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from itertools import pairwise
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from recplug.data.dataset import FileKey, file_key
+from recplug.data.files.cells import Doubts
 from recplug.data.files.reader import Notes, Reader
-from recplug.data.files.table import END
+from recplug.data.files.table import END, check_doubts
 from recplug.data.log import BLOCK, Log, StreamedLog, fingerprint
 from recplug.data.samples import SampleStats
 from recplug.errors import InputError
 
-_COPIES = "files that repeat an earlier file's samples, read again"
+_COPIES = "copies of a file that is read under another name skipped"
+_HELD_OUT = "files whose samples are at data.eval_path, left out of training"
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -47,12 +51,19 @@ class _ScannedPart(NamedTuple):
     blocks: np.ndarray
     stats: SampleStats
     notes: Counter[str]
+    doubts: Doubts
 
 
-def scan(log: Log, group: ReaderGroup, progress: Callable[[float], None] = lambda done: None) -> StreamedLog:
-    """A collective. All ranks get the same dataset or the same error."""
+def scan(
+    log: Log,
+    group: ReaderGroup,
+    progress: Callable[[float], None] = lambda done: None,
+    held_out: Collection[FileKey] = (),
+) -> StreamedLog:
+    """A collective. All ranks get the same dataset, without the files that are `held_out`, or the same error."""
     _check_same_files(log, group)
     notes, blocks, file_stats = Notes(), [], [SampleStats()] * len(log.paths)
+    doubts: list[Doubts] = [set() for _ in log.paths]
     for path, note in log.skipped.items():
         notes.add(path, {note: 1})
     with log.reader() as reader:
@@ -70,15 +81,38 @@ def scan(log: Log, group: ReaderGroup, progress: Callable[[float], None] = lambd
                     raise found
             position, line = found.end, line + found.line_count
             file_stats[part.file] += found.stats
+            doubts[part.file] |= found.doubts
             blocks.append(found.blocks)
             notes.add(log.paths[part.file], found.notes)
             progress((index + 1) / len(parts))
-    seen = set()
-    for path, stats in zip(log.paths, file_stats, strict=True):
-        if not stats.count or stats in seen:
-            notes.add(path, {_COPIES if stats.count else "files with no rows": 1})
-        seen.add(stats)
-    return StreamedLog(log, np.concatenate(blocks), sum(file_stats, SampleStats()), notes.lines())
+    for path, own in zip(log.paths, doubts, strict=True):
+        check_doubts(path, own)
+    files, left_out = _distinct_files(log, file_stats, held_out, notes)
+    if not files and held_out:
+        raise InputError(f"all the samples at {log.path} are also at data.eval_path; give other files to train on")
+    stats = sum((each for file, each in enumerate(file_stats) if file not in left_out), SampleStats())
+    kept = (every := np.concatenate(blocks))[~np.isin(every["file"], list(left_out))]
+    return StreamedLog(
+        log, kept, stats, files, log.describe(stats.count, len(log.paths) - len(left_out)), notes.lines()
+    )
+
+
+def _distinct_files(
+    log: Log, file_stats: list[SampleStats], held_out: Collection[FileKey], notes: Notes
+) -> tuple[dict[FileKey, Path], set[int]]:
+    """The files to read, and the indices of the others. Rows without labels are all read, since each gets a score."""
+    files, left_out = dict[FileKey, Path](), set[int]()
+    # A copy mostly has a longer name, and the original's name tells its place in time.
+    for file, path in sorted(enumerate(log.paths), key=lambda pair: len(str(pair[1]))):
+        if not file_stats[file].count:
+            notes.add(path, {"files with no rows": 1})
+        elif log.mapping.labelled:
+            if (key := file_key(path, file_stats[file])) in held_out or key in files:
+                notes.add(path, {_HELD_OUT if key in held_out else _COPIES: 1})
+                left_out.add(file)
+            else:
+                files[key] = path
+    return files, left_out
 
 
 def _parts(log: Log, reader: Reader, group: ReaderGroup, notes: Notes) -> Iterator[_Part]:
@@ -99,14 +133,16 @@ def _read(log: Log, reader: Reader, part: _Part) -> _ScannedPart:
     first = start = reader.file(part.file).row_near(part.start) if part.line is None else part.start
     first_line = line = part.line or 0
     blocks, stats, notes = [], SampleStats(), Counter[str]()
+    doubts: Doubts = set()
     for rows in reader.blocks(part.file, start, part.stop, line):
         if len(rows):
             samples = log.mapping.samples(rows)
             blocks.append((part.file, start, rows.end, len(rows), fingerprint(samples)))
             stats += SampleStats.of(samples, every_column=log.config.source == "files")
         notes += rows.notes
+        doubts |= rows.doubts
         start, line = rows.end, rows.next_line
-    return _ScannedPart(first, start, line - first_line, np.array(blocks, BLOCK), stats, notes)
+    return _ScannedPart(first, start, line - first_line, np.array(blocks, BLOCK), stats, notes, doubts)
 
 
 def _map_on_ranks(

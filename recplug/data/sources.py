@@ -70,8 +70,16 @@ def load_dataset(
     if isinstance(config := source, Data):
         validation = open_validation(config, source := open_source(config))
     assert not isinstance(source, Data)
-    dataset = _checked(scan(source, group, progress), source.config) if isinstance(source, Log) else source
-    dataset.validation = load_validation(validation, group, progress) if validation else None
+    held_out = load_validation(validation, group, progress) if validation else None
+    files = held_out.files if held_out else {}
+    dataset = _checked(scan(source, group, progress, files), source.config) if isinstance(source, Log) else source
+    for key, path in dataset.files.items():
+        if key in files:
+            raise InputError(
+                f"{files[key]}, at data.eval_path, has the samples of {path}, which are trained on; hold other rows "
+                "out, or use data.eval_fraction in its place"
+            )
+    dataset.validation = held_out
     return dataset
 
 

@@ -4,7 +4,7 @@ It builds them from the parser's events. PyYAML's own loader keeps the last of t
 without bound, and turns `010`, `1:30`, `no` and `2024-01-01` into 8, 90, False and a date.
 """
 
-import logging
+import json
 import os
 import re
 from collections.abc import Callable
@@ -17,7 +17,6 @@ from recplug.schema.blocks import LocatedDict
 from recplug.schema.limits import MAX_BYTES, MAX_DEPTH, passed_limit
 from recplug.schema.yaml_hints import NO_SPACE, hint_for_lines, hint_for_word
 from recplug.shipped import advice_on_missing, find_config
-from recplug.utils.text import count_undecodable, decode, detect_encoding
 
 _Parser = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _WORDS = {"true": True, "false": False} | dict.fromkeys(("", "~", "null", "Null", "NULL"))
@@ -38,11 +37,11 @@ def read_yaml(source: str | os.PathLike[str]) -> Any:
         raise ConfigError(f"cannot read config {clip(os.fspath(source))}: {problem}") from None
     if len(raw) > MAX_BYTES:
         raise ConfigError(f"{source} passes the {MAX_BYTES // 10**6} MB that a config may have; is it a data file?")
-    encoding = detect_encoding(raw)
-    text = decode(raw, encoding)
-    if count_undecodable(raw, encoding):
-        logging.getLogger("recplug").warning("%s is not UTF-8, so it is read as Latin-1 (cp1252)", source)
-        text = re.sub("[\x80-\x9f]", "\ufffd", text)  # YAML would refuse the gaps of cp1252, even in a comment
+    try:
+        text = raw.decode(json.detect_encoding(raw))  # UTF-8, UTF-16 or UTF-32
+    except UnicodeDecodeError as error:
+        line = len(error.object[: error.start + 1].splitlines())
+        raise ConfigError(f"{source}, line {line} is not {error.encoding} text; save the config as UTF-8") from None
     content = parse_yaml(text, lambda line: f"{source}, line {line}")
     return {} if content is None else content
 

@@ -25,6 +25,8 @@ from recplug.dlrm.config import Job
 from recplug.dlrm.job_file import load_job
 from tests.data.files import as_lists, load, row_of, small_blocks
 
+COUNTING_POOL = pa.proxy_memory_pool(pa.default_memory_pool())  # which has to outlive what it allocates
+TOO_LONG = "which is longer than the 8,192 bytes that an id may have"
 HEADER = ["clicked", "w", "price", "user_id", "city", "tags", "seconds", "remark"]
 ROWS = [
     [
@@ -139,7 +141,6 @@ def test_a_log_reads_alike_however_it_is_saved(tmp_path, name):
 
 
 ANNOUNCED = {
-    "bytes that are not UTF-8, taken for Latin-1 (cp1252) since data.encoding is not set: 20": CLEAN.encode("latin-1"),
     "lines above the table skipped: 2": f"Clicks, by city\nsep=,\n{CLEAN}",
     "empty lines skipped: 5": "".join(["\n", *LINES[:9], " \n", ",,,\n", *LINES[9:], "\n,,,,,,,\n"]),
     "repeated headers skipped: 1": "".join([*LINES[:20], "\ufeff", LINES[0], *LINES[20:]]),
@@ -221,6 +222,9 @@ def test_files_are_read_in_natural_order_whatever_their_formats(tmp_path, patter
         ("price", "1,5", "price is '1,5'; expected a number"),
         ("user_id", "1.18059E+21", "user_id is '1.18059E+21', which has lost digits"),
         ("city", "a\nb", "city is 'a\\nb', which runs over a line's end"),
+        ("city", "a" + "\u0301\u0316" * 20_000, "city is 'a" + "\u0301\u0316" * 19 + f"\u0301...', {TOO_LONG}"),
+        ("tags", "x/" + "y" * 8193, f"tags is '{'y' * 40}...', {TOO_LONG}"),
+        ("price", "1" * 80_000 + "x", f"price is '{'1' * 40}...'; expected a number"),
         ("tags", "x/" * 100_001, "tags has 100,001 ids, and a bag may have 100,000"),
     ],
     ids=lambda value: value[:12],
@@ -249,6 +253,7 @@ BROKEN = {
     ),
     "log, line 42: the row is longer than 8,388,608 bytes": CLEAN + "x" * (records.MAX_LINE_BYTES + 1) + "\n" + CLEAN,
     "log, line 1: the row is longer than 8,388,608 bytes": "x," * records.MAX_LINE_BYTES,
+    "log starts with more than 8,388,608 bytes of empty lines": gzip.compress(b"\n" * 2**25, 1),
     "the file is damaged or cut short": gzip.compress(CLEAN.encode())[:-20],
     "log: the file is damaged or cut short": gzip.compress(b"")[:10] + b"\xff" * 50,
     "the file is damaged or cut short: Parquet magic bytes": as_parquet()[:-20],
@@ -295,17 +300,72 @@ def test_bags_and_single_ids_are_not_mixed_up(tmp_path):
         read(tmp_path, as_parquet(), ids=["tags"], multi_hot={})
 
 
-def test_a_copy_of_a_file_is_announced(tmp_path):
-    (tmp_path / "a.csv").write_text(CLEAN)
-    (tmp_path / "a.parquet").write_bytes(as_parquet())
-    note = f"{tmp_path}/a.parquet: files that repeat an earlier file's samples, read again: 1"
-    assert load("files", tmp_path, **MAPPING).notes == (note,)
+@pytest.mark.parametrize("name", ["day_2 (1).csv", "Copy of day_2.csv", "old/day_2.parquet"])
+def test_a_copy_of_a_file_is_read_once_in_the_originals_place(tmp_path, name):
+    (tmp_path / "old").mkdir()
+    (tmp_path / "day_1.csv").write_text(as_text([HEADER, *ROWS[:20]]))
+    (tmp_path / "day_2.csv").write_text(text := as_text([HEADER, *ROWS[20:]]))
+    (tmp_path / name).write_bytes(as_parquet(ROWS[20:]) if "parquet" in name else text.encode())
+    assert_is_the_log(dataset := load("files", tmp_path, **MAPPING))
+    assert dataset.description.startswith("40 rows from 2 files")
+    assert dataset.notes == (f"{tmp_path / name}: copies of a file that is read under another name skipped: 1",)
+
+
+def test_small_files_with_equal_samples_are_copies_only_with_equal_bytes(tmp_path):
+    for name, time in {"a": 1, "b": 2, "b copy": 2}.items():
+        (tmp_path / name).write_text(f"y,user,time\n0,u,{time}\n1,v,{time}\n")
+    assert load("files", tmp_path, label="y", ids="user", eval_fraction=0).stats.count == 4
+
+
+@pytest.mark.parametrize("held_out", ["logs/val", "copy.parquet"])
+def test_what_is_at_eval_path_is_left_out_of_training(tmp_path, held_out):
+    (tmp_path / "logs/val").mkdir(parents=True)
+    (tmp_path / "logs/day.csv").write_text(CLEAN)
+    (tmp_path / "logs/val/day.csv").write_text(as_text([HEADER, *ROWS[:25:-1]]))
+    (tmp_path / "copy.parquet").write_bytes(as_parquet(ROWS[:25:-1]))
+    assert_is_the_log(dataset := load("files", tmp_path / "logs", eval_path=tmp_path / held_out, **MAPPING))
+    assert dataset.validation.stats.count == 14
+    with pytest.raises(InputError, match=r"all the samples at \S* are also at data\.eval_path"):
+        load("files", tmp_path / "logs/val", eval_path=tmp_path / held_out, **MAPPING)
+
+
+@pytest.mark.parametrize("shape", ["text", "list", "late list"])
+def test_a_long_id_that_parquet_stores_once_is_refused_in_little_memory(tmp_path, shape):
+    long = pa.DictionaryArray.from_arrays(np.zeros(2000, np.int32), ["x" * 2**20])
+    empty = 300 * (shape == "late list")
+    cells = long if shape == "text" else pa.ListArray.from_arrays([*[0] * empty, *range(2001)], long)
+    table = pa.table({"y": np.arange(len(cells)) % 2, "u": cells})
+    pyarrow.parquet.write_table(table, tmp_path / "log", store_schema=False, dictionary_pagesize_limit=2**22)
+    usual = pa.default_memory_pool()
+    pa.set_memory_pool(COUNTING_POOL)
+    try:
+        with pytest.raises(InputError, match=f"row {empty + 1}: u is .*{TOO_LONG}"):
+            load("files", tmp_path / "log", label="y", **{"ids" if shape == "text" else "multi_hot": "u"})
+    finally:
+        pa.set_memory_pool(usual)
+    assert 2**20 < COUNTING_POOL.max_memory() < 2**29  # all the rows would take 2 GB
+
+
+@pytest.mark.parametrize("row", ["{},u\n", '{{"y": {}, "u": "u"}}\n'], ids=["csv", "json"])
+@pytest.mark.parametrize("end", ["\n", "\r\n"])
+def test_millions_of_empty_lines_are_passed_in_a_few_blocks(tmp_path, row, end):
+    rows, empty = row.format(0) + row.format(1), end * 3_000_000
+    (path := tmp_path / "log").write_bytes(gzip.compress(f"{rows}{empty}{rows}{empty}".encode(), 1))
+    keys = {"label": "y", "ids": "u", "columns": ["y", "u"], "eval_fraction": 0}
+    dataset = load("files", path, **keys)
+    assert (dataset.stats.count, dataset.notes) == (4, (f"{path}: empty lines skipped: 6,000,000",))
+    with open_source(Data(source="files", path=path, **keys)).reader() as reader:
+        lines = [block.lines.tolist() for block in reader.blocks(0)]
+    assert len(lines) < 15 and list(filter(None, lines)) == [[1, 2], [3_000_003, 3_000_004]]
 
 
 def test_a_wrong_separator_is_named(tmp_path):
-    note = "bags of tags that have '|' but not their separator '\\t', read as one id: 20"
     data = as_text(changed("tags", lambda tags: tags.replace("/", "|")))
-    assert read(tmp_path, data, multi_hot={"tags": {"separator": "TAB"}}).notes == (f"{tmp_path / 'log'}: {note}",)
+    with pytest.raises(InputError, match=re.escape("no bag of tags has its separator '\\t', but 'x|7' has '|'")):
+        read(tmp_path, data, multi_hot={"tags": {"separator": "TAB"}})
+    assert read(tmp_path, data, verbatim=True).samples.sparse["tags"].lengths.max() == 1
+    settled = read(tmp_path, data + LINES[-1])  # one bag has the separator, so the others' bars belong to their ids
+    assert settled.samples.sparse["tags"].lengths[-2:].tolist() == [1, 3]
     with pytest.raises(InputError, match=r"parted by data\.separator ';'"):
         read(tmp_path, CLEAN, separator="semicolon")
 

@@ -112,7 +112,7 @@ def test_empty_lines_are_announced(tmp_path):
 def test_a_bad_criteo_row_is_located(tmp_path, damage, message, line):
     lines = [CRITEO_HEADER, [], *criteo_rows(100)]
     lines[line - 1] = damage(lines[line - 1])
-    path = write_rows(tmp_path / "log", lines, encoding="latin-1")
+    path = write_rows(tmp_path / "log", lines)
     with small_blocks(), pytest.raises(InputError, match=re.escape(f"{path}, line {line}: {message}")):
         load("criteo", path)
 

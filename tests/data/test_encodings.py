@@ -1,6 +1,7 @@
-"""Text in any encoding gives the ids of its characters, and a guess or a wrong `data.encoding` is never silent."""
+"""Text in any encoding gives the ids of its characters, and none is guessed."""
 
 import gzip
+import json
 import re
 
 import pyarrow as pa
@@ -17,7 +18,6 @@ from tests.data.files import load, row_of, small_blocks, write_ratings_folder, w
 
 # In Shift-JIS the second byte of ポ is `|`, and that of 表 is a backslash.
 JAPANESE = ["東京", "ポスト", "表", "大阪"] * 50
-LATIN_1_NOTE = "bytes that are not UTF-8, taken for Latin-1 (cp1252) since data.encoding is not set"
 
 
 def as_text(ids, name="id", separator=","):
@@ -60,33 +60,40 @@ def test_a_byte_order_mark_need_not_be_named(read, saved, given):
     assert read(as_text(JAPANESE).encode(saved), encoding=given) == (rows_of(JAPANESE), ())
 
 
-def test_each_cell_is_utf_8_or_else_windows_latin_1(read):
-    cells = [b"pi\xf1a", b"pi\xc3\xb1a", b"\x805", b"a\x81"] * 5
-    expected = rows_of(["piña", "piña", "€5", "a\x81"] * 5), (f"log: {LATIN_1_NOTE}: 15",)
-    assert read(b"y,id\n" + b"".join(b"%d,%s\n" % (n % 2, cell) for n, cell in enumerate(cells))) == expected
-    assert read(as_parquet(cells)) == expected
+@pytest.mark.parametrize(("word", "encoding"), [("東京", "shift_jis"), ("Омск", "cp1251"), ("piña", "cp1252")])
+def test_text_that_is_not_utf_8_needs_its_encoding(read, word, encoding):
+    ids = [*"a" * 300, *[word] * 10]
+    lines = "".join(json.dumps({"y": n % 2, "id": each}, ensure_ascii=False) + "\n" for n, each in enumerate(ids))
+    for data, place in (
+        (as_text(ids).encode(encoding), "log, line 302"),
+        (lines.encode(encoding), "log, line 301"),
+        (as_parquet([each.encode(encoding) for each in ids]), "log: column 'id'"),
+    ):
+        with pytest.raises(InputError, match=rf"{place} is not UTF-8 text; set data\.encoding"):
+            read(data)
+        assert read(data, encoding=encoding) == (rows_of(ids), ())
 
 
-def test_latin_1_is_announced_wherever_it_is_unless_it_is_given(read):
-    assert read(as_text("ab" * 5, "año").encode("cp1252"), "año")[1] == (f"log: {LATIN_1_NOTE}: 1",)
-    data = as_text(ids := [*"a" * 999, "€"]).encode("cp1252")
-    assert read(data) == (rows_of(ids), (f"log: {LATIN_1_NOTE}: 1",))
-    assert read(data, encoding="cp1252") == (rows_of(ids), ())
-
-
-def test_shift_jis_is_not_taken_for_latin_1_in_silence(read):
-    assert LATIN_1_NOTE in read(as_text(JAPANESE).encode("shift_jis"))[1][0]
-    with pytest.raises(InputError, match=r"no column named '都市'.* not UTF-8, so set data\.encoding"):
+def test_the_encoding_is_named_before_what_it_breaks(read):
+    with pytest.raises(InputError, match=r"line 1 is not UTF-8 text; set data\.encoding"):
         read(as_text(JAPANESE, "都市").encode("shift_jis"), "都市")
-    with pytest.raises(InputError, match=r"line 3: 3 fields, expected 2; .* not UTF-8, so set data\.encoding"):
-        read(as_text(JAPANESE, separator="|").encode("shift_jis"))
+    with pytest.raises(InputError, match=r"line 2 is not UTF-8 text; set data\.encoding"):
+        read(as_text(JAPANESE[1:], separator="|").encode("shift_jis"))
+
+
+def test_cp1252_takes_every_byte_as_windows_does(read):
+    """Releases read any such file so by default, and their runs depend on it. Python's cp1252 has five gaps."""
+    cells = [b"pi\xf1a", b"\x805", b"a\x81\x8d\x8f\x90\x9d", "東京".encode("shift_jis")] * 5
+    expected = rows_of(["piña", "€5", "a\x81\x8d\x8f\x90\x9d", "“Œ\u2039ž"] * 5), ()
+    text = b"y,id\n" + b"".join(b"%d,%s\n" % (n % 2, cell) for n, cell in enumerate(cells))
+    assert read(text, encoding="cp1252") == read(as_parquet(cells), encoding="cp1252") == expected
 
 
 def test_parquets_binary_columns_take_the_encoding_and_its_strings_do_not(read):
     binary = as_parquet([each.encode("shift_jis") for each in JAPANESE])
     assert read(binary, encoding="shift_jis") == read(as_parquet(JAPANESE), encoding="shift_jis")
     assert read(binary, encoding="shift_jis") == (rows_of(JAPANESE), ())
-    with pytest.raises(InputError, match=r"log is not euc_jp text: .* correct data\.encoding"):
+    with pytest.raises(InputError, match=r"log: column 'id' is not euc_jp text; correct data\.encoding"):
         read(binary, encoding="euc_jp")
 
 
@@ -96,7 +103,11 @@ def test_both_files_of_ratings_take_the_encoding(tmp_path):
     write_rows(tmp_path / "movies.dat", [(0, "表 (1990)", "スポーツ")], "::", encoding="sjis")
     dataset = load("ratings", tmp_path, encoding="sjis")
     assert (dataset.table_rows["genres"], dataset.notes) == (1, ())
-    assert load("ratings", tmp_path).notes[0].startswith(f"{tmp_path / 'ratings.dat'} and 1 more: {LATIN_1_NOTE}")
+    with pytest.raises(InputError, match=r"ratings\.dat, line 1 is not UTF-8 text; set data\.encoding"):
+        load("ratings", tmp_path)
+    write_rows(tmp_path / "ratings.dat", [(1, 0, 3 + n % 2 * 6, n) for n in range(10)], "::")
+    with pytest.raises(InputError, match=r"movies\.dat, line 1 is not UTF-8 text"):  # for the genre, not the title
+        load("ratings", tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -117,9 +128,13 @@ def test_a_wrong_encoding_is_named(read, saved, given, message):
         read(as_text([*"a" * 300, *JAPANESE]).encode(saved), encoding=given)
 
 
-def test_utf_8_under_another_name_is_read_as_asked_and_announced(read):
-    note = "log: files that look like UTF-8, read as data.encoding cp1252: 1"
-    assert read(as_text(["piña"] * 10).encode(), encoding="cp1252") == (rows_of(["piÃ±a"] * 10), (note,))
+def test_utf_8_under_another_name_is_refused(read):
+    ids = [*"a" * 300, "Ángel"]
+    for data in (as_text(ids).encode(), as_parquet([each.encode() for each in ids])):
+        with pytest.raises(InputError, match=r"log: its text is valid UTF-8, but data\.encoding is cp1252"):
+            read(data, encoding="cp1252")
+    ids = ["piÃ±a", *"a" * 300, "piña"]  # of which the first is valid UTF-8 by chance
+    assert read(as_text(ids).encode("cp1252"), encoding="cp1252") == (rows_of(ids), ())
 
 
 @pytest.mark.parametrize("data", [bytes(99), bytes(range(4)) * 50, bytes(range(256)), b"\1\0\0\0\xff\xff\xff\xff" * 9])
@@ -140,7 +155,7 @@ def test_a_run_resumes_under_any_encoding_that_gives_its_samples(tmp_path):
         run_folder.claim(tmp_path, run_folder.identity(job, load_dataset(job.data), "train"))
 
     (tmp_path / "log").write_bytes(as_text(["piña"] * 10).encode("cp1252"))
-    claim()
+    claim(encoding="latin-1")
     claim(encoding="cp1252")
     with pytest.raises(ConfigError, match="another job, whose samples is"):
         claim(encoding="cp1250")

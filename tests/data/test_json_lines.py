@@ -9,11 +9,11 @@ import pytest
 from recplug import InputError
 from recplug.data.files.reader import Reader
 from recplug.data.files.table import ReadOptions
-from tests.data.files import content, load, small_blocks, write_rows
+from tests.data.files import content, load, row_of, small_blocks, write_rows
 
 KEYS = {"label": "y", "dense": ["price"], "ids": ["user_id"], "multi_hot": {"tags": {"separator": "|"}}}
 USERS = [7, "7", 2**53 + 1, 2**64 + 1, -(2**63) - 1, "2024-01-01 00:00:00", "2024-01-01", 260.0, 1.5, True, "007"]
-USERS += [None, "", " e\u0301 ", 'a":1}\\', "null"]
+USERS += [None, "", " e\u0301 ", 'a":1}\\', "null", "\x1bu\x01"]
 GOOD = '{"y": 1, "price": 2, "user_id": "u", "tags": ["a"]}\n'
 
 
@@ -42,7 +42,6 @@ FORMS = {
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "blank lines": lambda text: ("\n" * 300 + text.replace("\n", "\n \n")).encode(),
     "no last line end": lambda text: text.strip().encode(),
-    "latin-1": lambda text: text.replace("e\u0301", "é").encode("latin-1"),
 }
 
 
@@ -70,6 +69,10 @@ def test_a_column_has_one_type_in_all_blocks(tmp_path, equal):
         ('{"y": 1, "user_id": {"a": 1}', "the object does not end on this line"),
         ('{"y": 1}{"y": 0}', "not valid JSON at character 9"),
         ('\0"y": 1}', "not valid JSON at character 1"),
+        *(
+            (f'{{"y": 1, "{key}": {bare}}}', "not valid JSON at character")
+            for key, bare in [("user_id", each) for each in ("12ab", "007", "tom", "1.2.3", "-", "1.")] + [("x", "fa")]
+        ),
         ("{:}", "not valid JSON"),
         ("null", "'null' is not an object"),
         ('{"y": 1, "y": 0}', ".*specified twice"),
@@ -106,6 +109,14 @@ def test_other_json_is_refused(tmp_path, text, cause):
     (path := tmp_path / "log").write_text(text)
     with pytest.raises(InputError, match=cause):
         load("files", path, **KEYS)
+
+
+def test_an_id_may_have_a_line_break(tmp_path):
+    (path := tmp_path / "log").write_text('{"y": 0, "u": "a\\nb"}\n{"y": 1, "u": "a"}\n')
+    assert content(load("files", path, label="y", ids="u", eval_fraction=0))[1][1]["u"] == [
+        [row_of("a\nb")],
+        [row_of("a")],
+    ]
 
 
 def test_a_decimal_comma_holds_for_strings_alone(tmp_path):

@@ -1,37 +1,59 @@
 """Helpers for Arrow columns of text cells."""
 
+import codecs
 import unicodedata
 from contextlib import suppress
+from typing import Literal
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from recplug.utils.text import decode
+# Each is a topic, and what one block suggests is wrong with its file. A block that has "" settles the topic for all.
+Doubts = set[tuple[str, str]]
 
-TAKEN_FOR_LATIN_1 = "bytes that are not UTF-8, taken for Latin-1 (cp1252) since data.encoding is not set"
-
-
-def decode_cell(cell: bytes) -> str:
-    """The text in Unicode NFC, which joins each accent to its letter."""
-    return unicodedata.normalize("NFC", decode(cell))
+_SPACE_AND_CONTROLS = bytes(range(0x21)).decode()
+_LONGEST_WORD = 400
 
 
-def decode_column(cells: pa.Array) -> pa.Array:
-    """`decode_cell` for each of a binary or string column's cells."""
-    if (data := all_bytes(cells)).isascii():
-        return cells.view(pa.string())
-    with suppress(pa.ArrowInvalid):
-        text = cells.cast(pa.string())
-        if unicodedata.is_normalized("NFC", data.decode(errors="replace")):
-            return text
-    return pa.array([cell and decode_cell(cell) for cell in cells.cast(pa.binary()).to_pylist()], pa.string())
+def _as_latin_1(error: UnicodeError) -> tuple[str | bytes, int]:
+    assert isinstance(error, UnicodeDecodeError | UnicodeEncodeError)
+    gap = error.object[error.start : error.end]
+    return gap.encode("latin-1") if isinstance(gap, str) else gap.decode("latin-1"), error.end
+
+
+# Python's cp1252 refuses five bytes, which Windows takes for the control codes of the same numbers, as Latin-1 does.
+codecs.register_error("recplug.cp1252", _as_latin_1)
+
+
+def codec_errors(encoding: str, otherwise: str) -> str:
+    """The `errors` argument for a codec."""
+    return "recplug.cp1252" if encoding == "cp1252" else otherwise
+
+
+def encoding_doubts(raw: bytes, encoding: str) -> Doubts:
+    """Text in another encoding is hardly ever valid UTF-8, while cp1252 and its like take UTF-8 for other letters."""
+    if raw.isascii():
+        return set()
+    with suppress(UnicodeDecodeError):
+        raw.decode()
+        fix = "set that to utf-8, and save all the job's files so"
+        return {("encoding", f"its text is valid UTF-8, but data.encoding is {encoding}; {fix}")}
+    return {("encoding", "")}
+
+
+def normalized_word(text: str, form: Literal["NFC", "NFKC"]) -> str:
+    """A name or a number, normalized. Text too long for either is cut, since the time can grow with its square."""
+    return unicodedata.normalize(form, text) if len(text) <= _LONGEST_WORD else f"{text[:_LONGEST_WORD]}..."
 
 
 def trimmed(cells: pa.Array) -> pa.Array:
-    """Strings as delimited text gives them: without spaces around, and null if they are empty."""
-    text = pc.ascii_trim_whitespace(cells)
-    return pc.if_else(pc.equal(text, ""), None, text)
+    """Strings as delimited text gives them: without spaces or control codes around, and null if they are empty."""
+    return null_if_empty(pc.ascii_trim(cells, _SPACE_AND_CONTROLS))
+
+
+def null_if_empty(cells: pa.Array) -> pa.Array:
+    return pc.if_else(pc.equal(cells, ""), None, cells)
 
 
 def all_bytes(cells: pa.Array) -> bytes:

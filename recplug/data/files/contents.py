@@ -1,6 +1,7 @@
 """Reads a text file's bytes by position, after decompressing them and converting them to UTF-8."""
 
 import codecs
+import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -9,7 +10,7 @@ from typing import BinaryIO
 
 from xopen import xopen
 
-from recplug.utils.text import detect_encoding
+from recplug.data.files.cells import codec_errors
 
 _BLOCK_BYTES = 1 << 20
 _SAMPLE_BYTES = 1 << 22
@@ -27,10 +28,10 @@ class Contents:
         self._file, self._file_bytes = file, file.seek(0, 2)
         source = self._decompressed()
         self.sample = _read(source, 1 << 16)  # the first bytes, in the file's own encoding
-        self.detected = detect_encoding(self.sample)
+        self.detected = json.detect_encoding(self.sample)  # UTF-8, UTF-16 or UTF-32
         # Where the user gives only "utf-16", the file tells the byte order.
         self._encoding = encoding if encoding and not self.detected.startswith(encoding) else self.detected
-        self._errors = "surrogateescape" if encoding else "strict"
+        self._errors = codec_errors(encoding, "surrogateescape") if encoding else "strict"
         self._in_place = source is file and self._encoding.startswith("utf-8")
         self._rewind()
 

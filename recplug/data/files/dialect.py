@@ -8,10 +8,10 @@ import codecs
 import re
 from collections import Counter
 from dataclasses import dataclass, replace
-from itertools import compress, count, islice, pairwise, zip_longest
+from itertools import compress, count, zip_longest
 from pathlib import Path
 
-from recplug.data.files.cells import decode_cell
+from recplug.data.files.cells import normalized_word
 from recplug.data.files.layout import FieldLayout, counts_up, find_layout
 from recplug.data.files.numbers import DecimalMark, decimal_mark, is_flag, is_number
 from recplug.data.files.records import MAX_COLUMNS, MAX_LINE_BYTES, split_one
@@ -23,6 +23,11 @@ EMPTY_LINES = "empty lines skipped"
 TOO_LONG = f"the row is longer than {MAX_LINE_BYTES:,} bytes"
 _SEPARATORS = ("\t", "::", ",", ";", "|", "\x01", " ")
 _LINES_LOOKED_AT = 100
+_REST_OF_LINE = re.compile(rb"\S[^\r\n]*")
+
+
+def count_line_ends(text: bytes, start: int = 0, end: int | None = None) -> int:
+    return text.count(b"\n", start, end) + text.count(b"\r", start, end) - text.count(b"\r\n", start, end)
 
 
 @dataclass(frozen=True)
@@ -55,10 +60,13 @@ class _Head:
 
     def __init__(self, text: bytes) -> None:
         self.text = text
-        first = len(codecs.BOM_UTF8) if text.startswith(codecs.BOM_UTF8) else 0
-        starts = [first, *(end.end() for end in LINE_END.finditer(text)), len(text)]
-        filled = ((number, start) for number, (start, end) in enumerate(pairwise(starts), 1) if text[start:end].strip())
-        self.starts = list(islice(filled, _LINES_LOOKED_AT))
+        self.starts: list[tuple[int, int]] = []  # each one's number and position
+        number, end = 1, len(codecs.BOM_UTF8) if text.startswith(codecs.BOM_UTF8) else 0
+        while len(self.starts) < _LINES_LOOKED_AT and (filled := _REST_OF_LINE.search(text, end)):
+            start = max(end, *(text.rfind(line_end, end, filled.start()) + 1 for line_end in b"\r\n"))
+            number += count_line_ends(text, end, start)
+            self.starts.append((number, start))
+            end = filled.end()
         self._lines: dict[str, list[_Line]] = {}
 
     def lines(self, separator: str) -> list[_Line]:
@@ -67,7 +75,8 @@ class _Head:
             for number, start in self.starts:
                 if not lines or start >= lines[-1].end:  # or it is inside the quotes of the line before
                     cells, end = split_one(self.text, start, separator.encode())
-                    lines.append(_Line(number, start, end, [decode_cell(cell) for cell in cells]))
+                    words = [normalized_word(cell.decode(errors="replace"), "NFC") for cell in cells]
+                    lines.append(_Line(number, start, end, words))
         return self._lines[separator]
 
 
@@ -121,7 +130,7 @@ def sniff_dialect(path: Path, text: bytes, options: ReadOptions) -> Dialect:
             f"{parted} that names {options.names[0]!r}; if it has no header, list all its columns as data.columns"
         )
 
-    titles, first_line = sum(line.filled > 0 for line in above), 1 + len(LINE_END.findall(text, 0, start))
+    titles, first_line = sum(line.filled > 0 for line in above), 1 + count_line_ends(text, 0, start)
     empty = (header.number if found else first_line) - 1 - titles
     notes = Counter({"lines above the table skipped": titles, EMPTY_LINES: empty})
     dialect = Dialect(separator.encode(), len(names), places, written, start, first_line, "plain", +notes)

@@ -18,22 +18,23 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json
 
-from recplug.data.files.cells import decode_column, to_mask, trimmed
-from recplug.data.files.dialect import EMPTY_LINES, LINE_END, TOO_LONG
+from recplug.data.files.cells import Doubts, to_mask, trimmed
+from recplug.data.files.dialect import EMPTY_LINES, LINE_END, TOO_LONG, count_line_ends
 from recplug.data.files.records import MAX_LINE_BYTES
 from recplug.data.files.table import END, LABEL_MISSING, ReadOptions, RowBlock, find_columns, name_key, shown
 from recplug.data.files.text import Text
 from recplug.errors import InputError
-from recplug.utils.text import decode
 
 _STARTS_AS_JSON = re.compile(r'\[?\s*\{\s*("([^"\\]|\\.)*"\s*:|\})')
 # What follows a JSON file's first value: nothing, or another object, perhaps after one bad line.
-_GOES_ON_AS_JSON = re.compile(r',?\s*$|\{|,?[ \t]*[\r\n]\s*(.*[\r\n]\s*)?\{\s*["}]')
+_GOES_ON_AS_JSON = re.compile(r',?\s*$|\{|,?[ \t]*[\r\n]\s*(\S[^\r\n]*[\r\n]\s*)?\{\s*["}]')
 _ONE_A_LINE = "JSON Lines has one whole object on each line"
 _QUOTE = ord('"')
 _IS_BARE = bytes(chr(code).isalnum() or chr(code) in "+-." for code in range(128)).ljust(256, b"\0")
 _IS_MARK = bytes(code in b"{}:" for code in range(256))
 _STARTS_A_VALUE = np.array([code in b"-0123456789tfI" for code in range(256)])  # I is Python's Infinity
+_BARE_VALUES = r"^(?:(?:-?(?:(?:0|[1-9]\d*)(?:\.\d+)?(?:[eE][+-]?\d+)?|Infinity)|true|false|null|NaN)[\s,\]}])*$"
+_MANY_BLANK_BYTES = 100
 _LIST = pa.list_(pa.string())
 
 
@@ -55,6 +56,7 @@ class _Quoted(NamedTuple):
     keys: pa.Array  # every key of every row, as written, without those of nested objects
     after_keys: pa.Array  # the text from each key's closing quote on
     key_rows: np.ndarray
+    well_formed: bool  # whether the bare values are, which pyarrow cannot tell once they are in quotes
 
 
 class _Lines(NamedTuple):
@@ -63,12 +65,13 @@ class _Lines(NamedTuple):
     end: int
     next_line: int
     notes: Counter[str]
+    doubts: Doubts
 
 
 class JsonLinesFile:
     def __init__(self, text: Text, options: ReadOptions) -> None:
         self._text, self._options = text, options
-        self.start, self.first_line, self.notes = 0, 1, text.notes
+        self.start, self.first_line, self.notes = 0, 1, Counter[str]()
         if text.head.removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"["):
             raise InputError(f"{text.path} is one JSON array, but {_ONE_A_LINE}; convert it with jq -c '.[]'")
         self._keys, self._schema = self._find_keys()
@@ -87,6 +90,7 @@ class JsonLinesFile:
         cells = {name: _plain(table[key].combine_chunks()) for name, key in self._keys.items()}
         decimal = self._options.decimal or "plain"
         rows = RowBlock(self._text.path, cells, lines.numbers, lines.end, lines.next_line, "line", decimal, lines.notes)
+        rows.doubts.update(lines.doubts)
         self._check_keys(rows, quoted)
         return rows
 
@@ -137,9 +141,14 @@ class JsonLinesFile:
 
     def _lines(self, start: int, stop: int, line: int) -> _Lines:
         """A block of the whole lines that start in [start, stop)."""
-        size = self._text.block_bytes
+        size = self._text.block_bytes(start, line)
         while True:
-            lines = (data := self._text.read(start, size, line)).splitlines(keepends=True)
+            data = self._text.read(start, size, line)
+            blank = data[: min(len(data) - len(data.lstrip(b" \t\r\n")), stop - start)]
+            if (end := max(blank.rfind(b"\n"), blank.rfind(b"\r", 0, -1)) + 1) > _MANY_BLANK_BYTES:
+                empty = count_line_ends(blank, 0, end)  # at once, since there may be millions
+                return _Lines([], np.arange(0), start + end, line + empty, Counter({EMPTY_LINES: empty}), set())
+            lines = data.splitlines(keepends=True)
             if len(data) < size or len(lines) > 1 or size > MAX_LINE_BYTES + 2:
                 break
             size *= 2
@@ -151,13 +160,13 @@ class JsonLinesFile:
             if len(each) > MAX_LINE_BYTES + 2:
                 raise InputError(f"{self._text.path}, line {number}: {TOO_LONG}; {_ONE_A_LINE}")
         length = int(starts[len(lines)])
-        notes = Counter() if data.isascii() else self._text.check_utf8(data[:length], line)
+        doubts = set() if data.isascii() else self._text.check_encoding(data[:length], line)
         # Files that were joined end to end each bring their byte-order mark.
         lines = [each.removeprefix(codecs.BOM_UTF8).strip(b" \t\r\n\x1a") for each in lines]
-        rows = [decode(each).encode() if notes else each for each in lines if each]
-        notes[EMPTY_LINES] = len(lines) - len(rows)
+        rows = list(filter(None, lines))
+        notes = Counter({EMPTY_LINES: len(lines) - len(rows)})
         numbers = line + np.flatnonzero(list(map(bool, lines)))
-        return _Lines(rows, numbers, start + length, line + len(lines), +notes)
+        return _Lines(rows, numbers, start + length, line + len(lines), +notes, doubts)
 
     def _table(self, lines: _Lines, quoted: _Quoted, schema: pa.Schema) -> pa.Table:
         rows = lines.rows
@@ -190,6 +199,8 @@ def _quoted(rows: list[bytes], decimal: str | None) -> _Quoted:
     key_rows = np.searchsorted(np.cumsum([len(row) + 1 for row in rows]), bounds[:-1:2], "right")
 
     is_bare = np.frombuffer(data.translate(_IS_BARE), bool) & outside
+    values = codes[is_bare | np.roll(is_bare, 1)].tobytes()  # each with the byte after it
+    well_formed = pc.match_substring_regex(pa.scalar(values), _BARE_VALUES).as_py()
     spans = np.flatnonzero(np.diff(is_bare, prepend=False)).reshape(-1, 2)
     if decimal == ",":  # which holds for the strings, and JSON's numbers become strings
         codes[is_bare & (codes == ord("."))] = ord(",")
@@ -201,14 +212,14 @@ def _quoted(rows: list[bytes], decimal: str | None) -> _Quoted:
     edges = spans[_STARTS_A_VALUE[firsts]].ravel()
     added = np.repeat(np.array(list(b'"l'), np.uint8), [len(edges), len(nans)])
     text = np.insert(codes, np.append(edges, nans[:, 2] + 1), added)
-    return _Quoted(pa.py_buffer(text), pieces[::2], pieces[1::2], key_rows)
+    return _Quoted(pa.py_buffer(text), pieces[::2], pieces[1::2], key_rows, well_formed)
 
 
 def _parsed(rows: list[bytes], quoted: _Quoted, schema: pa.Schema) -> pa.Table | str:
     """The rows' columns, or else what is wrong with the rows."""
     if not rows:
         return schema.empty_table()
-    if not all(row.startswith(b"{") and row.endswith(b"}") for row in rows):
+    if not quoted.well_formed or not all(row.startswith(b"{") and row.endswith(b"}") for row in rows):
         return _ONE_A_LINE
     try:
         table = pyarrow.json.read_json(
@@ -253,4 +264,4 @@ def _name(key: bytes) -> str:
 def _plain(cells: pa.Array) -> pa.Array:
     if cells.type == _LIST:
         return pa.ListArray.from_arrays(cells.offsets, _plain(cells.values), mask=cells.is_null())
-    return trimmed(decode_column(cells))
+    return trimmed(cells)

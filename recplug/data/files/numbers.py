@@ -2,7 +2,6 @@
 
 import math
 import re
-import unicodedata
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Literal
@@ -10,7 +9,7 @@ from typing import Literal
 import numpy as np
 import pyarrow as pa
 
-from recplug.data.files.cells import all_bytes
+from recplug.data.files.cells import all_bytes, normalized_word
 
 # A file that has not shown its mark is "plain" if 1.234 can be read as a fraction, and "open" if that is ambiguous.
 DecimalMark = Literal[".", ",", "plain", "open"]
@@ -73,7 +72,7 @@ def decimal_mark(cells: Iterable[str], separator: str) -> DecimalMark:
 
 
 def _plain(cell: str) -> str:
-    return unicodedata.normalize("NFKC", cell).replace("\N{MINUS SIGN}", "-").strip().lower()
+    return normalized_word(cell, "NFKC").replace("\N{MINUS SIGN}", "-").strip().lower()
 
 
 def _read(text: str, mark: str) -> float:

@@ -205,6 +205,9 @@ def _split(
     count = position = line = fields = empty = headers = multiline = 0
     status, width = DONE, bounds.shape[1]
     while position < min(stop, len(data)):
+        if data[position] == _LF:  # an empty line, of which there may be millions
+            position, line, empty = position + 1, line + 1, empty + 1
+            continue
         # Files that were joined end to end each bring their byte-order mark.
         marked = position + 2 < len(data) and data[position] == 0xEF and data[position + 1] == 0xBB
         first = position + 3 if marked and data[position + 2] == 0xBF else position

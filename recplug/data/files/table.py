@@ -1,6 +1,5 @@
 """What the readers of all formats share: their options, their interface, and the blocks of rows that they return."""
 
-import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -10,6 +9,7 @@ from typing import Literal, Protocol
 import numpy as np
 import pyarrow as pa
 
+from recplug.data.files.cells import Doubts, normalized_word
 from recplug.data.files.numbers import AMBIGUOUS, DecimalMark, parse_column, to_floats
 from recplug.errors import InputError, did_you_mean
 
@@ -29,6 +29,7 @@ class ReadOptions:
     encoding: str | None = None
     label: str | None = None  # the column that rows yet to be scored lack, whether or not it is among `names`
     copied: tuple[str, ...] = ()  # those of `names` that are only copied, and need no decoding
+    titles: tuple[str, ...] = ()  # those of `names` of which only the ASCII matters, so that any other bytes will do
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,8 @@ class RowBlock:
     decimal: DecimalMark = "plain"
     notes: Counter[str] = field(default_factory=Counter)  # what was skipped or filled in, and how often
     stored: dict[str, pa.Array] = field(default_factory=dict)  # the columns as a Parquet file has them
+    doubts: Doubts = field(default_factory=set)
+    delimited: bool = False  # so that a line break in an id suggests a stray quote
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -93,6 +96,13 @@ class TableFile(Protocol):
         """The next block of rows that start in [start, stop), the first at `line`. Its `end` is `start` if none do."""
 
 
+def check_doubts(path: Path, doubts: Doubts) -> None:
+    """Refuses a file for a doubt that none of its blocks has settled."""
+    for topic, problem in sorted(doubts):
+        if (topic, "") not in doubts:
+            raise InputError(f"{path}: {problem}")
+
+
 def shown(cell: object) -> str:
     text = str(cell)
     return repr(text if len(text) <= 40 else f"{text[:40]}...")
@@ -100,7 +110,7 @@ def shown(cell: object) -> str:
 
 def name_key(name: str) -> str:
     """The same key for `User ID`, `user_id` and `userId`."""
-    return "".join(filter(str.isalnum, unicodedata.normalize("NFKC", name).casefold())) or name
+    return "".join(filter(str.isalnum, normalized_word(name, "NFKC").casefold())) or name
 
 
 def find_columns(wanted: Sequence[str], names: Sequence[str], where: str, label: str | None = None) -> dict[str, int]:

@@ -10,18 +10,18 @@ import numpy as np
 import pyarrow as pa
 
 from recplug.data.files import records
-from recplug.data.files.cells import TAKEN_FOR_LATIN_1, decode_column
+from recplug.data.files.cells import Doubts, codec_errors, encoding_doubts
 from recplug.data.files.contents import Contents
-from recplug.data.files.dialect import EMPTY_LINES, LINE_END, TOO_LONG, sniff_dialect
+from recplug.data.files.dialect import EMPTY_LINES, LINE_END, TOO_LONG, count_line_ends, sniff_dialect
 from recplug.data.files.table import LABEL_MISSING, ReadOptions, RowBlock
 from recplug.errors import InputError
-from recplug.utils.text import count_undecodable
 
 _BLOCK_BYTES = 1 << 21
 _BLOCK_ROWS = 1 << 13
 _PART_BYTES = 1 << 25
 _HEAD_BYTES = 1 << 16
 _GUESSES = 100
+_BLANK = b' \t\r\n,;|"'
 _BINARY = re.compile(rb"PK\x03\x04|[^\r\n\0]*\0")  # zip and xlsx, or a NUL in the first line
 
 
@@ -31,13 +31,22 @@ class Text:
     def __init__(self, path: Path, file: BufferedReader, encoding: str | None) -> None:
         self.path, self._encoding = path, encoding
         self._contents = Contents(file, encoding)
-        self.notes = self._compare_encodings(encoding) if encoding else Counter()
+        if encoding:
+            self._compare_encodings(encoding)
         self.head = head = self.lines(0, 1)
         if _BINARY.match(head):
             raise InputError(f"{path} is not text or Parquet; save it as CSV, plain or as gzip, bzip2, xz or Zstandard")
+        if len(head) > records.MAX_LINE_BYTES and head.isspace():
+            raise InputError(
+                f"{path} starts with more than {records.MAX_LINE_BYTES:,} bytes of empty lines; remove them"
+            )
         # A rank parses whole blocks, so a block of short rows must not dwarf the rank's part of a window.
-        line_bytes = len(head) // (len(LINE_END.findall(head)) + 1) + 1
-        self.block_bytes = min(_BLOCK_BYTES, _BLOCK_ROWS * line_bytes)
+        line_bytes = len(head) // (count_line_ends(head) + 1) + 1
+        self._block_bytes = min(_BLOCK_BYTES, _BLOCK_ROWS * line_bytes)
+
+    def block_bytes(self, start: int, line: int) -> int:
+        """How much to read at once. A stretch of empty lines has no rows to bound, and is passed in large blocks."""
+        return self._block_bytes if self.read(start, 1 << 12, line).strip(_BLANK) else _BLOCK_BYTES
 
     def part_starts(self, start: int) -> range:
         return range(start, max(self._contents.estimated_size(), start + 1), _PART_BYTES)
@@ -59,47 +68,50 @@ class Text:
             return self._contents.read(start, size)
         except (OSError, UnicodeError) as error:
             cause = f"the file is damaged or cut short: {error}"
-            hint = self.encoding_hint(b"") if isinstance(error, UnicodeError) else ""
+            hint = self.encoding_hint() if isinstance(error, UnicodeError) else ""
             raise InputError(f"{self.path}, after line {line}: {cause}{hint}") from None
 
-    def _compare_encodings(self, given: str) -> Counter[str]:
-        """Refuses a file whose first bytes contradict data.encoding, and notes one that may as well be UTF-8."""
-        detected, lines = self._contents.detected, self._contents.sample.rpartition(b"\n")[0]
+    def _compare_encodings(self, given: str) -> None:
+        """Refuses a file whose first bytes contradict data.encoding."""
+        detected = self._contents.detected
         is_swapped = self._contents.sample.decode(given, "replace").startswith("\ufffe")  # a byte-order mark
         if is_swapped or (detected != "utf-8" and detected.split("-")[:2] != given.split("-")[:2]):
             raise InputError(f"{self.path} starts as {detected} does, but data.encoding is {given}; correct the key")
-        is_utf8 = not (given.startswith("utf") or lines.isascii() or count_undecodable(lines))
-        return Counter({f"files that look like UTF-8, read as data.encoding {given}": int(is_utf8)})
 
-    def check_utf8(self, text: bytes, line: int) -> Counter[str]:
-        """Bytes that are not UTF-8 are an error under data.encoding, and else a note. `text` starts at `line`."""
+    def check_encoding(self, text: bytes, line: int) -> Doubts:
+        """Refuses whole lines, from `line` on, that are not valid in the file's encoding."""
         try:
-            text.decode()
+            decoded = text.decode()
         except UnicodeDecodeError as error:
+            where = f"{self.path}, line {line + count_line_ends(text, 0, error.start)}"
             if self._encoding:
-                where = f"{self.path}, line {line + len(LINE_END.findall(text, 0, error.start))}"
                 raise InputError(f"{where} is not {self._encoding} text; correct data.encoding") from None
-            return Counter({TAKEN_FOR_LATIN_1: count_undecodable(text)})
-        return Counter()
+            raise InputError(f"{where} is not UTF-8 text; set data.encoding, such as to cp1252 or shift_jis") from None
+        if not self._encoding or self._encoding.startswith("utf"):
+            return set()
+        return encoding_doubts(decoded.encode(self._encoding, codec_errors(self._encoding, "replace")), self._encoding)
 
-    def encoding_hint(self, text: bytes) -> str:
-        """The end of an error about `text` that a wrong encoding may have caused."""
+    def encoding_hint(self) -> str:
+        """The end of an error that a wrong encoding may have caused."""
         if self._encoding:
             return f"; or correct data.encoding, if the file is not {self._encoding}"
         if self._contents.detected.endswith(("-le", "-be")):  # no byte-order mark, and binary files have zeros too
             return f"; the file was taken for {self._contents.detected}, but perhaps it is not text or Parquet"
-        return "; the file is not UTF-8, so set data.encoding unless it is Latin-1" if count_undecodable(text) else ""
+        return ""
 
 
 class TextFile:
     def __init__(self, text: Text, options: ReadOptions) -> None:
-        self._text = text
+        # MovieLens 1M has titles in Latin-1, of which only the year is read.
+        self._text, self._titles = text, () if options.encoding else options.titles
         try:
             self._dialect = sniff_dialect(text.path, text.head, options)
         except InputError as error:
-            raise InputError(f"{error}{text.encoding_hint(text.head)}") from None
-        self.start, self.first_line = self._dialect.start, self._dialect.first_line
-        self.notes = text.notes + self._dialect.notes + text.check_utf8(text.head[: self.start], 1)
+            if not (hint := text.encoding_hint()):
+                text.check_encoding(text.head[: text.head.rfind(b"\n") + 1], 1)
+            raise InputError(f"{error}{hint}") from None
+        self.start, self.first_line, self.notes = self._dialect.start, self._dialect.first_line, self._dialect.notes
+        text.check_encoding(text.head[: self.start], 1)
 
     def part_starts(self) -> range:
         return self._text.part_starts(self.start)
@@ -113,7 +125,7 @@ class TextFile:
         return position
 
     def read(self, start: int, stop: int, line: int) -> RowBlock:
-        size = self._text.block_bytes
+        size = self._text.block_bytes(start, line)
         while True:
             data = self._text.read(start, size, line)
             found = self._split(data, stop - start, final=len(data) < size)
@@ -122,16 +134,23 @@ class TextFile:
             size *= 2
         if found.status not in (records.DONE, records.NEEDS_MORE):
             row = LINE_END.split(data[found.end :], 1)[0]
-            cause = self._cause(found, row) + ("" if row.isascii() else self._text.encoding_hint(row))
+            if not self._titles:
+                self._text.check_encoding(data[: found.end] + row, line)
+            cause = self._cause(found, row) + ("" if row.isascii() else self._text.encoding_hint())
             raise InputError(f"{self._text.path}, line {line + found.line_count}: {cause}")
-        plain = data.isascii()
-        notes = Counter() if plain else self._text.check_utf8(data[: found.end], line)
-        notes.update({EMPTY_LINES: found.empty, "repeated headers skipped": found.headers})
+        cells = self._columns(data, found.bounds)
+        doubts: Doubts = set()
+        if not data.isascii():
+            for name in self._titles:
+                titles = cells[name].view(pa.binary()).to_pylist()
+                cells[name] = pa.array([each and each.decode(errors="replace") for each in titles], pa.string())
+            if not (self._titles and all(map(_is_utf8, cells.values()))):
+                doubts = self._text.check_encoding(data[: found.end], line)
+        notes = Counter({EMPTY_LINES: found.empty, "repeated headers skipped": found.headers})
         notes["rows with a line break inside quotes"] = found.multiline
-        cells = self._columns(data, found.bounds, plain)
-        end, next_line = start + found.end, line + found.line_count
+        place = line + found.lines, start + found.end, line + found.line_count
         return RowBlock(
-            self._text.path, cells, line + found.lines, end, next_line, "line", self._dialect.decimal, +notes
+            self._text.path, cells, *place, "line", self._dialect.decimal, +notes, doubts=doubts, delimited=True
         )
 
     def _split(self, data: bytes, stop: int, final: bool) -> records.Records:
@@ -157,13 +176,20 @@ class TextFile:
                 return f"{cause}; if each row has one more than the header, give that column a name"
         return cause
 
-    def _columns(self, data: bytes, bounds: np.ndarray, plain: bool) -> dict[str, pa.Array]:
+    def _columns(self, data: bytes, bounds: np.ndarray) -> dict[str, pa.Array]:
         places = np.unique(list(self._dialect.places.values()))  # an empty file has all at 0
         text, offsets = records.gather_columns(data, bounds, places)
         filled = np.packbits(offsets[:, 1:] > offsets[:, :-1], axis=1, bitorder="little")
-        kind, buffer, columns = pa.string() if plain else pa.binary(), pa.py_buffer(text), {}
+        buffer, columns = pa.py_buffer(text), {}
         for index, place in enumerate(places.tolist()):
             buffers = [pa.py_buffer(filled[index]), pa.py_buffer(offsets[index]), buffer]
-            cells = pa.Array.from_buffers(kind, len(bounds), buffers)
-            columns[place] = cells if plain else decode_column(cells)
+            columns[place] = pa.Array.from_buffers(pa.string(), len(bounds), buffers)
         return {name: columns[place] for name, place in self._dialect.places.items()}
+
+
+def _is_utf8(cells: pa.Array) -> bool:
+    try:
+        cells.validate(full=True)
+    except pa.ArrowInvalid:
+        return False
+    return True
