@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 from contextlib import nullcontext
+from dataclasses import replace
+from operator import sub
 
 import torch
 import torch.distributed as dist
@@ -13,6 +15,7 @@ from recplug.data.samples import Samples
 from recplug.dlrm.batches import Batch, as_batch
 from recplug.dlrm.config import Train
 from recplug.dlrm.model import Output, spare_rows
+from recplug.embedding.stats import WireStats
 from recplug.embedding.whole_model import collections_of
 from recplug.exchange.waits import Stopwatch, waiting_for_ranks
 from recplug.runner.environment import rank_device
@@ -31,8 +34,10 @@ class Stepper:
         self.clear_spare_rows()
         self._left = 0  # the micro-batches of this step that follow the current one
         self.waiting_for_data = Stopwatch()
+        self._collections = collections_of(model)
+        self._ids_before = self._ids_after = self._ids_sent()  # around the pipeline's sending of the next batch
         # Any other `dense_comm` has a hook, which times its own waits.
-        self._ddp_all_reduces = collections_of(model)[0].sharding_config.dense_comm == "fp32"
+        self._ddp_all_reduces = self._collections[0].sharding_config.dense_comm == "fp32"
         self._pipeline = TrainPipelineSparseDist(model, self, self.device, custom_model_fwd=self._forward)
 
     def steps(self, own: Iterator[Batch], no_samples: Samples) -> Iterator[list[Output]]:
@@ -54,6 +59,15 @@ class Stepper:
         for _ in range(min(2, steps_done * self._train.micro_batches)):
             loss, _ = self._forward(as_batch(no_samples, 0.0).to(self.device, non_blocking=False))
             loss.backward(inputs=dense)
+
+    def sent_by_steps(self) -> WireStats:
+        """Right after a training step, what this rank has sent, less the next batch's ids, which have gone ahead."""
+        sent, (ids, int64_ids) = recplug.wire_stats(self.model), map(sub, self._ids_after, self._ids_before)
+        return replace(sent, id_bytes=sent.id_bytes - ids, int64_id_bytes=sent.int64_id_bytes - int64_ids)
+
+    def _ids_sent(self) -> tuple[int, int]:
+        senders = [each.ids_all_to_all for each in self._collections]
+        return sum(each.id_bytes for each in senders), sum(each.int64_id_bytes for each in senders)
 
     def sum_over_ranks(self, values: list[float]) -> list[float]:
         totals = torch.tensor(values, dtype=torch.float64, device=self.device)
@@ -93,6 +107,7 @@ class Stepper:
         return outputs
 
     def _forward(self, batch: Batch) -> tuple[torch.Tensor, Output]:
+        self._ids_after = self._ids_sent()
         with torch.autocast(self.device.type, torch.bfloat16) if self._train.autocast else nullcontext():
             loss, output = self.model(batch)
         if loss.requires_grad and self._ddp_all_reduces:
@@ -100,6 +115,7 @@ class Stepper:
         return loss, output
 
     def zero_grad(self) -> None:
+        self._ids_before = self._ids_sent()
         if self._left == self._train.micro_batches - 1:
             for optimizer in self._optimizers:
                 optimizer.zero_grad()

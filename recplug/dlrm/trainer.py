@@ -20,6 +20,7 @@ from recplug.dlrm.averages import Averages
 from recplug.dlrm.batches import Batch, batches
 from recplug.dlrm.config import Job
 from recplug.dlrm.evaluation import evaluate_rows
+from recplug.dlrm.migrations import STATE_VERSION, job_state
 from recplug.dlrm.model import Output, build_model
 from recplug.dlrm.outputs import Evaluation, Report
 from recplug.dlrm.step import STEPS_PER_CHECK, Stepper
@@ -31,7 +32,6 @@ from recplug.runner.errors import JobError
 
 _DENSE_OPTIMIZERS = {"sgd": torch.optim.SGD, "adagrad": torch.optim.Adagrad, "adam": torch.optim.Adam}
 _LOWER_THE_RATE = "try a lower train.optimizer.lr or sharding.optimizer.lr"
-_STATE_VERSION = 2
 
 
 class Trainer:
@@ -50,7 +50,6 @@ class Trainer:
         self._evicted_before = dict.fromkeys(dataset.managed, 0)  # likewise
         self._job = job
         self._dataset = dataset
-        self._in_memory_until = 0  # a step; see `load`
         self._averages = Averages(job, self.device)
         dense = [parameter for _, parameter in in_backward_optimizer_filter(self.model.named_parameters())]
         self._optimizer = _DENSE_OPTIMIZERS[job.train.optimizer.name](dense, lr=job.train.optimizer.lr)
@@ -58,6 +57,8 @@ class Trainer:
         self._stepper = Stepper(self.model, job.train, self.model.fused_optimizer, self._optimizer)
         self.sum_over_ranks = self._stepper.sum_over_ranks
         self.watch = Watch(self._stepper)
+        # A checkpoint stores this. A run that resumes there sends all the rest again, such as an evaluation.
+        self._sent_by_steps = recplug.wire_stats(self.model)
 
     def train(self) -> Iterator[Report]:
         """Trains up to the next evaluation, and reports every few steps."""
@@ -76,6 +77,7 @@ class Trainer:
                 step = self.step - len(steps) + bad + 1
                 raise JobError(f"the loss is {losses[bad]} at step {step}; {_LOWER_THE_RATE}")
             self.trained_samples += int(count)
+            self._sent_by_steps = self._stepper.sent_by_steps()
             for _, logits, batch in parts:
                 self._averages.update(logits, batch)
             self.train_seconds += (seconds := self.watch.pause())
@@ -105,10 +107,9 @@ class Trainer:
             np.isfinite(self.sum_over_ranks([sum(float(bound) for each in weights for bound in each.aminmax())]))
         ):
             raise JobError(f"the weights are not finite after step {self.step}; {_LOWER_THE_RATE}")
-        extra: dict[str, object] = {"version": _STATE_VERSION, "step": self.step, "samples": self.trained_samples}
-        extra |= {"seconds": self.train_seconds, "sent": astuple(self.sent()), "in_memory_until": self._in_memory_until}
-        if managed := self.managed_tables():
-            extra["evictions"] = {name: stats.evictions for name, stats in managed.items()}
+        extra: dict[str, object] = {"version": STATE_VERSION, "step": self.step, "samples": self.trained_samples}
+        extra |= {"seconds": self.train_seconds, "sent": astuple(self._in_all(self._sent_by_steps))}
+        extra["evictions"] = {name: stats.evictions for name, stats in self.managed_tables().items()}
         extra["twa"] = self._averages.state()
         asynchronous = may_overlap and fits_in_free_memory(snapshot_bytes(self.model, self._optimizer))
         try:
@@ -117,16 +118,10 @@ class Trainer:
             raise JobError(str(error)) from None
 
     def load(self, folder: Location) -> None:
-        extra = load(folder, self.model, self._optimizer)
-        if extra.get("version") == 1:
-            # Version 1 shuffled all rows at once. Only that order knows which rows the epoch has yet to train on.
-            extra["in_memory_until"] = math.ceil(extra["step"] / self.steps_per_epoch) * self.steps_per_epoch
-        elif extra.get("version") != _STATE_VERSION:
-            raise JobError(f"{folder} has job state of version {extra.get('version')}, not 1 or {_STATE_VERSION}")
-        self._in_memory_until = extra["in_memory_until"]
+        extra = job_state(load(folder, self.model, self._optimizer), folder)
         self.step, self.trained_samples = extra["step"], extra["samples"]
         self.train_seconds, self._sent_before = extra["seconds"], extra["sent"]
-        self._evicted_before = extra.get("evictions", {})
+        self._evicted_before = extra["evictions"]
         self._averages.restore(extra["twa"])
         self._stepper.clear_spare_rows()
         self._stepper.settle_ddp(self._optimizer.param_groups[0]["params"], self._dataset.no_samples, self.step)
@@ -138,8 +133,11 @@ class Trainer:
 
     def sent(self) -> WireStats:
         """Over all ranks, and the whole run."""
-        own = self.sum_over_ranks(list(astuple(recplug.wire_stats(self.model))))
-        return WireStats(*(int(now) + before for now, before in zip(own, self._sent_before, strict=True)))
+        return self._in_all(recplug.wire_stats(self.model))
+
+    def _in_all(self, own: WireStats) -> WireStats:
+        sums = self.sum_over_ranks(list(astuple(own)))
+        return WireStats(*(int(now) + before for now, before in zip(sums, self._sent_before, strict=True)))
 
     def managed_tables(self) -> dict[str, CollisionStats]:
         """With the evictions of the whole run."""
@@ -152,10 +150,9 @@ class Trainer:
         """Those up to the next evaluation. The pipeline is empty after them, but the epoch's reader keeps its place."""
         train, (epoch, first_step) = self._job.train, divmod(self.step, self.steps_per_epoch)
         if self._batches is None or not first_step:
-            dataset = self._dataset.in_memory() if self.step < self._in_memory_until else self._dataset
             ranks = dist.get_rank(), dist.get_world_size()
             spec = EpochSpec(self._train_rows, train.batch_size, *ranks, (train.seed, epoch), first_step)
-            self._batches = batches(dataset, spec, train.micro_batches)
+            self._batches = batches(self._dataset, spec, train.micro_batches)
         count = min(every - self.step % every for every in self._stretches)
         self._set_rate()
         own = itertools.islice(self._batches, count * train.micro_batches)

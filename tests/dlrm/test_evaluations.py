@@ -93,6 +93,17 @@ def test_a_run_resumes_at_and_between_evaluations_and_with_another_interval(tmp_
     assert_same_weights(job, unbroken, broken, world_size=world_size)
 
 
+def test_a_resumed_run_counts_each_byte_once(tmp_path):
+    job, broken = [*streamed(tmp_path), "sharding.tables.user.sharding=row_wise"], tmp_path / "broken"
+    whole = train(tmp_path / "whole", 2, *job)
+    broken.mkdir()
+    for phase, step in [("train", 10), ("eval", 13)]:  # with a batch under way, and with an evaluation to repeat
+        on_ranks(2, _stopped_at, load_job(overrides=job), broken, phase, step)
+    resumed = train(broken, 2, *job)
+    for key in ("id_bytes", "int64_id_bytes", "wire_bytes", "fp32_wire_bytes"):
+        assert getattr(resumed, key) == getattr(whole, key) > 0, key
+
+
 def test_files_at_eval_path_score_like_the_same_rows_held_out(tmp_path):
     job = streamed(tmp_path)
     held_out = train(tmp_path / "held out", 2, *job)
@@ -111,6 +122,12 @@ def test_ratings_at_eval_path_get_the_rows_of_the_training_ids(tmp_path):
     summary = train(tmp_path, 2, *job, config=CONFIGS / "movies.yaml", data=write_ratings_folder(tmp_path / "first"))
     assert (summary.train_samples, summary.eval_samples) == (400, 30)
     assert summary.auc > 0.99
+
+
+def test_the_ratings_that_are_trained_on_cannot_be_at_eval_path(tmp_path):
+    first, copy = (write_ratings_folder(tmp_path / name) for name in ("first", "copy"))
+    with pytest.raises(recplug.InputError, match=r"copy/ratings\.dat, at data\.eval_path, has the samples of"):
+        load_dataset(load_job("movies", [f"data.eval_path={copy}"], first).data)
 
 
 def test_without_held_out_rows_nothing_is_evaluated(tmp_path):

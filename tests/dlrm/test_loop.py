@@ -1,6 +1,5 @@
 import json
 import math
-import shutil
 from itertools import zip_longest
 from pathlib import Path
 
@@ -12,7 +11,6 @@ import torch.distributed as dist
 from recplug import ConfigError
 from recplug.data.dataset import EpochSpec
 from recplug.data.sources import load_dataset
-from recplug.dlrm import run_folder
 from recplug.dlrm.batches import as_batch, batches
 from recplug.dlrm.job_file import load_job
 from recplug.dlrm.model import ClickModel, build_model
@@ -42,10 +40,10 @@ def numpy_scores(logits, labels, weights=None):
 
 
 def score(logits, labels, rows_by_rank):
-    scores = Scores(len(labels), torch.device("cpu"))
+    scores = Scores()
     for rows in rows_by_rank[dist.get_rank()]:
         scores.update(torch.from_numpy(logits[rows]), torch.from_numpy(labels[rows]), torch.ones(len(rows)))
-    return scores.compute()
+    return {name: value for name, value in scores.compute().items() if name in ("ne", "auc")}
 
 
 @pytest.mark.parametrize(
@@ -55,7 +53,7 @@ def test_scores_count_uneven_batches_once(sizes):
     rng = np.random.default_rng(0)
     logits = rng.normal(0, 2, 1000).astype(np.float32)
     labels = (rng.logistic(size=1000) < logits).astype(np.float32)
-    logits[0], labels[0] = 20, 0  # a float32 sigmoid would make this a certainty
+    logits[:3], labels[:3] = (20, 60, -60), (0, 0, 1)  # a sigmoid would make these certainties
     parts = iter(np.split(np.arange(1000), np.cumsum(sizes)))
     rows_by_rank = [[next(parts) for _ in rank] for rank in sizes]
     for values in on_ranks(len(sizes), score, logits, labels, rows_by_rank):
@@ -198,15 +196,6 @@ def test_a_name_that_torch_refuses_is_explained(name):
 def test_a_table_past_torchs_sizes_is_refused():
     with pytest.raises(ConfigError, match="more than any memory holds"):
         collection({"t": (10**18, 32)})
-
-
-def test_a_run_of_version_1_resumes_in_its_own_order(tmp_path):
-    out = shutil.copytree(Path(__file__).with_name("version_1"), tmp_path / "run")
-    job = load_job(out / "job.yaml", data=write_rows(tmp_path / "log", criteo_rows(100)))
-    run_folder.claim(out, run_folder.identity(job, load_dataset(job.data), "train"))
-    summary = on_ranks(2, run, job, out)[0]
-    # What the code that wrote the folder reached when it was left to run on.
-    assert (summary.train_samples, summary.ne) == (80, pytest.approx(1.01363228, abs=1e-6))
 
 
 def failure(job, out):

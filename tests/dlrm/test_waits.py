@@ -20,7 +20,7 @@ def test_a_batch_goes_to_a_gpu_from_pinned_memory():
 
 
 def _score_on_meta():
-    found, batch = scores.Scores(4, torch.device("meta")), torch.ones(3, 4, device="meta")
+    found, batch = scores.Scores(), torch.ones(3, 4, device="meta")
     for _ in range(scores._BATCHES_PER_READ - 1):
         found.update(*batch)
     with pytest.raises(NotImplementedError, match="meta tensor"):
@@ -33,7 +33,7 @@ def test_evaluation_reads_the_device_once_for_many_batches():
 
 
 def _auc_of_single_samples(count):
-    found = scores.Scores(1, torch.device("cpu"))
+    found = scores.Scores()
     for index in range(count):
         found.update(torch.tensor([float(index)]), torch.tensor([float(index in (5, count - 1))]), torch.ones(1))
     return found.compute()["auc"]

@@ -1,0 +1,61 @@
+"""What earlier releases stored in a run's folder, as this one needs it. It imports no torch."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from recplug.checkpoint.store import Location
+from recplug.data.config import Data
+from recplug.data.ratings import read_ratings
+from recplug.data.sources import expanded
+from recplug.data.vocabulary import Vocabulary
+from recplug.dlrm.outputs import SUMMARY_FILE, read_json
+from recplug.errors import ConfigError
+from recplug.runner.errors import JobError
+
+STATE_VERSION = 3
+_COLUMN_BLOCKS = ("dense", "ids", "multi_hot")
+
+
+def job_state(extra: dict[str, Any], folder: Location) -> dict[str, Any]:
+    """A checkpoint's job state, in the current version. Version 2 has `evictions` only with managed tables."""
+    if (version := extra.get("version")) not in (2, STATE_VERSION):
+        raise JobError(f"{folder} has job state of version {version}, and this recplug reads 2 and {STATE_VERSION}")
+    return {"evictions": {}} | extra
+
+
+def stored_job(stored: dict[str, Any], folder: Location, finished: bool) -> dict[str, Any]:
+    """The job config, from the content of job.json. 0.1.0 kept it only in the summary, which a stopped run lacks."""
+    job: dict[str, Any] | None = stored.get("job")
+    return job or (read_json(folder / SUMMARY_FILE)["job"] if finished else _job_of(stored["run"]))
+
+
+def _job_of(identity: dict[str, Any]) -> dict[str, Any]:
+    """The data and model blocks, from their dotted keys. Only a dense column's name can have a dot."""
+    data: dict[str, Any] = {kind: {name: {} for name in identity.get(f"data.{kind}", ())} for kind in _COLUMN_BLOCKS}
+    job: dict[str, Any] = {"data": data, "model": {}, "train": {}}
+    for dotted, value in identity.items():
+        block, _, key = dotted.partition(".")
+        kind, _, below = key.partition(".")
+        if block == "data" and kind in _COLUMN_BLOCKS:
+            if below:
+                name, _, setting = below.rpartition(".")
+                data[kind][name][setting] = value
+        elif block in job and not below:
+            job[block][key] = value
+    return job
+
+
+def original_vocabulary(
+    folder: Location, config: Data, trained_on: Path | None, check_samples: Callable[[str, Path], None]
+) -> Vocabulary | None:
+    """0.1.0 stored no vocabulary.json, so a `ratings` run's vocabulary is made again from its data."""
+    if trained_on is None:
+        where = f", which was {config.path}" if config.path else ""
+        raise ConfigError(
+            f"{folder} is a `ratings` run of recplug 0.1.0, which stored no vocabulary; pass --trained-on with the "
+            f"folder that it was trained on{where}"
+        )
+    dataset = read_ratings(expanded(trained_on), config)
+    check_samples(dataset.stats.checksum, trained_on)
+    return dataset.vocabulary
