@@ -13,7 +13,7 @@ from recplug.cli.score import evaluate, predict
 from recplug.cli.train import train
 from recplug.cli.warm import warm
 from recplug.doctor.guard import InstallError, guarded
-from recplug.runner.errors import EXPLAINED_ERRORS
+from recplug.runner.errors import EXPLAINED_ERRORS, explaining_shortages
 from recplug.utils.log_filters import hide_import_warnings
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -36,7 +36,8 @@ def _group() -> None:
 def main() -> None:
     hide_import_warnings()
     try:
-        app(prog_name="recplug")
+        with explaining_shortages():
+            app(prog_name="recplug")
     except (*EXPLAINED_ERRORS, InstallError) as error:
         # One write, so that the messages of ranks under torchrun do not interleave.
         sys.stderr.write(f"error: {error}\n")

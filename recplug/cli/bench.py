@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from recplug.cli.console import console, new_table, print_table
-from recplug.cli.options import Nproc, Overrides, check_out_file
+from recplug.cli.options import Nproc, Overrides, check_out_file, write_out_file
 from recplug.errors import ConfigError
 from recplug.shipped import find_config
 
@@ -108,7 +108,7 @@ def bench(
     elif report := run_on_ranks(run_bench, (sections, source, without or (), rounds, tune_malloc), nproc):
         _print(report)
     if report and out:
-        out.write_text(json.dumps(asdict(report), indent=2) + "\n")
+        write_out_file(out, json.dumps(asdict(report), indent=2) + "\n")
 
 
 def _print_simulated(report: "SimulatedReport") -> None:

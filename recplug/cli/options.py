@@ -1,11 +1,14 @@
 """The arguments that several commands take."""
 
+import os
+import tempfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from recplug.errors import ConfigError
+from recplug.errors import ConfigError, InputError
 from recplug.shipped import find_config
 
 JobFile = Annotated[
@@ -53,3 +56,29 @@ def check_out_file(out: Path | None) -> None:
     """Before the work, so that its result is not lost."""
     if out and (out.is_dir() or not out.parent.is_dir()):
         raise ConfigError(f"--out {out}: name a file in a folder that exists")
+    if out and not _is_stream(out):
+        try:
+            tempfile.TemporaryFile(dir=out.resolve().parent).close()
+        except OSError as error:
+            raise ConfigError(f"--out {out}: cannot write to its folder: {error.strerror}; choose another") from None
+
+
+def write_out_file(out: Path, text: str) -> None:
+    """The file has its old content or all of the new."""
+    target = out.resolve()  # a link to the file stays one
+    draft = target.with_name(f".recplug-{os.getpid()}")
+    try:
+        if _is_stream(out):
+            out.write_text(text)
+        else:
+            draft.write_text(text)
+            draft.replace(target)
+    except OSError as error:
+        with suppress(OSError):
+            draft.unlink()
+        raise InputError(f"cannot write {out}: {error.strerror}") from None
+
+
+def _is_stream(out: Path) -> bool:
+    """Whether it is a pipe or a device, such as /dev/stdout, which must not be replaced."""
+    return out.exists() and not out.is_file()

@@ -11,7 +11,7 @@ import yaml
 from rich.filesize import decimal
 
 from recplug.cli.console import console, new_table, print_table
-from recplug.cli.options import DataPath, JobFile, Overrides, ShardingFile, check_out_file
+from recplug.cli.options import DataPath, JobFile, Overrides, ShardingFile, check_out_file, write_out_file
 
 if TYPE_CHECKING:
     from recplug.planning.report import PlanReport
@@ -49,7 +49,7 @@ def plan(
     _print(report)
     if out:
         text = yaml.safe_dump(report.as_config(), sort_keys=False, default_flow_style=None, width=120)
-        out.write_text(f"# A plan for {world_size} ranks.\n{text}")
+        write_out_file(out, f"# A plan for {world_size} ranks.\n{text}")
         console.print(f"Wrote {out}")
 
 

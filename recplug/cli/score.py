@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from recplug.cli.console import console, scores_table
-from recplug.cli.options import Nproc, ReadingOverrides, RunFolder, TrainedOn, check_out_file
+from recplug.cli.options import Nproc, ReadingOverrides, RunFolder, TrainedOn, check_out_file, write_out_file
 from recplug.cli.progress import checking_together, print_data, progress_lines
 from recplug.errors import ConfigError, InputError
 
@@ -32,7 +32,7 @@ def evaluate(
 ) -> None:
     """Score a run's model on labelled rows."""
     from recplug.data.sources import open_log, open_source
-    from recplug.dlrm.outputs import write_json
+    from recplug.dlrm.outputs import as_json
     from recplug.dlrm.trained import open_run
 
     check_out_file(out)
@@ -55,7 +55,7 @@ def evaluate(
         table.add_row("Samples", f"{scores.eval_samples:,}")
         console.print(table)
         if out:
-            write_json({**vars(scores), "checkpoint": str(run.checkpoint)}, out)
+            write_out_file(out, as_json({**vars(scores), "checkpoint": str(run.checkpoint)}))
 
 
 def _evaluate_on_rank(run: "TrainedRun", source: "Source", every_row: bool) -> "Evaluation":
@@ -110,19 +110,18 @@ def _predict_on_rank(run: "TrainedRun", source: "Log", out: Path) -> int:
     from recplug.dlrm.model import load_model
     from recplug.dlrm.prediction_file import PredictionFile
     from recplug.dlrm.predictions import predictions
+    from recplug.dlrm.stops import cleaning_up
     from recplug.utils import distributed
 
     log = scan(source, *checking_together())
     print_data(log, f"Model: {run}")
     model = load_model(run.job, log, run.checkpoint)
     file, show, done = PredictionFile(out), progress_lines("Predicting"), 0
-    try:
+    with cleaning_up(file.discard):
         for tables in predictions(model, log, run.job.train.batch_size):
             distributed.all_or_none(partial(file.add, tables))
             show((done := done + sum(map(len, tables))) / log.stats.count)
         distributed.on_rank_0(file.finish)
-    finally:
-        file.discard()
     return done
 
 

@@ -39,11 +39,13 @@ class Start:
         """A collective, which checks the data and claims the run's folder. Rank 0 holds its lock until the end."""
         from recplug.data.sources import load_dataset
         from recplug.dlrm import run_folder
+        from recplug.dlrm.model import check_dense_layers_fit
         from recplug.utils import distributed
 
         with ExitStack() as held:
             lock = self._lock(self.out, held) if self.out else None  # before the data is checked, which may take long
             dataset = load_dataset(self.source, *checking_together(), self.validation)
+            check_dense_layers_fit(self.job, dataset)
             run = run_folder.identity(self.job, dataset, self.command, self.parent.tag if self.parent else None)
             out = self.out or distributed.from_rank_0(Path("runs", f"{self.name}-{self._tag(run)}"))
             lock = lock or self._lock(out, held)

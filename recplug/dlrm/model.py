@@ -1,6 +1,7 @@
 """The job's model: TorchRec's DLRM or DLRM_DCN with its loss, sharded and seeded."""
 
 import re
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -17,11 +18,16 @@ from recplug.dlrm.batches import Batch
 from recplug.dlrm.config import Job, Model
 from recplug.dlrm.interaction import interact
 from recplug.dlrm.tables import INITIAL_BOUND, collection, hashed_and_managed
+from recplug.errors import ConfigError
+from recplug.planning.costs import gigabytes
+from recplug.planning.memory_limits import gather_limits
+from recplug.runner.environment import rank_device
 from recplug.utils.compat import ShardedTensor
 
 torch.fx.wrap("interact")  # TorchRec's pipelines trace the model
 
 _ROWS_PER_DRAW = 1 << 14
+_OPTIMIZER_STATES = {"sgd": 0, "adagrad": 1, "adam": 2}  # for each weight
 
 Output = tuple[torch.Tensor, torch.Tensor, Batch]  # the weighted sum of the losses, the logits, and their batch
 
@@ -67,6 +73,23 @@ class ClickModel(nn.Module):
         logits = dlrm.over_arch(features).squeeze(1).float()
         loss_sum = nn.functional.binary_cross_entropy_with_logits(logits, batch.labels, batch.weights, reduction="sum")
         return loss_sum * batch.loss_scale, (loss_sum.detach(), logits.detach(), batch)
+
+
+def check_dense_layers_fit(job: Job, dataset: Dataset) -> None:
+    """A collective. Every rank holds the dense layers, their gradients and their optimizer's state."""
+    model, tables, device = job.model, len(dataset.table_rows), rank_device()
+    dcn, dim = model.interaction == "dcn", model.embedding_dim
+    features = (tables + 1) * dim if dcn else dim + tables * (tables + 1) // 2
+    stacks = (dataset.no_samples.dense.shape[1], *model.dense_layers, dim), (features, *model.over_layers, 1)
+    weights = sum((inputs + 1) * outputs for widths in stacks for inputs, outputs in pairwise(widths))
+    weights += dcn * model.cross_layers * (2 * model.cross_rank + 1) * features
+    size_bytes = 4 * weights * (2 + _OPTIMIZER_STATES[job.train.optimizer.name])
+    for limit, ranks in gather_limits(device).items():
+        if limit.on_gpu == (device.type == "cuda") and size_bytes * len(ranks) > limit.size_bytes:
+            raise ConfigError(
+                f"the dense layers have {weights:,} weights, and need {gigabytes(size_bytes)} on each of {len(ranks)} "
+                f"rank(s), but {limit.name} has {gigabytes(limit.size_bytes)}; make the layers under `model` smaller"
+            )
 
 
 def build_model(job: Job, dataset: Dataset) -> DistributedModelParallel:

@@ -75,5 +75,9 @@ def read_json(path: Location) -> dict[str, Any]:
     return content
 
 
+def as_json(content: dict[str, Any], indent: int | None = 2) -> str:
+    return json.dumps({"format_version": _FORMAT_VERSION, **content}, indent=indent) + "\n"
+
+
 def write_json(content: dict[str, Any], path: Location, indent: int | None = 2) -> None:
-    write_whole(path, json.dumps({"format_version": _FORMAT_VERSION, **content}, indent=indent).encode() + b"\n")
+    write_whole(path, as_json(content, indent).encode())

@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -53,7 +53,11 @@ class PredictionFile:
 
     def discard(self) -> None:
         """Does nothing after `finish`."""
-        self._draft.unlink(missing_ok=True)
+        with suppress(OSError):
+            self._draft.unlink()
+        if self._writer:
+            with suppress(OSError, pa.ArrowException):  # or it would report a full disk again, as it is collected
+                self._writer.close()
 
     def _write(self) -> None:
         if not self._schema:  # a column of nulls alone may have text later on

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from recplug.errors import ConfigError
 from recplug.gpus import own_gpu
 from recplug.runner.attempts import fresh_store
-from recplug.runner.errors import JobError, RankDied, RankFroze
+from recplug.runner.errors import JobError, RankDied, RankFroze, explaining_shortages
 
 # Of the timeout, the share for which a rank waits on the others. The rest is for ending them all.
 _WAITING_SHARE = 0.75
@@ -37,7 +37,8 @@ def process_group(timeout_seconds: float) -> Iterator[None]:
         dist.init_process_group(
             backend, store=store, rank=rank, world_size=world_size, timeout=timeout, device_id=device
         )
-        yield
+        with explaining_shortages():
+            yield
         # Skipped after a failure, when the other ranks may never arrive. The launcher ends them.
         dist.barrier()
     except RuntimeError as error:

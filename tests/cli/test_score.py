@@ -1,9 +1,16 @@
 """`recplug eval` and `recplug predict`, on new runs and on a release's."""
 
 import csv
+import errno
 import json
+import multiprocessing
+import os
+import resource
 import shutil
+import signal
+from contextlib import contextmanager
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pyarrow as pa
@@ -12,14 +19,19 @@ import pytest
 import torch
 
 import recplug
-from recplug.data.sources import load_dataset
+from recplug.cli import score
+from recplug.cli.export import export
+from recplug.cli.options import write_out_file
+from recplug.data.sources import load_dataset, open_log
 from recplug.dlrm import run_folder
 from recplug.dlrm.batches import as_batch
 from recplug.dlrm.job_file import load_job
 from recplug.dlrm.model import ClickModel
 from recplug.dlrm.prediction_file import PredictionFile
 from recplug.dlrm.trained import open_run
+from recplug.runner.errors import JobError, explaining_shortages
 from tests.cli.commands import refusal
+from tests.ranks import TIMEOUT_SECONDS
 from tests.release.launcher import launcher
 from tests.release.records import RELEASES, read_json
 
@@ -115,6 +127,13 @@ def test_one_row_needs_no_label(run, folder):
     assert len((folder / "one.csv").read_text().splitlines()) == 2
 
 
+def test_a_copy_of_a_file_gets_predictions_too(run, folder, tmp_path):
+    for name in ("a.csv", "b.csv"):
+        shutil.copy(folder / "new/day_3.csv", tmp_path / name)
+    run(folder, "predict", "run", f"--data={tmp_path}", "--out=twice.parquet")
+    assert len(pq.read_table(folder / "twice.parquet")) == 2 * DAYS[3]
+
+
 def test_kept_parquet_columns_are_copied_unchanged(run, folder):
     rows = clicks(2, 5)
     odd = {"uuid": pa.array([b"\xff" * 15 + b" ", None], pa.binary(16)), "bag": [None, [" a "]], "note": [" x ", ""]}
@@ -170,6 +189,85 @@ def test_text_is_not_cast_to_an_earlier_files_numbers_and_the_old_output_stays(t
         file.finish()
     file.discard()
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
+@contextmanager
+def full_disk():
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (10, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("name", ["e.json", "p.csv", "p.parquet"])
+def test_a_full_disk_is_one_line_and_the_old_output_stays(tmp_path, name):
+    (out := tmp_path / name).write_text("old")
+    (file := PredictionFile(out)).add([pa.table({"prediction": [0.5]})])
+    with pytest.raises(recplug.InputError, match=f"cannot write {out}: .*File too large"), full_disk():
+        try:
+            write_out_file(out, "scores" * 9) if name == "e.json" else file.finish()
+        finally:
+            file.discard()
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
+@pytest.mark.parametrize("command", ["eval run", "predict run --data new", "plan"])
+def test_a_read_only_folder_is_refused_before_the_work(folder, monkeypatch, capsys, command):
+    monkeypatch.chdir(folder)
+    # No permission would stop root.
+    monkeypatch.setattr("tempfile.TemporaryFile", mock.Mock(side_effect=OSError(errno.EROFS, "Read-only file system")))
+    assert "cannot write to its folder: Read-only file system" in refusal(capsys, *command.split(), "--out=p.csv")
+
+
+def _terminated(command, folder, out):
+    """Sends itself SIGTERM once the command's draft exists."""
+
+    def terminate(*_):
+        assert [path.name[0] for path in out.parent.iterdir()] == ["."]
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    if command == "export":
+        with mock.patch("recplug.dlrm.export.write.load_serving_model", terminate):
+            export(str(folder / "run"), str(out))
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    trained = open_run(str(folder / "run"))
+    with (
+        mock.patch("recplug.dlrm.prediction_file._ROWS_PER_WRITE", 1),
+        mock.patch.object(PredictionFile, "finish", terminate),
+    ):
+        score._predict_on_rank(trained, open_log(folder / "new", trained.job.data, labelled=False), out)
+
+
+@pytest.mark.parametrize("command", ["predict", "export"])
+def test_sigterm_leaves_no_draft(folder, tmp_path, command):
+    process = multiprocessing.get_context("forkserver").Process(
+        target=_terminated, args=(command, folder, tmp_path / "p.parquet"), daemon=True
+    )
+    process.start()
+    process.join(TIMEOUT_SECONDS)
+    assert (process.exitcode, list(tmp_path.iterdir())) == (-signal.SIGTERM, [])
+
+
+def test_dense_layers_too_large_for_memory_are_refused_before_the_folder_is_claimed(run, folder, tmp_path):
+    layers = f"--set=model.over_layers={[65536] * 200}"
+    errors = run(folder, "train", "job.yaml", layers, f"--out={tmp_path}", status=1)
+    weights = (1 + 1) * 4 + (4 + 6 + 1) * 65536 + 199 * 65537 * 65536 + 65537
+    assert all(each.startswith(f"error: the dense layers have {weights:,} weights") for each in errors)
+    assert not list(tmp_path.iterdir())
+
+
+def test_no_room_to_start_the_ranks_is_one_line(folder, capsys):
+    with full_disk():
+        line = refusal(capsys, "eval", folder / "run")
+    assert "File too large; make room" in line
+
+
+def test_an_allocation_that_fails_is_one_line():
+    with pytest.raises(JobError, match=r"out of memory \(.*\); lower train\.batch_size"), explaining_shortages():
+        torch.empty(2**58)
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from recplug.checkpoint.store import sync
 from recplug.data.features import FEATURES_FILE, read_export_json
+from recplug.dlrm.stops import cleaning_up
 from recplug.errors import ConfigError, InputError, quote
 
 
@@ -32,7 +33,13 @@ def replacing(out: Path) -> Iterator[Path]:
     target.parent.mkdir(parents=True, exist_ok=True)
     work = Path(tempfile.mkdtemp(prefix=f".{target.name}.", dir=target.parent))
     draft, earlier = work / "new", work / "earlier"
-    try:
+
+    def clean() -> None:
+        if earlier.exists() and not target.exists():
+            earlier.rename(target)
+        shutil.rmtree(work, ignore_errors=True)
+
+    with cleaning_up(clean):
         draft.mkdir()
         yield draft
         for path in (*draft.iterdir(), draft):
@@ -43,7 +50,3 @@ def replacing(out: Path) -> Iterator[Path]:
             target.rename(earlier)
         draft.rename(target)
         sync(target.parent)
-    finally:
-        if earlier.exists() and not target.exists():
-            earlier.rename(target)
-        shutil.rmtree(work)
