@@ -23,8 +23,7 @@ class Clicks(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         users = [EmbeddingBagConfig(USER_ROWS, DIM, "user", feature_names=["user"])]
-        # With a hash size of 0, an id's remainder picks its rank. The default would send all these ids to one.
-        remapper = MCHManagedCollisionModule(USER_ROWS, META, LFU_EvictionPolicy(), 1, input_hash_size=0)
+        remapper = MCHManagedCollisionModule(USER_ROWS, META, LFU_EvictionPolicy(), eviction_interval=1)
         self.users = ManagedCollisionEmbeddingBagCollection(
             EmbeddingBagCollection(users, device=META), ManagedCollisionCollection({"user": remapper}, users)
         )

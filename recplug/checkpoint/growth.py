@@ -7,6 +7,7 @@ import torch
 
 from recplug.checkpoint.contents import ModelState, table_name
 from recplug.checkpoint.store import Location
+from recplug.collisions.slots import mch_tables
 from recplug.errors import InputError
 from recplug.utils import compat
 
@@ -14,19 +15,20 @@ from recplug.utils import compat
 def grown_tables(
     contents: ModelState, saved: Mapping[str, list[int]], allowed: bool, folder: Location
 ) -> dict[str, int]:
-    """The saved number of rows of each table that has more in the model, by the key of its weight."""
+    """The saved number of rows of each table that has more in the model, by the keys of its weight and its slots."""
     managed = [
         (f"{path}." if path else "", table)
         for path, owner in contents.module.named_modules()
         for table in compat.collision_modules(owner)
     ]
-    grown = {}
-    for key, own in contents.describe_weights().items():
+    slots = {table.weight_key: table.prefix for table in mch_tables(contents.module, contents.state_dict)}
+    grown, shapes = {}, contents.describe_weights()
+    for key, own in shapes.items():
         shape = saved.get(key, own)
         if shape == own or not table_name(key) or not len(shape) == len(own) == 2:
             continue
-        if any(key.startswith(path) and table == table_name(key) for path, table in managed):
-            reason = "a managed-collision table cannot grow, since the rows of its ids depend on its size"
+        if key not in slots and any(key.startswith(path) and table == table_name(key) for path, table in managed):
+            reason = "only an MCH module's managed-collision table can grow, since others place their ids by its size"
         elif shape[1] != own[1]:
             reason = "a table's dim cannot change"
         elif shape[0] > own[0]:
@@ -34,7 +36,8 @@ def grown_tables(
         elif not allowed:
             reason = "pass grow_tables=True to load it into the first rows"
         else:
-            grown[key] = shape[0]
+            own_slots = [name for name in shapes if key in slots and name.startswith(slots[key])]
+            grown |= dict.fromkeys([key, *(name for name in own_slots if saved.get(name) != shapes[name])], shape[0])
             continue
         raise InputError(
             f"checkpoint {folder} does not fit this model: {key} has shape {shape} in it, and {own} in the model; "

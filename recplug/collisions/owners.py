@@ -1,6 +1,15 @@
-"""The rank that gives a raw id its row. The rule is stock TorchRec's, so that a state dict means the same to both."""
+"""The rank that gives a raw id its row: by recplug's rule, `spread`, or by stock TorchRec's, `owners`."""
 
 import torch
+
+# Checkpoints depend on it. It was chosen to share out even a few ids well if they are consecutive, or a power of 2 or
+# of 10 apart. The golden ratio, the usual choice, gives long runs of some such ids to one rank.
+_MULTIPLIER = 0x5C6326A63151B311
+
+
+def spread(ids: torch.Tensor, ranks: int) -> torch.Tensor:
+    """The owner of each of `ids`, [ids] int64: a multiplicative hash of 32 bits, cut into a range for each rank."""
+    return (ids * _MULTIPLIER >> 32 & 0xFFFFFFFF) * ranks >> 32
 
 
 def owners(ids: torch.Tensor, input_size: int, buckets: int, ranks: int) -> torch.Tensor:

@@ -1,28 +1,41 @@
 """Moves a managed table's ids, with their rows, to the ranks that own them now.
 
 It starts from a table that was cut by position: each rank has some of the slots and its own range of the old rows.
+This is also the migration of tables that stock TorchRec or an earlier recplug has trained. Their ids lie by TorchRec's
+rule, and each of their shards has trained a row for unknown ids of its own.
 """
 
-import logging
 from collections.abc import Mapping, Sequence
-from itertools import pairwise
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torchrec.modules.mc_modules import MCHManagedCollisionModule
 
-from recplug.collisions.owners import owners
-from recplug.collisions.slots import EMPTY, Slots
-from recplug.utils import compat, distributed
-
-logger = logging.getLogger("recplug")
+from recplug.collisions.slots import EMPTY, MchTable, Slots, owners_by, signed
+from recplug.errors import ConfigError, InputError
+from recplug.utils import distributed
 
 BLOCK_VALUES = 1 << 24  # about the most that a rank sends at once, unless one column has more
+_DEFAULT_INPUT_SIZE = 2**63 - 1
 
 
-class _Peers:
+class TooFewRows(InputError):
+    rows: Mapping[str, int]  # that each table needs, by its name
+
+    @classmethod
+    def of(cls, rows: Mapping[str, int], ranks: int) -> "TooFewRows":
+        needs = ", and ".join(f"managed table {name!r} needs {count} rows" for name, count in rows.items())
+        error = cls(
+            f"on {ranks} ranks, some would own more ids than they have rows for. To keep every id, {needs}. Use as "
+            "many ranks as trained the model, or give it those rows, and load it with recplug.load_checkpoint(..., "
+            "grow_tables=True) or `recplug train --init-from`"
+        )
+        error.rows = rows
+        return error
+
+
+class Peers:
     """The ranks of a table's shards. Without a group, that is this process alone."""
 
     def __init__(self, group: Any) -> None:
@@ -33,8 +46,9 @@ class _Peers:
     def gather(self, value: Any) -> list[Any]:
         return [value] if self.count == 1 else distributed.gather(value, self.group)
 
-    def each(self, work: Any) -> Any:
-        return work() if self.count == 1 else distributed.all_or_none(work, self.group)
+    def bounds(self, size: int) -> list[int]:
+        """Those of all ranks' parts, laid end to end."""
+        return torch.tensor([0, *self.gather(size)]).cumsum(0).tolist()
 
     def route(self, ranks: Tensor) -> tuple[Tensor, list[int], list[int]]:
         """The order in which to send items to `ranks`, and how many go to each rank and come from it."""
@@ -50,98 +64,106 @@ class _Peers:
         return incoming.to(items.device)
 
 
-@torch.no_grad()
-def rehome(module: MCHManagedCollisionModule, slots: Slots, tensors: Sequence[Tensor], group: Any) -> int:
-    """Rewrites `slots` and `tensors`, and returns how many ids of the whole table found no room. It is a collective.
+def choose_rule(table: MchTable, ids: Tensor, segments: Tensor) -> tuple[bool, int]:
+    """Whether the table spreads these ids, and 0 if they fit, or else the rows that they need. It is a collective.
 
-    `tensors` are this rank's [rows, columns] of the weights and of each optimizer state. Nothing moves if the slots
-    were made for these shards.
+    `ids` are the saved ones that fall to this shard's slots by position, and `segments` were saved with them.
     """
-    peers, size = _Peers(group), len(slots.ids)
-    bounds = torch.tensor([0, *peers.gather(size)]).cumsum(0).tolist()
-    first, last = bounds[peers.rank], bounds[peers.rank + 1] - 1
-    old_bounds = _saved_bounds(slots, first, bounds[-1], peers)
-    slots.set_segments(bounds)
+    peers, module = Peers(table.group), table.module
+    bounds, ids = peers.bounds(len(ids)), ids[ids != EMPTY].cpu()
+    counts = {
+        spreads: sum(peers.gather(owners_by(module, ids, peers.count, spreads).bincount(minlength=peers.count)))
+        for spreads in ([True, False] if table.may_spread else [False])
+    }
+    fitting = [spreads for spreads, each in counts.items() if (each < torch.tensor(bounds).diff()).all()]
+    if not fitting:
+        return False, max(int(counts[table.may_spread].max()) + 1, bounds[1]) * peers.count
+    # A table trains on as it did if it was given a range of ids that shares them out well.
+    was_given = module.input_size() != _DEFAULT_INPUT_SIZE and segments[: len(bounds)].tolist() == bounds
+    is_even = 2 * peers.count * counts[False].min() > counts[False].sum()
+    return fitting[-1] if was_given and is_even else fitting[0], 0
 
-    entries = torch.stack(slots.columns(), 1)[slots.ids != EMPTY].cpu()  # id, row, metadata
-    homes = owners(entries[:, 0], module.input_size(), module.buckets(), peers.count)
+
+@torch.no_grad()
+def rehome(table: MchTable, slots: Slots, tensors: Sequence[Tensor]) -> None:
+    """Rewrites `slots` and `tensors`, or leaves them alone and refuses to lose an id. It is a collective.
+
+    `tensors` are this rank's [rows, columns] of the weights and of each optimizer state. They may have more rows than
+    the slots were made for. Nothing moves if the ids lie where they belong.
+    """
+    peers, size = Peers(table.group), len(slots.ids)
+    bounds = peers.bounds(size)
+    first, last = bounds[peers.rank], bounds[peers.rank + 1] - 1
+    old_bounds = _saved_bounds(slots, first, peers)
+    entries = torch.stack(slots.columns(), 1).cpu()  # id, row, metadata
+    entries[max(old_bounds[-1] - first, 0) :, 0] = EMPTY
+    spreads, needed = choose_rule(table, entries[:, 0], slots.segments)
+    if needed:  # no InputError, which a script would take for one bad batch
+        raise ConfigError(str(TooFewRows.of({table.name: needed}, peers.count)))
+    slots.set_segments(signed(bounds, spreads))
+
+    entries = entries[entries[:, 0] != EMPTY]
+    homes = owners_by(table.module, entries[:, 0], peers.count, spreads)
     at_home = (homes == peers.rank) & (entries[:, 1] >= first) & (entries[:, 1] < last)
     if all(peers.gather(old_bounds == bounds and bool(at_home.all()))):
-        return 0
+        return
 
+    unknown = _rows_for_unknown_ids(tensors, entries[:, 1], old_bounds, first, peers)
     order, sent, received = peers.route(homes)
-    entries = _distinct(peers.exchange(entries[order], sent, received))
-    unknown_row = _row_for_unknown_ids(entries[:, 1], old_bounds, peers)
-    kept = entries[peers.each(lambda: _best(module, slots, entries[:, 2:]))]
+    entries = peers.exchange(entries[order], sent, received)
+    entries = entries[entries[:, 0].argsort(stable=True)]
+    rows = _rows_of_slots(entries[:, 1] - first, size) + first
+    moved = entries[:, 1] != rows[: len(entries)]
+    _fetch(tensors, entries[moved, 1], rows[: len(entries)][moved], bounds, peers)
+    for tensor, values in zip(tensors, unknown, strict=True):
+        tensor.detach()[-1].copy_(values)
 
-    old_rows = torch.cat([kept[:, 1], torch.tensor([unknown_row])])
-    rows = _rows_of_slots(kept[:, 1] - first, size)
-    new_rows = torch.cat([rows[: len(kept)], rows[-1:]]) + first
-    moved = old_rows != new_rows
-    _fetch(tensors, old_rows[moved], new_rows[moved], bounds, peers)
-
-    for column, values in zip(slots.columns(), kept.unbind(1), strict=True):
-        column.zero_()[: len(kept)] = values
-    slots.ids[len(kept) :] = EMPTY
-    slots.rows.copy_(rows + first)
-    return sum(peers.gather(len(entries) - len(kept)))
+    for column, values in zip(slots.columns(), entries.unbind(1), strict=True):
+        column.zero_()[: len(entries)] = values
+    slots.ids[len(entries) :] = EMPTY
+    slots.rows.copy_(rows)
 
 
-def warn_of_evictions(evicted: Mapping[str, int]) -> None:
-    if counts := ", ".join(f"{count} from {table}" for table, count in evicted.items() if count):
-        logger.warning(
-            "Some ranks now own more ids than they have rows for, so the eviction policy has evicted ids: %s. All "
-            "others keep their values. To keep every id, use as many ranks as before, or one.",
-            counts,
-        )
+def weighed(row: Tensor, ids: Tensor) -> Tensor:
+    """A shard's row for unknown ids times the [1] number of ids that the shard holds, followed by that number.
+
+    The table's one row for unknown ids is the `mean_of` their sum. In float64, that of equal rows is the same row.
+    """
+    weight = ids.to(row.device, torch.float64).clamp(min=1e-30)  # shards count alike while all are empty
+    return torch.cat([row.double() * weight, weight])
 
 
-def _saved_bounds(slots: Slots, first: int, total: int, peers: _Peers) -> list[int]:
+def mean_of(total: Tensor) -> Tensor:
+    return total[:-1] / total[-1]
+
+
+def _rows_for_unknown_ids(
+    tensors: Sequence[Tensor], old_rows: Tensor, old_bounds: list[int], first: int, peers: Peers
+) -> list[Tensor]:
+    """For each of `tensors`, the mean of the old shards' last rows."""
+    ids = sum(peers.gather(_shard_of(old_rows, old_bounds).bincount(minlength=len(old_bounds) - 1)))
+    own = [
+        [weighed(tensor.detach()[end - 1 - first].cpu(), count) for tensor in tensors]
+        for end, count in zip(old_bounds[1:], ids.split(1), strict=True)
+        if first < end <= first + len(tensors[0])
+    ]
+    shards = [shard for part in peers.gather(own) for shard in part]
+    return [mean_of(torch.stack(rows).sum(0)) for rows in zip(*shards, strict=True)]
+
+
+def _saved_bounds(slots: Slots, first: int, peers: Peers) -> list[int]:
     """The row bounds of the shards that the slots were made for.
 
     TorchRec's own load onto fewer ranks keeps the old segments, so a segment counts only if it ends in a last slot.
     """
-    ends = [end for end in slots.segments.tolist() if first < end <= first + len(slots.ids)]
+    segments = [abs(end) for end in slots.segments.tolist() if end != -1]
+    ends = [end for end in segments if first < end <= first + len(slots.ids)]
     real = [end for end in ends if slots.ids[end - 1 - first] == EMPTY and slots.rows[end - 1 - first] == end - 1]
-    return sorted({0, total}.union(*peers.gather(real)))
-
-
-def _distinct(entries: Tensor) -> Tensor:
-    """Sorted by id. An id comes twice only from unsharded modules that have seen other batches on each rank."""
-    entries = entries[entries[:, 0].argsort(stable=True)]
-    counts = entries[:, 0].unique_consecutive(return_counts=True)[1]
-    return entries[counts.cumsum(0) - counts]
-
-
-def _row_for_unknown_ids(old_rows: Tensor, old_bounds: list[int], peers: _Peers) -> int:
-    """The last row of the old shard which had most of this rank's ids, or else most of its range of ids."""
-    old_count, rank, count = len(old_bounds) - 1, peers.rank, peers.count
-    ids = _shard_of(old_rows, old_bounds).bincount(minlength=old_count).tolist()
-    ranges = pairwise(range(0, (old_count + 1) * count, count))
-    overlaps = [min(stop, (rank + 1) * old_count) - max(start, rank * old_count) for start, stop in ranges]
-    return max(zip(ids, overlaps, old_bounds[1:], strict=True))[2] - 1
+    return sorted({0, max(segments)}.union(*peers.gather(real)))
 
 
 def _shard_of(rows: Tensor, bounds: list[int]) -> Tensor:
     return torch.bucketize(rows.contiguous(), torch.tensor(bounds[1:]), right=True)
-
-
-def _best(module: MCHManagedCollisionModule, slots: Slots, metadata: Tensor) -> Tensor:
-    """The entries that stay, in order. The first fill the shard, and the policy weighs the others as new ids."""
-    capacity, kept = len(slots.ids) - 1, torch.arange(min(len(metadata), len(slots.ids)))
-    if len(metadata) <= capacity:
-        return kept
-    policy, columns = compat.eviction_policy(module), dict(zip(slots.metadata, metadata.unbind(1), strict=True))
-    order = torch.arange(len(metadata) - capacity)
-    present = {name: torch.cat([values[:capacity], values.new_zeros(1)]) for name, values in columns.items()}
-    new = {each.metadata_name: torch.zeros_like(order) for each in policy.metadata_info}
-    new |= {name: values[capacity:].clone() for name, values in columns.items()}
-    counts, matches = new.get("counts", torch.ones_like(order)), torch.zeros_like(order, dtype=torch.bool)
-    evicted, admitted = policy.update_metadata_and_generate_eviction_scores(
-        int(slots.steps), capacity + 1, order, counts, matches, order[:0], present, new
-    )
-    kept[evicted] = admitted + capacity
-    return kept[:capacity].sort().values
 
 
 def _rows_of_slots(old_rows: Tensor, size: int) -> Tensor:
@@ -153,7 +175,7 @@ def _rows_of_slots(old_rows: Tensor, size: int) -> Tensor:
     return rows
 
 
-def _fetch(tensors: Sequence[Tensor], old_rows: Tensor, new_rows: Tensor, bounds: list[int], peers: _Peers) -> None:
+def _fetch(tensors: Sequence[Tensor], old_rows: Tensor, new_rows: Tensor, bounds: list[int], peers: Peers) -> None:
     """A few columns at a time: all their old values are read before any is written, and the copies stay small."""
     order, asked, asking = peers.route(_shard_of(old_rows, bounds))
     sources = peers.exchange(old_rows[order], asked, asking) - bounds[peers.rank]

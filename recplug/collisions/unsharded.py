@@ -1,6 +1,5 @@
 """Keeps the ids that an unsharded module has admitted. TorchRec builds each shard of it empty."""
 
-import logging
 import zlib
 from collections.abc import Mapping
 from typing import Any
@@ -9,11 +8,10 @@ import torch
 from torch import nn
 from torchrec.modules.mc_modules import MCHManagedCollisionModule
 
-from recplug.collisions.rehome import rehome, warn_of_evictions
-from recplug.collisions.slots import EMPTY, Slots, mch_tables
+from recplug.collisions.rehome import Peers, rehome
+from recplug.collisions.slots import EMPTY, Slots, mch_tables, owners_by
+from recplug.errors import ConfigError
 from recplug.utils import compat, distributed
-
-logger = logging.getLogger("recplug")
 
 
 @torch.no_grad()
@@ -23,26 +21,30 @@ def keep_ids(unsharded: Mapping[str, Any], sharded: nn.Module, group: Any) -> No
     held = {name: _is_held(module) and _is_held(shards[name]) for name, module in unsharded.items()}
     used = {name: _checksum_of_ids(unsharded[name]) for name in held if held[name]}
     by_rank = distributed.gather(used, group)
-    names = [name for name in used if all(name in each for each in by_rank) and any(each[name] for each in by_rank)]
+    common = [name for name in used if all(name in each for each in by_rank)]
+    if differing := [name for name in common if len({each[name] for each in by_rank}) > 1]:
+        raise ConfigError(
+            f"the ranks have admitted different ids to managed table {differing[0]!r}, and sharding would lose some; "
+            "shard the model before it sees a batch, or run those batches under eval()"
+        )
+    waited = {name: max(distributed.gather(compat.steps_since_eviction(unsharded[name]), group)) for name in common}
+    names = [name for name in common if used[name] or waited[name]]
     if not names:
         return
-    state, evicted = sharded.state_dict(keep_vars=True), {}
-    weight_keys = {table.module: table.weight_key for table in mch_tables(sharded, state)}
+    state, peers = sharded.state_dict(keep_vars=True), Peers(group)
+    tables = {table.name: table for table in mch_tables(sharded, state)}
     for name in names:
         whole, shard = unsharded[name], shards[name]
-        if len({each[name] for each in by_rank}) > 1:
-            logger.warning(
-                "The ranks have admitted other ids to table %r before it was sharded. Each keeps those in its own "
-                "range of rows, and the rest are lost. To keep all, shard the model before it sees a batch.",
-                name,
-            )
-        first = sum(distributed.gather(shard.output_size(), group)[: group.rank()])
-        if isinstance(shard, MCHManagedCollisionModule):
-            weights = [each.tensor for each in state[weight_keys[shard]].local_shards()]
-            evicted[name] = rehome(shard, _take_slots(whole, shard, first, group), weights, group)
-        else:
+        first = peers.bounds(shard.output_size())[peers.rank]
+        if name not in tables:
             _take_buckets(whole, shard, first)
-    warn_of_evictions(evicted)
+            continue
+        slots, weights = _take_slots(whole, shard, first, group), state[tables[name].weight_key].local_shards()
+        rehome(tables[name], slots, [each.tensor for each in weights])
+        if waited[name]:
+            waiting, room = compat.history(whole)
+            own = owners_by(shard, waiting[:, 0], peers.count, slots.spreads) == peers.rank
+            compat.set_history(shard, waiting[own], room, waited[name])
 
 
 def _is_held(module: nn.Module) -> bool:

@@ -66,8 +66,8 @@ def _managed_collection(shapes: Mapping[str, tuple[int, int]], device: str) -> "
 
     # An evicted row starts again from `init_fn`.
     tables = collection(shapes, device, init_fn=partial(torch.nn.init.uniform_, a=-INITIAL_BOUND, b=INITIAL_BOUND))
-    # With an interval of 1, no id waits for its row in a history that checkpoints lack. With a hash size of 0, an id's
-    # owner is its remainder by the ranks, which spreads any ids evenly.
+    # With an interval of 1, an id has its row from its first step. Checkpoints whose ids lie by TorchRec's rule were
+    # written with a hash size of 0.
     modules = {
         name: MCHManagedCollisionModule(
             rows, torch.device(device), DistanceLFU_EvictionPolicy(), eviction_interval=1, input_hash_size=0

@@ -169,11 +169,11 @@ def _for_scoring(job: dict[str, Any], overrides: Iterable[str], origin: str) -> 
 
 
 def _meaning(job: Job) -> dict[str, Any]:
-    """By key, all that decides what a weight stands for. A table's column may be renamed."""
+    """By key, all that decides what a weight stands for. A column may be renamed, and a managed table may grow."""
     data = with_preset_columns(job.data)
     rows = {} if data.source not in STREAMED else table_rows(data)
     tables = {
-        f"table {name}": f"{'managed in' if entry.managed else 'hashed into'} {rows.get(name, entry.rows):,} rows"
+        f"table {name}": "managed" if entry.managed else f"hashed into {rows.get(name, entry.rows):,} rows"
         for name, entry in data.tables.items()
     }
     return {

@@ -1,6 +1,7 @@
 """A managed table's ids keep their values on any number of ranks."""
 
 import copy
+import re
 from unittest import mock
 
 import pytest
@@ -13,18 +14,14 @@ from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.mc_embeddingbag import ManagedCollisionEmbeddingBagCollectionSharder
 from torchrec.modules.hash_mc_modules import HashZchManagedCollisionModule
 from torchrec.modules.mc_embedding_modules import ManagedCollisionEmbeddingBagCollection
-from torchrec.modules.mc_modules import (
-    DistanceLFU_EvictionPolicy,
-    LFU_EvictionPolicy,
-    LRU_EvictionPolicy,
-    ManagedCollisionCollection,
-)
+from torchrec.modules.mc_modules import DistanceLFU_EvictionPolicy, ManagedCollisionCollection
 
 import recplug
 from recplug.collisions import rehome
 from recplug.collisions.slots import EMPTY
 from recplug.config import load_config
 from recplug.embedding.lookup.optimizers import optimizer_params
+from recplug.utils.distributed import gather
 from tests.embedding.twins import T, collection
 from tests.embedding.wrapped import managed, raw_batch
 from tests.ranks import logged_warnings, on_ranks
@@ -41,8 +38,8 @@ class OwnSharder(ManagedCollisionEmbeddingBagCollectionSharder):
         return ["row_wise"]
 
 
-def build(kind, optimizer="sgd", dim=8, pooled=True, policy=DistanceLFU_EvictionPolicy):
-    module = managed([T("t", dim, ROWS)], pooled, policy, interval=1, input_hash_size=1200)
+def build(kind, optimizer="sgd", dim=8, pooled=True, rows=ROWS, interval=1, size=1200):
+    module = managed([T("t", dim, rows)], pooled, DistanceLFU_EvictionPolicy, interval=interval, input_hash_size=size)
     return module if kind == "unsharded" else sharded(module, kind, optimizer)
 
 
@@ -144,46 +141,141 @@ def test_managed_ids_keep_their_weights_and_state_from_a_plain_folder(tmp_path):
         torch.testing.assert_close(resumed, expected)
 
 
-def _crowd(folder, policy):
-    """Twenty ids that all belong to the first of 4 ranks. The later in the list, the more often and lately seen."""
-    model, ids = build("unsharded", policy=policy), torch.arange(20) * 7 % 20
-    for step in range(20):
-        train(model, ids[step:], step)
+def _plain_load(folder, kind, size=2**63 - 1):
+    """Stock has all these ids on rank 0, which has 29 rows for them."""
+    saved, model = (build(each, "rowwise_adagrad", size=size) for each in (kind, "recplug"))
+    train(saved, IDS[:20])
+    train(saved, IDS[:20], 1)
+    model.load_state_dict(saved.state_dict())
+    model.fused_optimizer.load_state_dict(saved.fused_optimizer.state_dict())
+    assert torch.equal(look_up(model, IDS[:20]), look_up(saved, IDS[:20]))
+    recplug.save_checkpoint(folder, saved)
+    recplug.load_checkpoint(folder, loaded := build("recplug", "rowwise_adagrad", size=size))
+    for each in (saved, model, loaded):
+        train(each, IDS[:20], 2)
+    for each in (model, loaded):
+        torch.testing.assert_close(look_up(each, IDS[:20]), look_up(saved, IDS[:20]))
+        train(each, torch.arange(2000, 2020))
+        assert recplug.collision_stats(each)["t"].ids == 40
+    if kind == "recplug":  # whose ids stock would look for on other ranks
+        with pytest.raises(AssertionError, match="cannot be built"):
+            build("stock").load_state_dict(saved.state_dict())
+
+
+@pytest.mark.parametrize("kind", ["stock", "recplug"])
+def test_a_state_dicts_ids_keep_their_values_and_are_spread(tmp_path, kind):
+    on_ranks(2, _plain_load, tmp_path, kind)
+
+
+MANY = torch.arange(0, 1200, 3)
+
+
+def _fill(folder, kind):
+    model = build(kind, "rowwise_adagrad", rows=60)
+    train(model, MANY), train(model, MANY, 1)
     recplug.save_checkpoint(folder, model)
-    return ids, look_up(model, ids), look_up(model, torch.tensor([100]))
+    dcp.save(model.state_dict(), checkpoint_id=folder / "plain")
+    values, ids = look_up(model, MANY), list(metadata_by_id(state)) if (state := recplug.full_state_dict(model)) else []
+    (ids,) = filter(None, gather(ids))
+    train(model, torch.tensor(ids), 2)
+    return values, torch.tensor(ids), look_up(model, torch.tensor(ids))
 
 
-def _load_crowd(folder, policy, ids):
-    model = build("recplug", policy=policy)
-    with logged_warnings() as said:
+def _load_full(folder, ids):
+    model = build("recplug", "rowwise_adagrad", rows=60)
+    train(model)
+    before = recplug.full_state_dict(model)
+    with pytest.raises(recplug.InputError, match=r"table 't' needs (\d+) rows") as refusal:
         recplug.load_checkpoint(folder, model)
-    return look_up(model, ids), said
+    torch.testing.assert_close(recplug.full_state_dict(model), before, rtol=0, atol=0)
+
+    dcp.load(state := model.state_dict(), checkpoint_id=folder / "plain")
+    model.load_state_dict(state)
+    with pytest.raises(recplug.ConfigError, match=re.escape(str(refusal.value))):
+        look_up(model)
+
+    model = build("recplug", "rowwise_adagrad", rows=int(re.search(r"(\d+) rows", str(refusal.value))[1]))
+    train(model, MANY + 1)
+    recplug.load_checkpoint(folder, model, grow_tables=True)
+    values = look_up(model, MANY)
+    train(model, ids, 2)
+    return values, look_up(model, ids)
 
 
-@pytest.mark.parametrize("policy", [LFU_EvictionPolicy, LRU_EvictionPolicy, DistanceLFU_EvictionPolicy])
-def test_the_policy_evicts_what_does_not_fit_and_a_warning_counts_it(tmp_path, policy):
-    ids, saved, unknown = _crowd(tmp_path, policy)
-    for loaded, (warning,) in on_ranks(4, _load_crowd, tmp_path, policy, ids):
-        assert torch.equal(loaded, torch.cat([unknown.expand(6, -1), saved[6:]]))  # 15 rows, less that for unknown ids
-        assert "6 from _embedding_module.embedding_bags.t." in warning
+def test_a_load_that_would_lose_ids_is_refused_and_the_rows_that_it_names_keep_all(tmp_path):
+    saved, ids, trained_on = on_ranks(2, _fill, tmp_path, "recplug")[0]
+    assert len(ids) == 58
+    for loaded, resumed in on_ranks(3, _load_full, tmp_path, ids):
+        assert torch.equal(loaded, saved)
+        torch.testing.assert_close(resumed, trained_on)
 
 
-def _unknown_rows(folder, known):
-    model, unknown = build("recplug"), torch.tensor([1, 599, 601, 1199])
-    if known is None:
+def _load_ids(folder, ids):
+    recplug.load_checkpoint(folder, model := build("recplug", rows=60), weights_only=True)
+    return look_up(model, ids)
+
+
+def test_a_full_table_of_stocks_loads_whole_on_its_ranks_and_on_half_as_many(tmp_path):
+    saved, ids, _ = on_ranks(4, _fill, tmp_path, "stock")[0]
+    assert len(ids) == 56
+    for world_size in (4, 2):
+        assert torch.equal(on_ranks(world_size, _load_ids, tmp_path, ids)[0], saved[ids // 3])
+
+
+UNKNOWN = torch.arange(1, 1200, 100)
+
+
+def _train_unknown_row(folder, kind, size):
+    model = build(kind, size=size)
+    train(model, IDS[:20])
+    before = look_up(model, UNKNOWN)
+    forward(model.eval(), UNKNOWN).backward(UNKNOWN[:, None].expand(-1, 8) / 1000)
+    recplug.save_checkpoint(folder, model)
+    state = recplug.full_state_dict(model)
+    after = look_up(model, UNKNOWN)
+    assert not torch.equal(after, before)
+    return after, state
+
+
+def _unknown_row(folder, size):
+    recplug.load_checkpoint(folder, model := build("recplug", size=size))
+    return look_up(model, UNKNOWN)
+
+
+@pytest.mark.parametrize(("kind", "size"), [("recplug", 1200), ("stock", 2**63 - 1)])  # stock uses only rank 0's
+def test_unknown_ids_get_one_trained_row_on_any_ranks_and_unsharded(tmp_path, kind, size):
+    expected, state = on_ranks(2, _train_unknown_row, tmp_path, kind, size)[0]
+    assert len(expected.unique(dim=0)) == 1
+    (whole := build("unsharded", size=size)).load_state_dict(state)
+    assert torch.equal(look_up(whole, UNKNOWN), expected)
+    for world_size in (1, 2, 3):
+        assert torch.equal(on_ranks(world_size, _unknown_row, tmp_path, size)[0], expected)
+
+
+def _ten_new_ids_a_step(folder, kind, steps):
+    """Saves after step 3, or else starts there, from the checkpoint or from an unsharded module."""
+    model, counts = build("unsharded" if kind == "shard" else kind, rows=200, interval=4, size=0), {}
+    if steps[0] > 1 and kind != "shard":
         recplug.load_checkpoint(folder, model)
-    else:
-        train(model, known)
-        forward(model.eval(), unknown).backward(unknown[:, None].expand(-1, 8).float())
-        recplug.save_checkpoint(folder, model)
-    return look_up(model, unknown)
+    for step in steps:
+        train(model, torch.arange(10) + 10 * step, step)
+        if step == 3 and kind == "shard":
+            model = sharded(model, "recplug")
+        elif step == 3:
+            recplug.save_checkpoint(folder, model, asynchronous=kind == "recplug")
+        if step in (4, 7, 8) and (state := recplug.full_state_dict(model)):
+            counts[step] = {raw: last for raw, (_, last) in metadata_by_id(state).items()}
+    if steps[0] == 1 and kind == "recplug":
+        recplug.load_checkpoint(folder, model)  # which waits for the save
+    return counts
 
 
-@pytest.mark.parametrize(("world_size", "sources"), [(4, [0, 1, 2, 3]), (1, [0, 0, 0, 0])])
-def test_unknown_ids_get_the_row_that_served_ids_like_them(tmp_path, world_size, sources):
-    saved = on_ranks(2, _unknown_rows, tmp_path, torch.tensor([5, 6, 700]))[0]
-    assert not torch.equal(saved[0], saved[3])
-    assert torch.equal(on_ranks(world_size, _unknown_rows, tmp_path, None)[0], saved[sources])
+def test_ids_that_wait_for_an_eviction_get_their_rows_after_a_load(tmp_path):
+    expected = {step: {raw: raw // 10 for raw in range(10, 10 + ids)} for step, ids in {4: 40, 7: 40, 8: 80}.items()}
+    assert on_ranks(2, _ten_new_ids_a_step, tmp_path, "shard", range(1, 9))[0] == expected
+    assert on_ranks(2, _ten_new_ids_a_step, tmp_path, "recplug", range(1, 9))[0] == expected
+    for world_size, kind in [(2, "recplug"), (3, "recplug"), (2, "stock"), (1, "unsharded")]:
+        assert on_ranks(world_size, _ten_new_ids_a_step, tmp_path, kind, range(4, 9))[0] == expected
 
 
 def _resume(folder):
@@ -195,16 +287,16 @@ def _resume(folder):
         return [each.local_shards()[0].tensor.clone() for each in model.state_dict().values() if each.size(0) == 23]
 
     model = sharded(managed(tables, policy=DistanceLFU_EvictionPolicy, interval=2), "recplug", "adam")
-    saved = run(model, range(4))
+    saved = run(model, range(5))
     recplug.save_checkpoint(folder, model)
-    unbroken = run(model, range(4, 9))  # which ends with ids in the history
+    unbroken = run(model, range(5, 9))  # which also ends with ids in the history
     recplug.load_checkpoint(folder, model)
     torch.testing.assert_close(run(model, ()), saved, rtol=0, atol=0)
-    torch.testing.assert_close(run(model, range(4, 9)), unbroken, rtol=0, atol=0)
+    torch.testing.assert_close(run(model, range(5, 9)), unbroken, rtol=0, atol=0)
     assert recplug.collision_stats(model)["t"].evictions > 0
 
 
-def test_a_live_model_resumes_exactly_from_an_eviction(tmp_path):
+def test_a_live_model_resumes_exactly_between_evictions(tmp_path):
     on_ranks(3, _resume, tmp_path)
 
 
@@ -235,21 +327,20 @@ def test_ids_survive_shard_and_full_state_dict(world_size, kind, options):
     on_ranks(world_size, _shard_and_gather, kind, *options)
 
 
-def _shard_after_other_batches():
-    """Both ranks have all ids of `IDS`, and in other rows."""
+def _shard_what_would_lose_ids():
     module = build("unsharded")
-    train(module, 2000 + torch.arange(25 * (1 - dist.get_rank()) + 1))
-    train(module)
-    with logged_warnings() as said:
-        state = recplug.full_state_dict(sharded(module, "recplug"))
-    return said, state.get(f"{SLOTS}_mch_sorted_raw_ids"), state.get(f"{SLOTS}_mch_remapped_ids_mapping")
+    train(module, IDS + dist.get_rank())
+    with pytest.raises(recplug.ConfigError, match="different ids to managed table 't'"):
+        sharded(module, "recplug")
+    train(module := build("unsharded"), MANY)
+    before = look_up(module, MANY)
+    with pytest.raises(recplug.ConfigError, match=r"table 't' needs \d+ rows"):
+        sharded(module, "recplug")
+    assert torch.equal(look_up(module, MANY), before)
 
 
-def test_ranks_that_have_admitted_other_ids_get_a_warning_and_one_row_an_id():
-    (warning,), ids, rows = on_ranks(2, _shard_after_other_batches)[0]
-    assert "other ids to table 't'" in warning
-    assert (known := ids[ids != EMPTY].tolist()) == sorted(set(known)) != []
-    assert sorted(rows.tolist()) == list(range(ROWS))
+def test_sharding_that_would_lose_ids_is_refused():
+    on_ranks(2, _shard_what_would_lose_ids)
 
 
 def test_segments_that_torchrecs_own_load_has_left_behind_are_not_believed(tmp_path):

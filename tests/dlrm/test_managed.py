@@ -5,15 +5,18 @@ import pytest
 import torch
 import yaml
 
-from recplug import ConfigError
+from recplug import ConfigError, InputError, collision_stats
 from recplug.cli.bench import bench
 from recplug.cli.train import _print_summary
+from recplug.collisions.owners import spread
 from recplug.data.sources import load_dataset
 from recplug.dlrm import run_folder
 from recplug.dlrm.batches import as_batch
 from recplug.dlrm.job_file import load_job
-from recplug.dlrm.model import ClickModel, build_model
+from recplug.dlrm.model import ClickModel, build_model, load_model
 from recplug.dlrm.plan import plan_job
+from recplug.dlrm.trained import open_run
+from recplug.dlrm.trainer import Trainer
 from tests.data.files import CONFIGS, criteo_rows, features, load, row_of, write_ratings_folder, write_rows
 from tests.dlrm.runs import run, train
 from tests.ranks import on_ranks
@@ -108,12 +111,29 @@ def test_the_unsharded_model_predicts_the_same(tmp_path):
     assert found == pytest.approx(expected, abs=1e-5)
 
 
+def logits_of_run(out):
+    trained = open_run(out)
+    dataset = load_dataset(trained.job.data)
+    model = load_model(trained.job, dataset, trained.checkpoint).eval()
+    with torch.no_grad():
+        return model(as_batch(dataset.in_memory().samples, 1.0))[1][1].tolist(), collision_stats(model)["tags"].ids
+
+
+def start_on_other_ranks(job, larger, checkpoint):
+    with pytest.raises(InputError, match=r"table 'tags' needs \d+ rows.*--init-from"):
+        Trainer(job, load_dataset(job.data)).load(checkpoint)
+    (trainer := Trainer(larger, load_dataset(larger.data))).start_from(checkpoint)
+    return trainer.managed_tables()["tags"].ids
+
+
 def test_a_mixed_job_learns_reports_and_resumes(tmp_path, capsys):
     job, out = log_job(tmp_path, "train.checkpoint_every=10"), tmp_path / "run"
+    out.mkdir()
+    run_folder.claim(out, run_folder.identity(job, load_dataset(job.data), "train"), job=job)
     whole = on_ranks(2, run, job, out)[0]
     assert whole.auc > 0.99
     user, tags = (whole.managed_tables[name] for name in ("user", "tags"))
-    fullest = max(sum(raw_id(each) % 2 == rank for each in range(20)) for rank in range(2))
+    fullest = int(spread(torch.tensor([raw_id(each) for each in range(20)]), 2).bincount().max())
     assert user == {"ids": 20, "capacity": 62, "fullest_shard": fullest / 31, "evictions": 0}
     assert tags["ids"] == tags["capacity"] == 14 and tags["evictions"] > 0
     assert json.loads((out / "summary.json").read_text())["managed_tables"] == whole.managed_tables
@@ -124,6 +144,14 @@ def test_a_mixed_job_learns_reports_and_resumes(tmp_path, capsys):
     assert run_folder.checkpoints(out) == [run_folder.checkpoint_at(out, 10)]
     resumed = on_ranks(2, run, job, out)[0]
     assert (resumed.ne, resumed.managed_tables) == (whole.ne, whole.managed_tables)
+
+    # 16 rows hold the 14 tags on 2 ranks, and at most 13 on 3.
+    expected, _ = on_ranks(2, logits_of_run, out)[0]
+    for world_size in (1, 3):
+        assert on_ranks(world_size, logits_of_run, out)[0] == (pytest.approx(expected, abs=1e-6), 14)
+    larger = log_job(tmp_path, "data.multi_hot.tags.rows=45")
+    open_run(out).check_can_start(larger, None)
+    assert on_ranks(3, start_on_other_ranks, job, larger, run_folder.checkpoints(out)[-1])[0] == 14
 
 
 def test_every_table_may_be_managed(tmp_path):

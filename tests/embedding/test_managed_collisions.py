@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -23,7 +24,9 @@ from torchrec.modules.mc_modules import (
 )
 
 import recplug
-from recplug.collisions.owners import owners
+from recplug.collisions.owners import owners, spread
+from recplug.utils import compat
+from recplug.utils.distributed import gather
 from tests.embedding.cases import KERNELS
 from tests.embedding.twins import Case, T, Twin, assert_same_state, collection, gradient_for, local_parts
 from tests.embedding.wrapped import FRESH, managed, raw_batch
@@ -48,14 +51,34 @@ def test_an_id_has_the_owner_that_fbgemm_gives_it(ids, input_size, ranks, per_ra
     assert owners(ids, input_size, buckets, ranks).tolist() == lengths.view(ranks, -1).argmax(0).tolist()
 
 
+@pytest.mark.parametrize("ranks", [2, 3, 4, 8])
+def test_ids_of_any_range_and_spacing_are_shared_out_evenly(ranks):
+    for stride in (3, *(2**n for n in range(49)), *(10**n for n in range(13))):
+        for first in (0, -5 * stride, 10**12 + 7, 2**62):
+            counts = spread(first + stride * torch.arange(1000), ranks).bincount(minlength=ranks)
+            assert len(counts) == ranks and counts.max() < 1.2 * 1000 / ranks
+
+
+def ids_in(shard):
+    return shard.output_size() - 1 - int(shard.open_slots())
+
+
+def mean_by_ids(rows, ids):
+    """The shards' one row for unknown ids."""
+    return torch.from_numpy(np.average(rows.numpy(), 0, ids if any(ids) else None))
+
+
 class ManagedTwin(Twin):
     """The unsharded collection. Each rank's rows have an MCH module of their own, which sees all ranks' ids at once."""
 
     def __init__(self, module, case, plan, policy):
         super().__init__(module._embedding_module, case)
         self.evictions, self.shards = dict.fromkeys(plan, 0), {}
+        self.last_rows = {}
         for name, placement in plan.items():
             spans = [(each.shard_offsets[0], each.shard_sizes[0]) for each in placement.sharding_spec.shards]
+            self.last_rows[name], weight = [r + n - 1 for r, n in spans], next(self.module.children())[name].weight.data
+            weight[self.last_rows[name]] = weight[-1].clone()
             self.shards[name] = [
                 MCHManagedCollisionModule(n, CPU, policy(), 2, output_global_offset=r) for r, n in spans
             ]
@@ -68,13 +91,14 @@ class ManagedTwin(Twin):
         for table in self.case.tables:
             parts = [batch[key].values() for batch in batches for key in table.keys]
             ids, shards = torch.cat(parts), self.shards[table.name]
-            rows, owner = ids.clone(), owners(ids, 2**63 - 1, len(shards), len(shards))
+            rows, owner = ids.clone(), spread(ids, len(shards))
+            weight, last_rows = next(self.module.children())[table.name].weight, self.last_rows[table.name]
+            weight[last_rows] = mean_by_ids(weight[last_rows], list(map(ids_in, shards))).float()
             for rank, shard in enumerate(shards):
                 own, known = ids[owner == rank], set(shard._mch_sorted_raw_ids.tolist())
                 rows[owner == rank] = shard({"": JaggedTensor(own, lengths=torch.ones_like(own))})[""].values()
                 self.evictions[table.name] += len(known - set(shard._mch_sorted_raw_ids.tolist()))
                 if (evicted := shard.evict()) is not None:
-                    weight = next(self.module.children())[table.name].weight
                     weight[evicted] = FRESH
                     for state in (weight.grad, self.sums.get((table.name, 0))):
                         if state is not None:
@@ -169,14 +193,19 @@ def _beside_stock(kind):
     plan = recplug.plan(module)
     stock = DistributedModelParallel(copy.deepcopy(module), plan=plan, sharders=[sharder])
     model = recplug.shard(module, {"dedup": True}, sharders=[sharder])
-    stock.load_state_dict(model.state_dict())
     for each in stock.modules():
         if isinstance(
             each, MCHManagedCollisionModule
         ):  # or it would forget the ids that its first batch left no room for
             each._init_history_buffers({"": JaggedTensor(torch.empty(1000), lengths=torch.tensor([1000]))})
     model.train(kind != "hash_zch"), stock.train(kind != "hash_zch")  # FBGEMM can insert ids only on CUDA
+    stock(raw_batch(tables, 30, dist.get_rank(), distinct=10))  # whose ids lie evenly, so they stay by stock's rule
+    model.load_state_dict(stock.state_dict())
     for step in range(4):
+        for name, shard in compat.collision_modules(stock.module).items() if kind != "hash_zch" else ():
+            last = stock.state_dict()[f"_embedding_module.embedding_bags.{name}.weight"].local_tensor().data[-1]
+            rows, ids = zip(*gather((last.clone(), ids_in(shard))), strict=True)
+            last.copy_(mean_by_ids(torch.stack(rows), ids))
         batch = raw_batch(tables, 30 + 10 * step, 10 * step + dist.get_rank(), distinct=10)
         (values, ids), (expected, expected_ids) = model(batch), stock(batch)
         torch.testing.assert_close(values.values(), expected.values())
@@ -226,7 +255,7 @@ def _admits_nothing():
     model.train().requires_grad_(False)
     _one(model, 1, 60)
     before = recplug.collision_stats(model)["t"]
-    _one(model.requires_grad_(True), 1, 2, 3, 60)
+    _one(model.requires_grad_(True), 0, 1, 3, 5)  # three of them belong to rank 0
     return before, recplug.collision_stats(model)["t"]
 
 
@@ -237,16 +266,30 @@ def test_neither_eval_nor_a_frozen_table_admits_an_id():
 
 def _small_ids():
     model = recplug.shard(managed([T("t", 128, 200)], interval=1), {"comm": {"forward": "mx4", "backward": "mx4"}})
-    with logged_warnings() as said, recplug.wire_errors(model) as errors:
+    with recplug.wire_errors(model) as errors:
         for _ in range(2):
             _one(model, *range(50)).sin().sum().backward()
-    return said, recplug.wire_stats(model).wire_bytes, errors["t"].backward
+    return recplug.wire_stats(model).wire_bytes, errors["t"].backward
 
 
-def test_rows_are_compressed_and_ids_with_one_owner_get_a_warning():
-    (said, sent, error), (others, _, _) = on_ranks(2, _small_ids)
-    assert len(said) == 1 and "All 50 ids of managed table 't' in this batch belong to rank 0" in said[0] and not others
+def test_rows_are_compressed():
+    (sent, error), _ = on_ranks(2, _small_ids)
     assert sent == 2 * 50 * 68 and 0 < error < 0.3
+
+
+def _eighty_ids(stride, options):
+    model = recplug.shard(managed([T("t", 4, 100)], interval=1, returns=True, **options))
+    ids = torch.arange(80) * stride
+    with logged_warnings() as said:
+        rows = model(KeyedJaggedTensor(["t"], ids, lengths=torch.ones_like(ids)))[1].values()
+    return said, recplug.collision_stats(model)["t"].ids, len(rows.unique())
+
+
+@pytest.mark.parametrize(
+    ("stride", "options"), [(1, {}), (2**22, {}), (2, {"input_hash_size": 0}), (1, {"input_hash_size": 10**6})]
+)
+def test_eighty_ids_all_find_room_in_a_hundred_rows(stride, options):
+    assert on_ranks(2, _eighty_ids, stride, options) == [([], 80, 80)] * 2
 
 
 def _fresh_rows():

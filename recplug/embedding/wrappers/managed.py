@@ -19,7 +19,7 @@ from recplug.embedding.input.ids_all_to_all import ReceivedBags
 from recplug.embedding.input.validate import BatchValidator
 from recplug.embedding.lookup.table_optimizer import TableOptimizer
 from recplug.embedding.lookup.tbe import TbeInput
-from recplug.embedding.wrappers.managed_table import ManagedTable
+from recplug.embedding.wrappers.managed_table import ManagedTable, sharing_unknown_rows
 from recplug.embedding.wrappers.remapped_ids import RemappedIds
 from recplug.embedding.wrappers.wrapper import ShardedWrapper, sharder_that_gives
 from recplug.errors import ConfigError, InputError, clip
@@ -56,6 +56,10 @@ class ShardedManagedCollection(ShardedWrapper):
             {f"the collision module of {n!r}": t.facts() for n, t in self.managed_tables.items()}, collection.group
         )
         keep_ids(compat.collision_modules(module), self, collection.group)
+        for optimizer in collection.optimizers if collection.device.type != "meta" else ():
+            # As in the unsharded module, unknown ids start with the table's last row.
+            with sharing_unknown_rows(self.managed_tables, optimizer, collection.group, collection.group.size() - 1):
+                pass
         self._returns_ids = self._return_remapped_features or getattr(collection, "returns_ids", False)
         collection.hooks = _RawIds(collection, self.managed_tables, collisions.need_preprocess, self._returns_ids)
         collection.route_raw_ids(
@@ -85,21 +89,17 @@ class _RawIds(StepHooks):
         self, collection: ShardedCollection, tables: dict[str, ManagedTable], preprocesses: bool, returns_ids: bool
     ) -> None:
         self._tables, self._returns_ids, self._rank = tables, returns_ids, collection.group.rank()
-        self._pooled = collection.layout.pooled
+        self._pooled, self._group = collection.layout.pooled, collection.group
         self._feature_bounds = bounds_of(np.array([len(table.spec.features) for table in tables.values()]))
         self._preprocesses = preprocesses and any(table.preprocesses for table in tables.values())
-        self._unchecked = set(tables) if self._rank == 0 and collection.group.size() > 1 else set()
 
     def read(self, validator: BatchValidator, features: KeyedJaggedTensor) -> LocalBatch:
+        for table in self._tables.values():
+            table.settle()
         batch = validator.read(features)
         bags = replace(batch.bags, ids=batch.bags.ids.long())
         if self._preprocesses:
             bags = replace(bags, ids=self._preprocessed(bags))
-        for name, ids in zip(
-            self._tables, self._by_table(bags.ids, bags.id_counts) if self._unchecked else (), strict=False
-        ):
-            if name in self._unchecked and self._tables[name].warn_of_one_owner(ids):
-                self._unchecked.remove(name)
         return replace(batch, bags=bags)
 
     def _by_table(self, values: torch.Tensor, counts: Ints) -> tuple[torch.Tensor, ...]:
@@ -125,7 +125,8 @@ class _RawIds(StepHooks):
         ends = bounds_of(bags.id_counts)[bounds[1:]]
         copies = received.copies_of_ids(links, self._pooled)
         rows, id_counts = [], np.split(bags.id_counts, bounds[1:-1])
-        with phase("recplug.remap"), torch.inference_mode(False), torch.no_grad():
+        sharing = sharing_unknown_rows(self._tables, optimizer, self._group)
+        with phase("recplug.remap"), torch.inference_mode(False), torch.no_grad(), sharing:
             for index, (table, end) in enumerate(zip(tbe.tables, ends, strict=True)):
                 own = slice(end - id_counts[index].sum(), end)
                 own_copies = None if copies is None else copies[own]

@@ -1,25 +1,24 @@
 """One rank's shard of a managed table: TorchRec's module gives raw ids their rows, and this resets those it evicts."""
 
-import logging
 import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torchrec import JaggedTensor
 from torchrec.modules.hash_mc_modules import HashZchManagedCollisionModule
 from torchrec.modules.mc_modules import ManagedCollisionModule, MCHManagedCollisionModule
 
-from recplug.collisions.owners import owners
-from recplug.collisions.slots import EMPTY
+from recplug.collisions.rehome import mean_of, rehome, weighed
+from recplug.collisions.slots import EMPTY, MchTable, Slots, owners_by, signed
 from recplug.embedding.base import ShardedCollection
 from recplug.embedding.lookup import initial_weights
 from recplug.embedding.lookup.table_optimizer import TableOptimizer
 from recplug.utils import compat, segments
 from recplug.utils.arrays import Ints, ints
-
-logger = logging.getLogger("recplug")
-
-_ENOUGH_IDS = 32  # so many ids do not all have one owner by chance
 
 
 class ManagedTable:
@@ -30,6 +29,12 @@ class ManagedTable:
         self._only_profile_counts = type(module).remap is MCHManagedCollisionModule.remap
         self.preprocesses = compat.preprocesses_ids(module)
         self.evictions: Any = 0
+        self.is_mch = self._spreads = isinstance(module, MCHManagedCollisionModule)  # others may need TorchRec's rule
+        self._segments = signed([*(shard.row for shard in self.spec.shards), self.spec.rows], True)
+        if self.is_mch:
+            Slots.of(module).set_segments(self._segments)
+            # TorchRec's check after a load refuses the slots of other shards, which `settle` takes.
+            module.validate_state = partial(_after_load, module)
 
     def facts(self) -> str:
         return f"a {type(self.module).__name__} of {self.module.buckets()} buckets for {self.module.input_size()} ids"
@@ -38,23 +43,24 @@ class ManagedTable:
         if isinstance(self.module, HashZchManagedCollisionModule) and self.module.input_size() == 0:
             # It finds a negative id's bucket by the signed remainder, and on another rank would name a row outside.
             ids = ids % self.module.buckets()
-        return owners(ids, self.module.input_size(), self.module.buckets(), len(self.spec.shards))
+        return owners_by(self.module, ids, len(self.spec.shards), self._spreads)
 
-    def warn_of_one_owner(self, ids: torch.Tensor) -> bool:
-        """Warns if one rank owns all of `ids`. Returns False if there are too few to tell."""
-        if len(ids := ids.unique()) < _ENOUGH_IDS:
-            return False
-        if len(found := self.owners(ids).unique()) == 1:
-            logger.warning(
-                "All %d ids of managed table %r in this batch belong to rank %d, so only its share of the rows is in "
-                "use. TorchRec gives each rank one range of the input_hash_size of %d: set that to the ids' real "
-                "range, or spread them with an input_hash_func.",
-                len(ids),
-                self.spec.name,
-                int(found),
-                self.module.input_size(),
-            )
-        return True
+    def settle(self) -> None:
+        """Before a batch: if a load has brought other segments, moves the ids and takes their rule, as a collective.
+
+        `load_state_dict` cannot do that itself, since the optimizer's state may be loaded after it, by the old rows.
+        """
+        name, count = self.spec.name, len(self._segments)
+        if not self.is_mch or (slots := Slots.of(self.module)).segments[:count].tolist() == self._segments:
+            return
+        optimizer = next(each for each in self._collection.optimizers if name in (t.name for t in each.tbe.tables))
+        state = {key: each for own in optimizer.state.values() for key, each in own.items()}
+        keys = sorted(key for key in state if key.startswith(f"{name}.") and key != f"{name}.{compat.STEP_COUNT}")
+        with torch.inference_mode(False), _edited_weights(optimizer) as weights:
+            shards = [shard.tensor.data for key in keys for shard in state[key].local_shards()]
+            tensors = [weights[name], *(each if each.dim() == 2 else each[:, None] for each in shards)]
+            rehome(MchTable(name, self.module, self._collection.group, True), slots, tensors)
+        self._segments, self._spreads = slots.segments[:count].tolist(), slots.spreads
 
     def remap(
         self, ids: torch.Tensor, copies: torch.Tensor | None, id_counts: Ints, optimizer: TableOptimizer, index: int
@@ -102,7 +108,7 @@ class ManagedTable:
         rows = remapped[self.spec.name].values() - self._shard.row
         if not self._only_profile_counts and not segments.all_below(rows, ints([len(rows)]), ints([self._shard.rows])):
             raise RuntimeError(f"the collision module of table {self.spec.name!r} gave an id a row outside its shard")
-        if isinstance(self.module, MCHManagedCollisionModule):  # this id is its mark for an open slot
+        if self.is_mch:  # this id is its mark for an open slot
             rows.masked_fill_(ids == EMPTY, self._shard.rows - 1)
         return rows
 
@@ -119,5 +125,45 @@ class ManagedTable:
         """The ids that have a row in this shard, and the most that can."""
         if (taken := compat.taken_identities(self.module)) is not None:
             return int(taken.sum()), len(taken)
-        capacity = self._shard.rows - isinstance(self.module, MCHManagedCollisionModule)  # the row of unknown ids
+        capacity = self._shard.rows - self.is_mch  # the row of unknown ids
         return capacity - int(self.module.open_slots()), capacity
+
+
+@contextmanager
+def sharing_unknown_rows(
+    tables: Mapping[str, ManagedTable], optimizer: TableOptimizer, group: Any, source: int | None = None
+) -> Iterator[None]:
+    """Gives all shards of the TBE's tables the same row for unknown ids: their mean, or else that of rank `source`.
+
+    Each rank has stepped its own, and a prediction must not depend on an id's owner. The all-reduce runs meanwhile.
+    """
+    shared = [tables[each.name] for each in optimizer.tbe.tables if tables[each.name].is_mch]
+    if group.size() == 1 or not shared:
+        yield
+        return
+    with _edited_weights(optimizer) as weights:
+        rows, parts = [weights[table.spec.name][-1] for table in shared], []
+        for table, row in zip(shared, rows, strict=True):
+            ids = table.module.output_size() - 1 - table.module.open_slots()
+            parts.append(weighed(row, ids if source is None else torch.full_like(ids, group.rank() == source)))
+        total = torch.cat(parts)
+        work: Any = dist.all_reduce(total, group=group, async_op=True)
+        yield
+        work.wait()
+        for row, part in zip(rows, total.split([len(each) for each in parts]), strict=True):
+            row.copy_(mean_of(part))
+
+
+@contextmanager
+def _edited_weights(optimizer: TableOptimizer) -> Iterator[dict[str, torch.Tensor]]:
+    """This rank's shard of each of the TBE's tables, with any padding."""
+    tbe = optimizer.tbe
+    optimizer.padding.restore()
+    tbe.kernel.flush()
+    yield {table.name: each.data for table, each in zip(tbe.tables, tbe.module.split_embedding_weights(), strict=True)}
+    tbe.kernel.purge()
+
+
+def _after_load(module: MCHManagedCollisionModule) -> None:
+    if compat.has_loaded_other_step(module):
+        compat.forget_history(module)
