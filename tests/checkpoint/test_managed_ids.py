@@ -167,6 +167,24 @@ def test_a_state_dicts_ids_keep_their_values_and_are_spread(tmp_path, kind):
     on_ranks(2, _plain_load, tmp_path, kind)
 
 
+def _through_plain_dcp(folder, saves):
+    model = build("recplug", "adagrad", 6)  # which is padded
+    if saves:
+        train(model)
+    state = {"model": model.state_dict(), "optimizer": model.fused_optimizer.state_dict()}
+    (dcp.save if saves else dcp.load)(state, checkpoint_id=folder)
+    model.load_state_dict(state["model"])
+    model.fused_optimizer.load_state_dict(state["optimizer"])
+    train(model, step=1)
+    return look_up(model, torch.cat([IDS, IDS + 1]))
+
+
+def test_torchs_own_load_on_other_ranks_keeps_ids_and_optimizer_state(tmp_path):
+    expected = on_ranks(2, _through_plain_dcp, tmp_path, True)[0]
+    for world_size in (1, 3):
+        torch.testing.assert_close(on_ranks(world_size, _through_plain_dcp, tmp_path, False)[0], expected)
+
+
 MANY = torch.arange(0, 1200, 3)
 
 
