@@ -1,7 +1,7 @@
 """save_checkpoint and load_checkpoint."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any
 
@@ -29,7 +29,8 @@ def save_checkpoint(
         folder: A folder that all ranks share: a path, or an fsspec URL as a string, such as `"s3://bucket/ckpt"`.
         model: A model sharded by recplug or by TorchRec, or an unsharded one.
         optimizer: The optimizer that you step: the dense layers', or any nesting of TorchRec's wrappers.
-        extra: Tensors, numbers, strings, lists and dicts to keep beside the model. Rank 0's are saved.
+        extra: Tensors, numbers, strings, lists and dicts to keep beside the model. Rank 0's are saved, but the
+            state of a `TWAMetric` is added up over the ranks.
         asynchronous: Copies the state to host memory, and writes it while training goes on. The next save or load
             waits for it, and so does the process at exit.
 
@@ -57,8 +58,11 @@ def load_checkpoint(
     weights_only: bool = False,
     keep_learning_rates: bool = False,
     grow_tables: bool = False,
+    output_order: Sequence[str] = (),
 ) -> dict[str, Any]:
     """Loads a checkpoint into a model, whatever its plan and world size. Every rank of a sharded model has to call it.
+
+    The model's pooled results take the saved order of keys. A load runs no code from the folder.
 
     Args:
         folder: The path or URL that `save_checkpoint` wrote, or plain `torch.distributed.checkpoint.save`.
@@ -67,6 +71,7 @@ def load_checkpoint(
         weights_only: Leaves out all optimizer state.
         keep_learning_rates: Loads the optimizers' state, but not their rates.
         grow_tables: Lets a table have more rows than were saved. Those keep their weights, and get no optimizer state.
+        output_order: The order of the pooled keys in the saved model, where the checkpoint does not record it.
 
     Returns:
         The checkpoint's `extra`. For a plain folder, all that is neither the model's nor an optimizer's.
@@ -79,4 +84,4 @@ def load_checkpoint(
         recplug.save_checkpoint("ckpt", model, optimizer, extra={"step": 7})
         assert recplug.load_checkpoint("ckpt", model, optimizer) == {"step": 7}
     """
-    return load(locate(folder), model, optimizer, weights_only, keep_learning_rates, grow_tables)
+    return load(locate(folder), model, optimizer, weights_only, keep_learning_rates, grow_tables, output_order)

@@ -13,8 +13,6 @@ from recplug.utils import compat
 
 logger = logging.getLogger("recplug")
 
-_POLL_SECONDS = 0.25
-
 
 class SaveFuture(concurrent.futures.Future[None]):
     """Knows whether anybody has asked for its outcome."""
@@ -63,18 +61,16 @@ def start(write: Callable[[], None]) -> SaveFuture:
 
 def wait(ranks: Participants) -> None:
     """Waits for every rank's background save, and raises on all of them a failure that any has yet to see."""
-    # In short turns, so that a long write does not pass for a frozen rank, and a dead rank is noticed at once.
-    while any(ranks.merge({ranks.rank: _is_running_after(_POLL_SECONDS)}).values()):
-        pass
+    ranks.wait_for(_is_done_after)
     ranks.each(_raise_unseen_failure)
 
 
-def _is_running_after(seconds: float) -> bool:
+def _is_done_after(seconds: float) -> bool:
     for thread, _ in _latest:
         if thread is not threading.current_thread():  # a callback of the future runs on that thread
             thread.join(seconds)
-            return thread.is_alive()
-    return False
+            return not thread.is_alive()
+    return True
 
 
 def _raise_unseen_failure() -> None:

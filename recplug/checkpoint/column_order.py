@@ -1,36 +1,43 @@
-"""The order of the keys in each pooled collection's result, which the dense layers that read it have learnt."""
+"""The order of the keys in each pooled collection's result, which the dense layers that read it have learnt.
+
+A save records it, and a load gives it to the model's collections, whoever has sharded them.
+"""
 
 import json
-import logging
-from collections.abc import Iterator, Mapping, Sequence
-from graphlib import CycleError, TopologicalSorter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from copy import copy
 from typing import Any, NamedTuple
 
-import yaml
+import torch
 from torch import nn
-from torchrec import EmbeddingBagCollection
+from torchrec import EmbeddingBagCollection, KeyedTensor
 from torchrec.distributed.embeddingbag import ShardedEmbeddingBagCollection
-from torchrec.distributed.types import ShardedModule
+from torchrec.distributed.types import Awaitable, ShardedModule
+from torchrec.modules.embedding_modules import get_embedding_names_by_table
 from torchrec.modules.fused_embedding_modules import FusedEmbeddingBagCollection
 
-from recplug.checkpoint.stock_order import SavedPlacement
 from recplug.checkpoint.store import Location
+from recplug.errors import ConfigError, InputError, quote
 from recplug.utils import compat
 
-logger = logging.getLogger("recplug")
-
-_NOT_OURS = " recplug has not sharded it, so `output_order` does not reach it; read its result by key."
+_SHOWN_ORDERS = 4
 
 
-class _PooledCollection(NamedTuple):
+class SavedOrders(NamedTuple):
+    """What a checkpoint tells of one collection's order."""
+
+    orders: Mapping[tuple[str, ...], str]  # the likeliest first, each with the words for a model that had it
+    is_open: bool  # whether only the user can know
+
+
+class PooledCollection(NamedTuple):
     path: str  # what comes before its keys in the state dict
     module: Any
     parent: nn.Module | None
 
     @property
     def label(self) -> str:
-        """As it starts a sentence in a warning."""
-        return repr(self.path[:-1]) if self.path else "The model"
+        return repr(self.path[:-1]) if self.path else "the model"
 
     @property
     def ours(self) -> bool:
@@ -38,7 +45,10 @@ class _PooledCollection(NamedTuple):
 
     @property
     def order(self) -> list[str]:
-        return self.module.layout.output_order if self.ours else compat.output_keys(self.module)
+        if self.ours:
+            return self.module.layout.output_order
+        hook = getattr(self.module, "reordering_hook", None)
+        return hook.order if hook else compat.output_keys(self.module)
 
     @property
     def wrapped(self) -> bool:
@@ -48,9 +58,9 @@ class _PooledCollection(NamedTuple):
         return isinstance(self.parent, ShardedModule) == isinstance(self.module, ShardedModule)
 
 
-def _pooled(module: nn.Module, path: str = "", parent: nn.Module | None = None) -> Iterator[_PooledCollection]:
+def _pooled(module: nn.Module, path: str = "", parent: nn.Module | None = None) -> Iterator[PooledCollection]:
     if isinstance(module, EmbeddingBagCollection | FusedEmbeddingBagCollection | ShardedEmbeddingBagCollection):
-        yield _PooledCollection(path, module, parent)
+        yield PooledCollection(path, module, parent)
         return
     for name, child in module.named_children():
         yield from _pooled(child, f"{path}{name}.", module)
@@ -61,101 +71,107 @@ def output_orders(module: nn.Module) -> dict[str, list[str]]:
     return {each.path: each.order for each in _pooled(module)}
 
 
-def _saved_orders(
-    collections: Sequence[_PooledCollection], manifest: Mapping[str, Any], folder: Location
-) -> tuple[dict[str, list[str]], dict[str, str]]:
-    """The orders that are known or likely, and for each that is only likely, what else it may have been."""
-    if manifest["format_version"] > 1:
-        return manifest["output_orders"], {}
-    # Either recplug or TorchRec may have sharded a plain collection, so nothing tells its order.
-    orders, doubts, placement = {}, {}, SavedPlacement(manifest, folder)
-    for each in (each for each in collections if each.wrapped):
-        order, doubt = placement.order_of(each.path, each.module, managed=bool(compat.collision_modules(each.parent)))
-        if doubt and each.ours and each.module.resolved.output_order:
-            continue  # the user has settled it
-        orders[each.path] = order
-        if doubt:
-            doubts[each.path] = doubt
-    return orders, doubts
+def recorded_orders(collection: PooledCollection, manifest: Mapping[str, Any]) -> SavedOrders:
+    """Features may have been renamed since the save. One new name can only stand for the one that has gone."""
+    saved = manifest["output_orders"].get(collection.path, [])
+    new = [key for key in collection.order if key not in saved]
+    if len(saved) != len(collection.order):  # no dense layer that read all the columns would fit
+        return SavedOrders({}, is_open=False)
+    renamed = iter(new)
+    order = tuple(key if key in collection.order else next(renamed) for key in saved)
+    return SavedOrders({order: f"if these keys were called {json.dumps(saved)}"}, is_open=len(new) > 1)
 
 
-def warn_of_another_order(module: nn.Module, manifest: Mapping[str, Any], folder: Location) -> None:
-    """One warning for the whole model. If `output_order` can restore the order, that is its last line."""
-    collections = list(_pooled(module))
-    saved, doubts = _saved_orders(collections, manifest, folder)
-    # No order brings back the columns of features that have been renamed since.
-    wanted = {each.path: each.order for each in collections}
-    wanted |= {path: order for path, order in saved.items() if sorted(order) == sorted(wanted.get(path, ()))}
-    changed = [each for each in collections if wanted[each.path] != each.order or each.path in doubts]
-    if not changed:
-        return
-    certain = any(each.path not in doubts for each in changed)
-    lines = [
-        f"Checkpoint {folder} {'was' if certain else 'may have been'} saved with another order of pooled columns. "
-        "Layers that read a result's .values() then get the wrong columns; reading by key is not affected."
-    ]
-    for each in changed:
-        name, order = each.label, json.dumps(wanted[each.path])
-        lines.append(f"{name} {'most likely ' * (each.path in doubts)}had {order}, and has {json.dumps(each.order)}.")
-        if each.path in doubts:
-            lines[-1] += (
-                f" The checkpoint cannot tell its plan from another: {doubts[each.path]}. To be sure, print the "
-                "result's .keys() under the program that saved it."
+def choose_orders(
+    module: nn.Module, saved_orders: Callable[[PooledCollection], SavedOrders], given: Sequence[str], folder: Location
+) -> dict[str, list[str]]:
+    """The order that each collection needs, where it has another. `given` is the `output_order` of the call."""
+    collections, chosen, choices = list(_pooled(module)), {}, list[str]()
+    if unknown := [key for key in given if not any(key in each.order for each in collections)]:
+        raise ConfigError(f"output_order: no pooled output has {quote(unknown[0])}")
+    for each in collections:
+        stated = [key for key in given if key in each.order]
+        if stated and sorted(stated) != sorted(each.order):
+            raise ConfigError(f"output_order needs each of the keys {json.dumps(each.order)} once, or none of them")
+        configured = each.module.resolved.output_order if each.ours else None
+        if stated and configured and stated != configured:
+            raise ConfigError(f"the call and the sharding config differ in the output_order of {each.label}; drop one")
+        stated = stated or configured or []
+        orders, is_open = saved_orders(each) if len(each.order) > 1 else SavedOrders({}, is_open=False)
+        known = [] if is_open else list(next(iter(orders), ()))
+        if known and stated and stated != known:
+            raise InputError(
+                f"checkpoint {folder} does not fit this model: {each.label} had the order {json.dumps(known)}, which "
+                f"its dense layers have learnt, and output_order says {json.dumps(stated)}; leave that out"
             )
-        if not each.ours:
-            lines[-1] += _NOT_OURS
-    if any(each.ours for each in changed):
-        lines.append(_remedy([each for each in collections if each.ours], wanted, doubts))
-    logger.warning("%s", "\n".join(lines))
-
-
-def warn_of_unknown_order(module: nn.Module, folder: Location) -> None:
-    """For a plain folder, whose shards do not tell a data-parallel table from a table-wise one, nor who sharded it."""
-    unsettled = [
-        each
-        for each in _pooled(module)
-        if len(each.order) > 1 and not (each.ours and each.module.resolved.output_order)
-    ]
-    if not unsettled:
-        return
-    lines = [
-        f"Checkpoint {folder} does not record the order of its pooled columns, which under stock TorchRec follows the "
-        "plan. If it was another, layers that read a result's .values() get the wrong columns; reading by key is not "
-        "affected."
-    ]
-    for each in unsettled:
-        lines.append(f"{each.label} now has {json.dumps(each.order)}.")
-        if not each.ours:
-            lines[-1] += _NOT_OURS
-    if any(each.ours for each in unsettled):
-        lines.append(
-            "Print the result's .keys() under the program that saved it, and give them as `output_order` in the "
-            "sharding config, which ends this warning."
+        if is_open and not stated:
+            choices.append(f"For {each.label}:")
+            choices += [f"  {json.dumps(order)} {words}" for order, words in list(orders.items())[:_SHOWN_ORDERS]]
+        if (order := known or stated) and order != each.order:
+            chosen[each.path] = order
+    if choices:
+        raise InputError(
+            f"checkpoint {folder} does not tell the order of its pooled columns, which dense layers that read a "
+            "result's .values() have learnt. Give it as `output_order`, in the sharding config or to load_checkpoint, "
+            "in one list for all collections. To be sure, print the result's .keys() under the program that saved it. "
+            "A model that reads by key can take any order.\n" + "\n".join(choices)
         )
-    logger.warning("%s", "\n".join(lines))
+    return chosen
 
 
-def _remedy(
-    collections: Sequence[_PooledCollection], wanted: Mapping[str, list[str]], doubts: Mapping[str, str]
-) -> str:
-    """Advice with an `output_order` line. That replaces the config's, so it repeats the orders that are right."""
-    orders = [
-        wanted[each.path]
-        for each in collections
-        if each.path in doubts or not wanted[each.path] == each.order == each.module.layout.names
-    ]
-    for order in orders:  # it grows, since `output_order` has all the keys of a collection or none
-        sharing = (wanted[each.path] for each in collections if not set(order).isdisjoint(each.order))
-        orders.extend(other for other in sharing if other not in orders)
-    sorter: TopologicalSorter[str] = TopologicalSorter()
-    for order in orders:
-        for index, key in enumerate(order):
-            sorter.add(key, *order[max(index - 1, 0) : index])
-    try:
-        keys = list(sorter.static_order())
-    except CycleError:
-        return "Collections need the same keys in different orders, which no `output_order` gives; read them by key."
-    if len(keys) == sum(map(len, orders)):  # none is shared, so each collection's can stay together
-        keys = [key for order in orders for key in order]
-    line = yaml.safe_dump(keys, default_flow_style=True, default_style='"', width=float("inf")).strip()
-    return f"To restore the order, put this in the sharding config:\noutput_order: {line}"
+def take_orders(module: nn.Module, orders: Mapping[str, list[str]]) -> None:
+    for each in _pooled(module):
+        if each.path not in orders:
+            continue
+        if each.ours:
+            each.module.set_output_order(orders[each.path])
+        elif hasattr(each.module, "reordering_hook"):
+            each.module.reordering_hook.order = orders[each.path]
+        elif not _reorder_tables(each.module, orders[each.path]):
+            each.module.reordering_hook = _ReorderingHook(orders[each.path])
+            # A sharded wrapper runs its collection's stages, and never calls it.
+            called = each.parent if each.wrapped and isinstance(each.parent, ShardedModule) else each.module
+            called.register_forward_hook(each.module.reordering_hook)
+    if orders:
+        compat.forget_regroupings(module)
+
+
+def _reorder_tables(collection: Any, order: list[str]) -> bool:
+    """Makes an unsharded collection the one that has this order, so that it keeps it when it is scripted or sharded.
+
+    Returns false if there is none, as when the order puts a key between two of another table's.
+    """
+    if type(collection) is not EmbeddingBagCollection:
+        return False
+    configs, by_place = [copy(each) for each in collection.embedding_bag_configs()], {}
+    for config, keys in zip(configs, get_embedding_names_by_table(configs), strict=True):
+        places = [order.index(key) for key in keys]
+        config.feature_names = [name for _, name in sorted(zip(places, config.feature_names, strict=True))]
+        by_place[min(places)] = config
+    configs = [by_place[place] for place in sorted(by_place)]
+    template = EmbeddingBagCollection(configs, collection.is_weighted(), torch.device("meta"))
+    if compat.output_keys(template) != order:
+        return False
+    vars(collection).update({name: each for name, each in vars(template).items() if isinstance(each, list)})
+    for config in configs:
+        collection.embedding_bags[config.name] = collection.embedding_bags.pop(config.name)
+    return True
+
+
+class _ReorderingHook:
+    """A forward hook, for a collection that cannot produce the order itself."""
+
+    def __init__(self, order: list[str]) -> None:
+        self.order = order
+
+    def __call__(self, module: nn.Module, inputs: Any, result: Any) -> Any:
+        return self._reordered(result)
+
+    def _reordered(self, result: Any) -> Any:
+        if isinstance(result, Awaitable):
+            result.callbacks.append(self._reordered)
+            return result
+        if isinstance(result, tuple):  # with the remapped ids of managed tables
+            return self._reordered(result[0]), *result[1:]
+        columns = [result[key] for key in self.order]
+        return KeyedTensor(self.order, [each.size(1) for each in columns], torch.cat(columns, dim=1))

@@ -25,11 +25,6 @@ def table_name(key: str) -> str | None:
     return found and found[1]
 
 
-def _was_trained(entry: Mapping[str, Any] | None) -> bool:
-    """Version 1 shows a frozen table only by its rate of 0 and its lack of state."""
-    return entry is not None and entry.get("trained", bool(entry["lr"] or entry["state"]))
-
-
 @dataclass(frozen=True)
 class ModelState:
     module: nn.Module
@@ -86,11 +81,11 @@ class ModelState:
 
         If such a table was data-parallel, it has no entry under `tables`. Nor has any table of an unsharded model.
         """
-        saved, frozen = manifest["tables"], manifest.get("frozen", ())
+        saved, frozen = manifest["tables"], manifest["frozen"]
         kept = {
             key: table
             for key, table in self.tables.items()
-            if (_was_trained(saved.get(key)) if saved else key not in frozen)
+            if (key in saved and saved[key]["trained"] if saved else key not in frozen)
         }
         return replace(self, tables=kept)
 

@@ -81,26 +81,6 @@ def _named_data(folder: Location) -> str | None:
     return read_manifest(folder)["data"] if (folder / MANIFEST).exists() else None
 
 
-def fingerprint(path: Location) -> list[int]:
-    """The size and the CRC-32."""
-    size = checksum = 0
-    with path.open("rb") as file:
-        while block := file.read(1 << 22):
-            size, checksum = size + len(block), zlib.crc32(block, checksum)
-    return [size, checksum]
-
-
-def verify(path: Location, expected: list[int]) -> None:
-    try:
-        found = fingerprint(path)
-    except OSError as error:
-        raise InputError(f"checkpoint file {path} cannot be read: {error.strerror}") from None
-    if found[0] != expected[0]:
-        raise InputError(f"checkpoint file {path} is truncated or extended: {found[0]:,} bytes, not {expected[0]:,}")
-    if found != expected:
-        raise InputError(f"checkpoint file {path} is damaged: its checksum differs")
-
-
 def commit(folder: Location, content: dict[str, Any]) -> None:
     name, manifest = content["data"], manifest_bytes(content)
     writing, committing = folder / f"{name}.writing", folder / f"{name}.committing"

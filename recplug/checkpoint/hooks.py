@@ -25,7 +25,7 @@ def run_load_hooks(module: nn.Module, state: Mapping[str, Any], folder: Location
         for path in collections:
             module.set_submodule(path, nn.Module())
         module.load_state_dict(state, strict=False)
-    except (RuntimeError, AssertionError) as error:  # TorchRec's hooks assert
+    except (RuntimeError, AssertionError, InputError) as error:  # TorchRec's hooks assert
         raise InputError(
             f"checkpoint {folder} does not fit this model, which is now partly loaded: {clip(str(error), 400)}"
         ) from error

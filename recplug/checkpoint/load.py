@@ -2,19 +2,19 @@
 
 import io
 import logging
-from collections.abc import Mapping
+import pickle
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 import torch
-import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.optim import Optimizer
 from torchrec.distributed.model_parallel import get_unwrapped_module
 
-from recplug.checkpoint import background
+from recplug.checkpoint import background, version_1
 from recplug.checkpoint import folder as disk
-from recplug.checkpoint.column_order import warn_of_another_order, warn_of_unknown_order
+from recplug.checkpoint.column_order import PooledCollection, SavedOrders, choose_orders, recorded_orders, take_orders
 from recplug.checkpoint.contents import ModelState
 from recplug.checkpoint.dense import to_own_device
 from recplug.checkpoint.fused import hand_over_learning_rates, make_room_for_state, regroupings, restore_schedules
@@ -23,10 +23,11 @@ from recplug.checkpoint.hooks import run_load_hooks
 from recplug.checkpoint.local_shards import LocalShards
 from recplug.checkpoint.managed import rehome_loaded_ids
 from recplug.checkpoint.plain import PlainCheckpoint
-from recplug.checkpoint.plain_folder import METADATA, PlainFolder
-from recplug.checkpoint.planners import LoadPlanner
+from recplug.checkpoint.plain_folder import PlainFolder
 from recplug.checkpoint.ranks import Participants
-from recplug.checkpoint.store import Location, dcp_reader
+from recplug.checkpoint.reader import METADATA, DataReader, refused_object
+from recplug.checkpoint.store import Location
+from recplug.errors import InputError
 from recplug.utils import compat
 
 logger = logging.getLogger("recplug")
@@ -36,17 +37,26 @@ class _OwnCheckpoint:
     """One that `save_checkpoint` wrote. A `PlainCheckpoint` has the same methods."""
 
     def __init__(self, folder: Location, manifest: dict[str, Any]) -> None:
-        self.manifest, self.data = manifest, folder / manifest["data"]
+        self.is_version_1 = manifest["format_version"] == 1
+        self.manifest = version_1.upgraded_manifest(manifest) if self.is_version_1 else manifest
+        self.reader = DataReader(folder / manifest["data"], manifest["files"])
+        self.notes: list[str] = []
 
     def tables_with_state(self) -> dict[str, Any]:
         return self.manifest["tables"]
 
-    def check_files(self, rank: int, world_size: int) -> None:
-        for name, expected in sorted(self.manifest["files"].items())[rank::world_size]:
-            disk.verify(self.data / name, expected)
+    def saved_orders(self, collection: PooledCollection) -> SavedOrders:
+        if self.is_version_1:
+            return version_1.saved_orders(collection, self.manifest, self.reader)
+        return recorded_orders(collection, self.manifest)
 
     def read_state(self, contents: ModelState) -> dict[str, Any]:
-        return torch.load(io.BytesIO((self.data / disk.STATE_FILE).read_bytes()), to_own_device, weights_only=True)
+        try:
+            return torch.load(io.BytesIO(self.reader.read_file(disk.STATE_FILE)), to_own_device, weights_only=True)
+        except pickle.UnpicklingError as error:
+            raise InputError(
+                f"checkpoint file {self.reader.folder / disk.STATE_FILE} {refused_object(error)}"
+            ) from None
 
     def as_saved(self, tensors: Mapping[str, LocalShards]) -> Mapping[str, LocalShards]:
         return tensors
@@ -59,6 +69,7 @@ def load(
     weights_only: bool = False,
     keep_rates: bool = False,
     grow_tables: bool = False,
+    output_order: Sequence[str] = (),
 ) -> dict[str, Any]:
     ranks = Participants(model)
     background.wait(ranks)
@@ -66,12 +77,11 @@ def load(
     saved: _OwnCheckpoint | PlainCheckpoint
     if isinstance(found, PlainFolder):
         model = compat.uncompiled(model)
-        saved = ranks.each(lambda: PlainCheckpoint(found, get_unwrapped_module(model), optimizer))
+        saved = ranks.each(lambda: PlainCheckpoint(found, get_unwrapped_module(model), optimizer, keep_rates))
     else:
-        saved = _OwnCheckpoint(folder, found)
-        if not all(key.startswith(compat.COMPILED_PREFIX) for key in found["weights"]):  # as 0.1.0 saved a compiled one
-            model = compat.uncompiled(model)
-    ranks.each(lambda: saved.check_files(ranks.rank, ranks.count))
+        saved = ranks.each(lambda: _OwnCheckpoint(folder, found))
+        model = version_1.module_as_saved(model, found) if found["format_version"] == 1 else compat.uncompiled(model)
+    ranks.each(lambda: saved.reader.check_files(ranks.rank, ranks.count))
     if not weights_only:
         ranks.each(lambda: make_room_for_state(get_unwrapped_module(model), saved.tables_with_state()))
     contents = ranks.each(
@@ -85,7 +95,8 @@ def load(
         ranks.each(lambda: saved.match_optimizers(contents, tables))
     every_table, contents = contents.tables, contents.without_untrained(manifest)
     ranks.each(lambda: contents.check_fits(manifest | {"weights": shapes}, folder))
-    state = ranks.each(lambda: saved.read_state(contents))
+    orders = ranks.each(lambda: choose_orders(contents.module, saved.saved_orders, output_order, folder))
+    state = ranks.patiently(lambda: saved.read_state(contents))
 
     saved_tables = {key: manifest["tables"][key] for key in contents.tables if key in manifest["tables"]}
     regrouped = {
@@ -95,7 +106,13 @@ def load(
     }
     tensors = contents.model_tensors() | {name: regrouping.saved for name, regrouping in regrouped.items()}
     tensors |= ranks.each(lambda: contents.dense.make_room(state["dense"]) if contents.dense else {})
-    ranks.transfer(dcp.load, storage_reader=dcp_reader(saved.data), planner=LoadPlanner(saved.as_saved(tensors)))
+    saved.reader.fetch(saved.as_saved(tensors), ranks)
+
+    def read(tensors: Mapping[str, LocalShards]) -> None:
+        ranks.patiently(lambda: saved.reader.fill(saved.as_saved(tensors)))
+
+    read(tensors)  # from here on the model changes
+    take_orders(contents.module, orders)
     rehome_loaded_ids(contents)
     ranks.each(lambda: run_load_hooks(contents.module, contents.state_dict, folder))
     for regrouping in regrouped.values():
@@ -110,27 +127,19 @@ def load(
         add_new_rows(state["dense"], contents, grown)
         contents.dense.load(state["dense"], keep_rates)
     hand_over_learning_rates(contents.module)
-    ranks.first(lambda: _warn(saved, contents.module, folder))
+    for note in () if ranks.rank else saved.notes:
+        logger.warning("Checkpoint %s is loaded, but %s.", folder, note)
     return state["extra"]
 
 
 def _read_index(folder: Location) -> dict[str, Any] | PlainFolder:
     """The manifest, or else the metadata of plain `torch.distributed.checkpoint`."""
     with suppress(OSError):  # which reading the manifest reports
-        if (folder / METADATA).exists() and not (folder / disk.MANIFEST).exists():
+        if (folder / METADATA).exists():
+            if (folder / disk.MANIFEST).exists():
+                raise InputError(
+                    f"{folder} holds both a checkpoint of recplug and a plain torch.distributed.checkpoint, and "
+                    f"either may be the newer; remove {METADATA} to load the first, or {disk.MANIFEST} for the second"
+                )
             return PlainFolder(folder)
     return disk.read_manifest(folder)
-
-
-def _warn(saved: _OwnCheckpoint | PlainCheckpoint, module: nn.Module, folder: Location) -> None:
-    if isinstance(saved, _OwnCheckpoint):
-        if (folder / METADATA).exists():
-            logger.warning(
-                "%s also holds a plain torch.distributed.checkpoint, which may be newer, and was not loaded. "
-                "Move one of the two to a folder of its own.",
-                folder,
-            )
-        return warn_of_another_order(module, saved.manifest, folder)
-    for note in saved.notes:
-        logger.warning("Checkpoint %s is loaded, but %s.", folder, note)
-    warn_of_unknown_order(module, folder)

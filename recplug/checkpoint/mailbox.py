@@ -4,7 +4,7 @@ Rank R rewrites `alive-R` while it works, leaves its outcome in `outcome-R`, and
 0's, which is that of the whole save. A rank that cannot write, as on a full disk, can still remove that file.
 """
 
-import pickle
+import json
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -18,7 +18,7 @@ SILENCE_SECONDS = 120.0  # more than the minute for which NFS caches a folder
 
 
 class RankOutcome(NamedTuple):
-    result: Any = None
+    result: Any = None  # as JSON can hold it
     failure: str | None = None
 
     @classmethod
@@ -79,8 +79,13 @@ class Mailbox:
         """Watches for a change, so that no two clocks have to agree, and a slow rank may take as long as it needs."""
         last_beat, heard_at, has_left, polls = b"", time.monotonic(), False, _polls()
         while True:
-            with suppress(OSError, EOFError, pickle.UnpicklingError):  # not there yet, or not whole
-                return pickle.loads((self._folder / f"outcome-{rank}").read_bytes())
+            try:
+                return RankOutcome(**json.loads((self._folder / f"outcome-{rank}").read_bytes()))
+            except TimeoutError as error:
+                self._silent.add(rank)
+                return self._lost(rank, f"cannot be reached: {error.strerror}")
+            except (OSError, ValueError, TypeError):  # not there yet, or not whole
+                pass
             if has_left:
                 return self._lost(rank, "could not leave its outcome there; its log has the cause")
             try:
@@ -98,7 +103,7 @@ class Mailbox:
         return RankOutcome(failure=f"a save has failed in {self._checkpoint}, which {state}: rank {rank} {cause}")
 
     def _post(self, outcome: RankOutcome) -> None:
-        (self._folder / f"outcome-{self._rank}").write_bytes(pickle.dumps(outcome))
+        (self._folder / f"outcome-{self._rank}").write_bytes(json.dumps(outcome._asdict()).encode())
 
     def _alive(self, rank: int) -> Location:
         return self._folder / f"alive-{rank}"

@@ -8,13 +8,15 @@ from torch import nn
 from torch.optim import Optimizer
 from torchrec.optim.keyed import KeyedOptimizer
 
+from recplug.checkpoint.column_order import PooledCollection, SavedOrders
 from recplug.checkpoint.contents import ModelState, table_name
 from recplug.checkpoint.fused import PER_ROW
 from recplug.checkpoint.local_shards import LocalShards, ShardsByOffset
 from recplug.checkpoint.plain_folder import PlainFolder, listed, nested
 from recplug.checkpoint.plain_optimizers import Parameters, SavedOptimizers
+from recplug.checkpoint.stock_order import SavedPlacement
 from recplug.errors import InputError
-from recplug.utils.compat import STEP_COUNT, counts_steps
+from recplug.utils.compat import STEP_COUNT
 
 _MOMENTS = {"exp_avg", "exp_avg_sq"}
 # A state dict does not say which optimizer made it. These always keep at least this state for a parameter.
@@ -31,21 +33,27 @@ _FUSED_NAMES = {"sum": "momentum1", "exp_avg": "momentum1", "exp_avg_sq": "exp_a
 class PlainCheckpoint:
     """Every rank works out the same, from the folder's metadata and the whole model's description."""
 
-    def __init__(self, saved: PlainFolder, module: nn.Module, optimizer: Optimizer | None) -> None:
-        self.data, self.check_files = saved.folder, saved.check_files
+    def __init__(self, saved: PlainFolder, module: nn.Module, optimizer: Optimizer | None, keep_rates: bool) -> None:
+        self.reader = saved
         self._saved, self._weights = saved, saved.find_model(module.state_dict(keep_vars=True))
-        self._optimizer = optimizer
+        self._optimizer, self._keep_rates = optimizer, keep_rates
         self._shapes = {key: saved.shape(name) or [] for key, name in self._weights.items()}
         rest = saved.keys.keys() - self._weights.values()
         self._optimizers = SavedOptimizers(saved, sorted(rest), self._shapes)
         self._extra = sorted(rest - self._optimizers.names)
         self._names = {f"model/{key}": name for key, name in self._weights.items()}  # by recplug's for the same tensor
-        self.manifest: dict[str, Any] = {"weights": self._shapes, "tables": {}, "dense": None}
-        self.notes: list[str] = []  # on what is not carried over
+        self.manifest: dict[str, Any] = {"weights": self._shapes, "tables": {}, "frozen": [], "dense": None}
+        self.notes: list[str] = []  # on state that only the folder or only the model has
 
     def tables_with_state(self) -> dict[str, Any]:
         """As far as that is known before `match_optimizers`, in the manifest's form."""
         return {key: {"state": list(state)} for key, state in self._optimizers.fused.items()}
+
+    def saved_orders(self, collection: PooledCollection) -> SavedOrders:
+        """The shards tell neither who sharded a collection, nor a data-parallel table from a table-wise one."""
+        optimizers = {key: table | {"lr": None} for key, table in self.tables_with_state().items()}
+        placement = SavedPlacement(self._saved, self._weights, optimizers, replicas_on_rank_0=False)
+        return SavedOrders(placement.orders_of(collection, maybe_unsharded=True), is_open=True)
 
     def match_optimizers(self, contents: ModelState, tables: Mapping[str, Any]) -> None:
         """Completes the manifest. `tables` describes the model's fused optimizers on all ranks."""
@@ -59,17 +67,8 @@ class PlainCheckpoint:
         if left := found.fused.keys() - tables.keys():
             self.notes.append(f"it has a fused optimizer's state for {listed(left)}, and this model has no such one")
         stepped = {name for _, groups in self.manifest["dense"] or () for group in groups for name in group}
-        if left := found.dense.keys() - tables.keys() - stepped - _own_parameters(optimizer).keys():
-            reason = "this optimizer does not step" if optimizer else "needs an optimizer to be passed"
-            self.notes.append(f"it has optimizer state for {listed(left)}, which {reason}")
-        uncounted = [
-            key for key, table in self.manifest["tables"].items() if counts_steps(table["state"]) and not table["steps"]
-        ]
-        if uncounted:
-            self.notes.append(
-                f"it has state without its count of steps for {listed(uncounted)}, so the count, as in a bias "
-                "correction, starts again unless you call model.fused_optimizer.set_optimizer_step"
-            )
+        if optimizer and (left := found.dense.keys() - tables.keys() - stepped - _own_parameters(optimizer).keys()):
+            self.notes.append(f"it has optimizer state for {listed(left)}, which this optimizer does not step")
 
     def read_state(self, contents: ModelState) -> dict[str, Any]:
         """What recplug's own checkpoints have in their state file."""
@@ -123,17 +122,16 @@ class PlainCheckpoint:
             entries = {str(inner[0]): name for inner, name in found.dense[key].items()}
             counter = entries.pop("step", None)
             state = self._as_fused(key, entries, own["state"])
-            if not state:
-                self.notes.append(
+            if not state and own["trained"]:
+                raise self._misfit(
                     f"its dense optimizer has {sorted(entries)} for {key}, which is not the state of this table's "
                     "optimizer. To go on as before, give the table `{sharding: data_parallel, optimizer: {name: "
-                    "external}}` under `tables` in the sharding config"
+                    "external}}` under `tables` in the sharding config; or pass weights_only=True"
                 )
-            else:
-                steps = int(self._saved.read([counter])[counter]) if counter and len(state) > 1 else 0
-                per_row = [self._saved.shape(name) for each, name in state.items() if each.endswith(PER_ROW)]
-                # State for each weight is that of as many column shards, whose mean is a row-wise optimizer's.
-                columns = list(range(dim + 1)) if [rows, dim] in per_row else [0, dim]
+            steps = int(self._saved.read([counter])[counter]) if counter and len(state) > 1 else 0
+            per_row = [self._saved.shape(name) for each, name in state.items() if each.endswith(PER_ROW)]
+            # State for each weight is that of as many column shards, whose mean is a row-wise optimizer's.
+            columns = list(range(dim + 1)) if [rows, dim] in per_row else [0, dim]
         if not state and (own["state"] or key in found.dense):
             return {"state": [], "lr": 0, "trained": False}  # as for a table that was frozen
         self._names |= state
@@ -173,7 +171,11 @@ class PlainCheckpoint:
                         missing.append(name)
                 saved = [found.settings[name] for name in names if name in found.settings]
                 if any(each != saved[0] for each in saved):
-                    self.notes.append(f"{listed(names)} had different settings, and keep those of their group here")
+                    if not self._keep_rates:
+                        raise self._misfit(
+                            f"{listed(names)} had different settings, and are one group of this optimizer; give it "
+                            "the saved groups, or pass keep_learning_rates=True to go on with its own settings"
+                        )
                 elif saved and not set(names) <= set(missing):
                     settings.update(saved[0])
         if missing:

@@ -1,16 +1,19 @@
 """The processes that save or load a checkpoint together."""
 
-import warnings
+import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any
 
+import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from recplug.utils import compat, distributed
+
+_POLL_SECONDS = 0.25
 
 
 def _group_of_dtensors(model: nn.Module) -> Any:
@@ -42,6 +45,38 @@ class Participants:
         """Rank 0 does the work, and all get its result."""
         return work() if self.alone else distributed.on_rank_0(work, self.group)
 
+    def wait_for(self, is_done_after: Callable[[float], bool]) -> None:
+        """The ranks meet in short turns, so that a slow one does not pass for frozen, and a dead one is noticed."""
+        while not all(self.merge({self.rank: is_done_after(_POLL_SECONDS)}).values()):
+            pass
+
+    def patiently(self, work: Callable[[], Any]) -> Any:
+        """As `each`, for work that may take one rank longer than the process group's timeout."""
+        if self.count == 1:
+            return self.each(work)
+        done, outcome, lost = threading.Event(), Future[Any](), list[Exception]()
+        gpu = torch.cuda.current_device() if self.device.type == "cuda" else -1
+
+        def meet() -> None:
+            try:
+                with torch.cuda.device(gpu):  # which each thread has to choose for itself
+                    self.wait_for(done.wait)
+            except Exception as error:
+                lost.append(error)
+
+        meeting = threading.Thread(target=meet, name="recplug-waiting", daemon=True)
+        meeting.start()
+        try:
+            outcome.set_result(work())
+        except Exception as error:
+            outcome.set_exception(error)
+        finally:
+            done.set()
+        meeting.join()
+        if lost:
+            raise lost[0]
+        return self.each(outcome.result)
+
     def merge(self, own: dict[Any, Any]) -> dict[Any, Any]:
         """The union of all ranks' dicts, on every rank."""
         parts = [own] if self.alone else distributed.gather(own, self.group)
@@ -64,16 +99,5 @@ class Participants:
 
     def conclude(self, work: Callable[[], Any], finish: Callable[[list[Any]], None]) -> None:
         """Every rank does its work, and then rank 0 finishes with all the results. If any fails, all raise."""
-        results = self.collect(self.each(work))
-        self.first(lambda: finish(results))
-
-    def transfer(self, function: Callable[..., Any], **arguments: Any) -> None:
-        """Calls a torch.distributed.checkpoint function on these ranks, and raises its failure as an `OSError`."""
-        try:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "torch.distributed is disabled")
-                function({}, no_dist=self.alone, process_group=self.group, **arguments)
-        except dcp.CheckpointException as error:  # raised on every rank; it is a BaseException
-            rank, (cause, _) = min(error.failures.items())
-            hidden = None if cause.__suppress_context__ else cause.__context__  # a suppressed one may hold credentials
-            raise OSError(f"rank {rank}: {hidden or cause}") from error
+        results = self.collect(self.patiently(work))
+        self.patiently(lambda: None if self.rank else finish(results))

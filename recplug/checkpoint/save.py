@@ -22,7 +22,7 @@ from recplug.checkpoint.ranks import Participants
 from recplug.checkpoint.store import Location
 from recplug.checkpoint.writer import DataWriter
 from recplug.errors import ConfigError
-from recplug.utils import compat
+from recplug.utils import compat, twa_state
 
 
 def save(
@@ -35,6 +35,7 @@ def save(
     if len(set(ranks.merge({ranks.rank: bool(asynchronous)}).values())) > 1:
         raise ConfigError("`asynchronous` differs between the ranks; give all of them the same")
     contents = ranks.each(lambda: ModelState.of(compat.uncompiled(model), optimizer))
+    extra = _with_twa_of_all_ranks(contents, extra or {}, ranks)
     state = ranks.each(lambda: _serialized(contents, extra) if ranks.rank == 0 else b"")
     manifest = {
         "weights": contents.describe_weights(),
@@ -76,7 +77,7 @@ class _PendingSave:
     def begin(self, contents: ModelState, asynchronous: bool) -> None:
         """A collective. After it, an asynchronous save needs neither the model nor its process group."""
         ranks = self._ranks
-        ranks.first(self._lock.acquire)
+        ranks.patiently(lambda: None if ranks.rank else self._lock.acquire())  # a dead writer's lease has to run out
         with self._explained():
             self._data = data = self._folder / ranks.first(lambda: disk.new_data_folder(self._folder))
             self._is_draft = ranks.rank == 0
@@ -114,6 +115,18 @@ class _PendingSave:
             yield
         except OSError as error:
             raise OSError(f"cannot save a checkpoint in {self._folder}, which {state}: {error}") from error
+
+
+def _with_twa_of_all_ranks(contents: ModelState, extra: Mapping[str, Any], ranks: Participants) -> dict[str, Any]:
+    """Only rank 0's `extra` and unsharded tensors are written, and an unsynced TWA state has one rank's sums."""
+    own = {"model": contents.state_dict, "extra": dict(extra)}
+    if ranks.count == 1:
+        return own["extra"]
+    merged = twa_state.over_all_ranks(ranks.merge({ranks.rank: twa_state.unsynced_entries(own)}))
+    for (part, key, *_), entry in merged.items():
+        if part == "model":
+            contents.state_dict[key].copy_(entry)  # which is a copy of the metric's sums
+    return twa_state.with_entries(own["extra"], merged, ("extra",))
 
 
 def _serialized(contents: ModelState, extra: Mapping[str, Any] | None) -> bytes:

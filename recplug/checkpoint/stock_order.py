@@ -1,9 +1,6 @@
-"""Works out the order that stock TorchRec gave a collection's keys, from where a version 1 checkpoint's shards lay."""
+"""Works out the order that stock TorchRec gave a collection's keys, from where a checkpoint's shards lay."""
 
-import json
-import re
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
 from typing import Any, NamedTuple
 
 from torchrec import EmbeddingBagConfig, PoolingType
@@ -11,10 +8,9 @@ from torchrec.distributed.embedding_sharding import group_tables
 from torchrec.distributed.embedding_types import EmbeddingComputeKernel, ShardedEmbeddingTable
 from torchrec.modules.embedding_modules import get_embedding_names_by_table
 
-from recplug.checkpoint.store import Location, dcp_reader
+from recplug.checkpoint.column_order import PooledCollection
+from recplug.checkpoint.reader import DataReader
 from recplug.utils import compat
-
-_DATA_FILE = re.compile(r"__(\d+)_\d+\.distcp")
 
 
 class _SavedTable(NamedTuple):
@@ -27,45 +23,49 @@ class _SavedTable(NamedTuple):
 
 
 class SavedPlacement:
-    def __init__(self, manifest: Mapping[str, Any], folder: Location) -> None:
-        self._optimizers, self._data = manifest["tables"], folder / manifest["data"]
-        self._world_size = len({found[1] for found in map(_DATA_FILE.fullmatch, manifest["files"]) if found})
+    """`names` has the folder's name for each key of the model, and `optimizers` the manifest's entry for each table."""
 
-    @cached_property
-    def _ranks(self) -> dict[str, dict[tuple[int, ...], int]]:
-        """The rank that wrote each chunk, by the tensor's name and the chunk's offsets."""
-        ranks: dict[str, dict[tuple[int, ...], int]] = {}
-        for index, stored in dcp_reader(self._data).read_metadata().storage_data.items():
-            if found := _DATA_FILE.fullmatch(stored.relative_path):
-                ranks.setdefault(index.fqn, {})[tuple(index.offset)] = int(found[1])
-        return ranks
+    def __init__(
+        self, reader: DataReader, names: Mapping[str, str], optimizers: Mapping[str, Any], replicas_on_rank_0: bool
+    ) -> None:
+        self._entries, self._names, self._optimizers = reader.entries, names, optimizers
+        self._world_size = reader.world_size
+        self._replicas_on_rank_0 = replicas_on_rank_0
 
-    def order_of(self, path: str, collection: Any, managed: bool) -> tuple[list[str], str | None]:
-        """The likeliest order, and a plan that would have left the same checkpoint with another, if there is one."""
-        configs, params = _tables_of(collection)
+    def orders_of(self, collection: PooledCollection, maybe_unsharded: bool = False) -> dict[tuple[str, ...], str]:
+        """The orders of the models that would have left this checkpoint, the likeliest first, with words for each."""
+        configs, params = _tables_of(collection.module)
+        managed = collection.wrapped and bool(compat.collision_modules(collection.parent))
         tables = [
-            self._table(f"{path}embedding_bags.{config.name}.weight", config, keys, params, managed)
+            self._table(f"{collection.path}embedding_bags.{config.name}.weight", config, keys, params, managed)
             for config, keys in zip(configs, get_embedding_names_by_table(configs), strict=True)
         ]
-        orders = _possible_orders(tables)
+        found = [(f"under stock TorchRec, {words}", order) for words, order in _possible_orders(tables)]
+        unsharded = "unsharded, or under recplug", [key for table in tables for key in table.keys]
         if all(table.shardings[0] == "data_parallel" for table in tables) and (managed or not self._optimizers):
-            unsharded = [key for table in tables for key in table.keys]
-            plan = "with row_wise tables on one rank" if managed else "with data_parallel tables"
-            orders = iter([("", unsharded), (plan, _order(tables, {}))])
-        _, likeliest = next(orders)
-        others = (f"{plan}, it had {json.dumps(order)}" for plan, order in orders if order != likeliest)
-        return likeliest, next(others, None)
+            plan = "row_wise tables on one rank" if managed else "data_parallel tables"
+            found = [unsharded, (f"under stock TorchRec, with {plan}", _order(tables, {}))]
+        elif maybe_unsharded:
+            found.insert(1, unsharded)
+        orders: dict[tuple[str, ...], str] = {}
+        for words, order in found:
+            orders.setdefault(tuple(order), words)
+        return orders
 
     def _table(
         self, key: str, config: EmbeddingBagConfig, keys: list[str], params: Mapping[str, str], managed: bool
     ) -> _SavedTable:
-        chunks, saved = self._ranks[f"model/{key}"], self._optimizers.get(key)
+        chunks = {chunk.offsets: chunk.place.writer for chunk in self._entries[self._names[key]].chunks}
+        saved = self._optimizers.get(key)
         ranks = [rank for (row, _), rank in sorted(chunks.items()) if row == 0]
         row_shards = len({rank for (_, column), rank in chunks.items() if column == 0})
         shardings = ["row_wise"] if managed else self._shardings(config.num_embeddings, row_shards, ranks)
-        # A table with the dense kernel has no fused optimizer, and rank 0 writes what all ranks have.
-        if saved is None and ranks == [0] and row_shards == 1:
-            shardings = ["data_parallel", *shardings]
+        # A table with the dense kernel has no fused optimizer, and one rank writes what all ranks have.
+        if saved is None and len(ranks) == row_shards == 1:
+            if not self._replicas_on_rank_0:  # a plain folder, which may have no optimizer's state at all
+                shardings.insert(0 if self._optimizers else 1, "data_parallel")
+            elif ranks == [0]:
+                shardings.insert(0, "data_parallel")
         optimizer = str(saved and (saved["lr"], [name.rpartition("/")[2] for name in saved["state"]]))
         return _SavedTable(config, keys, shardings, ranks, optimizer, params.get(config.name, ""))
 
@@ -102,7 +102,7 @@ def _tables_of(collection: Any) -> tuple[list[EmbeddingBagConfig], dict[str, str
 
 def _possible_orders(tables: Sequence[_SavedTable]) -> Iterator[tuple[str, list[str]]]:
     """The order under the likeliest plan, and then under others, each with the words for it."""
-    yield "", _order(tables, {})
+    yield "with the simplest plan that writes these shards", _order(tables, {})
     for table in tables:
         for sharding in table.shardings[1:]:
             yield f"with {table.config.name!r} {sharding}", _order(tables, {table.config.name: sharding})

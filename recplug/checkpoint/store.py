@@ -1,13 +1,17 @@
 """Where checkpoints and jobs are kept: a local `Path`, or a `Url` with the same methods. It imports no torch."""
 
 import errno
+import inspect
 import os
 import re
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent import futures
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property, total_ordering
+from functools import cached_property, partial, total_ordering
 from pathlib import Path
 from typing import IO, Any
 from urllib.parse import unquote
@@ -21,15 +25,53 @@ _FLATTENED_URL = re.compile(_SCHEME + ":/", re.IGNORECASE)  # what `Path` makes 
 _PASSWORD = re.compile(r"(?:(?<=s3://)|(?<=s3a://)|(?<=://)(?![^/:@]*:\d*/))[^/:@]*:((?:(?!://).)*)@")
 _QUERY = re.compile(r"\?(\w[\w-]*=.*)")
 
+_LEAST_SILENCE_SECONDS = 5.0  # a first request also has to connect
+
 
 class _Store:
     """The file system behind a URL. Each process opens it at first use, so that all ranks can hear of a failure."""
 
-    def __init__(self, url: str) -> None:
-        self.url = url
+    def __init__(self, url: str, silence_limit: float = 0) -> None:
+        self.url, self.silence_limit = url, silence_limit
+        self._answered_at = self._failing_since = self._failed_at = float("-inf")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Store, (self.url,)
+        return _Store, (self.url, self.silence_limit)
+
+    def call(self, request: Callable[..., Any], is_remote: bool, *args: Any, **kwargs: Any) -> Any:
+        """Waits as long as the store answers any request, so that a large transfer may take any time."""
+        limit, started, probe = self.silence_limit, time.monotonic(), None
+        answer = self._start(partial(request, *args, **kwargs), is_remote)
+        while True:
+            futures.wait([answer], limit / 20)
+            if answer.done() and _is_answer(answer.exception()):
+                return answer.result()
+            # The silence goes on from one failed request to the next, or each step of a clean-up would wait anew.
+            since = min(started, self._failing_since) if started - self._failed_at < limit else started
+            silence = (now := time.monotonic()) - max(since, self._answered_at)
+            if answer.done() or silence > limit:
+                self._failing_since, self._failed_at = now - silence, now
+                if silence > limit:
+                    raise TimeoutError(errno.ETIMEDOUT, f"the store has not answered for {silence:.0f} s")
+                return answer.result()
+            if silence > limit / 3 and (probe is None or probe.done()):
+                fs, root = self.opened
+                probe = self._start(partial(fs.info, f"{root}/recplug.probe"), is_remote=True)
+
+    def _start(self, request: Callable[[], Any], is_remote: bool) -> futures.Future[Any]:
+        """On a thread that the process does not wait for, since a driver's call cannot be cancelled."""
+        answer = futures.Future[Any]()
+
+        def run() -> None:
+            try:
+                answer.set_result(request())
+            except Exception as error:
+                answer.set_exception(error)
+            if is_remote and _is_answer(answer.exception()):
+                self._answered_at = time.monotonic()
+
+        threading.Thread(target=run, name="recplug-request", daemon=True).start()
+        return answer
 
     @cached_property
     def opened(self) -> tuple[Any, str]:
@@ -50,6 +92,22 @@ class _Store:
         if not _is_object_store(fs) and re.search(r"[*?[]", root + getattr(fs, "path", "")):
             raise OSError("its driver would take *, ? or [ for a pattern when it renames a file; choose another name")
         return fs, root.rstrip("/")
+
+
+def _is_answer(error: BaseException | None) -> bool:
+    return error is None or isinstance(error, FileNotFoundError | FileExistsError | PermissionError)
+
+
+class _Watched:
+    """A file system or an open file, whose methods go through `_Store.call`."""
+
+    def __init__(self, target: Any, store: _Store) -> None:
+        self._target, self._store = target, store
+
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(self._target, name)
+        is_remote = name not in ("open", "write", "close")  # which may touch only a buffer, and so prove nothing
+        return partial(self._store.call, value, is_remote) if inspect.isroutine(value) else value
 
 
 @total_ordering
@@ -87,7 +145,7 @@ class Url:
         """The file system, and this path on it."""
         try:
             fs, root = self._store.opened
-            yield fs, root + self._below
+            yield self._watched(fs), root + self._below
         except FileNotFoundError as error:
             cause = "its bucket does not exist" if "bucket does not" in str(error) else os.strerror(errno.ENOENT)
             raise FileNotFoundError(errno.ENOENT, cause, str(self)) from None
@@ -101,8 +159,18 @@ class Url:
 
     @contextmanager
     def open(self, mode: str) -> Iterator[IO[bytes]]:
-        with self.driver() as (fs, path), fs.open(path, mode) as file:
+        with self.driver() as (fs, path), closing(self._watched(fs.open(path, mode))) as file:
             yield file
+
+    def _watched(self, target: Any) -> Any:
+        return _Watched(target, self._store) if self._store.silence_limit else target
+
+    def limit_silence(self, job_timeout_seconds: float) -> None:
+        """Makes requests fail once the store has answered none for a third of the timeout. Drivers retry for minutes.
+
+        The rest of the time is for cleaning up, and for ending the ranks.
+        """
+        self._store.silence_limit = max(job_timeout_seconds / 3, _LEAST_SILENCE_SECONDS)
 
     def read_bytes(self) -> bytes:
         with self.driver() as (fs, path):
@@ -198,6 +266,23 @@ def remove_tree(folder: Location) -> None:
                     fs.rmdir(name)
 
 
+def size_of(file: Location) -> int:
+    if isinstance(file, Path):
+        return file.stat().st_size
+    with file.driver() as (fs, path):
+        return fs.size(path)
+
+
+def read_range(file: Location, start: int, stop: int) -> bytes:
+    """One request for exactly these bytes. An open file of a driver would read far ahead."""
+    if isinstance(file, Path):
+        with file.open("rb") as opened:
+            opened.seek(start)
+            return opened.read(stop - start)
+    with file.driver() as (fs, path):
+        return fs.cat_file(path, start=start, end=stop)
+
+
 def write_whole(target: Location, content: bytes) -> None:
     """Readers find the old content or the new, even after a kill."""
     if isinstance(target, Path):
@@ -228,18 +313,13 @@ def dcp_writer(data: Location) -> Any:
 
     if isinstance(data, Path):
         return dcp.FileSystemWriter(data)
-    return _over_fsspec(dcp.FileSystemWriter("", sync_files=False), data)  # or it syncs every local disk
-
-
-def dcp_reader(data: Location) -> Any:
-    """torch's own `StorageReader` for the folder."""
-    import torch.distributed.checkpoint as dcp
-
-    return dcp.FileSystemReader(data) if isinstance(data, Path) else _over_fsspec(dcp.FileSystemReader(""), data)
+    writer: Any = dcp.FileSystemWriter("", sync_files=False)  # or it syncs every local disk
+    writer.fs, writer.path = _Files(data), str(data)
+    return writer
 
 
 class _Files:
-    """What torch's reader and writer ask of a file system, for the files of one folder.
+    """What torch's writer asks of a file system, for the files of one folder.
 
     torch's fsspec adapter takes paths for patterns, so its rename fails under `run[1]` and misplaces the metadata under
     `a*b`. It also makes a bucket of a misspelt name.
@@ -250,9 +330,6 @@ class _Files:
 
     def concat_path(self, path: str, suffix: str) -> str:
         return suffix
-
-    def create_stream(self, name: str, mode: str) -> Any:
-        return (self._data / name).open(mode)
 
     def mkdir(self, path: str) -> None:
         self._data.mkdir()
@@ -266,8 +343,3 @@ class _Files:
     def rename(self, name: str, new_name: str) -> None:
         (self._data / new_name).write_bytes((self._data / name).read_bytes())  # only the metadata, before the commit
         self.rm_file(name)
-
-
-def _over_fsspec(storage: Any, data: Url) -> Any:
-    storage.fs, storage.path = _Files(data), str(data)
-    return storage

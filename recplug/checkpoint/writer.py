@@ -7,12 +7,18 @@ from dataclasses import replace
 from pathlib import PurePath
 from typing import IO, Any
 
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
+from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
+from torch.distributed.checkpoint.storage import WriteResult
+
 from recplug.checkpoint import snapshot
 from recplug.checkpoint.folder import STATE_FILE
 from recplug.checkpoint.local_shards import LocalShards, in_small_chunks
-from recplug.checkpoint.planners import SavePlanner
 from recplug.checkpoint.ranks import Participants
 from recplug.checkpoint.store import Location, dcp_writer, sync
+from recplug.utils import compat
 
 Fingerprints = dict[str, list[int]]  # each file's size and CRC-32
 
@@ -30,7 +36,7 @@ class DataWriter:
 
     def plan(self, ranks: Participants) -> None:
         """A collective. Of the ranks that have the same shard, the lowest writes it."""
-        planner = SavePlanner(self._tensors)
+        planner = _SavePlanner(self._tensors)
         self._storage.set_up_storage_writer(ranks.rank == 0)
         local_plans = ranks.collect(planner.create_local_plan())
 
@@ -51,15 +57,26 @@ class DataWriter:
         )
         self._storage.per_thread_copy_ahead = 0  # or the writing thread would open a context on GPU 0
 
-    def write_shards(self) -> tuple[Any, Fingerprints]:
+    def write_shards(self) -> tuple[list[Any], Fingerprints]:
+        """Says where each chunk lies, in values that JSON can hold."""
         try:
-            return self._storage.write_data(self._plan, SavePlanner(self._tensors)).wait(), self._files
+            results = self._storage.write_data(self._plan, _SavePlanner(self._tensors)).wait()
         finally:
             self._tensors = {}
+        chunks = [
+            (index.fqn, list(index.offset), index.index, place.relative_path, place.offset, place.length)
+            for index, place in ((each.index, each.storage_data) for each in results)
+        ]
+        return chunks, self._files
 
-    def finish(self, written: list[tuple[Any, Fingerprints]], state: bytes) -> Fingerprints:
+    def finish(self, written: list[tuple[list[Any], Fingerprints]], state: bytes) -> Fingerprints:
         """On rank 0, with what `write_shards` gave on every rank."""
-        self._storage.finish(self._metadata, [results for results, _ in written])
+        results = [
+            WriteResult(MetadataIndex(name, offsets, hint), size, compat.storage_info(file, start, size))
+            for chunks, _ in written
+            for name, offsets, hint, file, start, size in chunks
+        ]
+        self._storage.finish(self._metadata, [results])
         with self._create(STATE_FILE) as file:
             file.write(state)
         files = self._files | {name: each for _, own in written for name, each in own.items()}
@@ -82,6 +99,24 @@ class DataWriter:
                 path.unlink()
             raise
         self._files[name] = [file.size, file.checksum]
+
+
+class _SavePlanner(dcp.DefaultSavePlanner):
+    def __init__(self, entries: Mapping[str, LocalShards]) -> None:
+        super().__init__(flatten_state_dict=False, dedup_save_to_lowest_rank=True)
+        self._entries = entries
+
+    def create_local_plan(self) -> dcp.SavePlan:
+        items = []
+        for name, shards in self._entries.items():
+            for offsets, shard in shards.local.items():
+                chunk = dcp.ChunkStorageMetadata(torch.Size(offsets), shard.size())
+                data = TensorWriteData(chunk, TensorProperties(dtype=shards.dtype), torch.Size(shards.shape))
+                items.append(dcp.WriteItem(MetadataIndex(name, offsets), WriteItemType.SHARD, tensor_data=data))
+        return dcp.SavePlan(items)
+
+    def lookup_object(self, index: MetadataIndex) -> torch.Tensor:
+        return self._entries[index.fqn].local[tuple(index.offset or ())]
 
 
 class _ChecksummedFile:

@@ -1,15 +1,20 @@
 """The sums behind the TWA of one task, or of several stacked."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, Self
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torchrec.metrics.metrics_namespace import MetricNameBase, MetricPrefix
-from torchrec.metrics.rec_metric import MetricComputationReport, RecMetricComputation, RecTaskInfo
+from torchrec.metrics.rec_metric import MetricComputationReport, RecMetricComputation, RecMetricException, RecTaskInfo
 
 from recplug.metrics.inputs import TaskInput
 from recplug.metrics.window import Window
+from recplug.utils import distributed
+
+_STATES = "totals", "window_totals", "window_samples"
 
 
 class Name(MetricNameBase):
@@ -21,18 +26,53 @@ class TWAComputation(RecMetricComputation):
 
     totals: Tensor
     window_totals: Tensor
+    window_samples: Tensor
+    _shares_states = False
 
     def __init__(
-        self, *, tasks: Sequence[RecTaskInfo], window_size: int, description: str | None = None, **options: Any
+        self,
+        *,
+        tasks: Sequence[RecTaskInfo],
+        ranks: int,
+        window_size: int,
+        description: str | None = None,
+        **options: Any,
     ) -> None:
         super().__init__(window_size=window_size, **options | {"should_validate_update": False})
         # Weighted tasks come first, so that each kind is one slice of the stack.
         self.names = [task.name for task in sorted(tasks, key=lambda task: not task.weighted)]
         self.description = description
-        self._max_samples = window_size
-        for name in ("totals", "window_totals"):
-            self.add_state(name, torch.zeros(2, len(tasks), dtype=torch.float64), dist_reduce_fx="sum")
+        self._ranks, self._max_samples = ranks, window_size
+        for name, shape in zip(_STATES, [(2, len(tasks)), (2, len(tasks)), (1,)], strict=True):
+            self.add_state(name, torch.zeros(shape, dtype=torch.float64), dist_reduce_fx="sum")
         self.window = Window(window_size, self.totals.clone())
+        self._given_samples = window_size  # where pre-compute states lack their count, the window is taken as full
+        self._shares_states = True
+
+    @property
+    def rank_and_count(self) -> tuple[int, int]:
+        """Among the ranks that `compute` adds up."""
+        if not dist.is_initialized():
+            return self._my_rank, self._ranks
+        return distributed.own_rank(self.process_group), distributed.world_size(self.process_group)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """`load_pre_compute_states` assigns the sums over all ranks on each of them, and each keeps only its share.
+
+        The assignments of `sync` and `unsync`, and those to TorchRec's copy for CPU offloading, stay as they are.
+        """
+        if name not in _STATES or not self._shares_states or self._cache is not None or not self._to_sync:
+            return super().__setattr__(name, value)
+        if value.shape != getattr(self, name).shape:
+            raise RecMetricException("TWA was given pre-compute states of the other mode; move them by state_dict()")
+        rank, count = self.rank_and_count
+        if name == "totals":
+            vars(self)["totals"] = (torch.zeros_like(value) if rank else value).to(self.totals)
+        elif name == "window_totals":
+            self._restart_window(value / count, self._given_samples)
+        else:
+            self._given_samples = -(-int(value) // count)
+            self._restart_window(self.window_totals, self._given_samples)
 
     def update(self, inputs: Mapping[str, TaskInput]) -> None:
         chosen = [inputs[name] for name in self.names]
@@ -50,8 +90,14 @@ class TWAComputation(RecMetricComputation):
             torch.sum(weights, dim=1, out=totals[1, : len(given)])
         torch.sum(values, dim=1, out=totals[0])
         totals = totals.to(self.totals.device)
-        self.totals = self.totals + totals
-        self.window_totals = self.window.add(totals, samples)
+        vars(self)["totals"] = self.totals + totals
+        self._add_to_window(totals, samples)
+
+    def _add_to_window(self, totals: Tensor, samples: int) -> None:
+        before = self.window.samples
+        vars(self)["window_totals"] = self.window.add(totals, samples)
+        if self.window.samples != before or not samples:
+            vars(self)["window_samples"] = totals.new_full((1,), self.window.samples)
 
     def _compute(self) -> list[MetricComputationReport]:
         return self.reports(self.totals, self.window_totals)
@@ -65,23 +111,38 @@ class TWAComputation(RecMetricComputation):
         ]
 
     def reset(self) -> None:
-        super().reset()
+        with self._assigning_own_states():
+            super().reset()
         self.window = Window(self._max_samples, torch.zeros_like(self.totals))
 
     def restore(self, totals: Tensor, window_totals: Tensor, window_samples: int) -> None:
-        """The saved window comes back as one batch."""
+        """Takes this rank's share of a saved state."""
         self.reset()
-        self.totals = totals.to(self.totals)
-        self.window_totals = self.window.add(window_totals.to(self.totals), min(window_samples, self._max_samples))
+        vars(self)["totals"] = totals.to(self.totals)
+        self._restart_window(window_totals, window_samples)
+
+    def _restart_window(self, totals: Tensor, samples: int) -> None:
+        """A saved window comes back as one batch."""
+        self.window = Window(self._max_samples, torch.zeros_like(self.totals))
+        self._add_to_window(totals.to(self.totals), min(samples, self._max_samples))
+
+    @contextmanager
+    def _assigning_own_states(self) -> Iterator[None]:
+        self._shares_states = False
+        try:
+            yield
+        finally:
+            self._shares_states = True
 
     def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Self:
         """Follows `.to(device)`, and stays float64 under `.half()` and the like."""
         device = fn(self.totals.new_empty(0)).device
-        if self.totals.is_meta and device.type != "meta":  # to_empty: there is nothing to move
-            self.window = Window(self._max_samples, torch.zeros_like(self.totals, device=device))
-            return super()._apply(lambda tensor: torch.zeros_like(tensor, device=device), *args, **kwargs)
-        self.window.move(device)
-        return super()._apply(lambda tensor: tensor.to(device), *args, **kwargs)
+        with self._assigning_own_states():
+            if self.totals.is_meta and device.type != "meta":  # to_empty: there is nothing to move
+                self.window = Window(self._max_samples, torch.zeros_like(self.totals, device=device))
+                return super()._apply(lambda tensor: torch.zeros_like(tensor, device=device), *args, **kwargs)
+            self.window.move(device)
+            return super()._apply(lambda tensor: tensor.to(device), *args, **kwargs)
 
 
 def _stack(rows: list[Tensor], samples: int) -> Tensor:

@@ -1,5 +1,6 @@
 """The tensor weighted average as a TorchRec RecMetric."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,10 +13,9 @@ from torchrec.metrics.metrics_namespace import MetricNamespaceBase, compose_metr
 from torchrec.metrics.rec_metric import RecComputeMode, RecMetric, RecMetricException, RecTaskInfo
 
 from recplug.errors import ConfigError
-from recplug.metrics import state
 from recplug.metrics.computation import TWAComputation
 from recplug.metrics.inputs import ByTask, read_inputs
-from recplug.utils import compat, distributed
+from recplug.utils import compat, distributed, twa_state
 from recplug.utils.profiling import phase
 
 
@@ -86,7 +86,7 @@ class TWAMetric(RecMetric):
         return compat.is_aggregated(self._metrics_computations[0])
 
     def _get_task_kwargs(self, task_config: RecTaskInfo | list[RecTaskInfo]) -> dict[str, Any]:
-        return {"tasks": task_config if isinstance(task_config, list) else [task_config]}
+        return {"tasks": task_config if isinstance(task_config, list) else [task_config], "ranks": self._world_size}
 
     def _get_task_required_inputs(self, task_config: RecTaskInfo | list[RecTaskInfo]) -> set[str]:
         return {task.tensor_name for task in self._get_task_kwargs(task_config)["tasks"]}
@@ -119,8 +119,6 @@ class TWAMetric(RecMetric):
         return self._report(self._totals(), "local_")
 
     def _totals(self) -> Tensor:
-        if any(each.totals.size(1) != len(each.names) for each in self._metrics_computations):
-            raise RecMetricException("TWA was given pre-compute states of the other mode; move them by state_dict()")
         return torch.cat([torch.stack([each.totals, each.window_totals]) for each in self._metrics_computations], dim=2)
 
     def _report(self, totals: Tensor, scope: str) -> dict[str, Tensor]:
@@ -136,11 +134,18 @@ class TWAMetric(RecMetric):
         }
 
     def _saved(self) -> dict[str, Tensor]:
-        return state.save(self._metrics_computations, state.ALL_RANKS if self._synced else self._my_rank)
+        rank, count = self._metrics_computations[0].rank_and_count
+        covered = twa_state.ALL_RANKS if self._synced or count == 1 else rank
+        entries = {"version": torch.tensor(twa_state.VERSION)}
+        for each in self._metrics_computations:
+            facts = each.window_samples.expand(1, len(each.names)), torch.full_like(each.totals[:1], covered)
+            columns = torch.cat([each.totals, each.window_totals, *facts]).T.contiguous()
+            entries |= {twa_state.key(name): column.clone() for name, column in zip(each.names, columns, strict=True)}
+        return entries
 
     def __getattr__(self, name: str) -> Any:
         """torch.distributed.checkpoint looks each key of a state dict up as an attribute."""
-        if (name == "version" or name.startswith(state.TASK_PREFIX)) and name in (saved := self._saved()):
+        if (name == "version" or name.startswith(twa_state.TASK_PREFIX)) and name in (saved := self._saved()):
             return saved[name]
         return super().__getattr__(name)
 
@@ -158,14 +163,20 @@ class TWAMetric(RecMetric):
         error_msgs: list[str],
     ) -> None:
         saved = {key.removeprefix(prefix): entry for key, entry in state_dict.items() if key.startswith(prefix)}
-        if problem := state.problem_in(saved):
+        if problem := twa_state.problem_in(saved):
             error_msgs.append(f"the saved TWA state {problem}")
             return
         expected = self._saved()
         missing_keys += [prefix + key for key in expected if key not in saved]
         unexpected_keys += [prefix + key for key in saved if key not in expected]
-        if "version" in saved:
-            state.load(self._metrics_computations, saved, self._my_rank)
+        if "version" not in saved:
+            return
+        shares = twa_state.own_share(saved, *self._metrics_computations[0].rank_and_count)
+        for each in self._metrics_computations:
+            keys = [twa_state.key(name) for name in each.names]
+            if not shares.keys().isdisjoint(keys):  # a task that the state lacks keeps its sums
+                fields = torch.stack([shares.get(key, expected[key]).cpu() for key in keys], dim=1)
+                each.restore(fields[:2], fields[2:4], math.ceil(fields[4].max()))
 
 
 def _check_tasks(tasks: Sequence[RecTaskInfo]) -> None:

@@ -1,13 +1,18 @@
+import contextlib
 import json
 import os
+import pickle
 import resource
 import signal
+import time
+import zlib
 from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
 from torchrec import KeyedJaggedTensor
 from torchrec.distributed import DistributedModelParallel
@@ -16,11 +21,15 @@ from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizerWrapper
 from torchrec.optim.optimizers import in_backward_optimizer_filter
 
 import recplug
+from recplug.checkpoint import folder as disk
 from recplug.checkpoint import local_shards
+from recplug.checkpoint.mailbox import Mailbox
 from tests.checkpoint.training import TABLES, build, step, whole
 from tests.embedding.models import Batch, Model, dense_optimizer
 from tests.embedding.twins import T, collection, local_parts, make_batch
 from tests.ranks import on_ranks
+
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
 
 def _train_save_and_go_on(folder, sharding, name):
@@ -204,6 +213,65 @@ def test_a_damaged_checkpoint_is_refused_by_name(tmp_path, name, harm, message):
 def test_a_checkpoint_of_another_model_is_refused(tmp_path, options, message):
     on_ranks(2, _train_save_and_go_on, tmp_path, "row_wise", "adagrad")
     assert all(message in each for each in on_ranks(2, _refusal, tmp_path, **options))
+
+
+class Touch:
+    """Makes a file when it is unpickled."""
+
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return open, (str(self.path), "w")
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [("own", ".metadata"), ("own", "state.pt"), ("own", "__0_0.distcp"), ("plain", ".metadata"), ("plain", "entry")],
+)
+def test_a_load_runs_no_code_from_the_folder(tmp_path, kind, name):
+    """The sizes and checksums are right, as they are in a folder that someone has made for the purpose."""
+    folder, marker, saved, model = tmp_path / "ckpt", tmp_path / "marker", torch.nn.Linear(9, 9), torch.nn.Linear(9, 9)
+    if kind == "own":
+        recplug.save_checkpoint(folder, saved)
+    else:
+        dcp.save({"model": saved.state_dict(), "note": Touch(marker) if name == "entry" else 1}, checkpoint_id=folder)
+    for path in folder.rglob(name):
+        if name == "state.pt":
+            torch.save({"dense": None, "extra": Touch(marker)}, path)
+        else:  # in place of the last tensor, or of the metadata
+            content = path.read_bytes()
+            start = max(content.rfind(b"PK\3\4", 0, content.rfind(b"data.pkl", 0, content.rfind(b"PK\3\4"))), 0)
+            path.write_bytes((content[:start] + pickle.dumps(Touch(marker), 2)).ljust(len(content), b"\0"))
+        if kind == "own":
+            manifest, content = disk.read_manifest(folder), path.read_bytes()
+            manifest["files"][name] = [len(content), zlib.crc32(content)]
+            (folder / disk.MANIFEST).write_bytes(disk.manifest_bytes(manifest))
+    before = {key: each.clone() for key, each in model.state_dict().items()}
+    with pytest.raises(recplug.InputError, match="could run code"):
+        recplug.load_checkpoint(folder, model)
+    torch.testing.assert_close(dict(model.state_dict()), before, rtol=0, atol=0)
+    assert not marker.exists()
+
+
+def _save_beside_planted_outcomes(folder, marker):
+    conclude = Mailbox.conclude
+
+    def planted(mailbox, *args):
+        for path in folder.glob("*/ranks"):
+            with contextlib.suppress(FileExistsError), (path / f"outcome-{1 - dist.get_rank()}").open("xb") as file:
+                pickle.dump(Touch(marker), file)
+        time.sleep(0.2 * dist.get_rank())  # so that each rank finds the planted file before the real one
+        conclude(mailbox, *args)
+
+    with mock.patch.object(Mailbox, "conclude", planted):
+        recplug.save_checkpoint(folder, model := build("row_wise")[0], extra={"step": 7}, asynchronous=True).result()
+    return recplug.load_checkpoint(folder, model)
+
+
+def test_a_background_save_runs_no_code_from_the_folder(tmp_path):
+    assert on_ranks(2, _save_beside_planted_outcomes, tmp_path / "ckpt", tmp_path / "marker") == [{"step": 7}] * 2
+    assert not (tmp_path / "marker").exists()
 
 
 def _save_without_room(folder, rank, room):

@@ -1,4 +1,4 @@
-"""A load under another order of pooled columns warns. The expected orders are those of real stock models."""
+"""A load gives the model the saved order of pooled columns. The expected orders are those of real stock models."""
 
 import json
 import random
@@ -7,21 +7,25 @@ import re
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 import yaml
 from torch import nn
 from torchrec import DataType, EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor, PoolingType
 from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed import sharding_plan as plans
+from torchrec.distributed.model_parallel import get_unwrapped_module
 from torchrec.distributed.types import ShardingPlan
 from torchrec.modules.feature_processor_ import PositionWeightedModuleCollection
 from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
+from torchrec.modules.regroup import KTRegroupAsDict
 from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backward
 
 import recplug
 from recplug.checkpoint import folder as disk
+from recplug.checkpoint.column_order import output_orders
 from recplug.utils import compat
 from tests.ranks import logged_warnings, on_ranks
-from tests.release.models import dense_optimizer
+from tests.release.models import Wrapped, dense_optimizer, output_keys, sharded_wrapped
 
 SGD = {"optimizer": {"name": "sgd", "lr": 0.1}}
 
@@ -76,18 +80,26 @@ def save_version_1(folder, model, optimizer=None):
     dist.barrier()
 
 
-def load(folder, model):
-    """The warning, which is rank 0's alone, or an empty string."""
-    with logged_warnings() as said:
-        recplug.load_checkpoint(folder, model, weights_only=True)
-    assert len(said) <= (dist.get_rank() == 0 or not isinstance(model, DistributedModelParallel))
-    said = ["".join(said)]
-    dist.broadcast_object_list(said)
-    return said[0]
+def load(folder, model, **options):
+    """The refusal, or an empty string."""
+    before = recplug.full_state_dict(model)
+    try:
+        with logged_warnings() as said:
+            recplug.load_checkpoint(folder, model, weights_only=True, **options)
+    except recplug.InputError as error:
+        torch.testing.assert_close(recplug.full_state_dict(model), before, rtol=0, atol=0)
+        return str(error)
+    assert not said
+    return ""
 
 
-def printed_config(warning):
-    return SGD | yaml.safe_load(warning.splitlines()[-1])
+def offered(refusal):
+    return [json.loads(order) for order in re.findall(r"^  (\[.*?\]) ", refusal, re.MULTILINE)]
+
+
+@torch.no_grad()
+def values_of(model):
+    return [result.values() for result in model()]
 
 
 def _draw(seed, hidden):
@@ -125,15 +137,10 @@ def _drawn_plans(folder, seeds, hidden):
             expected = compat.output_keys(compat.wrapped_collection(saved.module.sparse[0]))
             save_version_1(folder, saved)
             model = Model(tables, rates=rates)
-            warning = load(folder, model if seed % 4 else recplug.shard(model))
-            found = re.search(r"had (\[.*?\]), and has", warning)
-            order = json.loads(found[1]) if found else compat.output_keys(EmbeddingBagCollection(tables))
+            refusal = load(folder, model := model if seed % 4 else recplug.shard(model))
+            order = offered(refusal)[0] if refusal else next(iter(output_orders(get_unwrapped_module(model)).values()))
             misled += order != expected
-            assert order == expected or (hidden and "cannot tell its plan from another" in warning), (
-                seed,
-                expected,
-                order,
-            )
+            assert order == expected or (hidden and refusal), (seed, expected, order)
     return misled
 
 
@@ -151,9 +158,8 @@ def _doubts(folder):
     saved = stock(Model(tables, rates=fused), {"a": plans.table_wise(1), "b": plans.column_wise([0])})
     assert keys_of(saved) == [["a", "b"]]
     save_version_1(folder, saved)
-    warning = load(folder, recplug.shard(Model(tables), SGD))
-    assert "may have been saved" in warning
-    assert """with 'a' column_wise, it had ["a", "b"]""" in warning
+    refusal = load(folder, recplug.shard(Model(tables), SGD))
+    assert offered(refusal) == [["b", "a"], ["a", "b"]] and "with 'a' column_wise" in refusal
     assert not load(folder, recplug.shard(Model(tables), SGD | {"output_order": ["a", "b"]}))
 
     save_version_1(folder, stock(Model(tables, rates=fused), in_order("ab")))  # the same order under any such plan
@@ -164,66 +170,128 @@ def _doubts(folder):
     tables = [table("a"), table("b", pooling=PoolingType.MEAN), table("c")]
     saved = stock(Model(tables), dict.fromkeys("abc", plans.data_parallel()))
     save_version_1(folder, saved)  # as an unsharded model's is, with no fused optimizer
-    assert f"with data_parallel tables, it had {json.dumps(keys_of(saved)[0])}" in load(folder, Model(tables))
+    assert offered(load(folder, Model(tables))) == [["a", "b", "c"], *keys_of(saved)]
 
 
-def test_version_1_warns_only_where_the_order_may_differ(tmp_path):
+def test_version_1_is_refused_only_where_the_order_is_open(tmp_path):
     on_ranks(2, _doubts, tmp_path)
 
 
-def _recorded_orders(folder):
-    odd = ["no", 'x: "y", #z', "1e3", "caf\u00e9 \U0001f600\n"]
-    collections = [table("a", features=odd[:2]), table("b", features=odd[2:])], [table("c"), table("d")]
+def _recorded_orders(folder, wrapped):
+    """The collections have the keys `a` and `b` in opposite orders, which no `output_order` could state."""
+    collections = [table("a", 4), table("b", features=["b", "e"])], [table("c", features=["a"]), table("d", 4, ["b"])]
+    saved = stock(Model(*collections, wrapped=wrapped), in_order("ba"), in_order("cd"))
+    assert keys_of(saved) == [["b", "e", "a"], ["a", "b"]]
+    recplug.save_checkpoint(folder / "stock", saved)
 
-    def ours(config):
-        return recplug.shard(Model(*collections, wrapped=False), config)
+    def ours(**config):
+        plan = {"a": {"sharding": "row_wise"}, "b": {"sharding": "column_wise"}, "d": {"sharding": "data_parallel"}}
+        return recplug.shard(Model(*collections, wrapped=wrapped), SGD | {"tables": plan} | config)
 
-    saved = stock(Model(*collections, wrapped=False), in_order("ba"), in_order("dc"))
+    others = ours(), stock(Model(*collections, wrapped=wrapped), in_order("ab"), in_order("dc"))
+    unsharded = Model(*collections, wrapped=wrapped)
+    for model in (*others, unsharded):
+        values_of(model)  # a model that has run has cached its order
+        assert not load(folder / "stock", model)
+        assert keys_of(model) == keys_of(saved)
+        torch.testing.assert_close(values_of(model), values_of(saved))
+    for model in others:  # the order is passed on
+        recplug.save_checkpoint(folder / "again", model)
+        again = ours()
+        assert not load(folder / "again", again)
+        torch.testing.assert_close(values_of(again), values_of(saved))
+    assert keys_of(recplug.shard(unsharded)) == keys_of(saved)
+
+    assert 'had the order ["b", "e", "a"]' in load(folder / "stock", ours(output_order=["a", "b", "e"]))
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_any_model_takes_the_recorded_order_unless_its_config_states_another(tmp_path, wrapped):
+    on_ranks(2, _recorded_orders, tmp_path, wrapped)
+
+
+def _training_in_the_saved_order(folder):
+    tables, order = [table("a", 4), table("b", features=["b", "c"])], ["c", "a", "b"]  # which splits table b
+    config = SGD | {"tables": {"a": {"sharding": "row_wise"}, "b": {"sharding": "grid"}}}
+    saved, model = (
+        recplug.shard(Model(tables, wrapped=False), config | each) for each in ({"output_order": order}, {})
+    )
     recplug.save_checkpoint(folder, saved)
-    assert not load(folder, saved)
-    config = printed_config(load(folder, ours(SGD | {"output_order": ["d", "c"]})))  # which the line has to keep
-    restored = ours(config)
-    assert not load(folder, restored)
-    assert keys_of(restored) == keys_of(saved) == [odd[2:] + odd[:2], ["d", "c"]]
-
-    recplug.save_checkpoint(folder, restored)
-    assert not load(folder, saved)
-    assert "`output_order` does not reach it" in load(folder, Model(*collections, wrapped=False))
-
-    recplug.save_checkpoint(folder / str(dist.get_rank()), Model(*collections, wrapped=False))
-    dist.barrier()
-    assert not load(folder / "0", ours(SGD))
-    assert printed_config(load(folder / "0", restored))["output_order"] == [*odd, "c", "d"]
-
-
-def test_the_printed_line_restores_a_recorded_order(tmp_path):
-    on_ranks(2, _recorded_orders, tmp_path)
+    regroup = model.module.regroup = KTRegroupAsDict([["a"]], ["a"])
+    with torch.no_grad():
+        regroup([each.wait() for each in model()])
+    sent = recplug.wire_stats(model)
+    for each in (model, unsharded := Model(tables, wrapped=False)):
+        assert not load(folder, each)
+    assert recplug.wire_stats(model) == sent
+    torch.testing.assert_close(values_of(unsharded), values_of(saved))
+    for each in (saved, model):
+        (each()[0].values() * torch.arange(20)).sum().backward()
+    torch.testing.assert_close(values_of(model), values_of(saved), rtol=0, atol=0)
+    with torch.no_grad():
+        assert torch.equal(regroup([each.wait() for each in model()])["a"], saved()[0]["a"])
 
 
-def _shared_keys(folder):
-    first = [table("a"), table("b")]
-
-    def models(*features):
-        second = [table(name, features=[feature]) for name, feature in zip("cd", features, strict=True)]
-        saved = stock(Model(first, second, wrapped=False), in_order("ba"), in_order("cd"))
-        recplug.save_checkpoint(folder, saved)
-        return saved, lambda config: recplug.shard(Model(first, second, wrapped=False), config)
-
-    saved, ours = models("e", "b")
-    assert keys_of(ours(printed_config(load(folder, ours(SGD))))) == keys_of(saved) == [["b", "a"], ["e", "b"]]
-    _, ours = models("a", "b")
-    assert "which no `output_order` gives" in load(folder, ours(SGD))
+def test_a_model_trains_and_regroups_in_the_order_that_it_has_taken(tmp_path):
+    on_ranks(2, _training_in_the_saved_order, tmp_path)
 
 
-def test_one_line_serves_collections_that_share_keys_or_the_warning_says_that_none_can(tmp_path):
-    on_ranks(2, _shared_keys, tmp_path)
+def _stock_managed_tables(folder):
+    def build():
+        module = Wrapped()
+        plan = recplug.plan(module, {"tables": {"*": {"sharding": "row_wise"}}})
+        return DistributedModelParallel(module, device=torch.device("cpu"), plan=plan)
+
+    stock_model, saved = build(), sharded_wrapped()
+    assert output_keys(stock_model) != output_keys(saved)
+    recplug.save_checkpoint(folder, saved)
+    assert not load(folder, stock_model)
+    assert output_keys(stock_model) == output_keys(saved)
+
+
+def test_stocks_managed_collection_takes_the_order_too(tmp_path):
+    on_ranks(2, _stock_managed_tables, tmp_path)
+
+
+def _renamed_features(folder):
+    saved = stock(Model([table("a"), table("b")], wrapped=False), in_order("ba"))
+    recplug.save_checkpoint(folder, saved)
+    model = Model([table("a"), table("b", features=["y"])], wrapped=False)
+    assert not load(folder, model)
+    torch.testing.assert_close(values_of(model), values_of(saved))
+    model = Model([table("a", features=["x"]), table("b", features=["y"])], wrapped=False)
+    assert 'were called ["b", "a"]' in load(folder, model)
+    assert not load(folder, model, output_order=["y", "x"])
+    torch.testing.assert_close(values_of(model), values_of(saved))
+
+
+def test_one_renamed_feature_keeps_its_place_and_two_need_the_order(tmp_path):
+    on_ranks(2, _renamed_features, tmp_path)
+
+
+def _plain_folder(folder):
+    tables = [table("a"), table("b"), table("c")]
+    saved = stock(Model(tables, wrapped=False), {"a": plans.row_wise(), **in_order("cb")})
+    dcp.save({"model": saved.state_dict()}, checkpoint_id=folder)
+    [order] = keys_of(saved)
+    for model in (Model(tables, wrapped=False), recplug.shard(Model(tables, wrapped=False))):
+        assert offered(load(folder, model))[:2] == [order, ["a", "b", "c"]]
+        for wrong in (order[:2], [*order, "d"]):
+            with pytest.raises(recplug.ConfigError, match="output_order"):
+                load(folder, model, output_order=wrong)
+        assert not load(folder, model, output_order=order)
+        torch.testing.assert_close(values_of(model), values_of(saved))
+
+
+def test_a_plain_folder_is_refused_with_the_orders_to_choose_from(tmp_path):
+    on_ranks(2, _plain_folder, tmp_path)
 
 
 def _data_parallel_table(folder):
     tables, key = [table("a"), table("b")], "sparse.0._embedding_bag_collection.embedding_bags.a.weight"
 
     def ours(entry):
-        return recplug.shard(Model(tables, rates={"b": 0.1}), {"tables": {"a": entry}})
+        return recplug.shard(Model(tables, rates={"b": 0.1}), {"tables": {"a": entry}, "output_order": ["a", "b"]})
 
     def step(model, optimizer):
         optimizer.zero_grad()

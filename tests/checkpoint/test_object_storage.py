@@ -4,21 +4,29 @@ import contextlib
 import json
 import os
 import sys
+import threading
+import time
 import traceback
+from datetime import timedelta
 from pathlib import Path
 from unittest import mock
 
 import fsspec
 import pytest
 import torch
+import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from fsspec.implementations.memory import MemoryFileSystem
 from torch import nn
 
 import recplug
+from recplug.checkpoint import local_shards, reader, store
 from recplug.checkpoint.store import locate
+from recplug.checkpoint.writer import DataWriter
+from recplug.cli.start import prepare
 from tests.checkpoint.s3 import in_environment, s3_server
 from tests.checkpoint.training import build, step, whole
+from tests.embedding.twins import T
 from tests.ranks import on_ranks
 
 
@@ -87,7 +95,7 @@ def test_s3_resumes_under_another_plan_and_keeps_one_checkpoint(ranks, s3, url, 
 def _through_a_plain_folder(folder):
     saved, model = build("row_wise")[0], build("table_wise", seed=1)[0]
     dcp.save({"model": saved.state_dict(), "step": 7}, checkpoint_id=folder)
-    assert recplug.load_checkpoint(folder, model, weights_only=True) == {"step": 7}
+    assert recplug.load_checkpoint(folder, model, weights_only=True, output_order=["a", "b"]) == {"step": 7}
     torch.testing.assert_close(whole(model), whole(saved), rtol=0, atol=0)
 
 
@@ -103,6 +111,106 @@ def test_a_file_goes_up_in_parts_of_the_configured_size(s3, url):
     assert torch.equal(model.weight, saved.weight)
     [file] = s3.glob(f"{url}/*/*.distcp")
     assert s3.info(file)["ETag"].endswith('-3"')  # 12 MiB
+
+
+def _bytes_fetched(folder, temporary_bytes):
+    """By each rank, as S3 reports them, for a table of 2 MiB and as much optimizer state, in chunks of 256 KiB."""
+    from aiobotocore.client import AioBaseClient
+
+    tables, fetched, call = [T("t", dim=64, rows=8192)], [], AioBaseClient._make_api_call
+    saved, model = build("table_wise", tables=tables)[0], build("row_wise", seed=1, tables=tables)[0]
+    with mock.patch.object(local_shards, "CHUNK_BYTES", 1 << 18):
+        recplug.save_checkpoint(folder, saved)
+
+    async def counted(client, operation, arguments):
+        response = await call(client, operation, arguments)
+        fetched.append(response["ContentLength"] if operation == "GetObject" else 0)
+        return response
+
+    with (
+        mock.patch.object(AioBaseClient, "_make_api_call", counted),
+        mock.patch.object(reader, "_REQUEST_BYTES", 200_000),
+        mock.patch("shutil.disk_usage", return_value=mock.Mock(free=temporary_bytes)),
+    ):
+        recplug.load_checkpoint(folder, model, weights_only=True)
+    torch.testing.assert_close(whole(model), whole(saved), rtol=0, atol=0)
+    return sum(fetched)
+
+
+def test_a_load_fetches_the_data_once_if_it_has_room_to_keep_it(ranks, s3, url):
+    assert sum(ranks(2, _bytes_fetched, url, 1 << 30)) == pytest.approx(size := s3.du(url), rel=0.02)
+    assert size < sum(ranks(2, _bytes_fetched, url, 1 << 21)) < 1.5 * size
+
+
+def _slow_on_rank_1(folder):
+    group = dist.new_group()
+    model = nn.parallel.DistributedDataParallel(nn.Linear(2, 2), process_group=group)
+    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=1), group)
+
+    def slow(function):
+        delays = iter([1.2 * dist.get_rank()])
+        return lambda *args: (time.sleep(next(delays, 0)), function(*args))[1]
+
+    with mock.patch.object(DataWriter, "write_shards", slow(DataWriter.write_shards)):
+        recplug.save_checkpoint(folder, model, extra={"step": 7})
+    with mock.patch.object(reader, "read_range", slow(reader.read_range)):
+        assert recplug.load_checkpoint(folder, model) == {"step": 7}
+    dist.destroy_process_group(group)
+
+
+def test_a_rank_waits_longer_than_its_timeout_for_one_that_reads_or_writes(tmp_path):
+    on_ranks(2, _slow_on_rank_1, tmp_path)
+
+
+def _save_as_the_server_goes_away(out):
+    from aiobotocore.client import AioBaseClient
+    from botocore.exceptions import EndpointConnectionError
+
+    with mock.patch.object(store, "_LEAST_SILENCE_SECONDS", 0):
+        job_folder = prepare("train", None, None, None, ["train.timeout_seconds=9"], out, overwrite=False).out
+    model, gone, write = build("row_wise")[0], threading.Event(), DataWriter.write_shards
+    refused = EndpointConnectionError(endpoint_url=out)
+    written = threading.Event()
+    with mock.patch.object(DataWriter, "write_shards", lambda self: (write(self), written.set(), gone.wait())[0]):
+        saved = recplug.save_checkpoint(job_folder, model, asynchronous=True)
+        assert written.wait(60)
+        with mock.patch.object(AioBaseClient, "_make_api_call", side_effect=refused):
+            gone.set()
+            return str(saved.exception())
+
+
+def test_a_jobs_save_fails_by_its_timeout_when_the_server_goes_away(ranks, url):
+    """Rank 0 would otherwise wait 120 s for the other's sign of life."""
+    errors = ranks(2, _save_as_the_server_goes_away, url)
+    assert all(url in error for error in errors)
+    assert "rank 1 cannot be reached: the store has not answered" in errors[0]
+
+
+class _Stalling(MemoryFileSystem):
+    """Its writes wait for `released`, and so does all else unless it `answers`."""
+
+    protocol, released, answers = "memory", threading.Event(), True
+
+    def pipe_file(self, path, value, **options):
+        self.released.wait()
+
+    def info(self, path, **options):
+        if not self.answers:
+            self.released.wait()
+        raise FileNotFoundError(path)
+
+
+def test_a_slow_transfer_is_waited_for_and_a_silent_store_is_not():
+    url, registry = locate("memory://stalling"), sys.modules["fsspec.registry"]._registry
+    with mock.patch.dict(registry, memory=_Stalling), mock.patch.object(store, "_LEAST_SILENCE_SECONDS", 0):
+        url.limit_silence(1.5)
+        threading.Timer(0.8, _Stalling.released.set).start()
+        (url / "file").write_bytes(b"")
+        _Stalling.released.clear()
+        with mock.patch.object(_Stalling, "answers", False), pytest.raises(TimeoutError, match="has not answered"):
+            (url / "file").write_bytes(b"")
+        _Stalling.released.set()
+        assert not (url / "file").exists()  # it answers again
 
 
 @pytest.mark.soak
@@ -238,12 +346,12 @@ def test_a_read_that_fails_late_prints_no_credentials(tmp_path):
     with mock.patch.dict(sys.modules["fsspec.registry"]._registry, vault=_Vault):
         recplug.save_checkpoint(url, nn.Linear(2, 3))
 
-        def open_unless_shards(fs, path, mode):
+        def read_unless_shards(fs, path, **bounds):
             if path.endswith(".distcp"):
                 raise lost
-            return MemoryFileSystem.open(fs, path, mode)
+            return MemoryFileSystem.cat_file(fs, path, **bounds)
 
-        with mock.patch("recplug.checkpoint.folder.verify"), mock.patch.object(_Vault, "open", open_unless_shards):
+        with mock.patch.object(_Vault, "cat_file", read_unless_shards):
             error = _failure(recplug.load_checkpoint, url, nn.Linear(2, 3))
     assert "lost the session of ***" in str(error) and "hunter2" not in "".join(traceback.format_exception(error))
 

@@ -169,8 +169,8 @@ def test_row_state_is_the_mean_over_saved_columns_also_in_a_larger_table(tmp_pat
     torch.testing.assert_close(found_b, torch.cat([b.mean(1), torch.zeros(4)]))
 
 
-def _load(folder, order, kind, name="adagrad"):
-    model = ours(order, name)
+def _load(folder, order, kind, name="adagrad", **entries):
+    model = ours(order, name, **entries)
     before, error = whole(model), None
     with logged_warnings() as said:
         try:
@@ -182,23 +182,20 @@ def _load(folder, order, kind, name="adagrad"):
 
 
 def test_a_state_dict_alone_loads_and_warns_of_what_it_lacks(tmp_path):
-    _, saved, _ = on_ranks(2, _stock, tmp_path, "alone")[0]
-    _, said, found = on_ranks(2, _load, tmp_path, None, torch.optim.Adam)[0]
+    order, saved, _ = on_ranks(2, _stock, tmp_path, "alone")[0]
+    _, said, found = on_ranks(2, _load, tmp_path, order, torch.optim.Adam)[0]
     torch.testing.assert_close(found, saved, rtol=0, atol=0)
     assert "no optimizer state for dense.bias, dense.weight" in said
     assert f"no optimizer state for {B}" in said
-    assert """'sparse' now has ["a", "b", "c"]""" in said and "`output_order`" in said
 
 
 def test_other_optimizers_and_damage_are_named(tmp_path):
     order, *_ = on_ranks(2, _stock, tmp_path, "numbered", kind=torch.optim.Adam)[0]
-    error, said, _ = on_ranks(2, _load, tmp_path, order, None)[0]
-    assert error is None
-    assert f"has ['exp_avg', 'exp_avg_sq'] for {B}" in said and "name: external" in said
-    assert "state for dense.bias, dense.weight, which needs an optimizer" in said
-    for error, *_ in on_ranks(2, _load, tmp_path, order, torch.optim.Adagrad):
+    for error, *_ in on_ranks(2, _load, tmp_path, order, None):
+        assert f"has ['exp_avg', 'exp_avg_sq'] for {B}" in error and "name: external" in error
+    for error, *_ in on_ranks(2, _load, tmp_path, order, torch.optim.Adagrad, b=EXTERNAL):
         assert "is not that of this Adagrad" in error
-    for error, *_ in on_ranks(2, _load, tmp_path, order, None, "rowwise_adagrad"):
+    for error, *_ in on_ranks(2, _load, tmp_path, order, None, "rowwise_adagrad", b=EXTERNAL):
         assert "the optimizer state of sparse.embedding_bags.a.weight is ['momentum1']" in error
     data = tmp_path / "__1_0.distcp"
     data.write_bytes(data.read_bytes()[:-1])
@@ -272,10 +269,31 @@ def test_what_cannot_be_matched_is_refused(tmp_path, state, message):
     torch.testing.assert_close(dict(model.state_dict()), before, rtol=0, atol=0)
 
 
-def test_a_plain_checkpoint_beside_our_own_is_announced(tmp_path):
+def test_a_changed_weight_is_found_before_the_model_changes(tmp_path):
+    model = nn.Linear(1, 1)
+    dcp.save({"bias": torch.ones(1), "weight": (weight := torch.tensor([[1.2345]]))}, checkpoint_id=tmp_path)
+    data, before = tmp_path / "__0_0.distcp", model.bias.item()
+    data.write_bytes(data.read_bytes().replace(weight.numpy().tobytes(), bytes(4)))
+    with pytest.raises(recplug.InputError, match=r"__0_0\.distcp is damaged: its checksum differs"):
+        recplug.load_checkpoint(tmp_path, model)
+    assert model.bias.item() == before
+
+
+def test_settings_that_one_group_cannot_take_are_refused(tmp_path):
+    model = nn.Linear(1, 1)
+    saved = torch.optim.SGD([{"params": [model.weight], "lr": 0.5}, {"params": [model.bias], "lr": 0.25}])
+    dcp.save(dict(zip("mo", get_state_dict(model, saved), strict=True)), checkpoint_id=tmp_path)
+    with pytest.raises(recplug.InputError, match="bias, weight had different settings"):
+        recplug.load_checkpoint(tmp_path, model, optimizer := torch.optim.SGD(model.parameters(), lr=9))
+    recplug.load_checkpoint(tmp_path, model, optimizer, keep_learning_rates=True)
+    assert optimizer.param_groups[0]["lr"] == 9
+
+
+def test_a_plain_checkpoint_beside_our_own_is_refused(tmp_path):
     model = torch.nn.Linear(1, 1)
     recplug.save_checkpoint(tmp_path, model, extra={"step": 1})
     dcp.save({"model": model.state_dict(), "step": 2}, checkpoint_id=tmp_path)
-    with logged_warnings() as said:
-        assert recplug.load_checkpoint(tmp_path, model) == {"step": 1}
-    assert len(said) == 1 and "may be newer, and was not loaded" in said[0]
+    with pytest.raises(recplug.InputError, match=r"either may be the newer; remove \.metadata"):
+        recplug.load_checkpoint(tmp_path, model)
+    (tmp_path / ".metadata").unlink()
+    assert recplug.load_checkpoint(tmp_path, model) == {"step": 1}

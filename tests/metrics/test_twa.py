@@ -6,9 +6,12 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.checkpoint.state_dict import get_model_state_dict
+from torch.nn.parallel import DistributedDataParallel
+from torchrec.metrics.cpu_comms_metric_module import CPUCommsRecMetricModule
 from torchrec.metrics.metric_module import REC_METRICS_MAPPING, RecMetricModule, generate_metric_module
+from torchrec.metrics.metric_state_snapshot import MetricStateSnapshot
 from torchrec.metrics.metrics_config import MetricsConfig, RecMetricDef, RecMetricEnum
-from torchrec.metrics.rec_metric import RecTaskInfo
+from torchrec.metrics.rec_metric import RecMetricList, RecTaskInfo
 
 import recplug
 from tests.metrics.modes import MODES
@@ -138,9 +141,12 @@ def test_version_1_state(mode):
     metric = twa([X], mode)
     metric.load_state_dict(state)
     assert means(metric) == (3, 5)
-    torch.testing.assert_close(dict(metric.state_dict()), state)
-    with pytest.raises(RuntimeError, match="format version 2"):
-        metric.load_state_dict(state | {"version": torch.tensor(2)})
+    assert {key: each.tolist() for key, each in metric.state_dict().items()} == {
+        "version": 2,
+        "task:x": [12, 4, 10, 2, 2, -1],
+    }
+    with pytest.raises(RuntimeError, match="format version 3"):
+        metric.load_state_dict(state | {"version": torch.tensor(3)})
     with pytest.raises(RuntimeError, match=r"(?s)Missing key.*task:y.*Unexpected key.*task:x"):
         twa([Y], mode).load_state_dict(state)
 
@@ -190,9 +196,94 @@ def test_bad_tasks_are_refused(tasks, message):
         twa(tasks, FUSED)
 
 
-def test_one_ranks_state_is_announced_on_another(caplog):
-    recplug.TWAMetric(2, 1, 1, [X]).load_state_dict(twa([X], FUSED).state_dict())
-    assert "cover rank 0 alone" in caplog.text
+def test_one_ranks_state_is_refused_on_another():
+    first, second = (recplug.TWAMetric(2, rank, 1, [X]) for rank in range(2))
+    update(second, x=[3.0])
+    with pytest.raises(recplug.InputError, match=r"sums of rank 0 alone.*call sync\(\)"):
+        second.load_state_dict(first.state_dict())
+    assert second.local_compute()["twa-x|local_lifetime_twa"] == 3
+
+
+def _version_1_on_two_ranks(covered):
+    """A full window of four 1s a rank, and then two 5s on each. Version 1 counted the samples of one rank's."""
+    metric, samples = (
+        recplug.TWAMetric(2, dist.get_rank(), 1, [X], FUSED, 8, compute_on_all_ranks=True),
+        4 - 4 * covered,
+    )
+    state = {"version": torch.tensor(1), "task:x": torch.tensor([*[samples] * 4, 4, covered], dtype=torch.float64)}
+    metric.load_state_dict(state)
+    update(metric, x=[5.0, 5.0])
+    return means(metric)
+
+
+@pytest.mark.parametrize(("covered", "lifetime"), [(-1, 28 / 12), (0, 24 / 8)])
+def test_version_1_counts_once_on_two_ranks(covered, lifetime):
+    assert on_ranks(2, _version_1_on_two_ranks, covered) == [(lifetime, 5)] * 2
+
+
+def _on_two_ranks(mode, window=100):
+    return recplug.TWAMetric(2, dist.get_rank(), 1, [X, PLAIN_X], mode, window, compute_on_all_ranks=True)
+
+
+def _unsynced_in_a_checkpoint(folder, mode, asynchronous):
+    def holding(metric):
+        return DistributedDataParallel(torch.nn.ModuleDict({"dense": torch.nn.Linear(1, 1), "twa": metric}))
+
+    saved, in_extra, in_model = (_on_two_ranks(mode) for _ in range(3))
+    update(saved, x=[[1.0, 10.0][dist.get_rank()]])
+    extra = {"metrics": [torch.nn.ModuleDict({"bids": saved}).state_dict()]}
+    with pytest.raises(recplug.ConfigError, match="would be saved with the sums of rank 0 alone"):
+        recplug.save_checkpoint(folder, holding(in_model), extra=None if dist.get_rank() else extra)
+    recplug.save_checkpoint(folder, holding(saved), extra=extra, asynchronous=asynchronous)
+    assert extra["metrics"][0]["bids.task:x"][1] == 1  # which stays this rank's
+    torch.nn.ModuleDict({"bids": in_extra}).load_state_dict(
+        recplug.load_checkpoint(folder, holding(in_model))["metrics"][0]
+    )
+    return [means(each) for each in (saved, in_extra, in_model)]
+
+
+@pytest.mark.parametrize(("mode", "asynchronous"), [(FUSED, False), (PER_TASK, True)])
+def test_a_checkpoint_adds_up_the_ranks_states(tmp_path, mode, asynchronous):
+    assert on_ranks(2, _unsynced_in_a_checkpoint, tmp_path, mode, asynchronous) == [[(5.5, 5.5)] * 3] * 2
+
+
+def _resumed(mode, way):
+    """The window has room for eight samples a rank."""
+    saved, between, loaded = (_on_two_ranks(mode, window=16) for _ in range(3))
+    update(saved, x=[1.0] * 4)
+    for source, target in (saved, between), (between, loaded):
+        if way == "sync":
+            source.sync()
+            assert source.state_dict()["task:x"][4] == 8
+            target.load_state_dict(source.state_dict())
+        else:
+            old, new = (RecMetricModule(4, 2, [X], RecMetricList([each])) for each in (source, target))
+            new.load_pre_compute_states(old.get_pre_compute_states())
+    found = []
+    for _ in range(2):
+        update(loaded, x=[5.0] * 4)
+        found.append(means(loaded))
+    return found
+
+
+@both_modes
+@pytest.mark.parametrize("way", ["sync", "pre-compute states"])
+def test_a_state_over_all_ranks_goes_on_like_an_unbroken_metric(mode, way):
+    assert on_ranks(2, _resumed, mode, way) == [[(3, 3), (11 / 3, 5)]] * 2
+
+
+def _offloaded_copy():
+    """The steps by which TorchRec's CPU-offloaded module computes."""
+    metric = _on_two_ranks(FUSED)
+    update(metric, x=[[1.0, 10.0][dist.get_rank()]])
+    comms = CPUCommsRecMetricModule(batch_size=1, world_size=2, rec_tasks=[X], rec_metrics=RecMetricList([metric]))
+    comms.load_local_metric_state_snapshot(MetricStateSnapshot.from_metrics(RecMetricList([metric])))
+    comms.load_pre_compute_states(comms.get_pre_compute_states())
+    return means(comms.rec_metrics.rec_metrics[0])
+
+
+def test_the_copy_for_cpu_offloading_has_the_sums_of_all_ranks():
+    assert on_ranks(2, _offloaded_copy) == [(5.5, 5.5)] * 2
 
 
 def test_distributed_checkpoint_resolves_the_keys():
