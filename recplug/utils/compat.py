@@ -4,9 +4,11 @@ tests/test_compat.py checks them. Importing this module imports torch alone, so 
 """
 
 import importlib
+import inspect
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from types import FrameType
 from typing import Any
 from unittest import mock
 
@@ -96,6 +98,20 @@ def tbe_storage(tbe: Any) -> torch.Tensor:
     return max(tbe.weights_dev, tbe.weights_host, tbe.weights_uvm, key=torch.numel)
 
 
+@contextmanager
+def with_empty_fp32_weights(tbe: Any) -> Iterator[None]:
+    """Inside, a fused TBE has uninitialised FP32 weights. FBGEMM's kernels go by the type of these tensors."""
+    places = tbe.weights_dev, tbe.weights_host, tbe.weights_uvm
+    before = [each.data for each in places]
+    try:
+        for each in places:
+            each.data = torch.empty_like(each, dtype=torch.float32)
+        yield
+    finally:
+        for each, data in zip(places, before, strict=True):
+            each.data = data
+
+
 def set_tbe(kernel: Any, tbe: Any) -> None:
     kernel._emb_module = tbe
 
@@ -183,6 +199,11 @@ def runs_as_soon_as_ready(node: Any) -> bool:
     return node._sequence_nr() >= 2**62
 
 
+def as_plain_tensors() -> Any:
+    """A context in which operators ignore the `__torch_function__` of tensor subclasses."""
+    return torch._C.DisableTorchFunctionSubclass()
+
+
 def has_gradient_hooks(tensor: torch.Tensor) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
@@ -190,6 +211,61 @@ def has_gradient_hooks(tensor: torch.Tensor) -> bool:
 def uncompiled(model: nn.Module) -> nn.Module:
     """The module inside the result of `torch.compile`, whose keys all start with `COMPILED_PREFIX`."""
     return dict(model.named_children()).get("_orig_mod", model)
+
+
+def _callers(*names: str) -> Iterator[FrameType]:
+    """The running functions that have one of these names, from the innermost out."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_name in names:
+            yield frame
+        frame = frame.f_back
+
+
+def model_being_sharded() -> tuple[nn.Module | None, bool]:
+    """The whole model, which TorchRec does not show to a sharder, and whether it shards a module once for all names."""
+    for frame in _callers("_init_dmp", "_shard_modules"):
+        return frame.f_locals["module"], frame.f_code.co_name == "_init_dmp"
+    return None, False
+
+
+def is_syncing_module_states() -> bool:
+    """Whether torch is about to overwrite a module's parameters with rank 0's, for DDP or for a framework."""
+    return any(_callers("_sync_module_states"))
+
+
+def types_being_quantized() -> list[Any]:
+    """The classes and names for which torch's eager quantization, if it is the caller, was given a config."""
+    return [key for frame in _callers("propagate_qconfig_") for key in frame.f_locals["qconfig_dict"] or ()]
+
+
+def cancel_quantization() -> None:
+    """Removes the configs that the caller has given to modules so far, which would win over those of its next try."""
+    for frame in _callers("propagate_qconfig_"):
+        frame.f_globals["_remove_qconfig"](frame.f_locals["module"])
+
+
+def calling_pipeline(kinds: tuple[type, ...]) -> tuple[Any, Any, Any]:
+    """The pipeline, if any, whose `progress` is running; its iterator; and the batch that a plain one holds aside."""
+    for frame in _callers("progress"):
+        if isinstance(pipeline := frame.f_locals.get("self"), kinds):
+            return pipeline, frame.f_locals[frame.f_code.co_varnames[1]], frame.f_locals.get("next_batch")
+    return None, None, None
+
+
+def model_of(pipeline: Any) -> nn.Module:
+    return pipeline._model
+
+
+def disconnect(pipeline: Any) -> None:
+    """Makes a TrainPipelineBase forget its current batch."""
+    pipeline._connected = False
+
+
+def wrap_next_batch(kind: Any, wrapper: Callable[..., Any]) -> None:
+    """`wrapper` gets the method by which this class of pipeline reads a batch, the pipeline and the iterator."""
+    read = kind._next_batch
+    kind._next_batch = lambda self, dataloader_iter: wrapper(read, self, dataloader_iter)
 
 
 def has_hooks(module: nn.Module) -> bool:

@@ -48,8 +48,12 @@ def _look_up_and_step(name, dtype, index_type, pooling, width, shapes, seed, thr
     sums = torch.nn.functional.embedding_bag(rows, whole, offsets[:-1].long(), mode=mode, per_sample_weights=weights)
     sums.backward(gradient)
     expected_table, read = table.clone(), rows.unique()
+
+    def seeds(rows):
+        return rows * 2**27 if dtype == torch.float16 else None
+
     if len(read):
-        reference.update(name, expected_table, expected_state, read, whole.grad[read], numbers)
+        reference.update(name, expected_table, expected_state, read, whole.grad[read], numbers, seeds(read))
 
     gradient[lengths == 0] = torch.nan
     runs = np.stack([bag_bounds[:-1], np.diff(bag_bounds), row_bounds[:-1]], axis=1)
@@ -58,7 +62,7 @@ def _look_up_and_step(name, dtype, index_type, pooling, width, shapes, seed, thr
         read, readers = transpose.transposed(
             ids, offsets, weights, mode == "mean", bag_bounds, row_bounds, BufferPool(1)
         )
-        step_rows(name, readers, gradient, read, table, state, numbers)
+        step_rows(name, readers, gradient, read, table, state, numbers, seeds(read))
     return [found, table, *state], [sums.detach(), expected_table, *expected_state]
 
 
@@ -78,6 +82,68 @@ def test_the_kernels_equal_their_reference_on_any_threads(name, dtype, index_typ
         torch.testing.assert_close(one, other, rtol=1e-4 if one.dtype == torch.float32 else 2e-3, atol=1e-5)
     again, _ = _look_up_and_step(name, dtype, index_type, pooling, width, shapes, seed, 3)
     torch.testing.assert_close(again, found, rtol=0, atol=0)
+
+
+def test_stochastic_rounding_is_unbiased_and_has_its_references_bits():
+    wanted = torch.tensor([0.49993, -1.0004, 3e-8, -6e-5, 60001, 0.5, 0, torch.inf, torch.nan])
+    values, rows = wanted[:, None].repeat(1, 20_004), torch.arange(len(wanted))
+    table, seeds, each = torch.zeros_like(values).half(), rows * 2**30 - 7, torch.arange(len(rows) + 1)
+    readers = IndexedBags(each[:-1], each, None, np.array([[0, len(rows), 0]]))
+    step_rows("sgd", readers, -values, rows, table, [], SETTINGS._replace(lr=1), seeds)
+    torch.testing.assert_close(table, reference.round_stochastically(values, seeds), rtol=0, atol=0, equal_nan=True)
+    spacing = torch.tensor([2**-12, 2**-10, 2**-24, 2**-24, 32, 0, 0])
+    errors = table[:7].double() - values[:7]
+    assert (errors.abs().amax(dim=1) <= spacing).all() and (errors.mean(dim=1).abs() <= spacing / 70).all()
+    assert table[7].isinf().all() and table[8].isnan().all()
+
+
+def _small_steps(kernel, sharding, resumed_as, steps, folder, **params):
+    tables = T("t", dim=16, rows=8), T("u", dim=6, rows=8)
+    batch = KeyedJaggedTensor(["t", "u"], torch.arange(16) % 8, lengths=torch.tensor([8, 8]))
+
+    def shard(sharding):
+        module = collection(tables, data_type=DataType.FP16, init_fn=lambda weight: weight.data.fill_(0.5))
+        config = {"backward_kernel": kernel, "optimizer": {"lr": 1e-4}, "tables": {"t": {"sharding": sharding}}}
+        config["tables"]["u"] = {"sharding": "table_wise", "rank": 0}
+        return recplug.shard(module, config, fused_params=params)
+
+    model = shard(sharding)
+    for step in range(steps):
+        model(batch).values().sum().backward()
+        if resumed_as and step == steps // 2:
+            recplug.save_checkpoint(folder, model)
+            recplug.load_checkpoint(folder, model := shard(resumed_as))
+    return model(batch).values().detach(), recplug.full_state_dict(model)
+
+
+def test_an_fp16_table_takes_steps_below_its_spacing():
+    (sums, state), (other_sums, _) = on_ranks(2, _small_steps, "auto", "data_parallel", None, 100, None)
+    assert [each.float().mean().item() for each in state.values()] == pytest.approx([0.49, 0.49], abs=5e-4)
+    assert torch.equal(sums, other_sums)
+    _, state = on_ranks(2, _small_steps, "auto", "row_wise", None, 3, None, stochastic_rounding=False)[0]
+    assert all((each == 0.5).all() for each in state.values())
+
+
+@pytest.mark.parametrize(
+    "way",
+    [("auto", "row_wise", "column_wise"), ("fbgemm", "data_parallel", None), ("fbgemm", "row_wise", "table_wise")],
+)
+def test_the_rounding_repeats_under_any_kernel_and_plan_and_across_a_resume(way, tmp_path):
+    _, expected = on_ranks(2, _small_steps, "auto", "table_wise", None, 6, None)[0]
+    (sums, state), (other_sums, _) = on_ranks(2, _small_steps, *way, 6, tmp_path)
+    torch.testing.assert_close(state, expected, rtol=0, atol=0)
+    assert torch.equal(sums, other_sums) and all(len(each.unique()) > 3 for each in state.values())
+
+
+def _decay_without_rounding():
+    config = {"backward_kernel": "fbgemm", "optimizer": {"name": "rowwise_adagrad"}}
+    params = {"weight_decay": 0.5, "weight_decay_mode": WeightDecayMode.L2}
+    with pytest.raises(recplug.ConfigError, match=r"table 't' is FP16.*stochastic_rounding=False"):
+        recplug.shard(collection([T("t")], data_type=DataType.FP16), config, fused_params=params)
+
+
+def test_a_step_that_cannot_be_rounded_stochastically_is_refused():
+    on_ranks(1, _decay_without_rounding)
 
 
 def _beside_torch(kind, arguments, sharding, folder):
@@ -131,6 +197,7 @@ def test_adams_state_has_the_names_that_torchrec_gives_it_on_cuda(name, second):
 
 def _decayed_by(kernel, mode):
     params = {"optimizer": ROWWISE, "learning_rate": 0.1, "weight_decay": 0.5, "weight_decay_mode": mode}
+    params["stochastic_rounding"] = False
     if mode == WeightDecayMode.COUNTER:
         params["counter_based_regularization"] = CounterBasedRegularizationDefinition()
     model = recplug.shard(

@@ -42,6 +42,7 @@ class Variant(NamedTuple):
     dtype: str  # of the table
     wide: bool  # whether the indices are int64
     weighted: bool
+    stochastic: bool  # how an FP16 table's steps are rounded
 
 
 class _Job(NamedTuple):
@@ -60,6 +61,7 @@ class _Job(NamedTuple):
     first: Any = 0
     second: Any = 0
     settings: Any = 0
+    seeds: Any = 0
 
 
 def store_sums(bags: IndexedBags, matrix: torch.Tensor, sums: torch.Tensor, mean: bool = False) -> torch.Tensor:
@@ -76,17 +78,31 @@ def step_rows(
     table: torch.Tensor,
     state: Sequence[torch.Tensor],
     settings: Settings,
+    seeds: torch.Tensor | None = None,
 ) -> None:
-    """Steps row `rows[b]` of the table by the sum of bag `b` of the gradient's rows. The `rows` are distinct."""
+    """Steps row `rows[b]` of the table by the sum of bag `b` of the gradient's rows. The `rows` are distinct.
+
+    An FP16 table is rounded stochastically if there are `seeds`, [rows] int64.
+    """
     numbers = torch.from_numpy(np.array(settings, np.float32))
-    _run(optimizer, table.dtype, bags, gradient, [table, rows, *[*state, numbers, numbers][:2], numbers])
+    _run(optimizer, table.dtype, bags, gradient, [table, rows, *[*state, numbers, numbers][:2], numbers], seeds)
 
 
-def _run(ending: str, dtype: torch.dtype, bags: IndexedBags, matrix: torch.Tensor, rest: list[torch.Tensor]) -> None:
+def _run(
+    ending: str,
+    dtype: torch.dtype,
+    bags: IndexedBags,
+    matrix: torch.Tensor,
+    rest: list[torch.Tensor],
+    seeds: torch.Tensor | None = None,
+) -> None:
     indices, offsets, factors, runs = bags
+    rest = rest if seeds is None else [*rest, seeds]
     tensors = [indices, offsets, matrix, *rest, *([] if factors is None else [factors])]
     assert all(each.is_contiguous() for each in tensors) and offsets.dtype == indices.dtype
-    kernel = compiled(Variant(ending, _DTYPES[dtype], indices.dtype == torch.int64, factors is not None))
+    kernel = compiled(
+        Variant(ending, _DTYPES[dtype], indices.dtype == torch.int64, factors is not None, seeds is not None)
+    )
     width = matrix.size(1)
     lists = indices.data_ptr(), indices.numel(), offsets.data_ptr(), 0 if factors is None else factors.data_ptr()
     job = np.array(_Job(runs.ctypes.data, len(runs), *lists, matrix.data_ptr(), width, *(e.data_ptr() for e in rest)))
@@ -105,7 +121,7 @@ def compiled(variant: Variant) -> Callable[[int, int, int, int], None]:
     def bag_sums(job: int, scratch: int, part: int, parts: int) -> None:
         body(job, scratch, part, parts)
 
-    bag_sums.__qualname__ += "_{}_{}_{:d}{:d}".format(*variant)
+    bag_sums.__qualname__ += "_{}_{}_{:d}{:d}{:d}".format(*variant)
     return native(bag_sums)
 
 
@@ -165,4 +181,5 @@ def _row(variant: Variant, job: _Job, gradient: Lanes, bag: Lanes) -> Row:
     weights, first, second = (
         start + row * size for start, size in zip((job.target, job.first, job.second), sizes, strict=False)
     )
-    return Row(gradient, weights, first, second, job.width, variant.dtype)
+    seed = (job.seeds + bag * 8).load(I64) if variant.stochastic else None
+    return Row(gradient, weights, first, second, job.width, variant.dtype, seed)

@@ -30,6 +30,23 @@ STATE: dict[str, dict[str, bool]] = {
 }
 
 
+# Two rounds of a shift, an xor and one of these factors mix 32 bits. They are below 2**31, so int64 holds a product.
+MIX_FACTORS = 0x21F0AAAD, 0x735A2D97
+SMALLEST_NORMAL = 2.0**-14  # of fp16, whose subnormals have the spacing of the values from here to twice this
+
+
+def round_stochastically(values: torch.Tensor, seeds: torch.Tensor) -> torch.Tensor:
+    """[rows, width] fp32 to fp16, up or down so that the expected result is the value. `seeds` is [rows] int64."""
+    noise = (seeds[:, None] + torch.arange(values.size(1), device=values.device)) & 0xFFFFFFFF
+    for factor in MIX_FACTORS:
+        noise = ((noise ^ (noise >> 15)) * factor) & 0xFFFFFFFF
+    magnitude = values.abs()
+    lift = (magnitude < SMALLEST_NORMAL).float() * SMALLEST_NORMAL
+    # fp16 lacks the lowest 13 bits of fp32. Random ones are added to those, which then are cut off.
+    bits = ((magnitude + lift).view(torch.int32) + (noise >> 19).int()) & -(1 << 13)
+    return torch.where(values.isnan(), values, (bits.view(torch.float32) - lift).copysign(values)).half()
+
+
 def update(
     name: str,
     table: torch.Tensor,
@@ -37,8 +54,12 @@ def update(
     rows: torch.Tensor,
     gradient: torch.Tensor,
     s: Settings,
+    seeds: torch.Tensor | None = None,
 ) -> None:
-    """Steps the distinct `rows` of a [rows, width] table, given each one's summed gradient. It computes in fp32."""
+    """Steps the distinct `rows` of a [rows, width] table, given each one's summed gradient. It computes in fp32.
+
+    An FP16 table is rounded stochastically by the rows' `seeds`, and to nearest without them.
+    """
     weights = table[rows].float()
 
     def mean_square(values: torch.Tensor) -> torch.Tensor:
@@ -60,4 +81,5 @@ def update(
         second[rows] = s.beta2 * second[rows] + (1 - s.beta2) * squares
         spread = (second[rows].view(len(rows), -1) / s.second_correction).sqrt() + s.eps
         step = first[rows] / s.first_correction / spread
-    table[rows] = (weights - s.lr * (step + s.decay * weights)).to(table.dtype)
+    weights = weights - s.lr * (step + s.decay * weights)
+    table[rows] = weights.to(table.dtype) if seeds is None else round_stochastically(weights, seeds)

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from recplug.embedding.lookup.cpu.reference import MIX_FACTORS, SMALLEST_NORMAL
 from recplug.formats.cpu.emit import vectors
-from recplug.formats.cpu.lanes import F32, Lanes, Variable
+from recplug.formats.cpu.lanes import F32, I32, Lanes, Variable
 from recplug.formats.cpu.steps import FLOATS
 
 _LANES = 16
@@ -16,14 +17,30 @@ class Vector(NamedTuple):
     address: Lanes
     lanes: int
     dtype: str = "fp32"
+    seed: Lanes | None = None  # of the first value, if they are rounded stochastically
 
     def load(self) -> Lanes:
         steps = FLOATS[self.dtype]
         return steps.decode(self.address.load(steps.element, self.lanes))
 
     def store(self, values: Lanes) -> Lanes:
+        if self.seed is not None:
+            values = _round_stochastically(values, self.seed)
         self.address.store(values if self.dtype == "fp32" else FLOATS[self.dtype].encode(values))
         return values
+
+
+def _round_stochastically(values: Lanes, seed: Lanes) -> Lanes:
+    """To fp32 values that fp16 holds exactly. Shifts are signed here, so a mask follows each."""
+    bits = values.view(I32)
+    noise = bits.numbered() + seed.to(I32)
+    for factor in MIX_FACTORS:
+        noise = (noise ^ ((noise >> 15) & 0x1FFFF)) * factor
+    magnitude, smallest = bits & 0x7FFFFFFF, values.like(SMALLEST_NORMAL)
+    lift = values.like(0.0).where(magnitude >= smallest.view(I32), smallest)
+    cut = ((magnitude.view(F32) + lift).view(I32) + ((noise >> 19) & 0x1FFF)) & -(1 << 13)
+    rounded = (cut.view(F32) - lift).view(I32) | (bits ^ magnitude)
+    return values.where(values.differs(values), rounded.view(F32))
 
 
 def value_bytes(dtype: str) -> int:
@@ -39,6 +56,7 @@ class Row(NamedTuple):
     second: Lanes
     width: Lanes
     dtype: str  # of the weights
+    seed: Lanes | None
 
     def parts(self) -> Iterator[tuple[Lanes, Vector, Vector, Vector]]:
         """A loop over the row. It yields the gradient, the weights, and the same columns of each state."""
@@ -46,12 +64,9 @@ class Row(NamedTuple):
             gradient, first, second = (
                 Vector(each + start * 4, lanes) for each in (self.gradient, self.first, self.second)
             )
-            yield (
-                gradient.load(),
-                Vector(self.weights + start * value_bytes(self.dtype), lanes, self.dtype),
-                first,
-                second,
-            )
+            seed = None if self.seed is None else self.seed + start
+            weights = Vector(self.weights + start * value_bytes(self.dtype), lanes, self.dtype, seed)
+            yield gradient.load(), weights, first, second
 
     def sum_of_squares(self, l2: Lanes | None = None) -> Lanes:
         """Of the gradient, to which `l2` times the weights is added first. The order of the sum is fixed."""

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from fbgemm_gpu.split_table_batched_embeddings_ops_training import WeightDecayMode
 
+from recplug.embedding.lookup import rounding
 from recplug.embedding.lookup.cpu.bag_sums import IndexedBags, step_rows
 from recplug.embedding.lookup.cpu.reference import STATE, Settings
 from recplug.embedding.lookup.cpu.stacked_tbe import StackedTbe
@@ -18,6 +19,7 @@ class NumbaUpdater:
         self._tbe = tbe
         self._name = name_of(tbe.tables[0].fused_params.get("optimizer", SGD))
         self._state: list[torch.Tensor] = []
+        self._is_stochastic = rounding.is_rounded_here(tbe.tables[0], tbe.device)
 
     def allocate_state(self) -> None:
         """Adagrad's is the TBE's own. FBGEMM builds no Adam on CPU, so that state lies here."""
@@ -46,7 +48,8 @@ class NumbaUpdater:
             with phase("recplug.sort"):
                 rows, readers = tbe.readers(gradient.bags)
         values = gradient.values.contiguous()
-        step_rows(self._name, readers, values, rows, tbe.weights, self._state, self._settings(lr, steps + 1))
+        seeds = rounding.row_seeds(tbe, rows, steps) if self._is_stochastic else None
+        step_rows(self._name, readers, values, rows, tbe.weights, self._state, self._settings(lr, steps + 1), seeds)
 
     def _settings(self, lr: float, step: int) -> Settings:
         given = self._tbe.module.optimizer_args  # which follow `update_hyper_parameters`
