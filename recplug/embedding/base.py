@@ -21,12 +21,14 @@ from torchrec.distributed.embeddingbag import EmbeddingBagCollectionContext
 from torchrec.distributed.types import Awaitable, LazyAwaitable, ParameterSharding, ShardingEnv, ShardingEnv2D
 
 from recplug.config import ShardingConfig
+from recplug.embedding import pipelines
 from recplug.embedding.conventions import gradient_divisor, outside_checkpoints
 from recplug.embedding.input.bags import LocalBatch
-from recplug.embedding.input.ids_all_to_all import ReceivedBags
+from recplug.embedding.input.ids_all_to_all import ReceivedBags, RefusedBags
 from recplug.embedding.input.input_dist import InputDist, PartialRows
 from recplug.embedding.input.validate import BatchValidator
 from recplug.embedding.layout import Layout
+from recplug.embedding.lookup.rounding import check_rounding
 from recplug.embedding.lookup.table_optimizer import TableOptimizer
 from recplug.embedding.lookup.tbe import TbeInput
 from recplug.embedding.output.output_dist import OutputDist
@@ -116,6 +118,9 @@ class ShardedCollection(ShardedTables):
         self.sharding_config = config
         self.resolved = distributed.all_or_none(lambda: resolve(module, plan, config, fused_params, device.type), group)
         distributed.agree(self.resolved.facts(), group)
+        for table in self.resolved.tables.values():
+            if not table.frozen:
+                check_rounding(table, device)
         for warning, sentence in self.resolved.warnings().items():
             if rank == 0 and warning not in _warned.setdefault(env, set()):
                 _warned[env].add(warning)
@@ -170,6 +175,8 @@ class ShardedCollection(ShardedTables):
         return KJTListSplitsAwaitable([header], ctx)
 
     def prefetch(self, dist_input: KJTList, forward_stream: torch.Stream | None = None, ctx: Any = None) -> None:
+        if isinstance(dist_input[0], RefusedBags):
+            return
         self.padding.restore()
         for tbe in self.tbes:
             tbe.prefetch(dist_input[0], forward_stream)
@@ -177,6 +184,8 @@ class ShardedCollection(ShardedTables):
     def compute(self, ctx: StepContext, dist_input: KJTList) -> list[torch.Tensor]:
         """Looks up the bags that all ranks have sent to this one, and returns each TBE's [rows, columns] output."""
         received = dist_input[0]
+        if isinstance(received, RefusedBags):
+            raise InputError(received.reason)
         if not isinstance(received, ReceivedBags):
             raise ConfigError("recplug's sharders cannot run inside another sharder; use recplug.sharders(config)")
         # TrainPipelineSemiSync does not wait for the ids to arrive, nor does a lookup stream of the fused pipeline's.
@@ -209,7 +218,7 @@ class ShardedCollection(ShardedTables):
         return self._result(ctx, rows)
 
     def compute_and_output_dist(self, ctx: StepContext, input: KJTList) -> LazyAwaitable:
-        return self.output_dist(ctx, self.compute(ctx, input))
+        return pipelines.compute_and_output_dist(self, ctx, input)
 
     def _one_row_a_bag(self, ctx: StepContext, batch: LocalBatch) -> LocalBatch:
         """The batch as bags that each give one row, which those of a pooled collection do already."""

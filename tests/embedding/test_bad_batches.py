@@ -1,12 +1,14 @@
 """A bad batch on one rank raises on all of them, changes nothing, and leaves the model usable."""
 
+import contextlib
 import copy
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from torchrec import KeyedJaggedTensor
-from torchrec.distributed import TrainPipelineSparseDist
+from torchrec.distributed.train_pipeline import train_pipelines as pipelines
 
 import recplug
 from tests.embedding.models import Batch, Model, dense_optimizer
@@ -21,6 +23,8 @@ CONFIG = {
 
 def batch(ids=(1, 2, 3), lengths=(1, 1, 1), weights=None, keys="abc"):
     weights = None if weights is None else torch.tensor(weights)
+    if lengths is None:
+        return KeyedJaggedTensor(list(keys), torch.tensor(ids), length_per_key=[1, 1, 1])
     return KeyedJaggedTensor(list(keys), torch.tensor(ids), weights, torch.tensor(lengths))
 
 
@@ -30,6 +34,7 @@ BAD = {
     "too few ids": (False, {"lengths": (1, 2, 1)}, "on rank 1: its lengths sum to 4, but it has 3 ids"),
     "too many ids": (False, {"lengths": (1, 0, 1)}, "on rank 1: its lengths sum to 2, but it has 3 ids"),
     "ragged": (False, {"lengths": (1, 1, 1, 0)}, "on rank 1: it has 4 lengths, for 3 keys"),
+    "no lengths": (False, {"lengths": None}, "on rank 1: it has neither lengths nor offsets"),
     "missing key": (False, {"keys": "abd"}, "feature 'c' on rank 1: it is not among the batch's keys"),
     "float ids": (False, {"ids": (1.0, 2.0, 3.0)}, "on rank 1: its ids are torch.float32"),
     "stray weights": (False, {"weights": (1.0, 1.0, 1.0)}, "on rank 1: it has weights, but the collection is not"),
@@ -72,24 +77,72 @@ def test_every_rank_raises_and_goes_on(name):
         assert BAD[name][2] in message
 
 
-def _bad_step_in_a_pipeline():
-    model, control = (recplug.shard(Model(TABLES), CONFIG) for _ in range(2))
-    steps = [_good(step) for step in range(5)]
-    stream = iter([*steps[:2], Batch(batch(ids=(1, 2, 3 + 7 * dist.get_rank()))), *steps[2:]])
-    pipeline = TrainPipelineSparseDist(model, dense_optimizer(model), torch.device("cpu"))
-    pipeline.progress(stream)
-    pipeline.progress(stream)
-    with pytest.raises(recplug.InputError, match="feature 'c' on rank 1: id 10"):
-        pipeline.progress(stream)
-    pipeline = TrainPipelineSparseDist(pipeline.detach(), dense_optimizer(model), torch.device("cpu"))
-    pipeline.progress(stream)  # the old pipeline had read two batches ahead
-    for given in (*steps[:2], steps[4]):
-        _step(control, dense_optimizer(control), given)
+class TwoCollections(Model):
+    """When the second refuses a batch, the first has its rows on the way."""
+
+    def __init__(self):
+        super().__init__(TABLES)
+        self.first = collection(TABLES[:1])
+
+    def forward(self, batch):
+        first = self.first(batch.features)
+        loss, values = super().forward(batch)
+        return loss + first.values().sum(), values
+
+
+def _bad_steps_in_a_pipeline(kind, rebuilt, bad):
+    """Returns the numbers of the batches whose output came back. Each has its number of samples."""
+    model, control = (recplug.shard(TwoCollections(), CONFIG) for _ in range(2))
+    steps = {number: Batch(make_batch(TABLES, number, 10 * number + dist.get_rank())) for number in range(1, 11)}
+    stream = iter((steps | dict.fromkeys(bad, Batch(batch(ids=(1, 2, 3 + 7 * dist.get_rank()))))).values())
+    make, done = getattr(pipelines, kind), []
+    pipeline = make(model.train("Eval" not in kind), dense_optimizer(model), torch.device("cpu"))
+    # The pipelines that look up ahead use streams even on CPU.
+    with (
+        contextlib.suppress(StopIteration),
+        mock.patch("torch.Tensor.record_stream"),
+        mock.patch("torch.cuda.current_stream"),
+    ):
+        while len(done) <= 10:
+            try:
+                done.append(len(pipeline.progress(stream)))
+            except recplug.InputError as error:
+                assert "feature 'c' on rank 1: id 10" in str(error)
+                done.append("bad")
+                if rebuilt:
+                    pipeline = make(pipeline.detach(), dense_optimizer(model), torch.device("cpu"))
+    for number in steps:
+        if number not in bad and model.training:
+            _step(control, dense_optimizer(control), steps[number])
     assert_same_state(model.state_dict(), control.state_dict(), rtol=0, atol=0)
+    return done
 
 
-def test_a_pipeline_raises_on_every_rank_and_can_be_rebuilt():
-    on_ranks(2, _bad_step_in_a_pipeline)
+@pytest.mark.parametrize(
+    ("kind", "rebuilt", "bad"),
+    [
+        ("TrainPipelineSparseDist", True, [4]),
+        ("TrainPipelineSparseDist", False, [1, 4, 5, 9]),
+        ("TrainPipelineFusedSparseDist", False, [1, 4, 10]),
+        ("TrainPipelineSemiSync", False, [1, 4, 5, 10]),
+        ("TrainPipelineBase", False, [1, 4, 5, 10]),
+        ("EvalPipelineSparseDist", False, [4, 10]),
+    ],
+)
+def test_a_pipeline_raises_on_every_rank_and_loses_no_good_batch(kind, rebuilt, bad):
+    expected = ["bad" if number in bad else number for number in range(1, 11)]
+    assert on_ranks(2, _bad_steps_in_a_pipeline, kind, rebuilt, bad) == [expected] * 2
+
+
+def _narrow_lengths():
+    twin, model, given = collection(TABLES), recplug.shard(collection(TABLES), CONFIG), _good(0).features
+    for dtype in (torch.int16, torch.uint8):
+        narrow = KeyedJaggedTensor(given.keys(), given.values(), lengths=given.lengths().to(dtype))
+        torch.testing.assert_close(model(narrow).values(), twin(given).values())
+
+
+def test_lengths_may_be_narrow_integers():
+    on_ranks(2, _narrow_lengths)
 
 
 def _going_on(setting, make, weighted):

@@ -108,6 +108,9 @@ def _late_hook():
     model.module._feature_processors["b"].register_forward_hook(lambda *_: None)
     with pytest.raises(recplug.InputError, match="got a hook after sharding"):
         model(make_batch(TABLES, 2, 0))
+    model.module._embedding_bag_collection.register_forward_hook(lambda *_: None)
+    with pytest.raises(recplug.ConfigError, match="put it on the wrapper"):
+        model(make_batch(TABLES, 2, 0))
 
 
 def test_a_hook_that_would_not_run_is_refused():

@@ -20,6 +20,7 @@ from recplug.utils.arrays import INT32_MAX, Ints, bounds_of, ints, starts_of
 logger = logging.getLogger("recplug")
 
 _INDEX_TYPES = (torch.int32, torch.int64)
+_NARROW_TYPES = (torch.int8, torch.uint8, torch.int16, torch.uint16)
 
 WeightsFrom = Callable[["BatchValidator", Bags], torch.Tensor]
 
@@ -54,6 +55,8 @@ class BatchValidator:
     def _read(self, batch: KeyedJaggedTensor, weights_from: WeightsFrom | None) -> LocalBatch:
         keys = batch.keys()
         chosen = self._find_keys(keys)
+        if batch.lengths_or_none() is None and batch.offsets_or_none() is None:
+            raise self._error("it has neither lengths nor offsets; give it lengths, with one for each key and sample")
         lengths, ids = self._integers(batch.lengths(), "lengths"), self._integers(batch.values(), "ids")
         weights = None if weights_from else self._weights(batch.weights_or_none(), ids)
         bag_counts = self._bag_counts(batch, lengths)
@@ -124,7 +127,8 @@ class BatchValidator:
         self._check_place(tensor, name)
         if tensor.dtype in _INDEX_TYPES:
             return tensor
-        if tensor.numel() > 0:  # torch.tensor([]) is float32, and TorchRec allows it
+        # torch.tensor([]) is float32, and TorchRec allows it.
+        if tensor.dtype not in _NARROW_TYPES and tensor.numel() > 0:
             raise self._error(f"its {name} are {tensor.dtype}; they must be int32 or int64")
         return tensor.int()
 

@@ -8,7 +8,10 @@ from torchrec.distributed.embedding import EmbeddingCollectionSharder
 from torchrec.distributed.embedding_types import KJTList, ShardedEmbeddingModule
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 
+from recplug.embedding import pipelines
 from recplug.embedding.base import ShardedCollection, StepContext
+from recplug.errors import ConfigError
+from recplug.utils import compat
 
 
 class ShardedWrapper(ShardedEmbeddingModule):
@@ -38,7 +41,11 @@ class ShardedWrapper(ShardedEmbeddingModule):
         return self.collection.output_dist(ctx, output)
 
     def compute_and_output_dist(self, ctx: StepContext, input: KJTList) -> Any:
-        return self.output_dist(ctx, self.compute(ctx, input))
+        if compat.has_hooks(self.collection):
+            raise ConfigError(
+                "a hook on the collection inside a sharded wrapper would never run; put it on the wrapper"
+            )
+        return pipelines.compute_and_output_dist(self, ctx, input)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         super().zero_grad(set_to_none)
