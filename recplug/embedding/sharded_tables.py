@@ -11,7 +11,7 @@ from torchrec.distributed.embedding_types import ShardedEmbeddingModule
 from torchrec.distributed.types import ParameterSharding, ShardingEnv
 
 from recplug.embedding.layout import Layout
-from recplug.embedding.lookup import padding, storage
+from recplug.embedding.lookup import padding, rounding, storage
 from recplug.embedding.lookup.cpu.stacked_tbe import StackedTbe
 from recplug.embedding.lookup.data_parallel import ReplicatedLookup
 from recplug.embedding.lookup.fused_optimizer import CollectionOptimizer
@@ -98,6 +98,7 @@ class ShardedTables(ShardedEmbeddingModule):
     def _set_trained(self, name: str, trained: bool) -> None:
         if trained:
             self.layout.table(name).check_trainable()
+            rounding.check_rounding(self.layout.table(name), self.device)
         for optimizer in self.optimizers:
             if any(table.name == name for table in optimizer.tbe.tables):
                 optimizer.set_trained(name, trained)
@@ -158,6 +159,12 @@ class ShardedTables(ShardedEmbeddingModule):
                 f"{'recplug' if table.own_kernel else 'FBGEMM'}'s backward"
             )
         return "\n".join(lines)
+
+    def __deepcopy__(self, memo: Any) -> NoReturn:
+        raise ConfigError(
+            "a sharded model cannot be copied; quantize its dense layers with inplace=True, or load "
+            "recplug.full_state_dict(model) into the unsharded model, and copy or quantize that"
+        )
 
     def update_shards(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise ConfigError("recplug cannot reshard a live model; save it, and load it under the new plan")

@@ -19,7 +19,7 @@ from recplug.config import ConfigSource, ShardingConfig, load_embedding_config
 from recplug.embedding.base import ShardedCollection
 from recplug.embedding.embeddingbag import RecplugEmbeddingBagCollection
 from recplug.embedding.lookup.optimizers import optimizer_params
-from recplug.embedding.resolve import Module
+from recplug.embedding.resolve import Module, holder_name, refuse_tied_tables
 from recplug.embedding.sequence import RecplugEmbeddingCollection
 from recplug.embedding.tables import FUSED_KERNELS, POOLED_SHARDINGS, SEQUENCE_SHARDINGS
 from recplug.embedding.wrappers.feature_processed import RecplugFeatureProcessedCollection
@@ -58,6 +58,7 @@ class _Sharder(BaseEmbeddingSharder):
         for placement in params.values():
             if device.type != "meta" and (reason := getattr(placement, TOO_LARGE, None)):
                 raise ConfigError(reason)
+        _refuse_ties(module)
         return self.sharded_module_type(
             self.config, module, params, env, device, self.fused_params, module_fqn=module_fqn, **self._options
         )
@@ -65,6 +66,24 @@ class _Sharder(BaseEmbeddingSharder):
     def compute_kernels(self, sharding_type: str, compute_device_type: str) -> list[str]:
         offered = super().compute_kernels(sharding_type, compute_device_type)
         return [kernel for kernel in offered if kernel in (*FUSED_KERNELS, "dense")]
+
+
+def _refuse_ties(module: Module) -> None:
+    """What `recplug.plan` checks, for a model that was planned without it, as under `register`."""
+    model, shards_once = compat.model_being_sharded()
+    if model is None or model is module:
+        return
+    paths = [path for path, each in model.named_modules(remove_duplicate=False) if each is module]
+    places = {(id(model.get_submodule(parent)), name) for parent, _, name in (path.rpartition(".") for path in paths)}
+    # TorchRec replaces only the first of a parent's names for one child.
+    if len(places) > (len({parent for parent, _ in places}) if shards_once else 1):
+        raise ConfigError(
+            f"{' and '.join(paths)} are the same module, which TorchRec would part; give it one name, or use "
+            "recplug.shard, which keeps them tied"
+        )
+    collection = compat.wrapped_collection(module)
+    tables = [(name, holder.weight) for name, holder in collection.get_submodule(holder_name(collection)).items()]
+    refuse_tied_tables(model, tables, skip=tuple(f"{path}." for path in paths[1:]))
 
 
 class RecplugSharder(_Sharder, EmbeddingBagCollectionSharder):

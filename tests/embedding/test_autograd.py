@@ -13,7 +13,7 @@ from torchrec import KeyedJaggedTensor
 
 import recplug
 from tests.embedding.twins import T, assert_same_weights, collection, make_batch
-from tests.ranks import logged_warnings, on_ranks
+from tests.ranks import on_ranks
 
 TABLES = [T("a"), T("b")]
 ON_RANK_0 = {"sharding": "table_wise", "rank": 0}
@@ -114,10 +114,9 @@ def _hooks_and_leftovers():
         _shard(module, ON_RANK_0)
     model = _shard(collection(TABLES), ON_RANK_0)
     holder = model.module.embedding_bags["a"]
-    with logged_warnings() as said:
-        holder.weight.register_hook(lambda gradient: gradient * 0).remove()
-        holder.register_forward_hook(print)
-    assert len(said) == 2 and all("Table 'a' is sharded" in each and "never called" in each for each in said)
+    for register in (holder.weight.register_hook, holder.register_forward_hook):
+        with pytest.raises(recplug.ConfigError, match=r"table 'a' is sharded.*never be called"):
+            register(print)
     with pytest.raises(recplug.ConfigError, match="would ignore padding_idx"):
         holder.padding_idx = 0
     with pytest.raises(recplug.ConfigError, match="cannot return the gradient of a sharded table"):

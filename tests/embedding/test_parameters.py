@@ -1,17 +1,24 @@
 """What a user does to a table's parameter holds, or is refused by name."""
 
 import copy
+import io
 
 import pytest
 import torch
 import torch.distributed as dist
 from fbgemm_gpu.split_embedding_configs import SparseType
 from torch import nn
+from torch.ao.quantization import quantize_dynamic
+from torch.distributed.utils import _sync_module_states
+from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import parametrizations
 from torchrec import DataType, EmbeddingBagCollection
 from torchrec.distributed import DistributedModelParallel
+from torchrec.distributed.shard import shard_modules
+from torchrec.inference.modules import quantize_embeddings
 
 import recplug
+from tests.embedding.models import Batch, Model
 from tests.embedding.twins import Case, T, Twin, assert_same_weights, collection, make_batch
 from tests.ranks import logged_warnings, on_ranks
 
@@ -96,6 +103,31 @@ def test_a_plan_for_a_collection_under_two_names_is_refused():
         recplug.plan(Towers(nested=False), world_size=2)
 
 
+def _registered():
+    """TorchRec plans, and shows a sharder only its collection."""
+
+    def tied():
+        model = nn.ModuleDict({"one": collection(TABLES[:1]), "out": nn.Linear(8, 23)})
+        model["out"].weight = model["one"].embedding_bags["a"].weight
+        return model
+
+    recplug.register()
+    try:
+        for shard in (DistributedModelParallel, shard_modules):
+            with pytest.raises(recplug.ConfigError, match=r"table 'a' is tied.*out\.weight"):
+                shard(tied())
+        with pytest.raises(recplug.ConfigError, match="left and right are the same module"):
+            DistributedModelParallel(Towers(nested=False))
+        towers = DistributedModelParallel(Towers(nested=True)).module
+        assert towers.left is towers.right[0] and recplug.wire_stats(towers).wire_bytes == 0
+    finally:
+        recplug.unregister()
+
+
+def test_ties_across_modules_are_seen_under_register():
+    on_ranks(2, _registered)
+
+
 def _dense_ties_and_subclasses():
     class Own(EmbeddingBagCollection):
         pass
@@ -172,6 +204,97 @@ def _changed_after(sharding):
 @pytest.mark.parametrize("sharding", SHARDINGS)
 def test_after_sharding_new_data_is_followed_and_the_rest_is_refused(sharding):
     on_ranks(2, _changed_after, sharding)
+
+
+def _inside_another_ddp(sharding):
+    twin, model = Model(TABLES), recplug.shard(Model(TABLES), config(sharding))
+    wraps = [lambda each=each: DistributedDataParallel(each) for each in (model, nn.Sequential(model))]
+    if sharding != "data_parallel":  # as Lightning does before it validates
+        wraps.append(lambda: _sync_module_states(nn.Sequential(model), dist.group.WORLD, 2**20, 0, ()))
+    for wrap in wraps:
+        with pytest.raises(recplug.ConfigError, match=r"table 'a' is sharded.*accelerator\.prepare"):
+            wrap()
+    assert_same_weights(model.state_dict(), twin.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("sharding", SHARDINGS)
+def test_another_ddp_is_refused_before_it_overwrites_a_shard(sharding):
+    on_ranks(2, _inside_another_ddp, sharding)
+
+
+def _used_as_the_table(sharding):
+    twin, model = collection(TABLES), recplug.shard(collection(TABLES), config(sharding))
+    weight, h, ids = model.module.embedding_bags["a"].weight, torch.ones(2, 8), torch.tensor([3, 20])
+    uses = [
+        lambda weight: h @ weight.T,
+        lambda weight: nn.functional.linear(h, weight=weight.detach()),
+        lambda weight: (2 * weight.data.clone().cpu().double())[ids],
+        lambda weight: nn.functional.embedding(ids, weight),
+        lambda weight: nn.functional.normalize(weight),
+        lambda weight: weight.mean(dim=0),
+        lambda weight: weight.detach().numpy(),
+        lambda weight: torch.save(weight, io.BytesIO()),
+    ]
+    if sharding == "data_parallel":
+        for use in uses[:-1]:
+            torch.testing.assert_close(use(weight), use(twin.embedding_bags["a"].weight))
+        return
+    if weight.numel():
+        uses += [nn.init.xavier_uniform_, lambda weight: torch.ones(2, 1, 1) * weight]
+    for use in (*uses, lambda weight: weight.data.__setitem__(0, 0)):
+        with pytest.raises(recplug.ConfigError, match=r"table 'a' is sharded.*full_state_dict"):
+            use(weight)
+    assert_same_weights(model.state_dict(), twin.state_dict(), rtol=0, atol=0)
+
+    # What tools do to every parameter works on this rank's part.
+    torch.save(torch.optim.Adagrad(model.parameters()).state_dict(), io.BytesIO())
+    weight.data[:] = 2
+    assert weight.isfinite().all() and torch.equal(weight, copy.deepcopy(weight)) and repr(weight)
+    assert weight.detach().sum() == 2 * weight.numel() == sum(weight.flatten().tolist())
+
+
+@pytest.mark.parametrize("sharding", [*SHARDINGS, "column_wise"])
+def test_a_shard_cannot_be_used_as_if_it_were_the_table(sharding):
+    on_ranks(2, _used_as_the_table, sharding)
+
+
+def _aliases_of_a_padded_table(sharding):
+    model, batch = recplug.shard(collection(TABLES), config(sharding)), make_batch(TABLES, 6, seed=0)
+    weight = model.module.embedding_bags["c"].weight
+    early = weight.data
+    model.state_dict()
+    late = weight.detach()
+    early.fill_(1)
+    pooled = model(batch)["c"]
+    assert torch.equal(pooled[:, 0], batch["c"].lengths().float())
+    pooled.sum().backward()
+    assert torch.equal(late, weight) and torch.equal(early, weight) and late.min() < 1
+
+
+@pytest.mark.parametrize("sharding", ["row_wise", "data_parallel"])
+def test_a_padded_tables_data_stays_its_memory_across_a_state_dict(sharding):
+    on_ranks(2, _aliases_of_a_padded_table, sharding)
+
+
+def _quantized():
+    twin, model = Model(TABLES), recplug.shard(Model(TABLES), config("row_wise"))
+    for attempt in (
+        lambda: quantize_dynamic(model, {nn.EmbeddingBag}, torch.quint8, inplace=True),
+        lambda: quantize_dynamic(model.module, {"sparse"}, torch.quint8, inplace=True),
+        lambda: quantize_embeddings(model, torch.qint8, inplace=True),
+        lambda: quantize_dynamic(model, {nn.Linear}),
+    ):
+        with pytest.raises(recplug.ConfigError, match="full_state_dict"):
+            attempt()
+    for each in (model, twin):
+        quantize_dynamic(each, {nn.Linear}, inplace=True)
+    assert type(model.module.dense) is type(twin.dense) is not nn.Linear
+    with torch.no_grad():
+        torch.testing.assert_close(model(batch := Batch(make_batch(TABLES, 6, seed=0))), twin(batch))
+
+
+def test_dense_layers_can_be_quantized_and_a_table_says_how():
+    on_ranks(2, _quantized)
 
 
 def _dtypes():

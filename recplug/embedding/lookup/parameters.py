@@ -1,18 +1,28 @@
 """A sharded table's parameter. It is a view of a TBE's memory, so what a user does to it has to reach the TBE."""
 
-import logging
-from collections import OrderedDict
+import re
+import weakref
 from collections.abc import Callable
+from functools import cache
 from typing import Any, NoReturn, Self
 
 import torch
 from torch import nn
-from torch.utils.hooks import RemovableHandle
+from torch.nn.modules.module import register_module_module_registration_hook
+from torchrec import EmbeddingBagCollection, EmbeddingCollection
 
 from recplug.errors import ConfigError
 from recplug.utils import compat
 
-logger = logging.getLogger("recplug")
+# What picks rows or columns, multiplies by the matrix, draws by its shape, or hands it to other ranks or libraries.
+_NEEDS_THE_WHOLE = re.compile(
+    "__(getitem|setitem|iter|r?matmul|array|dlpack|reduce_ex)__|m?[TH]|t_?|(transpose|index_|scatter|arg).*|permute"
+    "|matmul|mm|mv|addmm|linear|einsum|inner|cdist|cosine_similarity|embedding(_bag)?|gather|take|select|narrow"
+    "|numpy|tolist|broadcast|all_reduce|.*(uniform|normal)_"
+)
+# Their results are no values of the table, belong to several parameters, or serve to find an autograd node.
+_NOT_ABOUT_VALUES = re.compile("(_|requires_)?grad|_base|backward|size|stride|numel|new.*|.*_like|view_as|_foreach_.*")
+_FLATTENS = ("flatten", "ravel", "view", "reshape", "unique", "histc")
 
 
 class TableParameter(nn.Parameter):
@@ -23,6 +33,8 @@ class TableParameter(nn.Parameter):
 
     table = ""
     on_requires_grad: Callable[[str, bool], None] | None = None
+    # Of a padded table: what `detach` and `data` have given out, which padding.py moves along with the parameter.
+    aliases: weakref.WeakValueDictionary[int, torch.Tensor] | None = None
 
     @property
     def requires_grad(self) -> bool:
@@ -40,7 +52,7 @@ class TableParameter(nn.Parameter):
 
     @property
     def data(self) -> torch.Tensor:
-        return super().data
+        return self._remember(super().data)
 
     @data.setter
     def data(self, values: torch.Tensor) -> None:
@@ -51,8 +63,16 @@ class TableParameter(nn.Parameter):
             )
         self.data.copy_(values)
 
-    def register_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
-        return _never_called(self.table, "gradient")
+    def detach(self) -> torch.Tensor:
+        return self._remember(super().detach())
+
+    def _remember(self, alias: torch.Tensor) -> torch.Tensor:
+        if self.aliases is not None:
+            self.aliases[id(alias)] = alias
+        return alias
+
+    def register_hook(self, hook: Callable[..., Any]) -> NoReturn:
+        _refuse_hook(self.table)
 
     register_post_accumulate_grad_hook = register_hook
 
@@ -80,49 +100,132 @@ class TableParameter(nn.Parameter):
         torch.Tensor.requires_grad_(self, requires_grad)
 
 
+class TablePart(torch.Tensor):
+    """A tensor that has only this rank's part of a table, and refuses to be used as if it were the whole.
+
+    What works value by value gives a part again. The values may also be flattened, or reduced to a number.
+    """
+
+    table: str
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
+        with compat.as_plain_tensors():
+            if _NOT_ABOUT_VALUES.fullmatch(name) or (part := _find_part([args, list(kwargs.values())])) is None:
+                return func(*args, **kwargs)
+            index = args[1] if name in ("__getitem__", "__setitem__") else None
+            takes_all = index is ... or (isinstance(index, slice) and index == slice(None))
+            if (_NEEDS_THE_WHOLE.fullmatch(name) and not takes_all) or kwargs.get("dim") is not None:
+                _refuse_as_whole(part.table, name)
+            if name == "detach" and compat.is_syncing_module_states():
+                _refuse_replication(part.table)
+            result = func(*args, **kwargs)
+            first = result[0] if isinstance(result, tuple | list) and result else result
+            if not isinstance(first, torch.Tensor) or first.dim() == 0:
+                return result
+            if first.dim() == 1 and name in _FLATTENS:
+                return result.as_subclass(torch.Tensor)
+            if first is not result or result.shape != part.shape:
+                _refuse_as_whole(part.table, name)
+            if not any(result is each for each in (*args, *kwargs.values())):  # or it has worked in place
+                result = result.as_subclass(TablePart)
+                result.table = part.table
+            return result
+
+    def __deepcopy__(self, memo: Any) -> torch.Tensor:
+        return self.detach().clone()
+
+
+class PartParameter(TablePart, TableParameter):  # type: ignore[misc]
+    """The parameter of a table of which some rank lacks a part."""
+
+
+def _find_part(value: Any) -> TablePart | None:
+    if isinstance(value, tuple | list):
+        return next((part for part in map(_find_part, value) if part is not None), None)
+    return value if isinstance(value, TablePart) else None
+
+
 class TableHolder(nn.Module):
     """Stands where the unsharded collection has an nn.EmbeddingBag or nn.Embedding."""
 
     weight: TableParameter
 
-    def __init__(self, weight: TableParameter, state_entry: torch.Tensor | None) -> None:
-        """`state_entry` is a tensor to stand for the weight in a state dict, in place of a new view of it."""
+    def __init__(self, weight: TableParameter) -> None:
         super().__init__()
-        self.weight, self._state_entry = weight, state_entry
+        self.weight = weight
+        _watch_for_ddp()
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         if getattr(self, name, param) is not param:
             self._refuse()
         super().register_parameter(name, param)
 
-    def register_forward_hook(self, *args: Any, **kwargs: Any) -> RemovableHandle:
-        return _never_called(self.weight.table, "module")
+    def register_forward_hook(self, *args: Any, **kwargs: Any) -> NoReturn:
+        _refuse_hook(self.weight.table)
 
-    register_forward_pre_hook = register_full_backward_hook = register_full_backward_pre_hook = register_forward_hook
+    register_forward_pre_hook = register_backward_hook = register_forward_hook
+    register_full_backward_hook = register_full_backward_pre_hook = register_forward_hook
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("padding_idx", "max_norm", "scale_grad_by_freq") and value is not None and value is not False:
             raise ConfigError(f"table {self.weight.table!r} is sharded, and would ignore {name}")
+        tables = {nn.Embedding, nn.EmbeddingBag, EmbeddingCollection, EmbeddingBagCollection}
+        if name == "qconfig" and (value is not None or tables.intersection(compat.types_being_quantized())):
+            compat.cancel_quantization()
+            raise ConfigError(
+                f"table {self.weight.table!r} is sharded, and cannot be quantized; load recplug.full_state_dict(model) "
+                "into the unsharded model, and quantize that"
+            )
         super().__setattr__(name, value)
 
-    def __delattr__(self, name: str) -> None:  # parametrizations and pruning start with this
-        self._refuse()
+    def __delattr__(self, name: str) -> None:
+        if name == "weight":  # parametrizations and pruning start with this
+            self._refuse()
+        super().__delattr__(name)
 
     def _refuse(self) -> NoReturn:
         raise ConfigError(
             f"table {self.weight.table!r} is sharded, so its parameter cannot be replaced or tied; copy values into it"
         )
 
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        if self._state_entry is not None and not keep_vars:
-            destination[f"{prefix}weight"] = self._state_entry
+
+@cache
+def _watch_for_ddp() -> None:
+    """DDP registers its module before it compares or broadcasts any parameter."""
+
+    def check(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+        if isinstance(parent, nn.parallel.DistributedDataParallel) and child is not None:
+            for key, parameter in child.named_parameters():
+                if isinstance(parameter, TableParameter) and key not in parent.parameters_to_ignore:
+                    _refuse_replication(parameter.table)
+
+    register_module_module_registration_hook(check)
 
 
-def _never_called(table: str, kind: str) -> RemovableHandle:
-    """Profilers and loggers put hooks on everything in a model, so this is no error."""
-    logger.warning("Table %r is sharded, so a %s hook on it is never called; put it on the collection.", table, kind)
-    return RemovableHandle(OrderedDict())
+def _refuse_replication(table: str) -> NoReturn:
+    raise ConfigError(
+        f"table {table!r} is sharded, and DDP would overwrite each rank's part with rank 0's. recplug.shard has put "
+        "the dense layers under DDP already, so use its model as it is: leave it out of accelerator.prepare, and give "
+        "Lightning a strategy that neither wraps nor syncs it"
+    )
+
+
+def _refuse_as_whole(table: str, operation: str) -> NoReturn:
+    raise ConfigError(
+        f"table {table!r} is sharded, so `{operation}` would see only this rank's part of it. Look rows up through the "
+        "collection, get the whole table from recplug.full_state_dict(model), set it by init_fn or load_state_dict, "
+        "or make it data_parallel. Its entry in the state dict has this rank's shards, with their places"
+    )
+
+
+def _refuse_hook(table: str) -> NoReturn:
+    raise ConfigError(
+        f"table {table!r} is sharded, so a hook on it would never be called; put the hook on the collection, or watch "
+        "only the dense layers"
+    )
 
 
 def _describe(tensor: torch.Tensor) -> str:

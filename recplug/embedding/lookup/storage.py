@@ -1,6 +1,7 @@
 """What TorchRec is asked to build for a collection, and how its tables get their parameters and first weights."""
 
 import copy
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -15,7 +16,7 @@ from torchrec.optim.fused import EmptyFusedOptimizer
 
 from recplug.embedding.lookup import initial_weights
 from recplug.embedding.lookup.padding import Padding, resized
-from recplug.embedding.lookup.parameters import TableHolder, TableParameter
+from recplug.embedding.lookup.parameters import PartParameter, TableHolder, TableParameter
 from recplug.embedding.lookup.table_optimizer import TableOptimizer
 from recplug.embedding.lookup.tbe import Tbe
 from recplug.embedding.resolve import Module, holder_name, table_configs
@@ -67,19 +68,18 @@ def take_over_parameters(
         memory = holders[table.name].weight.detach()
         if memory.dim() != 2:  # this rank has no shard
             memory = torch.empty(0, dtype=table.dtype, device=sharded.device)
-        weights[table.name] = weight = TableParameter(memory.data, not table.frozen)
+        is_whole = table.replicated or len(table.shards) == group.size() == 1
+        weights[table.name] = weight = (TableParameter if is_whole else PartParameter)(memory.data, not table.frozen)
         weight.table, weight.on_requires_grad = table.name, on_requires_grad
         weight.refuse_other_gradients()
         if not table.external:
             compat.mark_stepped_in_backward(weight, EmptyFusedOptimizer())
-        state_entry = None
         if table.padded and memory.dim() == 2:
+            weight.aliases = weakref.WeakValueDictionary()
             padding.track(weight, memory, table.width)
-        if table.padded and table.replicated:
-            state_entry = padding.narrowed(memory, table, group)
-        elif table.padded:
+        if table.padded and not table.replicated:
             compat.map_state_entry(sharded, table.name, partial(padding.narrowed, table=table, group=group))
-        holders[table.name] = TableHolder(weight, state_entry)
+        holders[table.name] = TableHolder(weight)
     optimizers = [TableOptimizer(tbe, weights, prefix, padding, group) for tbe in sharded.tbes]
     for optimizer in optimizers:
         for table in optimizer.tbe.tables:
