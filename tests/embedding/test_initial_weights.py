@@ -89,9 +89,13 @@ def test_any_other_init_fn_runs_on_the_whole_table(plan, whole):
     assert (table == 0).all(dim=1).nonzero().tolist() == [[0]] and not said + said_too
 
 
-def test_where_the_whole_is_too_large_it_warns_by_name():
-    (_, said, _), _ = on_ranks(2, _tables, "row_wise", _zero_row, whole=0)
-    assert [each[:22] for each in said] == ["Table 'a' is too large", "Table 'b' is too large"]
+def _too_large():
+    with pytest.raises(recplug.ConfigError, match=r"table 'a' is too large.*before sharding"):
+        _tables("row_wise", _zero_row, whole=0)
+
+
+def test_where_the_whole_is_too_large_it_is_refused_by_name():
+    on_ranks(2, _too_large)
 
 
 def _failing_init():
@@ -148,6 +152,28 @@ def _from_a_shared_stream(kind, block):
 def test_a_stream_of_the_users_gives_independent_tables(kind, block):
     a, b = on_ranks(2, _from_a_shared_stream, kind, block)[0]
     assert not (a == b).any()
+
+
+SHARED = np.random.default_rng(0)
+
+
+def _from_a_global(weight):
+    weight.data.copy_(torch.from_numpy(SHARED.random(weight.shape)))
+
+
+def _from_a_generator_object(kind, plan):
+    def draw(weight, source):
+        weight.data.copy_(torch.tensor([source.random() for _ in range(8000)]).view(1000, 8))
+
+    own = {"Generator": np.random.default_rng, "RandomState": np.random.RandomState}.get(kind, random.Random)(0)
+    return _tables(plan, _from_a_global if kind == "global" else lambda weight: draw(weight, own))[0]
+
+
+@pytest.mark.parametrize("kind", ["Generator", "RandomState", "Random", "global"])
+def test_a_shared_generator_object_gives_independent_tables_under_any_plan(kind):
+    (a, b), others = (on_ranks(2, _from_a_generator_object, kind, plan)[0] for plan in ("table_wise", "row_wise"))
+    assert not (a == b).any() and a.mean().item() == pytest.approx(0.5, abs=0.02)
+    torch.testing.assert_close(others, [a, b], rtol=0, atol=0)
 
 
 def _assigned(weight):

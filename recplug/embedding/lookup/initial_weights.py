@@ -5,11 +5,12 @@ are independent, and one seed gives one table under every plan. An `init_fn` tha
 block, and is shown the whole table's shape. Any other has to run on the whole table.
 """
 
-import logging
+import gc
+import inspect
 import random
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -21,10 +22,10 @@ from recplug.embedding.tables import TableShard, TableSpec
 from recplug.errors import ConfigError, clip
 from recplug.utils.compat import TorchDispatchMode
 
-logger = logging.getLogger("recplug")
-
 BLOCK_VALUES = 1 << 20
 WHOLE_VALUES = 1 << 26  # the largest table that a rank builds whole, only to keep a part of it
+# How many references are followed from an init_fn, and from one object, which may be a whole vocabulary.
+_SEARCH_DEPTH, _SEARCH_WIDTH = 7, 100
 
 InitFn = Callable[[Tensor], Any]
 _SHAPE_QUERIES = {Tensor.size, Tensor.shape.__get__, Tensor.numel, Tensor.nelement, Tensor.__len__, torch.numel}  # type: ignore[attr-defined]
@@ -50,20 +51,18 @@ def fill(table: TableSpec, init_fn: InitFn, shards: Sequence[tuple[TableShard, T
         if block_count(table) > 1 and _fill_by_blocks(table, init_fn, shards, seed):
             return
         if like.shape == (table.rows, table.dim) and like.is_contiguous():
-            with _seeded(seed, like.device):
+            with _seeded(seed, like.device, init_fn):
                 init_fn(view := like.detach())
             like.copy_(_part(view, table, whole))  # nothing, unless it has assigned to `.data`
         elif table.rows * table.dim <= WHOLE_VALUES or like.shape == (table.rows, table.dim):
             _copy(_draw(table, init_fn, whole, like, seed), whole, shards)
         else:
-            logger.warning(
-                "Table %r is too large to build whole on one rank, and its init_fn does not treat all values alike. So "
-                "it runs on each block of %d rows as if that were the table, which may give another distribution.",
-                table.name,
-                _block_rows(table),
-            )
-            for number, rows in _blocks(table, shards):
-                _copy(_draw(table, init_fn, rows, like, seed + number), rows, shards)
+            raise _NotValueByValue
+    except _NotValueByValue:
+        raise ConfigError(
+            f"table {table.name!r} is too large to build whole on each rank, and its init_fn does not treat all values "
+            "alike; use one of torch's that does, such as normal_, or give the table its weights before sharding"
+        ) from None
     except Exception as error:
         raise ConfigError(f"the init_fn of table {table.name!r} failed: {clip(repr(error))}") from error
 
@@ -78,7 +77,7 @@ def fresh_rows(table: TableSpec, init_fn: InitFn, count: int, like: Tensor, seed
 
 def _draw_block(table: TableSpec, init_fn: InitFn, rows: range, like: Tensor, seed: int) -> Tensor:
     view = like.new_empty(len(rows), table.dim).detach()
-    with _seeded(seed, view.device), _WholeShape(table, rows), _OnBlock(table, rows):
+    with _seeded(seed, view.device, init_fn), _WholeShape(table, rows), _OnBlock(table, rows):
         init_fn(view)
     return _part(view, table, rows)
 
@@ -104,7 +103,7 @@ def _blocks(table: TableSpec, shards: Sequence[tuple[TableShard, Tensor]]) -> It
 
 def _draw(table: TableSpec, init_fn: InitFn, rows: range, like: Tensor, seed: int) -> Tensor:
     values = like.new_empty(len(rows), table.dim)
-    with _seeded(seed, values.device):
+    with _seeded(seed, values.device, init_fn):
         init_fn(values)
     return _part(values, table, rows)
 
@@ -125,21 +124,48 @@ def _copy(values: Tensor, rows: range, shards: Sequence[tuple[TableShard, Tensor
 
 
 @contextmanager
-def _seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """Seeds torch, NumPy and Python. The program's own streams go on afterwards as if nothing had been drawn."""
-    numpy_state, python_state = np.random.get_state(), random.getstate()
-    with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.no_grad():
+def _seeded(seed: int, device: torch.device, init_fn: InitFn) -> Iterator[None]:
+    """Seeds torch, NumPy, Python and the init_fn's own generators. Afterwards each goes on where it was."""
+    with ExitStack() as stack, torch.random.fork_rng([device] if device.type == "cuda" else []), torch.no_grad():
         torch.default_generator.manual_seed(seed)
         if device.type == "cuda":
             torch.cuda.default_generators[device.index].manual_seed(seed)
+        stack.callback(np.random.set_state, np.random.get_state())
+        stack.callback(random.setstate, random.getstate())
         np.random.seed(seed)
         random.seed(seed)
-        try:
-            with _DefaultGenerator():
-                yield
-        finally:
-            np.random.set_state(numpy_state)
-            random.setstate(python_state)
+        for number, generator in enumerate(_generators(init_fn)):
+            if isinstance(generator, random.Random):
+                stack.callback(generator.setstate, generator.getstate())
+                generator.seed(f"{seed} {number}")
+            else:
+                stack.callback(setattr, generator, "state", generator.state)
+                generator.state = type(generator)([seed, number]).state
+        with _DefaultGenerator():
+            yield
+
+
+def _generators(init_fn: InitFn) -> list[Any]:
+    """Those of NumPy and Python that it can reach. They are in one state on all ranks, whose tables would be equal."""
+    level: list[Any] = [init_fn]
+    seen, found = {}, []
+    for _ in range(_SEARCH_DEPTH):
+        level = list({id(each): each for each in level if id(each) not in seen}.values())
+        seen |= {id(each): each for each in level}
+        found += [each for each in level if type(each) is random.Random or isinstance(each, np.random.BitGenerator)]
+        level = [inner for each in level for inner in _held_by(each)]
+    return found
+
+
+def _held_by(value: Any) -> list[Any]:
+    if inspect.isfunction(value):
+        if (value.__module__ or "").startswith("torch."):
+            return []
+        named = [value.__globals__.get(name) for name in value.__code__.co_names]
+        modules = filter(inspect.ismodule, named)
+        attributes = [vars(module).get(name) for module in modules for name in value.__code__.co_names]
+        return [*named, *attributes, *(value.__closure__ or ()), value.__defaults__, value.__kwdefaults__]
+    return [] if inspect.ismodule(value) or inspect.isclass(value) else gc.get_referents(value)[:_SEARCH_WIDTH]
 
 
 class _DefaultGenerator(TorchFunctionMode):
