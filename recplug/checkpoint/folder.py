@@ -29,7 +29,7 @@ from recplug.checkpoint.lock import has_died, this_process
 from recplug.checkpoint.store import Location, children, remove_tree, sync, write_whole
 from recplug.errors import InputError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST = "checkpoint.json"
 STATE_FILE = "state.pt"
 _DATA_OR_MARK = re.compile(r"(recplug-[0-9a-f]{32})(\.writing|\.committing)?")

@@ -21,7 +21,7 @@ from recplug.checkpoint.fused import hand_over_learning_rates, make_room_for_sta
 from recplug.checkpoint.growth import add_new_rows, clear_new_rows, grown_tables
 from recplug.checkpoint.hooks import run_load_hooks
 from recplug.checkpoint.local_shards import LocalShards
-from recplug.checkpoint.managed import rehome_loaded_ids
+from recplug.checkpoint.managed import ManagedLoad
 from recplug.checkpoint.plain import PlainCheckpoint
 from recplug.checkpoint.plain_folder import PlainFolder
 from recplug.checkpoint.ranks import Participants
@@ -97,7 +97,6 @@ def load(
     ranks.each(lambda: contents.check_fits(manifest | {"weights": shapes}, folder))
     orders = ranks.each(lambda: choose_orders(contents.module, saved.saved_orders, output_order, folder))
     state = ranks.patiently(lambda: saved.read_state(contents))
-
     saved_tables = {key: manifest["tables"][key] for key in contents.tables if key in manifest["tables"]}
     regrouped = {
         name: regrouping
@@ -111,13 +110,14 @@ def load(
     def read(tensors: Mapping[str, LocalShards]) -> None:
         ranks.patiently(lambda: saved.reader.fill(saved.as_saved(tensors)))
 
+    managed = ManagedLoad(contents, manifest, read)
     read(tensors)  # from here on the model changes
     take_orders(contents.module, orders)
-    rehome_loaded_ids(contents)
-    ranks.each(lambda: run_load_hooks(contents.module, contents.state_dict, folder))
     for regrouping in regrouped.values():
         regrouping.apply()
     clear_new_rows(contents, grown)
+    managed.move_ids()
+    ranks.each(lambda: run_load_hooks(contents.module, contents.state_dict, folder))
     restore_schedules(contents.tables, saved_tables, keep_rates)
     for key in sorted(every_table.keys() - contents.tables.keys()):
         if every_table[key].state:

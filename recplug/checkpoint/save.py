@@ -16,8 +16,10 @@ from recplug.checkpoint import background, snapshot
 from recplug.checkpoint import folder as disk
 from recplug.checkpoint.column_order import output_orders
 from recplug.checkpoint.contents import ModelState
+from recplug.checkpoint.local_shards import LocalShards
 from recplug.checkpoint.lock import WriterLock
 from recplug.checkpoint.mailbox import Mailbox
+from recplug.checkpoint.managed import waiting_ids
 from recplug.checkpoint.ranks import Participants
 from recplug.checkpoint.store import Location
 from recplug.checkpoint.writer import DataWriter
@@ -37,17 +39,19 @@ def save(
     contents = ranks.each(lambda: ModelState.of(compat.uncompiled(model), optimizer))
     extra = _with_twa_of_all_ranks(contents, extra or {}, ranks)
     state = ranks.each(lambda: _serialized(contents, extra) if ranks.rank == 0 else b"")
+    waiting, waiting_tensors = waiting_ids(contents, ranks)
     manifest = {
         "weights": contents.describe_weights(),
         "tables": ranks.merge(contents.describe_tables()),
         "frozen": contents.frozen(),
+        "waiting": waiting,
         "dense": contents.dense and contents.dense.outline(),
         "output_orders": ranks.merge(output_orders(contents.module)),
     }
     with ExitStack() as cleanup:
         pending = _PendingSave(folder, ranks, state, manifest)
         cleanup.callback(pending.close)
-        pending.begin(contents, asynchronous)
+        pending.begin(ranks.each(contents.tensors) | waiting_tensors, asynchronous)
         if not asynchronous:
             pending.write()
             return None
@@ -74,7 +78,7 @@ class _PendingSave:
         self._peers: Participants | Mailbox = ranks
         self._is_draft = False  # whether rank 0 has a data folder that the manifest cannot name
 
-    def begin(self, contents: ModelState, asynchronous: bool) -> None:
+    def begin(self, tensors: Mapping[str, LocalShards], asynchronous: bool) -> None:
         """A collective. After it, an asynchronous save needs neither the model nor its process group."""
         ranks = self._ranks
         ranks.patiently(lambda: None if ranks.rank else self._lock.acquire())  # a dead writer's lease has to run out
@@ -82,7 +86,7 @@ class _PendingSave:
             self._data = data = self._folder / ranks.first(lambda: disk.new_data_folder(self._folder))
             self._is_draft = ranks.rank == 0
             ranks.each(lambda: disk.check_shared(data))
-            self._writer = ranks.each(lambda: DataWriter(data, contents.tensors()))
+            self._writer = ranks.each(lambda: DataWriter(data, tensors))
             self._writer.plan(ranks)
             if asynchronous:
                 ranks.each(self._writer.take_snapshot)

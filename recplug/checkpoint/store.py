@@ -286,7 +286,11 @@ def read_range(file: Location, start: int, stop: int) -> bytes:
 def write_whole(target: Location, content: bytes) -> None:
     """Readers find the old content or the new, even after a kill."""
     if isinstance(target, Path):
-        target.with_suffix(".partial").write_bytes(content)
+        try:
+            target.with_suffix(".partial").write_bytes(content)
+        except OSError:
+            target.with_suffix(".partial").unlink(missing_ok=True)
+            raise
         target.with_suffix(".partial").replace(target)
         return
     with target.driver() as (fs, path):

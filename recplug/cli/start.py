@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from recplug.checkpoint.lock import WriterLock
-from recplug.checkpoint.store import Location, locate
+from recplug.checkpoint.store import Location, Url, locate
 from recplug.cli.progress import checking_together, print_data
 from recplug.errors import ConfigError
 from recplug.runner.errors import JobError
@@ -97,6 +97,9 @@ def prepare(
     if trained_on and init_from is None:
         raise ConfigError("--trained-on names the data of the run that --init-from names; give both, or neither")
     parent = None if init_from is None else open_parent(init_from, trained_on, job, folder, overwrite)
+    for each in (folder, parent and parent.folder):
+        if isinstance(each, Url):
+            each.limit_silence(job.train.timeout_seconds)
     source = open_source(job.data, parent.vocabulary if parent else None)
     validation = open_validation(job.data, source)
     job.sharding.check_patterns(source.table_rows)

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from safetensors import SafetensorError, safe_open
 
 from recplug.data.features import MANAGED_FILE, NO_ROW, VOCABULARY_FILE, Features, read_export_json, read_features
-from recplug.data.files.cells import decode_column, to_mask
+from recplug.data.files.cells import to_mask, trimmed
 from recplug.data.files.table import RowBlock
 from recplug.data.ids import as_ids, hash_ids
 from recplug.errors import ConfigError, InputError, did_you_mean, quote
@@ -81,8 +81,13 @@ def _by_type(ids: Iterable[Any], table: str) -> list[tuple[np.ndarray, pa.Array]
             cells = None
         if cells is None or pa.types.is_nested(cells.type):
             raise InputError(f"table {table!r} takes a flat list of text or numbers, not {quote(values[own[0]])}")
-        if cells.type in (pa.string(), pa.binary()):
-            cells = pc.ascii_trim_whitespace(decode_column(cells))
+        if cells.type == pa.string():
+            cells = trimmed(cells).fill_null("")
+        elif cells.type == pa.binary():
+            try:
+                cells = pc.ascii_trim_whitespace(cells.cast(pa.string()))
+            except pa.ArrowInvalid:
+                raise InputError(f"an id for table {table!r} is bytes that are not UTF-8; decode them first") from None
         parts.append((np.array(own), cells))
     return parts
 

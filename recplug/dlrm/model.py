@@ -1,5 +1,7 @@
 """The job's model: TorchRec's DLRM or DLRM_DCN with its loss, sharded and seeded."""
 
+import copy
+import gc
 import re
 from itertools import pairwise
 
@@ -13,6 +15,7 @@ from torchrec.models.dlrm import DLRM, DLRM_DCN
 import recplug
 from recplug.checkpoint.load import load
 from recplug.checkpoint.store import Location
+from recplug.collisions.rehome import TooFewRows
 from recplug.data.dataset import Dataset
 from recplug.dlrm.batches import Batch
 from recplug.dlrm.config import Job, Model
@@ -108,10 +111,17 @@ def build_model(job: Job, dataset: Dataset) -> DistributedModelParallel:
     return model
 
 
-def load_model(job: Job, dataset: Dataset, checkpoint: Location) -> DistributedModelParallel:
-    """The sharded model, with a checkpoint's weights and no optimizer state."""
+def load_model(job: Job, dataset: Dataset, checkpoint: Location, grown: bool = False) -> DistributedModelParallel:
+    """The sharded model, with a checkpoint's weights and no optimizer state. Managed tables grow to keep every id."""
     model = recplug.shard(ClickModel(job.model, dataset), job.sharding_for(dist.get_world_size()))
-    load(checkpoint, model, None, weights_only=True)
+    try:
+        load(checkpoint, model, None, weights_only=True, grow_tables=grown)
+    except TooFewRows as error:
+        dataset = copy.copy(dataset)
+        dataset.table_rows, model = dataset.table_rows | dict(error.rows), None
+    if model is None:
+        gc.collect()  # the first model's tables
+        return load_model(job, dataset, checkpoint, grown=True)
     for row in spare_rows(model):
         row.zero_()
     return model

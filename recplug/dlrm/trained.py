@@ -8,22 +8,20 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from recplug.checkpoint.store import Location, children, locate
+from recplug.checkpoint.store import Location, Url, children, locate
 from recplug.data.config import READING_KEYS, STREAMED
-from recplug.data.dataset import InMemory
 from recplug.data.mapping import with_preset_columns
-from recplug.data.ratings import read_ratings
-from recplug.data.sources import expanded, table_rows
+from recplug.data.sources import table_rows
 from recplug.data.vocabulary import Vocabulary
 from recplug.dlrm import run_folder
 from recplug.dlrm.config import DenseOptimizer, Job
 from recplug.dlrm.job_file import parse_override, with_value
+from recplug.dlrm.migrations import original_vocabulary, stored_job
 from recplug.dlrm.outputs import SUMMARY_FILE, read_json
 from recplug.errors import ConfigError, InputError, quote
 
 _TRAIN_KEYS = ("batch_size", "timeout_seconds")
 _SETTABLE = (*(f"data.{key}" for key in READING_KEYS), *(f"train.{key}" for key in _TRAIN_KEYS))
-_COLUMN_BLOCKS = ("dense", "ids", "multi_hot")
 
 
 @dataclass(frozen=True)
@@ -94,9 +92,10 @@ def open_run(given: str | Location, overrides: Iterable[str] = (), trained_on: P
                 "train.checkpoint_every is 0"
             )
         finished = SUMMARY_FILE in files
-        # 0.1.0 kept the job only in the summary, which an unfinished run lacks.
-        block = stored.get("job") or (read_json(folder / SUMMARY_FILE)["job"] if finished else _job_of(stored["run"]))
+        block = stored_job(stored, folder, finished)
         job = _for_scoring(block, overrides, f"the job of {folder}")
+        if isinstance(folder, Url):
+            folder.limit_silence(job.train.timeout_seconds)
         tag = f"run {zlib.crc32(json.dumps(stored['run'], sort_keys=True).encode()):08x}"
         run = TrainedRun(folder, job, saved[-1], None, stored["run"], tag, finished, finished or "job" in stored)
         if job.data.source == "ratings" and run_folder.VOCABULARY_FILE in files:
@@ -106,7 +105,7 @@ def open_run(given: str | Location, overrides: Iterable[str] = (), trained_on: P
     except (KeyError, TypeError) as error:
         raise InputError(f"the run in {folder} is damaged: a JSON file of it has no proper {error}") from None
     if job.data.source == "ratings" and not run.vocabulary:
-        return replace(run, vocabulary=_original_ratings(run, trained_on).vocabulary)
+        return replace(run, vocabulary=original_vocabulary(folder, job.data, trained_on, run.check_samples))
     if trained_on:
         raise ConfigError(f"{folder} has all that turns its ids into rows; leave --trained-on out")
     return run
@@ -123,34 +122,6 @@ def open_parent(given: str, trained_on: Path | None, job: Job, out: Location | N
         raise
     parent.check_can_start(job, out)
     return parent
-
-
-def _original_ratings(run: TrainedRun, path: Path | None) -> InMemory:
-    if path is None:
-        where = f", which was {run.job.data.path}" if run.job.data.path else ""
-        raise ConfigError(
-            f"{run.folder} is a `ratings` run of recplug 0.1.0, which stored no vocabulary; pass --trained-on with the "
-            f"folder that it was trained on{where}"
-        )
-    dataset = read_ratings(expanded(path), run.job.data)
-    run.check_samples(dataset.stats.checksum, path)
-    return dataset
-
-
-def _job_of(identity: dict[str, Any]) -> dict[str, Any]:
-    """The data and model blocks, from their dotted keys. Only a dense column's name can have a dot."""
-    data: dict[str, Any] = {kind: {name: {} for name in identity.get(f"data.{kind}", ())} for kind in _COLUMN_BLOCKS}
-    job: dict[str, Any] = {"data": data, "model": {}, "train": {}}
-    for dotted, value in identity.items():
-        block, _, key = dotted.partition(".")
-        kind, _, below = key.partition(".")
-        if block == "data" and kind in _COLUMN_BLOCKS:
-            if below:
-                name, _, setting = below.rpartition(".")
-                data[kind][name][setting] = value
-        elif block in job and not below:
-            job[block][key] = value
-    return job
 
 
 def _for_scoring(job: dict[str, Any], overrides: Iterable[str], origin: str) -> Job:

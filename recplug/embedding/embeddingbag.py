@@ -12,6 +12,7 @@ from torchrec.distributed.types import Awaitable, ShardingEnv
 
 from recplug.embedding.base import ShardedCollection, StepContext
 from recplug.embedding.conventions import LazyResult
+from recplug.embedding.output.output_dist import OutputDist
 from recplug.embedding.tables import TWO_LEVEL
 
 
@@ -25,6 +26,15 @@ class RecplugEmbeddingBagCollection(ShardedCollection, ShardedEmbeddingBagCollec
         if sharding_infos[0].param_sharding.sharding_type in TWO_LEVEL:
             return _PlacedSharding(sharding_infos, env, device)
         return super().create_embedding_bag_sharding(sharding_infos, env, device, **options)
+
+    def set_output_order(self, order: list[str]) -> None:
+        """Every rank has to set the same. A result that is under way keeps its order, and its routes."""
+        self.layout.output_order = order
+        vars(self).pop("_dims", None)
+        self._output_dist = OutputDist(self.layout, self.tbes, self.group, self.device)
+        for new, old in zip(self._output_dist.exchanges, self.exchanges, strict=True):
+            new.wire_bytes, new.fp32_wire_bytes = old.wire_bytes, old.fp32_wire_bytes
+        self.exchanges = self._output_dist.exchanges
 
     @cached_property
     def _dims(self) -> list[int]:

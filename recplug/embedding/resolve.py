@@ -90,7 +90,9 @@ def holder_name(module: Module) -> str:
     return "embedding_bags" if isinstance(module, EmbeddingBagCollection) else "embeddings"
 
 
-def refuse_tied_tables(model: nn.Module, tables: Iterable[tuple[str, torch.Tensor]]) -> None:
+def refuse_tied_tables(
+    model: nn.Module, tables: Iterable[tuple[str, torch.Tensor]], skip: tuple[str, ...] = ()
+) -> None:
     """A TBE has memory of its own, so a table that shares its weights would become a copy, and drift apart."""
 
     def memory(weight: torch.Tensor) -> int:
@@ -98,7 +100,8 @@ def refuse_tied_tables(model: nn.Module, tables: Iterable[tuple[str, torch.Tenso
 
     names: dict[int, list[str]] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
-        names.setdefault(memory(parameter), []).append(name)
+        if not name.startswith(skip):
+            names.setdefault(memory(parameter), []).append(name)
     for table, weight in tables:
         if len(tied := names.get(memory(weight), [])) > 1:
             raise ConfigError(

@@ -210,6 +210,7 @@ def describe_table(info: EmbeddingShardingInfo, config: ShardingConfig, device_t
     gradient_scale, fused_params = padding_correction(fused_params, width, width if own_kernel else tbe_width(width))
     # Tables share a TBE whatever their widths, unless its rows are handled one by one.
     by_row = bool(width % 4 or not pooled or table.is_weighted or replicated or manual or max_gradient or own_kernel)
+    by_row |= data_type == DataType.FP16 and device_type == "cpu"  # see rounding.py
     stepping = own_kernel, frozen, manual, external, max_gradient, max_output_gradient
     shared = placement.sharding_type, data_type, tbe_pooling, *stepping, sorted(fused_params.items())
     return TableSpec(

@@ -444,11 +444,41 @@ def make_room_in_history(module: Any, count: int) -> None:
     """An MCH module sizes its history of ids by its first batch, and forgets those that then do not fit."""
     size = getattr(module, "_input_history_buffer_size", -1)
     if size >= 0 and (needed := module._current_history_buffer_offset + count) > size:
-        module._input_history_buffer_size = new_size = needed + needed // 4
-        module._history_accumulator = nn.functional.pad(module._history_accumulator, (0, new_size - size))
-        for name, values in module._history_metadata.items():
-            module._history_metadata[name] = values = nn.functional.pad(values, (0, new_size - size))
-            setattr(module, f"_history_{name}", values)
+        _resize_history(module, needed + needed // 4)
+
+
+def _resize_history(module: Any, size: int) -> None:
+    padding, module._input_history_buffer_size = (0, size - module._input_history_buffer_size), size
+    module._history_accumulator = nn.functional.pad(module._history_accumulator, padding)
+    for name, values in module._history_metadata.items():
+        module._history_metadata[name] = values = nn.functional.pad(values, padding)
+        setattr(module, f"_history_{name}", values)
+
+
+def _history_columns(module: Any) -> list[torch.Tensor]:
+    if module._input_history_buffer_size < 0:
+        module._init_history_buffers({})
+    return [module._history_accumulator, *module._history_metadata.values()]
+
+
+def steps_since_eviction(module: Any) -> int:
+    return getattr(module, "_current_iter", 0) - getattr(module, "_last_eviction_iter", 0)
+
+
+def history(module: Any) -> tuple[torch.Tensor, int]:
+    """The ids that wait for an MCH module's next eviction, as [ids, 1 + metadata], and the room for such ids."""
+    columns = [each[: module._current_history_buffer_offset] for each in _history_columns(module)]
+    return torch.stack(columns, 1), module._input_history_buffer_size
+
+
+def set_history(module: Any, waiting: torch.Tensor, room: int, steps: int) -> None:
+    """`steps` have passed since the last eviction. After more than the module's interval, it would never evict."""
+    _history_columns(module)
+    _resize_history(module, max(room, len(waiting)))
+    for column, values in zip(_history_columns(module), waiting.unbind(1), strict=True):
+        column[: len(values)] = values
+    module._current_history_buffer_offset, module._current_iter = len(waiting), int(module._current_iter_tensor)
+    module._last_eviction_iter = module._current_iter - min(steps, module._eviction_interval - 1)
 
 
 def mch_state(module: Any, state: Mapping[str, Any] | None = None, prefix: str = "") -> tuple[Any, ...]:
@@ -462,8 +492,8 @@ def mch_state(module: Any, state: Mapping[str, Any] | None = None, prefix: str =
     return ids, rows, {name: state[f"{prefix}_mch_{name}"] for name in module._mch_metadata}, segments, steps
 
 
-def eviction_policy(module: Any) -> Any:
-    return module._eviction_policy
+def has_loaded_other_step(module: Any) -> bool:
+    return module._current_iter != int(module._current_iter_tensor)
 
 
 def forget_history(module: Any) -> None:
@@ -477,6 +507,18 @@ def managed_weight_key(state: Mapping[str, Any], module_prefix: str) -> str | No
     wrapper, _, table = module_prefix.rpartition("_managed_collision_collection._managed_collision_modules.")
     keys = (f"{wrapper}_embedding_module.{holder}.{table}weight" for holder in ("embedding_bags", "embeddings"))
     return next((key for key in keys if key in state), None)
+
+
+def storage_info(file: str, start: int, size: int) -> Any:
+    """Where a chunk lies, as the metadata of `torch.distributed.checkpoint` records it."""
+    return importlib.import_module("torch.distributed.checkpoint.filesystem")._StorageInfo(file, start, size)
+
+
+def forget_regroupings(model: nn.Module) -> None:
+    """A KTRegroupAsDict keeps the order of keys that its first input had."""
+    for module in model.modules():
+        if isinstance(module, importlib.import_module("torchrec.modules.regroup").KTRegroupAsDict):
+            module._is_inited = False
 
 
 def before_thread_pools_close(function: Callable[[], None]) -> None:

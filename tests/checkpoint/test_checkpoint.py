@@ -177,7 +177,7 @@ def flip(path):
 
 
 def newer(path):
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 3}))
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 4}))
 
 
 @pytest.mark.parametrize(
@@ -188,7 +188,7 @@ def newer(path):
         (".metadata", flip, "is damaged"),
         ("state.pt", lambda path: path.unlink(), "cannot be read"),
         ("checkpoint.json", flip, "is damaged"),
-        ("checkpoint.json", newer, "format version 3"),
+        ("checkpoint.json", newer, "format version 4"),
         ("checkpoint.json", lambda path: path.unlink(), "holds no checkpoint"),
     ],
 )

@@ -82,7 +82,7 @@ def test_a_dense_optimizers_state_grows_with_its_table(tmp_path):
         (Model, T("t", rows=30), False, "pass grow_tables=True"),
         (Model, T("t", rows=20), True, "cannot lose rows"),
         (Model, T("t", dim=12, rows=30), True, "dim cannot change"),
-        (managed, T("t", rows=30), True, "managed-collision table cannot grow"),
+        (managed, T("t", rows=30), False, "pass grow_tables=True"),
     ],
 )
 def test_other_shapes_are_refused_by_name(tmp_path, make, table, grow, message):

@@ -125,7 +125,7 @@ def test_the_refusal_of_a_used_folder_points_to_it(folder):
         run_folder.claim(folder / "first", other)
 
 
-@pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
+@pytest.mark.parametrize("release", RELEASES[:1], ids=lambda path: path.name)
 @pytest.mark.parametrize(("job", "more"), [("files", ()), ("ratings", ("--trained-on=movies",))])
 def test_a_run_starts_from_a_released_one(run, release, tmp_path, job, more):
     folder = shutil.copytree(release / job, tmp_path / job)

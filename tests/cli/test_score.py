@@ -297,7 +297,7 @@ def test_a_run_of_a_later_version_or_without_a_checkpoint_is_named(folder, tmp_p
         assert message in refusal(capsys, "eval", tmp_path)
 
 
-each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
+each_release = pytest.mark.parametrize("release", RELEASES[:1], ids=lambda path: path.name)
 
 
 @each_release

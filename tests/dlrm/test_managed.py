@@ -167,9 +167,9 @@ def test_every_table_may_be_managed(tmp_path):
     assert summary.auc > 0.99
 
 
-def test_a_job_that_only_hashes_stores_no_word_of_it(tmp_path):
+def test_a_job_that_only_hashes_reports_no_managed_tables(tmp_path):
     job = log_job(tmp_path, "data.ids.user.managed=false", "data.multi_hot={}")
     on_ranks(1, run, job, tmp_path / "run")
     summary = json.loads((tmp_path / "run/summary.json").read_text())
     assert "managed_tables" not in summary
-    assert summary["job"]["data"]["ids"]["user"] == {"column": None, "rows": 64}
+    assert summary["job"]["data"]["ids"]["user"] == {"column": None, "rows": 64, "managed": False}

@@ -54,6 +54,5 @@ class Block(NamedTuple):
         return f"{self.page.name}:{self.line}"
 
 
-PAGES = {
-    path: Page(path) for path in [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
-}
+_AT_THE_ROOT = [ROOT / name for name in ("README.md", "CONTRIBUTING.md", "CHANGELOG.md")]
+PAGES = {path: Page(path) for path in [*_AT_THE_ROOT, *sorted((ROOT / "docs").rglob("*.md"))]}

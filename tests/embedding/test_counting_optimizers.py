@@ -32,7 +32,7 @@ for rmsprop in RMSPROP:
 def build(name, sharding, stock=False):
     module = torch.nn.Sequential(collection(TABLES, data_type=DataType.FP16))
     config = {"tables": {"*": {"sharding": sharding}}, "output_order": ["a", "b"]}
-    params = PARAMS[name] | {"learning_rate": 0.1}
+    params = PARAMS[name] | {"learning_rate": 0.1, "stochastic_rounding": False}  # which stock lacks on CPU
     if not stock:
         return recplug.shard(module, config, fused_params=params)
     plan, sharder = recplug.plan(module, config), EmbeddingBagCollectionSharder(params)

@@ -8,8 +8,6 @@ import torch.distributed as dist
 from torchrec import DataType, EmbeddingCollection, EmbeddingConfig, KeyedJaggedTensor
 
 import recplug
-from recplug.config import load_config
-from recplug.embedding.resolve import resolve
 from tests.embedding.twins import T, collection
 from tests.ranks import on_ranks
 
@@ -43,15 +41,8 @@ def _rounds_stochastically(frozen):
 
 
 @pytest.mark.parametrize("frozen", [False, True])
-def test_replicas_do_not_round_stochastically(frozen):
+def test_replicas_are_not_rounded_by_fbgemms_generator(frozen):
     assert on_ranks(2, _rounds_stochastically, frozen) == [{"t": False, "sharded": True}] * 2
-
-
-def test_whoever_asks_for_it_is_told():
-    module, config = collection([T("t")], data_type=DataType.FP16), load_config(REPLICATED)
-    plan = recplug.plan(module, config, world_size=2).plan[""]
-    warnings = resolve(module, plan, config, {"stochastic_rounding": True}, "cuda").warnings()
-    assert any("ignores stochastic_rounding" in each and "drift apart" in each for each in warnings), warnings
 
 
 def _prefetches_and_lookups():

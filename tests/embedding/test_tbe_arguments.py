@@ -36,7 +36,6 @@ TRIED = [
     {"weight_decay": 0.5, "weight_decay_mode": MODE.L2},
     {"weight_decay": 0.5, "weight_decay_mode": MODE.DECOUPLE},
     {"weight_decay_mode": MODE.DECOUPLE_GLOBAL, "weight_decay": 0.5},
-    {"stochastic_rounding": True},
     {"ensemble_mode": fbgemm.EnsembleModeDefinition(step_ema=1, step_swap=1)},
     {"emainplace_mode": fbgemm.EmainplaceModeDefinition(step_ema=1)},
     {"counter_based_regularization": fbgemm.CounterBasedRegularizationDefinition(counter_halflife=1)},
@@ -61,6 +60,7 @@ if RMSPROP:
 NOT_ABOUT_THE_UPDATE = {
     *("optimizer", "output_dtype", "bounds_check_mode", "stats_reporter_config", "tbe_input_multiplexer_config"),
     *("enable_raw_embedding_streaming", "preallocated_host_buffers"),
+    "stochastic_rounding",  # which recplug does itself on CPU
 }
 
 

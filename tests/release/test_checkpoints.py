@@ -50,6 +50,11 @@ def _load_wrapped(folder, keys):
     return models.values_by_id(model, models.Wrapped.MANAGED), models.predictions(model), models.output_keys(model)
 
 
+def test_an_order_that_version_1_leaves_open_is_refused():
+    with pytest.raises(recplug.InputError, match=r'does not tell the order(?s:.*)\["views", "clicks"\] under stock'):
+        recplug.load_checkpoint(RELEASES[0] / "wrapped", models.Wrapped(), weights_only=True)
+
+
 @each_release
 def test_managed_and_feature_processed_tables_predict_the_same_on_any_ranks(release):
     """Under 0.1.0 the dense layer has learnt TorchRec's order of columns, which is not the modules' order."""
@@ -86,9 +91,8 @@ def _predict_for_unknown_ids(folder):
 
 
 @each_training
-def test_ids_without_a_row_predict_the_same_on_the_same_ranks(folder):
-    expected = read_json(folder.with_suffix(".json"))["for unknown ids"]
-    assert_close(on_ranks(2, _predict_for_unknown_ids, folder)[0], expected)
+def test_ids_without_a_row_predict_the_same_on_any_ranks(folder):
+    assert_close(*(on_ranks(size, _predict_for_unknown_ids, folder)[0] for size in (1, 2)))
 
 
 @each_training

@@ -7,7 +7,7 @@ int32 words, whatever shardings the collection mixes, and per-sample weights as 
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -87,6 +87,16 @@ class ReceivedBags(Multistreamable):
         for tensor in (self.words, self.weights):
             if tensor is not None:
                 tensor.record_stream(stream)
+
+
+@dataclass(frozen=True)
+class RefusedBags(Multistreamable):
+    """Arrives in place of a bad batch. A pipeline may wait for it while it still trains on the batch before."""
+
+    reason: str
+
+    def record_stream(self, stream: torch.Stream) -> None:
+        """It holds no tensor."""
 
 
 class IdsAllToAll:
@@ -223,7 +233,7 @@ class _BagsAwaitable(BareAwaitable):
 
 
 class _ErrorAwaitable(BareAwaitable):
-    """Raises in the second stage, which a pipeline reaches only when the steps before this batch are complete."""
+    """The second stage of a step that some rank has refused."""
 
     def __init__(
         self, problem: InputError | None, group: dist.ProcessGroup, settings: Mapping[str, str] | None = None
@@ -233,10 +243,10 @@ class _ErrorAwaitable(BareAwaitable):
         self._problem = problem
         self._group = group
 
-    def _wait_impl(self) -> NoReturn:
+    def _wait_impl(self) -> RefusedBags:
         if self._settings is not None:
             distributed.agree(self._settings, self._group)
         gathered = distributed.gather(None if self._problem is None else str(self._problem), self._group)
         problems = [problem for problem in gathered if problem is not None]
         others = [f"and {len(problems) - 3} more ranks"] if len(problems) > 3 else []
-        raise InputError("\n".join(problems[:3] + others))
+        return RefusedBags("\n".join(problems[:3] + others))

@@ -77,7 +77,8 @@ class Padding:
 
 def _point(tensor: torch.Tensor, memory: torch.Tensor) -> None:
     memory = memory.flatten().view(memory.shape) if len(memory) == 1 else memory  # with the usual strides
-    torch.Tensor.data.__set__(tensor, memory)  # type: ignore[attr-defined]
+    for each in (tensor, *(getattr(tensor, "aliases", None) or {}).values()):
+        torch.Tensor.data.__set__(each, memory)  # type: ignore[attr-defined]
 
 
 def _contains(whole: torch.Tensor, part: torch.Tensor) -> bool:

@@ -21,6 +21,7 @@ from recplug.embedding.lookup.gradients import BagGradient, RowGradient
 from recplug.embedding.lookup.optimizer_state import optimizer_state
 from recplug.embedding.lookup.padding import Padding
 from recplug.embedding.lookup.parameters import TableParameter
+from recplug.embedding.lookup.rounding import RoundingUpdater, is_rounded_here
 from recplug.embedding.lookup.tbe import Tbe, TbeInput
 from recplug.embedding.lookup.tbe_arguments import OPTIMIZER_ARGUMENTS, SGD, name_of
 from recplug.errors import ConfigError
@@ -49,7 +50,8 @@ class TableOptimizer(FusedOptimizer):
         table = tbe.tables[0]
         super().__init__({}, {}, [{"params": [], "lr": table.fused_params.get("learning_rate", 0.01)}])
         self.table_keys = [f"{prefix}.{table.name}.weight" for table in tbe.tables]
-        self._updater = NumbaUpdater(tbe) if isinstance(tbe, StackedTbe) else FbgemmUpdater(tbe)
+        by_fbgemm = RoundingUpdater if is_rounded_here(table, tbe.device) else FbgemmUpdater
+        self._updater = NumbaUpdater(tbe) if isinstance(tbe, StackedTbe) else by_fbgemm(tbe)
         self.has_state = not table.frozen and not table.external
         self._kind = table.fused_params.get("optimizer", SGD)
         self._steps_while_frozen: dict[str, int] = {}

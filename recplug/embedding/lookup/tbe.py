@@ -92,7 +92,7 @@ class Tbe:
     def rebuild(self, fused_params: Mapping[str, Any]) -> None:
         """Replaces the TBE by a fused one with these parameters, over the same weights."""
         old, replicated = self.module, self.tables[0].replicated
-        if replicated:  # each rank would round by its own random numbers, and the replicas would drift apart
+        if replicated:  # FBGEMM would round by each rank's own random numbers, so rounding.py does it
             fused_params = {**fused_params, "stochastic_rounding": False}
         self.kernel.flush()
         with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):

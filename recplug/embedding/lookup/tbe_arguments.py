@@ -132,10 +132,8 @@ def ignored_arguments(params: Mapping[str, Any], site: Site) -> dict[str, str]:
     reasons["is_qr_tbe"] = "it is for MTIA devices"
     if not params.get("gradient_clipping"):
         reasons["max_gradient"] = "it needs gradient_clipping"
-    if site.device_type == "cpu" or site.dtype == torch.float32:
-        reasons["stochastic_rounding"] = "it is for FP16 tables on a GPU"
-    elif site.replicated:
-        reasons["stochastic_rounding"] = "the replicas of a data-parallel table would drift apart"
+    if site.dtype == torch.float32:
+        reasons["stochastic_rounding"] = "it is for FP16 tables"
     if site.device_type == "cpu":
         reasons |= dict.fromkeys(_FOR_A_GPU, "it is for a GPU")
     if site.compute_kernel != "fused_uvm_caching":

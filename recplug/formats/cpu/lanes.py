@@ -35,6 +35,7 @@ class Lanes:
     __floordiv__ = _operator("udiv")
     __and__ = _operator("and_")
     __or__ = _operator("or_")
+    __xor__ = _operator("xor")
     __lshift__ = _operator("shl")
     __rshift__ = _operator("ashr")
 
@@ -68,6 +69,10 @@ class Lanes:
         """The lanes with these numbers; those past the last are 0."""
         mask = ir.Constant(ir.VectorType(I32, len(lanes)), lanes)
         return self._wrap(self.builder.shuffle_vector(self.value, self.like(0).value, mask))
+
+    def numbered(self) -> "Lanes":
+        """0, 1, 2 and so on in these integer lanes."""
+        return self._wrap(ir.Constant(self.value.type, list(range(self.count))))
 
     def zeros(self, element: ir.Type, count: int) -> "Lanes":
         return self._wrap(ir.VectorType(element, count)(None))
