@@ -3,6 +3,7 @@
 import multiprocessing
 import sys
 from concurrent.futures import ProcessPoolExecutor
+from unittest.mock import patch
 
 import pytest
 
@@ -31,18 +32,29 @@ def interpreter_without(*packages):
     return interpreter
 
 
-def ptx_of(program, capability, arguments, keywords):
-    """Compiles what a launch with these arguments would, by way of Triton's own binding of them."""
+def launches_of(call):
+    """The kernels that a call would launch, in order, each with its arguments."""
+    from triton import JITFunction
+
+    with patch.object(JITFunction, "run", autospec=True) as run:
+        call()
+    return run.call_args_list
+
+
+def compiled(launch, capability):
+    """Compiles what one of `launches_of` would, by way of Triton's own binding of its arguments."""
     import triton
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource, make_backend
     from triton.runtime.jit import create_function_from_signature
 
+    program, *arguments = launch.args
+    keywords = {name: value for name, value in launch.kwargs.items() if name not in ("grid", "warmup")}
     target = GPUTarget("cuda", capability, 32)
     backend = make_backend(target)
     bound = create_function_from_signature(program.signature, program.params, backend)(*arguments, **keywords)
     options, *source = program._pack_args(backend, keywords, *bound)
-    compiled = triton.compile(ASTSource(program, *source), target, options.__dict__)
-    assert compiled.asm["cubin"]
-    assert f".target sm_{capability}" in compiled.asm["ptx"]
-    return compiled.asm["ptx"]
+    kernel = triton.compile(ASTSource(program, *source), target, options.__dict__)
+    assert kernel.asm["cubin"]
+    assert f".target sm_{capability}" in kernel.asm["ptx"]
+    return kernel

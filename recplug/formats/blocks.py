@@ -4,8 +4,9 @@ A block is a rectangle of a matrix, and the consecutive rows that hold it in a b
 rows of an int64 NumPy array, whose columns are named here.
 """
 
+import math
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -31,6 +32,13 @@ FIELDS = 11
 NONE = -1
 # The sum of a wire row with up to this many members is taken in their order, by every kernel. A power of two.
 IN_ORDER = 64
+# NCCL copies this many bytes at a time between addresses that are multiples of it, and single bytes between others.
+ALIGNMENT = 16
+
+
+def aligned(count: Any, item_bytes: int = 1) -> Any:
+    """A count of items, or an array of counts, rounded up so that what follows starts at a multiple of `ALIGNMENT`."""
+    return count + -count % (ALIGNMENT // math.gcd(ALIGNMENT, item_bytes))
 
 
 def block(

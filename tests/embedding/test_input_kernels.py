@@ -1,10 +1,12 @@
 """The input dist's Triton kernels: in the interpreter, through the compiler, and on a GPU where there is one."""
 
+from unittest.mock import call
+
 import pytest
 import torch
 
 from tests.embedding.input_cases import CASES, kernels, launches
-from tests.triton_tools import interpreter_without, needs_triton, ptx_of
+from tests.triton_tools import compiled, interpreter_without, needs_triton
 
 interpreter = interpreter_without("torchrec", "fbgemm_gpu")
 
@@ -28,4 +30,4 @@ def test_every_kernel_compiles(interpreter, capability, weighted, dtype):
     assert [name for name, arguments in launched.items() if arguments is None] == []
     for name, program in kernels().items():
         arguments = [torch.empty(1, dtype=each) if isinstance(each, torch.dtype) else each for each in launched[name]]
-        assert "st.global" in ptx_of(program, capability, arguments, {})
+        assert "st.global" in compiled(call(program, *arguments), capability).asm["ptx"]

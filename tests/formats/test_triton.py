@@ -15,7 +15,7 @@ from recplug.formats.cuda.schedule import schedule
 from recplug.formats.spec import WireFormat
 from tests.formats.cases import block
 from tests.formats.triton_cases import CASES, no_host_sync
-from tests.triton_tools import interpreter_without, needs_triton, ptx_of
+from tests.triton_tools import compiled, interpreter_without, launches_of, needs_triton
 
 FP32, BF16, MX4 = WireFormat("fp32"), WireFormat("bf16"), WireFormat("mx4")
 interpreter = interpreter_without("numba", "torchrec", "fbgemm_gpu")
@@ -53,21 +53,16 @@ def test_kernels_queue_on_the_current_stream_without_waiting_for_it():
 
 
 def _launched(unpacking, matrices, table, wire, row_map=None, divisor=2.0):
-    """The kernels that a call would launch, in order, each with its arguments."""
-    from triton import JITFunction
-
     from recplug.formats.cuda import launch
 
     work = check(matrices, np.array(table), wire, row_map, unpacking)
-    with patch.object(JITFunction, "run", autospec=True) as run:
-        launch.unpack(work, wire, row_map, divisor) if unpacking else launch.pack(work, wire, row_map)
-    return run.call_args_list
+    if unpacking:
+        return launches_of(lambda: launch.unpack(work, wire, row_map, divisor))
+    return launches_of(lambda: launch.pack(work, wire, row_map))
 
 
 def _ptx(call, capability):
-    program, *arguments = call.args
-    keywords = {name: value for name, value in call.kwargs.items() if name not in ("grid", "warmup")}
-    ptx = ptx_of(program, capability, arguments, keywords)
+    ptx = compiled(call, capability).asm["ptx"]
     # The interpreter cannot show any of these, and each would change the bytes.
     assert not re.findall(r"\S*\.ftz\S*|fma\.\S*f32|div\.(?:full|approx)\S*|\b(?:atom|red)\.\S*", ptx)
     return ptx

@@ -9,14 +9,16 @@ import numpy as np
 import torch
 
 from recplug.formats import bench, kernels
-from recplug.formats.blocks import MAP, ROW_BYTES, RowMap
+from recplug.formats.blocks import MAP, OFFSET, ROW_BYTES, ROWS, RowMap, aligned
 from recplug.formats.spec import FORMAT_NAMES, WireFormat
-from recplug.utils import segments
+from recplug.utils.arrays import bounds_of, ints, starts_of
 from tests.embedding import input_cases
 
 HEADER = "kernel", "MB", "µs", "GB/s", "of a copy", f"target of {bench.TARGET:.0%}"
 # Features, samples, a row's width, and timed rounds. The GPU's outgrow its cache.
 _SIZES = {"cuda": (26, 32768, 128, 20), "cpu": (2, 16, 32, 1)}
+# A format, and whether there is a row map. The shipped configs all have dedup, so one end of an exchange has one.
+WIRES = [*((name, False) for name in FORMAT_NAMES), *((name, True) for name in ("fp32", "mx8", "mx4"))]
 
 
 def _row(name, call, moved_bytes, device):
@@ -31,23 +33,41 @@ def _row(name, call, moved_bytes, device):
     return name, *figures, verdict
 
 
-def pack_and_unpack(device, name, mapped=False):
-    features, samples, width, _ = _SIZES[device]
-    matrix, rows, row_map = torch.randn(samples, features * width, device=device), samples, None
-    if mapped:  # as dedup leaves Zipf ids: one wire row stands for a sixth of the batch, and most for one sample
-        distinct, inverse = np.unique(np.random.default_rng(0).zipf(1.2, samples), return_inverse=True)
-        rows = len(distinct)
-        row_map = RowMap(*segments.group(torch.tensor(inverse, device=device), rows), matrix.new_empty(0))
-    blocks = bench.permuted_blocks(WireFormat(name), rows, features, width)
+def _zipf_map(features, samples, device):
+    """Each feature's count of wire rows, and their row map, as dedup leaves Zipf ids.
+
+    One wire row stands for a sixth of the batch, and most for one sample.
+    """
+    rng, counts, inverses = np.random.default_rng(0), [], []
+    for ids in rng.zipf(1.2, (features, samples)):
+        _, first, inverse = np.unique(ids, return_index=True, return_inverse=True)
+        inverses.append(sum(counts) + first.argsort().argsort()[inverse])  # in the order of their first samples
+        counts.append(len(first))
+    inverse = np.concatenate(inverses)
+    starts, members = bounds_of(np.bincount(inverse)), inverse.argsort(kind="stable") % samples
+    return ints(counts), RowMap(*(torch.tensor(each, device=device) for each in (starts, members, np.float32([]))))
+
+
+def wire_calls(name, mapped, device, features, samples, width):
+    """A pack and an unpack of a batch's embeddings, by their labels, and the bytes that each reads and writes."""
+    matrix, row_map = torch.randn(samples, features * width, device=device), None
+    blocks = bench.permuted_blocks(WireFormat(name), samples, features, width)
     if mapped:
-        blocks[:, MAP] = 0
-    wire = matrix.new_empty(features * rows * int(blocks[0, ROW_BYTES]), dtype=torch.uint8)
+        blocks[:, ROWS], row_map = _zipf_map(features, samples, device)
+        blocks[:, MAP] = starts_of(blocks[:, ROWS])
+    sizes = aligned(blocks[:, ROWS] * blocks[:, ROW_BYTES])
+    blocks[:, OFFSET] = starts_of(sizes)
+    wire, label = matrix.new_empty(sizes.sum(), dtype=torch.uint8), f"{name}, with a row map" if mapped else name
     calls = {
-        "pack": partial(kernels.pack, [matrix], blocks, wire, row_map),
-        "unpack": partial(kernels.unpack, wire, blocks, [matrix], row_map),
+        f"`pack` {label}": partial(kernels.pack, [matrix], blocks, wire, row_map),
+        f"`unpack` {label}": partial(kernels.unpack, wire, blocks, [matrix], row_map),
     }
-    label = f"{name}, with a row map" if mapped else name
-    return [_row(f"`{way}` {label}", call, matrix.nbytes + wire.nbytes, device) for way, call in calls.items()]
+    return calls, matrix.nbytes + wire.nbytes
+
+
+def pack_and_unpack(device, name, mapped):
+    calls, moved_bytes = wire_calls(name, mapped, device, *_SIZES[device][:3])
+    return [_row(label, call, moved_bytes, device) for label, call in calls.items()]
 
 
 def input_kernels(device):
@@ -72,7 +92,6 @@ def input_kernels(device):
 
 
 CASES = {
-    **{name: partial(pack_and_unpack, name=name) for name in FORMAT_NAMES},
-    "row_map": partial(pack_and_unpack, name="bf16", mapped=True),
+    **{f"{name}{'-mapped' * mapped}": partial(pack_and_unpack, name=name, mapped=mapped) for name, mapped in WIRES},
     "input_kernels": input_kernels,
 }

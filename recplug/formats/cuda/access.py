@@ -141,6 +141,17 @@ def _group_bytes(
 
 
 @triton.jit
+def _words_at(addresses: tl.tensor) -> tl.tensor:
+    return addresses.to(tl.pointer_type(tl.uint32))
+
+
+@triton.jit
+def _joined(low: tl.tensor, high: tl.tensor, skipped: tl.tensor) -> tl.tensor:
+    """The word that starts `skipped` bytes, 0 to 3, into two consecutive words."""
+    return (((high.to(tl.uint64) << 32) | low) >> (8 * skipped).to(tl.uint64)).to(tl.uint32)
+
+
+@triton.jit
 def load_wire_groups(
     start: tl.tensor,
     row_bytes: tl.tensor,
@@ -151,11 +162,14 @@ def load_wire_groups(
     KIND: tl.constexpr,
     CODE_BYTES: tl.constexpr,
 ) -> tl.tensor:
+    """A group may start at any byte, so this reads the aligned words that hold its codes, and shifts them together."""
     groups, sent = _group_bytes(start, row_bytes, rows, first_unit, units, CODE_BYTES)
-    places = tl.arange(0, CODE_BYTES)[None, :]
-    codes = tl.load(groups + places, live & (places < sent), other=0)
+    skipped = groups.to(tl.int64).to(tl.int32) & 3
+    words, index = _words_at(groups - skipped), tl.arange(0, CODE_BYTES // 4)[None, :]
+    low = tl.load(words + index, live & (4 * index < skipped + sent), other=0)
+    high = tl.load(words + index + 1, live & (4 * index + 4 < skipped + sent), other=0)
     scales = tl.load(groups + sent, live, other=0)
-    return decode_groups(codes.to(tl.int32), scales.to(tl.int32), KIND)
+    return decode_groups(_joined(low, high, skipped).to(tl.int32), scales.to(tl.int32), KIND)
 
 
 @triton.jit
@@ -170,8 +184,19 @@ def store_wire_groups(
     KIND: tl.constexpr,
     CODE_BYTES: tl.constexpr,
 ) -> None:
+    """Writes the aligned words that lie inside a group's codes whole. The rest are shared with its neighbours."""
+    WORDS: tl.constexpr = CODE_BYTES // 4
     codes, scales = encode_groups(values, KIND)
+    codes = codes.to(tl.uint32)
     groups, sent = _group_bytes(start, row_bytes, rows, first_unit, units, CODE_BYTES)
-    places = tl.arange(0, CODE_BYTES)[None, :]
-    tl.store(groups + places, codes.to(tl.uint8), live & (places < sent))
-    tl.store(groups + sent, scales.to(tl.uint8), live)
+    head = -groups.to(tl.int64).to(tl.int32) & 3  # the bytes before the first aligned word
+    index = tl.broadcast_to(tl.arange(0, WORDS)[None, :], codes.shape)
+    following = tl.gather(codes, (index + 1) % WORDS, 1)
+    tl.store(_words_at(groups + head) + index, _joined(codes, following, head), live & (head + 4 * index + 4 <= sent))
+    # Up to three bytes at the head, up to three at the tail, and the scale.
+    tail = head + (tl.maximum(sent - head, 0) & -4)
+    edge = tl.arange(0, 8)[None, :]
+    places = tl.where(edge < 4, edge, tail + edge - 4)
+    found = tl.gather(codes, (places >> 2) % WORDS, 1) >> (8 * (places & 3)).to(tl.uint32)
+    is_edge = (places <= sent) & ((edge >= 4) | (edge < head))
+    tl.store(groups + places, tl.where(places == sent, scales, found).to(tl.uint8), live & is_edge)

@@ -50,7 +50,7 @@ def decode_floats(bits: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def encode_groups(values: tl.tensor, KIND: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """[groups, group_size] fp32 to the code bytes, [groups, n], and the scale bytes, [groups, 1], both in int32."""
+    """[groups, group_size] fp32 to words of codes, [groups, n], and the scale bytes, [groups, 1], both in int32."""
     # Magnitudes order as their bits do, with Inf and NaN on top.
     largest = tl.max(as_bits(values) & 0x7FFFFFFF, axis=1, keep_dims=True)
     finite = largest < 0x7F800000
@@ -58,12 +58,18 @@ def encode_groups(values: tl.tensor, KIND: tl.constexpr) -> tuple[tl.tensor, tl.
         codes, scales = _encode_mx4(values, tl.where(finite, largest, 0))
     else:
         codes, scales = _encode_mx8(values, tl.where(finite, largest, 0))
-    return tl.where(finite, codes, 0), tl.where(finite, scales, 255)
+    BITS: tl.constexpr = 4 if KIND == MX4 else 8
+    codes = tl.reshape(codes, (codes.shape[0], codes.shape[1] * BITS // 32, 32 // BITS))
+    words = tl.sum(codes << (BITS * tl.arange(0, 32 // BITS))[None, None, :], axis=2)
+    return tl.where(finite, words, 0), tl.where(finite, scales, 255)
 
 
 @triton.jit
-def decode_groups(codes: tl.tensor, scales: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+def decode_groups(words: tl.tensor, scales: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
     """The inverse of `encode_groups`."""
+    BITS: tl.constexpr = 4 if KIND == MX4 else 8
+    codes = words[:, :, None] >> (BITS * tl.arange(0, 32 // BITS))[None, None, :]
+    codes = tl.reshape(codes, (words.shape[0], words.shape[1] * 32 // BITS))
     values = _decode_mx4(codes) if KIND == MX4 else ((codes << 24) >> 24).to(tl.float32) * 0.015625
     # The top bit of the mantissa makes 2**-127 of scale 0, and NaN of scale 255.
     return values * as_floats((scales << 23) | tl.where((scales == 0) | (scales == 255), 1 << 22, 0))
@@ -76,8 +82,7 @@ def _encode_mx4(values: tl.tensor, largest: tl.tensor) -> tuple[tl.tensor, tl.te
     # From 1 up, a code is the exponent and the first bit of the mantissa. Adding half of that bit rounds ties up.
     rounded = (as_bits(tl.minimum(tl.maximum(scaled, 1.0), 6.0)) - ((126 << 23) - (1 << 21))) >> 22
     codes = tl.where(scaled >= 0.75, rounded, (scaled >= 0.25).to(tl.int32)) | ((as_bits(values) >> 28) & 8)
-    low, high = tl.split(tl.reshape(codes, (codes.shape[0], codes.shape[1] // 2, 2)))
-    return low | (high << 4), scales
+    return codes, scales
 
 
 @triton.jit
@@ -89,7 +94,6 @@ def _encode_mx8(values: tl.tensor, largest: tl.tensor) -> tuple[tl.tensor, tl.te
 
 
 @triton.jit
-def _decode_mx4(code_bytes: tl.tensor) -> tl.tensor:
-    codes = tl.interleave(code_bytes, code_bytes >> 4)
+def _decode_mx4(codes: tl.tensor) -> tl.tensor:
     # At the foot of fp32's exponent, the three bits read as their magnitude times 2**-126, 0.5 being a subnormal.
     return as_floats(((codes & 7) << 22) | ((codes & 8) << 28)) * 2.0**126
