@@ -204,6 +204,7 @@ def _renumber_replica_rows(received: Sequence[torch.Tensor], tbe: Any) -> None:
     """
     ranks, last_row, width = len(received), int(tbe.row_bounds[-1]) - 1, max(table.width for table in tbe.tables)
     for peer, part in enumerate(received):
-        words = part.view(-1, width + tbe.index_type.itemsize // 4)[:, width:]
+        row_words = width + tbe.index_type.itemsize // 4
+        words = part[: len(part) // row_words * row_words].view(-1, row_words)[:, width:]  # without the padding
         rows = words.clone(memory_format=torch.contiguous_format).view(tbe.index_type)
         words.copy_((rows - rows % ranks + (peer - rows) % ranks).clamp(max=last_row).view(torch.int32))

@@ -143,7 +143,7 @@ class _Transit:
             else:
                 work = dist.all_to_all_single(*messages, group=exchange.group, async_op=True)
         self._pending = transfer, wire, work, streams.current_stream(exchange.device)
-        exchange.wire_bytes += transfer.send.stop - transfer.send.start
+        exchange.wire_bytes += transfer.payload_bytes
         exchange.fp32_wire_bytes += sender.fp32_bytes(rows.plain_counts)
 
     def receive(self, backward: bool) -> tuple[torch.Tensor, ...]:

@@ -1,7 +1,8 @@
 """Where a DDP bucket's values lie on the wire: index arithmetic, with no process group.
 
 Each parameter is cut into groups of `GROUP_SIZE` values, and its last group is padded with zeros. A group is one row of
-the wire, so none spans two parameters. Each rank sums an equal run of those rows, its chunk.
+the wire, so none spans two parameters. Each rank sums an equal run of those rows, its chunk, which
+is a multiple of 16 bytes.
 """
 
 from collections.abc import Sequence
@@ -45,6 +46,6 @@ def plan_chunks(sizes: Sequence[int], format_name: str, world_size: int) -> Chun
             offset = (groups + whole) * group_bytes
             blocks.append(b.block(wire_format, 1, rest, column=start + size - rest, offset=offset, padded=True))
         start, groups = start + size, groups + whole + bool(rest)
-    per_rank = -(-groups // world_size)
+    per_rank = b.aligned(-(-groups // world_size), group_bytes)
     parts, chunk = (b.work_list([b.block(wire_format, rows, GROUP_SIZE)]) for rows in (world_size * per_rank, per_rank))
     return Chunks(per_rank, per_rank * group_bytes, list(matrix_of_shift), b.work_list(blocks), parts, chunk)

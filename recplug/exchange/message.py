@@ -2,15 +2,22 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch.autograd.function import once_differentiable
 
 from recplug.exchange.waits import waiting_for_ranks
+from recplug.formats.blocks import aligned
+from recplug.utils.arrays import starts_of
+from recplug.utils.segments import Runs
 
 
 class Message:
-    """An all-to-all that starts at once. The splits count elements, for each peer."""
+    """An all-to-all that starts at once. The splits count elements, for each peer.
+
+    Each peer's part travels padded to a multiple of 16 bytes. That takes a copy, unless the splits are such already.
+    """
 
     def __init__(
         self, sent: torch.Tensor, splits: list[int], received_splits: list[int], group: dist.ProcessGroup
@@ -18,16 +25,26 @@ class Message:
         self._sent = sent
         self._way_back = received_splits, splits, group
         self._received, self._work = sent.detach(), None
+        self._unpadded: Runs | None = None
         if group.size() > 1:
-            self._received = sent.new_empty(sum(received_splits))
+            both = np.array([splits, received_splits])
+            padded, sent = aligned(both, sent.element_size()), sent.detach()
+            wire_splits, wire_received_splits = padded.tolist()
+            if wire_splits != list(splits):
+                sent = Runs(starts_of(both[0]), both[0], starts_of(padded[0])).of(sent, sum(wire_splits))
+            if wire_received_splits != list(received_splits):
+                self._unpadded = Runs(starts_of(padded[1]), both[1])
+            self._received = sent.new_empty(sum(wire_received_splits))
             self._work = dist.all_to_all_single(
-                self._received, sent.detach(), received_splits, splits, group=group, async_op=True
+                self._received, sent, wire_received_splits, wire_splits, group=group, async_op=True
             )
 
     def wait(self) -> torch.Tensor:
         if self._work is not None:
             with waiting_for_ranks:
                 self._work.wait()
+        if self._unpadded:
+            self._received, self._unpadded = self._unpadded.of(self._received), None
         return self._received
 
     def wait_with_gradient(self, factor: float) -> torch.Tensor:

@@ -47,6 +47,13 @@ class BlockRows(NamedTuple):
         return cls(counts, first, counts)
 
 
+class _LaidOut(NamedTuple):
+    blocks: b.Blocks
+    splits: list[int]  # the bytes of each peer's message
+    messages: slice  # where they lie in the buffer
+    payload_bytes: int  # of all messages, without their padding
+
+
 class Endpoint:
     """The blocks that a rank sends in forward, or those that it receives, ordered by peer.
 
@@ -68,17 +75,18 @@ class Endpoint:
         """What the blocks of other ranks would take in fp32."""
         return int(counts[self._entries] @ self._fp32_row_bytes)
 
-    def lay_out(self, rows: BlockRows, direction: int, alignment: int, start: int) -> tuple[b.Blocks, list[int], int]:
-        """The blocks that have rows, the bytes for each peer, and where they end in the buffer.
+    def lay_out(self, rows: BlockRows, direction: int, alignment: int, start: int) -> "_LaidOut":
+        """Places the blocks that have rows.
 
         This rank's own blocks open the buffer, and those of other ranks follow from `start`, or from the end of the
-        own blocks if that is later.
+        own blocks if that is later. Each peer's message is padded to a multiple of 16 bytes.
         """
         maps = (_NO_ENTRIES, _NO_ENTRIES) if rows.maps is None or rows.divisors is None else (rows.maps, rows.divisors)
         template, splits = self._tables[direction], np.zeros(self._world_size, np.int64)
         table, places = np.empty_like(template), (self._entries, self._peers, self._rank)
-        count, end = _place(template, table, *places, rows.counts, rows.first, *maps, splits, alignment, start)
-        return table[:count], splits.tolist(), end
+        sizes = splits, alignment, start
+        count, begin, end, payload = _place(template, table, *places, rows.counts, rows.first, *maps, *sizes)
+        return _LaidOut(table[:count], splits.tolist(), slice(begin, end), payload)
 
 
 # Compiled, because this runs four times a step, over as many blocks as there are ranks times tables.
@@ -96,8 +104,8 @@ def _place(
     splits: Ints,
     alignment: int,
     start: int,
-) -> tuple[int, int]:
-    own_end = end = count = 0
+) -> tuple[int, int, int, int]:
+    own_end = end = count = payload = 0
     for block in range(len(template)):
         if peers[block] == rank:
             end += (
@@ -105,6 +113,7 @@ def _place(
             ) & -_SECTION_ALIGNMENT
     if end < start:
         end = (start + _SECTION_ALIGNMENT - 1) & -_SECTION_ALIGNMENT
+    begin = end
     for block in range(len(template)):
         entry = entries[block]
         if counts[entry] == 0:
@@ -120,11 +129,15 @@ def _place(
             own_end += (size + _SECTION_ALIGNMENT - 1) & -_SECTION_ALIGNMENT
         else:
             size = (size + alignment - 1) & -alignment
+            if splits[peers[block]] == 0:
+                end += -end % b.ALIGNMENT
             table[count, b.OFFSET] = end
             splits[peers[block]] += size
-            end += size
+            end, payload = end + size, payload + size
         count += 1
-    return count, end
+    for peer in range(len(splits)):
+        splits[peer] += -splits[peer] % b.ALIGNMENT
+    return count, begin, end + -end % b.ALIGNMENT, payload
 
 
 def _table(blocks: Sequence[Block], direction: int) -> b.Blocks:
@@ -146,6 +159,7 @@ class Transfer(NamedTuple):
     receive: slice
     send_splits: list[int]
     receive_splits: list[int]
+    payload_bytes: int  # those sent, without the messages' padding
 
 
 @dataclass(frozen=True)
@@ -162,8 +176,8 @@ class Route:
         ends = [(self.source, source_rows), (self.target, target_rows)]
         (sender, sent_rows), (receiver, received_rows) = reversed(ends) if direction == BACKWARD else ends
         alignment = self.alignments[direction]
-        pack, send_splits, send_end = sender.lay_out(sent_rows, direction, alignment, 0)
-        unpack, receive_splits, receive_end = receiver.lay_out(received_rows, direction, alignment, send_end)
-        send = slice(send_end - sum(send_splits), send_end)
-        receive = slice(receive_end - sum(receive_splits), receive_end)
-        return Transfer(pack, unpack, send, receive, send_splits, receive_splits)
+        sent = sender.lay_out(sent_rows, direction, alignment, 0)
+        got = receiver.lay_out(received_rows, direction, alignment, sent.messages.stop)
+        return Transfer(
+            sent.blocks, got.blocks, sent.messages, got.messages, sent.splits, got.splits, sent.payload_bytes
+        )

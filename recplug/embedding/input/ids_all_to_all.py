@@ -21,6 +21,7 @@ from recplug.embedding.layout import Layout, Link
 from recplug.errors import InputError
 from recplug.exchange.message import Message
 from recplug.exchange.route import BlockRows
+from recplug.formats.blocks import aligned
 from recplug.utils import distributed, segments
 from recplug.utils.arrays import INT32_MAX, Ints, ints, starts_of, sums_between
 from recplug.utils.profiling import phase
@@ -52,9 +53,17 @@ class _Links:
         self.peer_bounds = np.searchsorted(peers, np.arange(world_size + 1))
         # Each peer's header: the sender's status, then three counts for each link.
         fields = len(_Status._fields)
-        self.header_splits = (fields + 3 * np.diff(self.peer_bounds)).tolist()
-        self.status_at = (3 * self.peer_bounds[:-1] + fields * np.arange(world_size))[:, None] + np.arange(fields)
-        self.counts_at = 3 * np.arange(len(links)) + fields * (peers + 1)
+        header_sizes = aligned(fields + 3 * np.diff(self.peer_bounds), 8)
+        self.header_splits = header_sizes.tolist()
+        self.status_at = starts_of(header_sizes)[:, None] + np.arange(fields)
+        self.counts_at = starts_of(header_sizes)[peers] + fields + 3 * (np.arange(len(links)) - self.peer_bounds[peers])
+        self._linked_peers = np.unique(peers)
+        self._last_links = self.peer_bounds[self._linked_peers + 1] - 1
+
+    def pad(self, words: Ints, sizes: Ints) -> None:
+        """Adds to `words`, for each peer's last link, what brings the peer's `sizes` to a multiple of 16 bytes."""
+        totals = sums_between(sizes, self.peer_bounds)[self._linked_peers]
+        words[self._last_links] += aligned(totals, 4) - totals
 
     def splits(self, sizes: Ints) -> list[int]:
         return sums_between(sizes, self.peer_bounds).tolist()
@@ -108,6 +117,7 @@ class IdsAllToAll:
         self.int64_id_bytes = 0
         self.sends_copies, self.keeps_sent_ids = bool(self.outgoing.copy_words), False
         self._has_wide_ids = bool((self.outgoing.id_words == 2).any())
+        self._spare_words = torch.zeros(3, dtype=torch.int32, device=device)
 
     def start(
         self, bags: Bags, run_of_link: Ints, expected: BlockRows, plain_id_counts: Ints, problem: InputError | None
@@ -131,10 +141,13 @@ class IdsAllToAll:
         if self.sends_copies:
             starts[:, 2], counts[:, 2] = sum(map(len, sources)) + starts[:, 0], bag_counts
             sources.append(torch.ones_like(bags.lengths) if bags.copies is None else bags.copies)
+        sizes = counts.sum(axis=1)
+        links.pad(counts[:, -1], sizes)  # the padding is whatever follows in the sources
+        sources.append(self._spare_words)
         word_runs, weight_runs = segments.Runs(starts.ravel(), counts.ravel()), segments.Runs(first_ids, id_counts)
         weights = bags.weights
 
-        header = np.empty(sum(links.header_splits), np.int64)
+        header = np.zeros(sum(links.header_splits), np.int64)
         header[links.status_at] = _Status(
             refused=problem is not None,
             weights_need_gradient=weights is not None and weights.requires_grad and torch.is_grad_enabled(),
@@ -145,12 +158,11 @@ class IdsAllToAll:
         header[links.counts_at] = bag_counts
         header[links.counts_at + 1] = id_counts
         header[links.counts_at + 2] = plain_bag_counts
-        sizes = counts.sum(axis=1)
         self.id_bytes += 4 * int(sizes @ links.remote)
         plain_sizes = 4 * links.length_words * plain_bag_counts + 8 * links.to_owner * plain_id_counts
         self.int64_id_bytes += int(plain_sizes @ links.remote)
         (on_its_device,) = segments.upload(self.device, [word_runs, *[weight_runs] * (weights is not None)], header)
-        messages = [(word_runs.of(torch.cat(sources)), links.splits(sizes))]
+        messages = [(word_runs.of(torch.cat(sources)), links.splits(counts.sum(axis=1)))]
         if weights is not None:
             messages.append((weight_runs.of(weights), links.splits(id_counts)))
         sent_ids = (weight_runs.of(bags.ids.long()), id_counts) if self.keeps_sent_ids else None
@@ -193,6 +205,7 @@ class HeaderAwaitable(BareAwaitable):
             return _ErrorAwaitable(problem if group.rank() == 0 else None, group)
         bag_counts, id_counts = header[links.counts_at], header[links.counts_at + 1]
         sizes = bag_counts * (links.length_words + links.copy_words) + id_counts * links.id_words
+        links.pad(sizes, sizes)
         messages = [
             Message(sent, splits, links.splits(received), group)
             for (sent, splits), received in zip(self._messages, (sizes, id_counts), strict=False)
