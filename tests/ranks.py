@@ -41,7 +41,7 @@ class RankGroup:
     def __init__(self, world_size, backend, interpreted=False):
         # The fork server is past reading TRITON_INTERPRET. And if its import of TorchRec has asked for a device, its
         # forks cannot use CUDA.
-        context = multiprocessing.get_context("spawn") if interpreted or backend == "nccl" else _context
+        context = multiprocessing.get_context("spawn") if interpreted or backend != "gloo" else _context
         self.folder = tempfile.TemporaryDirectory()
         self.pipes, self.processes = [], []
         for rank in range(world_size):

@@ -49,7 +49,7 @@ def train_processed_beside_twin(case, kind):
     positions = [each for name, each in model.named_parameters() if "position" in name]
     optimizers = [torch.optim.SGD(parameters, lr=0.1) for parameters in (positions, twin.parameters())]
     for step in range(case.steps):
-        values = model(batch_of(case, rank, step)).values()
+        values = model(batch_of(case, rank, step).to(model.device)).values().cpu()
         for peer in range(world_size):
             if case.batch_sizes[peer]:
                 expected = twin(batch_of(case, peer, step)).values()

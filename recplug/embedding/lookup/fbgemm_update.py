@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from fbgemm_gpu.split_table_batched_embeddings_ops_common import PoolingMode
+from fbgemm_gpu.split_table_batched_embeddings_ops_training import WeightDecayMode
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from recplug.embedding.lookup.gradients import BagGradient, RowGradient
@@ -29,6 +30,8 @@ class FbgemmUpdater:
     def __init__(self, tbe: Tbe) -> None:
         self._tbe = tbe
         self._scale = tbe.tables[0].gradient_scale
+        # FBGEMM has global weight decay only in its pooled kernels.
+        self._decays_globally = tbe.tables[0].fused_params.get("weight_decay_mode") == WeightDecayMode.DECOUPLE_GLOBAL
 
     def allocate_state(self) -> None:
         """The TBE has all of it."""
@@ -49,6 +52,8 @@ class FbgemmUpdater:
 
     def update(self, gradient: BagGradient | RowGradient, lr: float, steps: int) -> None:
         """Takes one step of the optimizer, after `steps` earlier ones."""
+        if isinstance(gradient, RowGradient) and self._decays_globally:
+            return self.update(self._as_bags(gradient), lr, steps)
         if isinstance(gradient, RowGradient):
             with self._as_sequence_tbe():
                 return self.update(self._as_lookup(gradient), lr, steps)
@@ -80,6 +85,17 @@ class FbgemmUpdater:
         id_counts = np.zeros_like(tbe.table_of_feature)
         id_counts[np.searchsorted(tbe.table_of_feature, np.arange(len(counts)))] = counts
         return BagGradient(tbe.as_sequence(ids.to(tbe.index_type), id_counts), gradient.values)
+
+    def _as_bags(self, gradient: RowGradient) -> BagGradient:
+        """The rows as bags of one id. Empty bags bring every feature to one count."""
+        tbe, (ids, *_, id_counts, _) = self._tbe, self._as_lookup(gradient).bags
+        bag_counts = np.full_like(id_counts, max(id_counts.max(), 1))
+        taken = torch.arange(bag_counts[0], device=tbe.device) < on_device(id_counts, tbe.device)[:, None]
+        values = gradient.values.new_zeros(bag_counts[0], len(id_counts), tbe.width)
+        values.transpose(0, 1)[taken] = gradient.values
+        return BagGradient(
+            TbeInput(ids, tbe.offsets_of(taken.flatten()), None, id_counts, bag_counts), values.flatten(1)
+        )
 
     @contextmanager
     def _as_sequence_tbe(self) -> Iterator[None]:

@@ -60,7 +60,7 @@ class Padding:
     def hide(self) -> None:
         if not self._copies:
             with torch.inference_mode(False):
-                self._copies = [view.clone(memory_format=torch.contiguous_format) for view, _ in self._regions]
+                self._copies = [_contiguous_copy(view) for view, _ in self._regions]
                 self._show(self._copies)
 
     def restore(self) -> None:
@@ -73,6 +73,13 @@ class Padding:
         for (_, tensors), source in zip(self._regions, sources, strict=True):
             for tensor, rows in tensors:
                 _point(tensor, source[rows])
+
+
+def _contiguous_copy(view: torch.Tensor) -> torch.Tensor:
+    """A UVM table is a CUDA tensor in the host's memory, and may be larger than the GPU's. Its copy stays there too."""
+    if view.numel() and torch.ops.fbgemm.uvm_storage(view):
+        return torch.ops.fbgemm.new_unified_tensor(view.new_empty(0), list(view.shape), False).copy_(view)
+    return view.clone(memory_format=torch.contiguous_format)
 
 
 def _point(tensor: torch.Tensor, memory: torch.Tensor) -> None:

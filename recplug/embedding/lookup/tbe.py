@@ -15,7 +15,7 @@ from recplug.embedding.input.ids_all_to_all import ReceivedBags
 from recplug.embedding.layout import Layout, Link
 from recplug.embedding.tables import tbe_width
 from recplug.utils import compat, segments
-from recplug.utils.arrays import Ints, bounds_of, ints, on_device, starts_of, sums_between
+from recplug.utils.arrays import INT32_MAX, Ints, bounds_of, ints, on_device, starts_of, sums_between
 
 _IDS_PER_WARP = 8
 
@@ -57,7 +57,7 @@ class Tbe:
         self.tables = [layout.table(shard.name) for shard in kernel.config.embedding_tables]
         self.pooled = layout.pooled
         self.side_by_side = self.pooled and not self.stacked
-        self.device = self.module.current_device
+        self.device = self.module.D_offsets.device  # on CUDA, a dense TBE's `current_device` is a bare index
         self.index_type = kernel.config.fused_params["embedding_table_index_type"]
         self._id_type = torch.int64 if self.tables[0].managed else self.index_type  # on arrival
 
@@ -88,6 +88,7 @@ class Tbe:
         self._no_feature = torch.zeros(len(self.columns), dtype=torch.int32, device=self.device)
         if self.tables[0].replicated:  # TorchRec gives those a dense TBE, which has no optimizer
             self.rebuild(kernel.config.fused_params)
+        self.module.embedding_table_index_type = self.module.embedding_table_offset_type = torch.int64
 
     def rebuild(self, fused_params: Mapping[str, Any]) -> None:
         """Replaces the TBE by a fused one with these parameters, over the same weights."""
@@ -172,7 +173,10 @@ class Tbe:
             return bags.ids.new_zeros((height, self._output_width), dtype=torch.float32)
         # Unless told not to, FBGEMM computes the gradient of any per-sample weights, which doubles a step on CPU.
         weights, features = (None, None) if bags.weights is None else (bags.weights.detach(), self._no_feature)
-        return self.module(bags.ids, bags.offsets, weights, features)
+        ids = bags.ids
+        if self.module.pooling_mode == PoolingMode.NONE and len(ids) * len(self.columns) > INT32_MAX:
+            ids = ids.long()  # the CUDA backward numbers each id by its position times the features, in the ids' type
+        return self.module(ids, bags.offsets, weights, features)
 
     def _is_idle(self, bags: TbeInput) -> bool:
         """FBGEMM takes neither a TBE without rows nor a sequence without ids."""
