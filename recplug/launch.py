@@ -11,6 +11,15 @@ from torchx import IMAGE, specs
 from torchx.components import dist
 
 
+class _Role(specs.Role):
+    def pre_proc(self, scheduler: str, dryrun_info: specs.AppDryRunInfo) -> specs.AppDryRunInfo:
+        """torchx 0.7 asks Slurm for `--gpus-per-task`, which 23.11 refuses without `--ntasks`. A node has one task."""
+        for replica in dryrun_info.request.replicas.values() if scheduler == "slurm" else ():
+            if gpus := replica.sbatch_opts.pop("gpus-per-task", None):
+                replica.sbatch_opts["gpus-per-node"] = gpus
+        return dryrun_info
+
+
 def dlrm(
     *overrides: str,
     config: str = "",
@@ -79,6 +88,7 @@ def dlrm(
         # A local scheduler leaves the machine's GPUs visible, and the job would take them.
         env={**(env or {}), **({} if gpus else {"CUDA_VISIBLE_DEVICES": ""})},
     )
+    app.roles[0] = _Role(**vars(app.roles[0]))
     app.roles[0].resource.devices = dict(devices or {})
     # torchx, its Slurm script and Kubernetes each rewrite `$` in their own way, so the command spells it as a code
     # that only bash reads. It is doubled for torchrun, which halves `$$`.

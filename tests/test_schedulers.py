@@ -64,9 +64,10 @@ def test_slurm_gets_a_script_that_starts_both_nodes():
     groups = re.findall(r"^#SBATCH --job-name.*", script, re.MULTILINE)
     assert len(groups) == 2
     for group in groups:
-        assert {"--partition=gpu", "--time=60", "--cpus-per-task=16", "--mem=9000", "--gpus-per-task=4"} <= set(
+        assert {"--partition=gpu", "--time=60", "--cpus-per-task=16", "--mem=9000", "--gpus-per-node=4"} <= set(
             group.split()
         )
+    assert "--gpus-per-task" not in script
     assert "TORCHX_MAX_RETRIES=3" in script
     assert script.count("--export=ALL,A=b,") == 2
     slurm = {"SLURM_JOB_ID": "77", "SLURM_JOB_NODELIST_HET_GROUP_0": "node5"}

@@ -67,16 +67,17 @@ class Resolved:
 
     def tbe_params(self, name: str, rank: int) -> dict[str, Any]:
         """The fused parameters from which TorchRec builds the table's TBE on a rank."""
-        table = self.tables[name]
+        table, index_type = self.tables[name], self.index_types[name].name
         widths = tuple({shard.width for shard in table.shards_on(rank)})  # which may differ from rank to rank
         return {
             "bounds_check_mode": BoundsCheckMode.NONE,  # the sender has checked the ids
             **({} if table.optimizer_problem else table.tbe_params),  # only a frozen table may have a problem
             **({"optimizer": EmbOptimType.EXACT_SGD} if table.frozen else {}),  # SGD has no state
             # Shards without rows get their own TBE, since FBGEMM's CPU backward takes one for a part of the next table.
-            compat.TBE_GROUP_KEY: (table.tbe_key, table.rows_on(rank) > 0, table.by_row and widths),
-            "embedding_table_index_type": self.index_types[name].dtype,
-            "embedding_table_offset_type": self.index_types[name].dtype,
+            compat.TBE_GROUP_KEY: (table.tbe_key, index_type, table.rows_on(rank) > 0, table.by_row and widths),
+            # With these the TBE takes ids in the type that they have. Told int32, it would log a cast at every forward.
+            "embedding_table_index_type": torch.int64,
+            "embedding_table_offset_type": torch.int64,
         }
 
 

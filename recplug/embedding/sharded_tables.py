@@ -50,7 +50,7 @@ class ShardedTables(ShardedEmbeddingModule):
             self.tbes: list[Tbe] = []
             for kernel in compat.kernels(self):
                 kind = StackedTbe if tables[kernel.config.embedding_tables[0].name].own_kernel else Tbe
-                self.tbes.append(kind(kernel, self.layout, incoming, group.rank()))
+                self.tbes.append(kind(kernel, self.layout, incoming, group.rank(), self.resolved.index_types))
             self.padding = padding.Padding()
             self.optimizers = storage.take_over_parameters(self, prefix, self.padding, self._set_trained, group)
 

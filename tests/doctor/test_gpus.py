@@ -27,8 +27,8 @@ def test_the_check_takes_the_gpus_that_there_are(monkeypatch, gpus, ranks):
     assert run.call_args.kwargs == {"nproc": ranks}
 
 
-def test_the_check_holds_on_one_rank():
-    on_ranks(1, two_ranks._compare)
+def test_the_check_holds_on_one_rank(tmp_path):
+    on_ranks(1, two_ranks._compare, tmp_path)
 
 
 def test_a_missing_compiler_is_a_note(monkeypatch, capsys):

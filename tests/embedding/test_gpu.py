@@ -15,10 +15,11 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
 )
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torchrec import KeyedJaggedTensor
+from torchrec import DataType, KeyedJaggedTensor
 from torchrec.distributed import DistributedModelParallel, TrainPipelineSparseDist
 
 import recplug
+from recplug.doctor import two_ranks
 from tests.embedding.cases import TABLES, cases, mixed
 from tests.embedding.models import Batch, Model, dense_optimizer
 from tests.embedding.twins import (
@@ -196,6 +197,40 @@ RESUMES = [({"sharding": "row_wise"}, {"sharding": "data_parallel"}), (CACHED, {
 @pytest.mark.parametrize(("first", "second"), RESUMES)
 def test_a_checkpoint_resumes_under_another_plan(tmp_path, run, asynchronous, first, second):
     run(_resumes, tmp_path, first, second, asynchronous)
+
+
+def _fp16_replicas():
+    module = collection([T("t", rows=1, dim=256)], data_type=DataType.FP16)
+    torch.nn.init.constant_(module.embedding_bags["t"].weight, 0.5)
+    model = recplug.shard(module, {"tables": {"t": {"sharding": "data_parallel"}}, "optimizer": {"lr": 1e-4}})
+    batch = KeyedJaggedTensor(["t"], torch.tensor([0]), lengths=torch.tensor([1])).to(model.device)
+    for _ in range(100):
+        model(batch).values().sum().backward()
+    return model.state_dict()["embedding_bags.t.weight"].float().cpu()
+
+
+def test_small_steps_of_fp16_replicas_add_up_alike():
+    first, second = sharing_a_gpu(_fp16_replicas)
+    assert torch.equal(first, second) and first.mean().item() == pytest.approx(0.49, abs=1e-3)
+
+
+def _scaled_step(enabled):
+    model = recplug.shard(Model(TABLES), mixed(dist.get_world_size(), optimizer={"lr": 0.1}).config)
+    optimizer, scaler = dense_optimizer(model), torch.amp.GradScaler(enabled=enabled)
+    for step in range(2):
+        optimizer.zero_grad()
+        scaler.scale(model(Batch(make_batch(TABLES, 4, step)).to(model.device))[0]).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    return recplug.full_state_dict(model)
+
+
+def test_a_grad_scaler_changes_no_step():
+    torch.testing.assert_close(on_gpus(_scaled_step, True)[0], on_gpus(_scaled_step, False)[0])
+
+
+def test_the_doctors_check(tmp_path):
+    on_gpus(two_ranks._compare, tmp_path)
 
 
 def _many_ids_of_many_features():

@@ -73,7 +73,7 @@ def _large_meta_tables():
     module = collection([T("huge", dim=4, rows=2**31), T("small")], device=torch.device("meta"))
     plan = recplug.plan(module, {"tables": {"*": {"sharding": "table_wise", "rank": 0}}})
     model = DistributedModelParallel(module, device=torch.device("meta"), plan=plan, sharders=recplug.sharders())
-    return {tbe.tables[0].name: tbe.module.embedding_table_index_type for tbe in model.module.tbes}, repr(model)
+    return {tbe.tables[0].name: tbe.index_type for tbe in model.module.tbes}, repr(model)
 
 
 def test_the_choice_reaches_the_tbes_and_the_user():

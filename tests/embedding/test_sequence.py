@@ -52,7 +52,7 @@ def _mx4(sharding):
         exact.backward(round_trip(gradient_for(exact, rank, 0), "mx4"))
     torch.optim.SGD(twin.parameters(), lr=1).step()
     assert_same_weights(model.state_dict(), twin.state_dict())
-    assert {tbe.module.embedding_table_index_type for tbe in model.module.tbes} <= {torch.int32}
+    assert {tbe.index_type for tbe in model.module.tbes} <= {torch.int32}
 
 
 @pytest.mark.parametrize("sharding", ["table_wise", "row_wise"])

@@ -141,7 +141,7 @@ def save_training(release):
         training.step(step)
     with chdir(release):
         training.save("training")
-    record = {"saved": training.snapshot(), "for unknown ids": models.predictions(training.model, first_id=100)}
+    record = {"saved": training.snapshot()}
     for step in (3, 4, 5):
         training.step(step)
     return record | {"after step 5": training.snapshot()}

@@ -1,7 +1,7 @@
 """Chooses int32 for a table's ids and offsets wherever that is safe, and int64 elsewhere.
 
 The choice follows from the plan alone, so all ranks decide alike. input/ids_all_to_all.py narrows the ids before they
-are sent, and resolve.py builds each TBE with the chosen type.
+are sent, and tbe.py hands them to FBGEMM in the chosen type.
 """
 
 from collections import defaultdict

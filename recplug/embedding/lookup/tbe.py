@@ -13,6 +13,7 @@ from torchrec import PoolingType
 
 from recplug.embedding.input.ids_all_to_all import ReceivedBags
 from recplug.embedding.layout import Layout, Link
+from recplug.embedding.lookup.int32 import IndexType
 from recplug.embedding.tables import tbe_width
 from recplug.utils import compat, segments
 from recplug.utils.arrays import INT32_MAX, Ints, bounds_of, ints, on_device, starts_of, sums_between
@@ -52,13 +53,15 @@ class Tbe:
 
     stacked = False  # see cpu/stacked_tbe.py
 
-    def __init__(self, kernel: Any, layout: Layout, incoming: Sequence[Link], rank: int) -> None:
+    def __init__(
+        self, kernel: Any, layout: Layout, incoming: Sequence[Link], rank: int, index_types: Mapping[str, IndexType]
+    ) -> None:
         self.kernel, self.module = kernel, kernel.emb_module
         self.tables = [layout.table(shard.name) for shard in kernel.config.embedding_tables]
         self.pooled = layout.pooled
         self.side_by_side = self.pooled and not self.stacked
         self.device = self.module.D_offsets.device  # on CUDA, a dense TBE's `current_device` is a bare index
-        self.index_type = kernel.config.fused_params["embedding_table_index_type"]
+        self.index_type = index_types[self.tables[0].name].dtype
         self._id_type = torch.int64 if self.tables[0].managed else self.index_type  # on arrival
 
         # The TBE has this rank's shards of a table in the plan's order, and each shard's features in the table's.
@@ -88,7 +91,6 @@ class Tbe:
         self._no_feature = torch.zeros(len(self.columns), dtype=torch.int32, device=self.device)
         if self.tables[0].replicated:  # TorchRec gives those a dense TBE, which has no optimizer
             self.rebuild(kernel.config.fused_params)
-        self.module.embedding_table_index_type = self.module.embedding_table_offset_type = torch.int64
 
     def rebuild(self, fused_params: Mapping[str, Any]) -> None:
         """Replaces the TBE by a fused one with these parameters, over the same weights."""
