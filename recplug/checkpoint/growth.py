@@ -22,7 +22,8 @@ def grown_tables(
         for table in compat.collision_modules(owner)
     ]
     slots = {table.weight_key: table.prefix for table in mch_tables(contents.module, contents.state_dict)}
-    grown, shapes = {}, contents.describe_weights()
+    grown: dict[str, int] = {}
+    shapes = contents.describe_weights()
     for key, own in shapes.items():
         shape = saved.get(key, own)
         if shape == own or not table_name(key) or not len(shape) == len(own) == 2:

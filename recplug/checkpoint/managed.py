@@ -8,7 +8,7 @@ from torch import nn
 from torchrec.modules.mc_modules import MCHManagedCollisionModule
 
 from recplug.checkpoint.contents import ModelState
-from recplug.checkpoint.local_shards import LocalShards
+from recplug.checkpoint.local_shards import LocalShards, ShardsByOffset
 from recplug.checkpoint.ranks import Participants
 from recplug.collisions.rehome import Peers, TooFewRows, choose_rule, rehome
 from recplug.collisions.slots import EMPTY, Slots, mch_modules, mch_tables, owners_by
@@ -20,7 +20,8 @@ def waiting_ids(contents: ModelState, ranks: Participants) -> tuple[dict[str, An
 
     They are no part of a state dict. Of an unsharded module that several ranks have, rank 0's are saved.
     """
-    entries, tensors = {}, {}
+    entries = {}
+    tensors: dict[str, LocalShards] = {}
     for table in mch_modules(contents.module, contents.state_dict):
         writes, steps = table.group is not None or ranks.rank == 0, compat.steps_since_eviction(table.module)
         own = compat.history(table.module) if writes and steps else None
@@ -29,7 +30,7 @@ def waiting_ids(contents: ModelState, ranks: Participants) -> tuple[dict[str, An
             shape = sum(count for count, _ in shapes), shapes[0][1]
             entries[table.prefix] = {"shape": shape, "room": rooms, "steps": max(all_steps)}
             first = sum(count for rank, ((count, _), _, _) in parts.items() if rank < ranks.rank)
-            local = {(first, 0): own[0]} if own and len(own[0]) else {}
+            local: ShardsByOffset = {(first, 0): own[0]} if own and len(own[0]) else {}
             tensors |= {f"waiting/{table.prefix}": LocalShards(shape, torch.int64, local)} if shape[0] else {}
     return entries, tensors
 
@@ -59,7 +60,7 @@ class ManagedLoad:
                 first, end = (count * rank // peers.count for rank in (peers.rank, peers.rank + 1))
                 self._waiting[table.prefix] = share = torch.empty(end - first, columns, dtype=torch.int64, device="cpu")
                 if count:
-                    local = {(first, 0): share} if len(share) else {}
+                    local: ShardsByOffset = {(first, 0): share} if len(share) else {}
                     tensors[f"waiting/{table.prefix}"] = LocalShards((count, columns), torch.int64, local)
             if table.weight_key and peers.count > 1:  # one rank has room for all
                 keys = Slots.of(table.module, {key: key for key in contents.weights}, table.prefix)

@@ -46,6 +46,9 @@ class Peers:
     def gather(self, value: Any) -> list[Any]:
         return [value] if self.count == 1 else distributed.gather(value, self.group)
 
+    def sum(self, counts: Tensor) -> Tensor:
+        return torch.stack(self.gather(counts)).sum(0)
+
     def bounds(self, size: int) -> list[int]:
         """Those of all ranks' parts, laid end to end."""
         return torch.tensor([0, *self.gather(size)]).cumsum(0).tolist()
@@ -72,7 +75,7 @@ def choose_rule(table: MchTable, ids: Tensor, segments: Tensor) -> tuple[bool, i
     peers, module = Peers(table.group), table.module
     bounds, ids = peers.bounds(len(ids)), ids[ids != EMPTY].cpu()
     counts = {
-        spreads: sum(peers.gather(owners_by(module, ids, peers.count, spreads).bincount(minlength=peers.count)))
+        spreads: peers.sum(owners_by(module, ids, peers.count, spreads).bincount(minlength=peers.count))
         for spreads in ([True, False] if table.may_spread else [False])
     }
     fitting = [spreads for spreads, each in counts.items() if (each < torch.tensor(bounds).diff()).all()]
@@ -141,7 +144,7 @@ def _rows_for_unknown_ids(
     tensors: Sequence[Tensor], old_rows: Tensor, old_bounds: list[int], first: int, peers: Peers
 ) -> list[Tensor]:
     """For each of `tensors`, the mean of the old shards' last rows."""
-    ids = sum(peers.gather(_shard_of(old_rows, old_bounds).bincount(minlength=len(old_bounds) - 1)))
+    ids = peers.sum(_shard_of(old_rows, old_bounds).bincount(minlength=len(old_bounds) - 1))
     own = [
         [weighed(tensor.detach()[end - 1 - first].cpu(), count) for tensor in tensors]
         for end, count in zip(old_bounds[1:], ids.split(1), strict=True)

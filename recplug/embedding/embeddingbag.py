@@ -30,7 +30,7 @@ class RecplugEmbeddingBagCollection(ShardedCollection, ShardedEmbeddingBagCollec
     def set_output_order(self, order: list[str]) -> None:
         """Every rank has to set the same. A result that is under way keeps its order, and its routes."""
         self.layout.output_order = order
-        vars(self).pop("_dims", None)
+        self.__dict__.pop("_dims", None)
         self._output_dist = OutputDist(self.layout, self.tbes, self.group, self.device)
         for new, old in zip(self._output_dist.exchanges, self.exchanges, strict=True):
             new.wire_bytes, new.fp32_wire_bytes = old.wire_bytes, old.fp32_wire_bytes

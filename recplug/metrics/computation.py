@@ -67,7 +67,7 @@ class TWAComputation(RecMetricComputation):
             raise RecMetricException("TWA was given pre-compute states of the other mode; move them by state_dict()")
         rank, count = self.rank_and_count
         if name == "totals":
-            vars(self)["totals"] = (torch.zeros_like(value) if rank else value).to(self.totals)
+            self.__dict__["totals"] = (torch.zeros_like(value) if rank else value).to(self.totals)
         elif name == "window_totals":
             self._restart_window(value / count, self._given_samples)
         else:
@@ -90,14 +90,14 @@ class TWAComputation(RecMetricComputation):
             torch.sum(weights, dim=1, out=totals[1, : len(given)])
         torch.sum(values, dim=1, out=totals[0])
         totals = totals.to(self.totals.device)
-        vars(self)["totals"] = self.totals + totals
+        self.__dict__["totals"] = self.totals + totals
         self._add_to_window(totals, samples)
 
     def _add_to_window(self, totals: Tensor, samples: int) -> None:
         before = self.window.samples
-        vars(self)["window_totals"] = self.window.add(totals, samples)
+        self.__dict__["window_totals"] = self.window.add(totals, samples)
         if self.window.samples != before or not samples:
-            vars(self)["window_samples"] = totals.new_full((1,), self.window.samples)
+            self.__dict__["window_samples"] = totals.new_full((1,), self.window.samples)
 
     def _compute(self) -> list[MetricComputationReport]:
         return self.reports(self.totals, self.window_totals)
@@ -118,7 +118,7 @@ class TWAComputation(RecMetricComputation):
     def restore(self, totals: Tensor, window_totals: Tensor, window_samples: int) -> None:
         """Takes this rank's share of a saved state."""
         self.reset()
-        vars(self)["totals"] = totals.to(self.totals)
+        self.__dict__["totals"] = totals.to(self.totals)
         self._restart_window(window_totals, window_samples)
 
     def _restart_window(self, totals: Tensor, samples: int) -> None:

@@ -81,7 +81,7 @@ def _children(value: Any) -> Iterator[tuple[Any, Any]]:
 
 def unsynced_entries(value: Any, path: KeyPath = ()) -> dict[KeyPath, Tensor]:
     """Those in nested dicts and lists that have one rank's sums."""
-    found = {}
+    found: dict[Any, Any] = {}
     for name, child in _children(value):
         if not (isinstance(name, str) and _TASK_KEY.search(name) and _is_entry(child)):
             found |= unsynced_entries(child, (*path, name))

@@ -111,7 +111,7 @@ def test_a_format_takes_one_launch_whatever_its_blocks_and_matrices():
     table = [block(MX4, 2048, 128, matrix=matrix) for matrix in range(3)]
     table += [block(BF16, 2048, 16), block(FP32, 0, 16), block(WireFormat("bf16", 8), 1, 5000, matrix=3)]
     launches = schedule(_work([*torch.empty(3, 2048, 128), torch.empty(1, 5000)], table)).launches
-    assert [(each.wire_format, each.tiles) for each in launches] == [(BF16, 8 + 2), (MX4, 3 * 64)]  # of 4,096 values
+    assert [(each.wire_format, each.tiles) for each in launches] == [(BF16, 16 + 3), (MX4, 3 * 128)]  # of 2,048 values
 
 
 def test_the_compiled_schedule_is_the_one_that_the_interpreter_runs():

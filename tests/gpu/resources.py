@@ -3,6 +3,7 @@
 import re
 import subprocess
 import tempfile
+from collections import Counter
 from typing import NamedTuple
 from unittest.mock import patch
 
@@ -28,11 +29,14 @@ def resources_of(kernel):
         cubin.write(kernel.asm["cubin"])
         cubin.flush()
         usage = subprocess.check_output([knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin.name], text=True)
-    widths = {"ld": {}, "st": {}}
-    for kind, vector, bits in re.findall(r"\b(ld|st)\.global\S*?(?:\.v(\d))?\.[bufs](\d+)\s", kernel.asm["ptx"]):
-        width = int(vector or 1) * int(bits) // 8
-        widths[kind][width] = widths[kind].get(width, 0) + 1
-    return Resources(*(int(re.search(rf"{key}:(\d+)", usage)[1]) for key in ("REG", "STACK")), *widths.values())
+        code = subprocess.check_output(
+            [knobs.nvidia.nvdisasm.path, "--print-code", cubin.name], text=True, stderr=subprocess.DEVNULL
+        )
+    loads, stores = (
+        Counter(int(bits or 32) // 8 for bits in re.findall(rf"\b{name}\.E(?:\.[US]?(\d+))?\S*\s", code))
+        for name in ("LDG", "STG")
+    )
+    return Resources(*(int(re.search(rf"{key}:(\d+)", usage)[1]) for key in ("REG", "STACK")), loads, stores)
 
 
 def kernels_of(name, mapped):

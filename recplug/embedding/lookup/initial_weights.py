@@ -148,7 +148,8 @@ def _seeded(seed: int, device: torch.device, init_fn: InitFn) -> Iterator[None]:
 def _generators(init_fn: InitFn) -> list[Any]:
     """Those of NumPy and Python that it can reach. They are in one state on all ranks, whose tables would be equal."""
     level: list[Any] = [init_fn]
-    seen, found = {}, []
+    seen: dict[int, Any] = {}
+    found = []
     for _ in range(_SEARCH_DEPTH):
         level = list({id(each): each for each in level if id(each) not in seen}.values())
         seen |= {id(each): each for each in level}

@@ -138,7 +138,7 @@ class TablePart(torch.Tensor):
         return self.detach().clone()
 
 
-class PartParameter(TablePart, TableParameter):  # type: ignore[misc]
+class PartParameter(TablePart, TableParameter):
     """The parameter of a table of which some rank lacks a part."""
 
 

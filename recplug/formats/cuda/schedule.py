@@ -16,8 +16,8 @@ from recplug.formats.checks import ADDRESS, ELEMENT, ELEMENT_BYTES, HEIGHT, STRI
 from recplug.formats.spec import FORMAT_NAMES, GROUP_SIZES, WireFormat
 from recplug.utils.arrays import Ints
 
-# Four warps then hold 32 values a thread, enough loads in flight to hide the reads of the table.
-TILE_VALUES = 4096
+# Four warps then hold 16 values a thread. With twice as many, a kernel with a row map takes over 128 registers.
+TILE_VALUES = 2048
 WARPS = 4
 FLOAT_UNIT = 8
 # 16 bytes, the widest access, of the narrowest matrix element.
