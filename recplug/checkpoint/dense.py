@@ -4,7 +4,6 @@ Those differ between ranks and plans, and are saved with their tables. The rest 
 state that is a DTensor, as under FSDP2, of which each rank writes and reads its own shard.
 """
 
-import logging
 from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -20,10 +19,6 @@ from recplug.checkpoint.local_shards import LocalShards
 from recplug.errors import ConfigError
 from recplug.utils import compat
 
-logger = logging.getLogger("recplug")
-
-_LOST_WARMUP = "The checkpoint's %s has a warm-up and this one has none, so its rate stays where that had got to."
-_NEW_WARMUP = "The checkpoint's %s has no warm-up, so this one's starts from the beginning."
 _RATES = "lr", "initial_lr"
 _KERNEL_CHOICES = "foreach", "fused", "capturable"  # they suit a device, so a load keeps the new optimizer's
 
@@ -120,11 +115,20 @@ class DenseState:
                 self._incoming[_entry(index, name, key)] = torch.empty_like(parameters[name], dtype=dtype)
         return _shards(self._incoming)
 
+    def warmup_misfit(self, saved: list[Mapping[str, Any]]) -> str | None:
+        """A warm-up on one side only would stop at its saved rate, or start again and replace the saved rates."""
+        pairs = [(_warmups_in(content), len(part.warmups)) for _, part, content in self._paired(saved)]
+        if len(saved) > len(self._parts) or any(before > now for before, now in pairs):
+            problem = "its optimizer has a WarmupOptimizer where this one has none"
+        elif any(now and not before for before, now in pairs):
+            problem = "this optimizer has a WarmupOptimizer where the saved one has none"
+        else:
+            return None
+        return f"{problem}; build the same nesting, or pass keep_learning_rates=True to go on with this one's rates"
+
     def load(self, saved: list[Mapping[str, Any]], keep_rates: bool = False) -> None:
         """With `keep_rates`, a warm-up goes on from its saved step, towards this optimizer's base rate."""
         kept = _KERNEL_CHOICES + (_RATES if keep_rates else ())
-        if len(saved) > len(self._parts) and not keep_rates:
-            logger.warning(_LOST_WARMUP, "CombinedOptimizer")
         for index, part, content in self._paired(saved):
             for group, settings in zip(part.groups, content["groups"], strict=True):
                 group.update({key: each for key, each in settings.items() if key not in kept})
@@ -147,12 +151,13 @@ class DenseState:
             yield index, part, content
 
 
+def _warmups_in(saved: Mapping[str, Any]) -> int:
+    """Version 1 has no base rates, and shows a warm-up by its state."""
+    return len(saved.get("base_rates", ())) or sum("warmup" in state for state in saved["state"].values())
+
+
 def _resume_schedule(part: _OptimizerPart, saved: Mapping[str, Any], keep_rates: bool) -> None:
-    rates = saved.get("base_rates", ())  # version 1 has none
-    had_warmup = bool(rates) or any("warmup" in state for state in saved["state"].values())
-    if had_warmup != bool(part.warmups) and not keep_rates:
-        logger.warning(_LOST_WARMUP if had_warmup else _NEW_WARMUP, part.kind if part.groups else "optimizer")
-    for warmup, rate in zip(part.warmups, () if keep_rates else rates, strict=False):
+    for warmup, rate in zip(part.warmups, () if keep_rates else saved.get("base_rates", ()), strict=False):
         compat.set_base_rate(warmup, rate)
     for warmup in part.warmups:
         compat.find_warmup_stage(warmup)

@@ -4,7 +4,6 @@ State for each weight has the table's shape. State for each row is [rows, column
 its own.
 """
 
-import logging
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -26,14 +25,14 @@ from recplug.utils.compat import (
     shape_of,
 )
 
-logger = logging.getLogger("recplug")
-
 PER_ROW = ":per_row"
+_SCHEDULE = "lr", "initial_lr", "max_lr", "min_lr"  # what torch's schedulers keep in a parameter group
 
 
 class FusedTable(NamedTuple):
     """What this rank has of a table's optimizer."""
 
+    key: str  # in its optimizer
     state: dict[str, LocalShards]  # by the name in the checkpoint
     column_bounds: list[int]
     param_group: dict[str, Any]
@@ -41,15 +40,26 @@ class FusedTable(NamedTuple):
     trained: bool  # false if it was frozen when it was sharded, and has been ever since
 
     @property
+    def has_own_count(self) -> bool:
+        """recplug counts each table's steps, and FBGEMM those of a whole TBE."""
+        return hasattr(self.optimizer, "steps_of")
+
+    @property
     def steps(self) -> int:
         """The count behind Adam's bias correction. Under TorchRec's own optimizers it is the TBE's, of forwards."""
         if (tbe := counting_tbe(self.optimizer)) is not None:
             return int(tbe.iter_cpu) or int(tbe.iter)
-        return getattr(self.optimizer, "steps", 0)
+        return self.optimizer.steps_of(self.key) if self.has_own_count else 0
+
+    @property
+    def schedule(self) -> dict[str, float]:
+        return {name: float(self.param_group[name]) for name in _SCHEDULE if name in self.param_group}
 
     def set_steps(self, steps: int) -> None:
         if (tbe := counting_tbe(self.optimizer)) is not None:
             set_step_count(tbe, steps)  # `set_optimizer_step` does nothing for a TBE that has run
+        elif self.has_own_count:
+            self.optimizer.set_steps_of(self.key, steps)
         elif hasattr(self.optimizer, "set_optimizer_step"):
             self.optimizer.set_optimizer_step(steps)
 
@@ -57,42 +67,48 @@ class FusedTable(NamedTuple):
         for shards in self.state.values():
             for shard in shards.local.values():
                 shard.zero_()
+        if self.has_own_count:
+            self.set_steps(0)
 
 
-def _optimizers(module: nn.Module, path: str = "") -> Iterator[tuple[str, Any]]:
-    """The fused optimizer of each TBE, and what comes before its keys in the model's."""
+def was_trained(entry: Mapping[str, Any] | None) -> bool:
+    """Version 1 shows a frozen table only by its rate of 0 and its lack of state."""
+    return entry is not None and entry.get("trained", bool(entry["lr"] or entry["state"]))
+
+
+def _optimizers(module: nn.Module, path: str = "", by_tbe: bool = True) -> Iterator[tuple[str, Any]]:
+    """The fused optimizer of each TBE, or of each of recplug's collections, and the prefix of its keys in the model."""
     if isinstance(module, FusedOptimizerModule):
-        yield from _parts(module.fused_optimizer, path)
+        yield from _parts(module.fused_optimizer, path, by_tbe)
         return
     for name, child in module.named_children():
-        yield from _optimizers(child, f"{path}{name}.")
+        yield from _optimizers(child, f"{path}{name}.", by_tbe)
 
 
-def _parts(optimizer: Any, path: str) -> Iterator[tuple[str, Any]]:
-    if not isinstance(optimizer, CombinedOptimizer):
+def _parts(optimizer: Any, path: str, by_tbe: bool) -> Iterator[tuple[str, Any]]:
+    if not isinstance(optimizer, CombinedOptimizer) or (hasattr(optimizer, "parts") and not by_tbe):
         yield path, optimizer
         return
     for name, part in optimizer.optimizers:
-        yield from _parts(part, f"{path}{name}." if name else path)
+        yield from _parts(part, f"{path}{name}." if name else path, by_tbe)
 
 
 def fused_tables(module: nn.Module) -> Iterator[tuple[str, FusedTable]]:
     """The tables that have a fused optimizer on this rank, each with the key of its weight."""
     for path, optimizer in _optimizers(module):
         groups = {id(each): group for group in optimizer.param_groups for each in group["params"]}
-        for key, weight in optimizer.params.items():
-            if id(weight) not in groups:  # a wrapper's own parameter
+        for key, parameter in optimizer.params.items():
+            if id(parameter) not in groups:  # a wrapper's own parameter
                 continue
-            bounds, state = _column_bounds(weight), optimizer.state.get(weight, {})
+            weight = getattr(optimizer, "placed", optimizer.params)[key]
+            bounds, state = _column_bounds(weight), optimizer.state.get(parameter, {})
             entries = (
                 _entry(path + key, name, each, weight, bounds)
                 for name, each in state.items()
                 if not name.endswith(f".{STEP_COUNT}")  # which is saved as `steps`
             )
-            yield (
-                path + key,
-                FusedTable(dict(entries), bounds, groups[id(weight)], optimizer, getattr(optimizer, "has_state", True)),
-            )
+            trained = getattr(optimizer, "has_state", True)
+            yield path + key, FusedTable(key, dict(entries), bounds, groups[id(parameter)], optimizer, trained)
 
 
 def make_room_for_state(module: nn.Module, saved: Mapping[str, Any]) -> None:
@@ -102,27 +118,66 @@ def make_room_for_state(module: nn.Module, saved: Mapping[str, Any]) -> None:
             optimizer.allocate_state()
 
 
-def restore_schedules(tables: Mapping[str, FusedTable], saved: Mapping[str, Any], keep_rates: bool = False) -> None:
-    """Gives each TBE its tables' saved rate, and the count of steps behind Adam's bias correction."""
-    keys_by_group: dict[int, list[str]] = {}
-    for key in saved:
-        keys_by_group.setdefault(id(tables[key].param_group), []).append(key)
-    for keys in keys_by_group.values():
-        table, rates = tables[keys[0]], {key: saved[key]["lr"] for key in keys}
-        if not keep_rates and len(set(rates.values())) == 1:
-            table.param_group["lr"] = rates[keys[0]]
-        elif not keep_rates:
-            logger.warning(
-                "The checkpoint has different learning rates for tables that share one in this model: %s. They keep "
-                "this model's %s. To restore them, give each table the `optimizer` that it was saved with.",
-                rates,
-                table.param_group["lr"],
+def _saved_schedules(module: nn.Module, saved: Mapping[str, Any]) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
+    """Each of the tables' parameter groups, with what was saved of it for each table, also those of other ranks."""
+    for path, optimizer in _optimizers(module, by_tbe=False):
+        keys = {id(parameter): path + key for key, parameter in optimizer.params.items()}
+        for group in optimizer.param_groups:
+            own = {keys[id(each)]: each for each in group["params"] if keys.get(id(each)) in saved}
+            # A table that was frozen has its saved rate only while it stays so, and no trained one shares its group.
+            chosen = [key for key in own if was_trained(saved[key])] or [
+                key for key in own if "schedule" in saved[key] and not own[key].requires_grad
+            ]
+            yield group, {key: saved[key].get("schedule", {"lr": saved[key]["lr"]}) for key in chosen}
+
+
+def schedule_misfit(
+    module: nn.Module, tables: Mapping[str, FusedTable], saved: Mapping[str, Any], keep_rates: bool
+) -> str | None:
+    """Why the model cannot take the rates or the counts of steps in `saved`, which is the manifest's `tables`."""
+    for _, schedules in () if keep_rates else _saved_schedules(module, saved):
+        rates = {key: schedule["lr"] for key, schedule in schedules.items()}
+        if len(set(rates.values())) > 1:
+            return (
+                f"it has different learning rates for tables that share one in this model, {rates}; give each table "
+                "its own `optimizer: {lr: ...}` in the sharding config, or pass keep_learning_rates=True"
             )
-        steps = {key: saved[key]["steps"] for key in keys if saved[key].get("steps")}
-        if steps or table.steps:
-            table.set_steps(max(steps.values(), default=0))
-        if len(set(steps.values())) > 1 and counts_steps(table.state):
-            logger.warning("These tables share one count of steps here, and go on from the highest: %s", steps)
+    counts: dict[int, dict[str, int]] = {}
+    for key, table in tables.items():
+        if key in saved and counts_steps(table.state) and not table.has_own_count:
+            counts.setdefault(id(table.optimizer), {})[key] = saved[key].get("steps", 0)
+    for steps in counts.values():
+        if len(set(steps.values())) > 1:
+            return (
+                f"it has different counts of steps for tables that share one under TorchRec's sharder, {steps}; shard "
+                "the model with recplug, or pass weights_only=True"
+            )
+    return None
+
+
+def missing_state(tables: Mapping[str, FusedTable], manifest: Mapping[str, Any], knows_frozen: bool) -> str | None:
+    """`tables` get no state from the checkpoint. That is right for one that was frozen, as it has never stepped."""
+    for key in sorted(key for key, table in tables.items() if table.state):
+        if not (knows_frozen and (key in manifest["tables"] or key in manifest.get("frozen", [key]))):
+            return (
+                f"it has no optimizer state for {key}. To start that afresh, pass keep_learning_rates=True, or "
+                "weights_only=True for all. If a dense optimizer has stepped the table, give it `{sharding: "
+                "data_parallel, optimizer: {name: external}}` under `tables` in the sharding config"
+            )
+    return None
+
+
+def restore_schedules(
+    module: nn.Module, tables: Mapping[str, FusedTable], saved: Mapping[str, Any], keep_rates: bool
+) -> None:
+    """Gives the tables their saved rates, and the counts of steps behind Adam's bias correction."""
+    for group, schedules in () if keep_rates else _saved_schedules(module, saved):
+        group.update(next(iter(schedules.values()), {}))
+    for key, table in tables.items():
+        if key in saved and table.steps != (steps := saved[key].get("steps", 0)):
+            table.set_steps(steps)
+    for _, optimizer in _optimizers(module, by_tbe=False):
+        optimizer.post_load_state_dict()
 
 
 def hand_over_learning_rates(module: nn.Module) -> None:

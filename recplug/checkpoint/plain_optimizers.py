@@ -42,7 +42,9 @@ class SavedOptimizers:
         self.fused: dict[str, dict[str, str]] = {}  # a table's entries, by the names that TorchRec gives its state
         self.dense: dict[str, StateNames] = {}
         self.settings: dict[str, dict[str, Any]] = {}  # those of a parameter's group, where they were saved
-        self.problems: list[str] = []  # with state that is there, and whose parameters are not known
+        self.problems: list[str] = []  # with an optimizer whose parameters are not known
+        self.lost_rates: list[str] = []  # why saved rates cannot be loaded
+        self.lost_warmups: list[str] = []
         self.notes: list[str] = []
         for each in self._dicts.values():
             for saved, entries in each.state.items():
@@ -67,7 +69,7 @@ class SavedOptimizers:
             if every and all(saved.isdigit() for saved in every):
                 own = self._numbered(each, groups, parameters, known)
                 if own is None:
-                    (self.problems if each.state else self.notes).append(
+                    self.problems.append(
                         f"its optimizer {label!r} numbers its {len(every)} parameters, and they are not those of this "
                         "model's dense optimizer, in order, with or without the data-parallel tables"
                     )
@@ -75,7 +77,9 @@ class SavedOptimizers:
             else:
                 own = {saved: key for saved in every if (key := _own_name(saved, known))}
             for saved, entries in each.state.items():
-                if saved not in own:
+                if saved not in own and ("warmup",) in entries:
+                    self.lost_warmups.append(f"its optimizer {label!r} has a WarmupOptimizer, and this one has none")
+                elif saved not in own:
                     self.notes.append(f"its optimizer {label!r} has state for {saved}, which this model does not have")
                 elif own[saved] in self.fused:
                     continue  # a dense optimizer that was given it has never stepped it
@@ -86,10 +90,7 @@ class SavedOptimizers:
                 else:
                     self.dense[own[saved]] = entries
             if self._groups_are_mixed(each, groups):
-                self.notes.append(
-                    f"the ranks have saved their own param_groups of {label!r} over each other's, so this model keeps "
-                    "its learning rates and other settings"
-                )
+                self.lost_rates.append(f"the ranks have saved their own param_groups of {label!r} over each other's")
                 continue
             for group, saved_names in zip(groups, members, strict=True):
                 settings = {name: value for name, value in group.items() if name not in ("params", "param_names")}
@@ -107,7 +108,7 @@ class SavedOptimizers:
         return all(shape in (whole, whole[:1], [*whole[:1], 1], [1, *whole[1:]]) for shape in shapes)
 
     def _groups_are_mixed(self, saved: _StateDict, groups: Sequence[Mapping[str, Any]]) -> bool:
-        """A rank has a group for each of its own TBEs, and a save keeps any one rank's value of each entry."""
+        """Under TorchRec's sharders a rank has a group for each of its TBEs, and each entry is any one rank's."""
         writers = ({self._folder.writers[name] for name in group.values()} for group in saved.groups.values())
         return any(map(_is_fused, groups)) and len(groups) > 1 and any(len(each) > 1 for each in writers)
 

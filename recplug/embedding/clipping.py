@@ -27,7 +27,7 @@ def clip_grad_norm_(model: nn.Module, max_norm: float) -> torch.Tensor:
         max_norm: The largest 2-norm that the gradients may have together.
 
     Returns:
-        Their norm before clipping, the same on every rank. It is infinite if an attached scaler has seen an overflow.
+        Their norm before clipping, the same on every rank. It is infinite if a GradScaler has seen an overflow.
 
     Raises:
         ConfigError: If a table, or another part of the model, has stepped in backward already.
@@ -50,7 +50,9 @@ def clip_grad_norm_(model: nn.Module, max_norm: float) -> torch.Tensor:
                     f"table {table.name!r} steps in backward, before the norm is known; set `optimizer.step: manual`, "
                     "or clip each value in backward with `optimizer.max_gradient`"
                 )
-    group, device, scaling = collections[0].group, collections[0].device, collections[0].fused_optimizer.scaling
+    group, device = collections[0].group, collections[0].device
+    scalings = (each.fused_optimizer.scaling for each in collections)
+    scaling = next((each for each in scalings if each and each.awaits_update), None)
     replicated, sharded = dense_gradients(model.parameters()), list[torch.Tensor]()
     if scaling:
         if replicated and not scaling.dense_unscaled:

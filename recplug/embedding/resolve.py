@@ -1,5 +1,6 @@
 """Settles how each table of a collection runs, from the module, the plan and the config."""
 
+import weakref
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import astuple, dataclass
@@ -31,6 +32,7 @@ class Resolved:
     tables: dict[str, TableSpec]  # in the module's order
     index_types: dict[str, IndexType]
     output_order: list[str] | None
+    unsharded: dict[str, weakref.ref[torch.Tensor]]  # each table's old parameter, which an optimizer may still hold
 
     def facts(self) -> dict[str, str]:
         """The settings that all ranks must have alike, by the name under which a difference is reported."""
@@ -145,7 +147,7 @@ def resolve(
     module = compat.wrapped_collection(module)
     with quiet_torchrec(), ExitStack() as stack:
         for weight in module.parameters():
-            stack.enter_context(compat.in_backward_arguments(weight, model_params(weight)))
+            stack.enter_context(compat.in_backward_arguments(weight, model_params(weight, fused_params)))
         if isinstance(module, EmbeddingBagCollection):
             infos = ShardedEmbeddingBagCollection.create_grouped_sharding_infos(
                 module, plan, "embedding_bags.", fused_params
@@ -161,4 +163,5 @@ def resolve(
         if not table.frozen:
             table.check_trainable()
     index_types = choose_index_types(list(tables.values()), config.indices, device_type)
-    return Resolved(tables, index_types, _output_order(tables.values(), config))
+    unsharded = {name: weakref.ref(holder.weight) for name, holder in module.get_submodule(holder_name(module)).items()}
+    return Resolved(tables, index_types, _output_order(tables.values(), config), unsharded)

@@ -8,14 +8,14 @@ from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.types import ShardedModule
 from torchrec.optim.fused import FusedOptimizerModule
 
-from recplug.embedding.base import ShardedCollection
 from recplug.embedding.lookup.parameters import TableParameter
+from recplug.embedding.sharded_tables import ShardedTables
 from recplug.errors import ConfigError
 from recplug.utils import compat
 
 
-def collections_of(model: nn.Module) -> list[ShardedCollection]:
-    collections = [module for module in model.modules() if isinstance(module, ShardedCollection)]
+def collections_of(model: nn.Module) -> list[ShardedTables]:
+    collections = [module for module in model.modules() if isinstance(module, ShardedTables)]
     if not collections:
         if stock := next((type(each).__name__ for each in model.modules() if isinstance(each, ShardedModule)), None):
             raise ConfigError(
@@ -26,7 +26,7 @@ def collections_of(model: nn.Module) -> list[ShardedCollection]:
     return collections
 
 
-def trained_collections(model: nn.Module, caller: str) -> list[ShardedCollection]:
+def trained_collections(model: nn.Module, caller: str) -> list[ShardedTables]:
     """recplug's collections, in a model of which nothing else steps in backward."""
     found = collections_of(model)
     inside = {id(inner) for each in found for inner in each.modules()}

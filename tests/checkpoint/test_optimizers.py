@@ -10,6 +10,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
+from torch.optim.lr_scheduler import LambdaLR
 from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.model_parallel import DataParallelWrapper
@@ -123,18 +124,56 @@ def test_a_warm_up_goes_on_from_its_step_under_other_stages(keep_rates, base):
     assert rates(new) == {round(base * 0.55, 6)}
 
 
-def test_a_warm_up_on_one_side_only_is_announced(tmp_path):
+def test_a_warm_up_on_one_side_only_is_refused_unless_the_rates_are_kept(tmp_path):
     model = nn.Linear(1, 1)
     for saved, new, message in (
         (warm(keyed(model), 0.1), keyed(model), "this one has none"),
-        (keyed(model), warm(keyed(model), 0.1), "starts from the beginning"),
+        (keyed(model), warm(keyed(model), 0.1), "the saved one has none"),
         (warm(CombinedOptimizer([keyed(model)]), 0.1), keyed(model), "this one has none"),
-        (keyed(model), warm(CombinedOptimizer([keyed(model)]), 0.1), "starts from the beginning"),
+        (keyed(model), warm(CombinedOptimizer([keyed(model)]), 0.1), "the saved one has none"),
     ):
         recplug.save_checkpoint(tmp_path, model, saved)
-        with logged_warnings() as said:
+        before = rates(new)
+        with pytest.raises(recplug.InputError, match=f"{message}.*keep_learning_rates"):
             recplug.load_checkpoint(tmp_path, model, new)
-        assert len(said) == 1 and message in said[0]
+        recplug.load_checkpoint(tmp_path, model, new, keep_learning_rates=True)
+        assert rates(new) == before
+
+
+def _scheduled(folder):
+    def build(a, b):
+        tables = {"a": a, "b": b | {"optimizer": {"lr": 0.001}}}
+        return recplug.shard(Model(TABLES), {"optimizer": {"lr": 0.1}, "tables": tables})
+
+    def halving(model):
+        return LambdaLR(model.fused_optimizer, lambda step: 0.5**step)
+
+    def scheduled(model, scheduler, steps):
+        for step in steps:
+            weights = train(model, model.fused_optimizer, [step])
+            scheduler.step()
+        return weights
+
+    model = build(on_rank_0 := {"sharding": "table_wise", "rank": 0}, ON_RANK_1)
+    scheduled(model, scheduler := halving(model), range(2))
+    recplug.save_checkpoint(folder, model, extra=scheduler.state_dict())
+    expected = scheduled(model, scheduler, range(2, 4))
+    for a, b in ((on_rank_0, ON_RANK_1), (ON_RANK_1, ON_RANK_1), (ROW_WISE, {"sharding": "data_parallel"})):
+        model = build(a, b)
+        if a is ROW_WISE:  # torch's other way to resume, from each group's `initial_lr`
+            recplug.load_checkpoint(folder, model)
+            scheduler = LambdaLR(model.fused_optimizer, lambda step: 0.5**step, last_epoch=1)
+        else:
+            (scheduler := halving(model)).load_state_dict(recplug.load_checkpoint(folder, model))
+        bags, groups = model.module.sparse.embedding_bags, model.fused_optimizer.param_groups
+        found = [(group["lr"], *map(id, group["params"])) for group in groups]
+        assert found == [(0.1 / 4, id(bags["a"].weight)), (0.001 / 4, id(bags["b"].weight))]
+        tolerance = 0 if a is on_rank_0 else 1e-5
+        torch.testing.assert_close(scheduled(model, scheduler, range(2, 4)), expected, rtol=tolerance, atol=tolerance)
+
+
+def test_a_scheduler_resumes_under_any_plan(tmp_path):
+    on_ranks(2, _scheduled, tmp_path)
 
 
 def test_state_outside_the_parameters_is_refused(tmp_path):
@@ -247,7 +286,9 @@ def _thawed(folder, entry, name):
     model = shard(seed=1, name=name)
     with logged_warnings() as said:
         recplug.load_checkpoint(folder, model)
-    assert len([each for each in said if "no optimizer state for sparse.embedding_bags.b" in each]) == (name != "sgd")
+    assert not [each for each in said if "optimizer" in each]
+    state = model.fused_optimizer.state_dict()["state"]["sparse.embedding_bags.b.weight"]
+    assert not any(each.local_tensor().any() for each in state.values())
     before, after = recplug.full_state_dict(model), train(model, dense_optimizer(model), [0])
     assert rates(model.fused_optimizer) == {0.1}
     assert not any(torch.equal(before[key], after[key]) for key in before)
@@ -261,9 +302,10 @@ def test_a_table_that_was_frozen_trains(tmp_path, entry, name):
 
 def _all_thawed(folder):
     recplug.save_checkpoint(folder, shard({"sharding": "data_parallel"}, name="adagrad", frozen="ab"))
-    with logged_warnings() as said:
-        recplug.load_checkpoint(folder, shard(seed=1, name="adagrad"))
-    assert sum("starts with none" in each for each in said) == 2
+    train(model := shard(seed=1, name="adagrad"), dense_optimizer(model), [0])
+    recplug.load_checkpoint(folder, model)
+    states = [each for state in model.fused_optimizer.state.values() for each in state.values()]
+    assert len(states) == 2 and not any(each.local_tensor().any() for each in states)
 
 
 def test_tables_that_were_all_frozen_and_data_parallel_load(tmp_path):
@@ -273,6 +315,23 @@ def test_tables_that_were_all_frozen_and_data_parallel_load(tmp_path):
 def test_a_table_that_was_frozen_under_version_1_trains():
     """0.1.0 saved `shard(name="adagrad", frozen="b")` there, on one rank."""
     on_ranks(2, _thawed, Path(__file__).with_name("version_1_frozen"), None, "adagrad")
+
+
+def _without_a_tables_state(folder):
+    """TorchRec's sharder gives the data-parallel table no fused optimizer."""
+    module, tables = Model(TABLES), {"a": ROW_WISE, "b": {"sharding": "data_parallel"}}
+    sharder = EmbeddingBagCollectionSharder({"optimizer": EmbOptimType.EXACT_ADAGRAD})
+    saved = DistributedModelParallel(module, plan=recplug.plan(module, {"tables": tables}), sharders=[sharder])
+    recplug.save_checkpoint(folder, saved)
+    model = recplug.shard(Model(TABLES, seed=1), {"optimizer": {"name": "adagrad"}, "tables": {"*": ON_RANK_1}})
+    with pytest.raises(recplug.InputError, match=r"no optimizer state for \S*\.b\..*keep_learning_rates"):
+        recplug.load_checkpoint(folder, model)
+    recplug.load_checkpoint(folder, model, keep_learning_rates=True)
+    torch.testing.assert_close(recplug.full_state_dict(model), recplug.full_state_dict(saved), rtol=0, atol=0)
+
+
+def test_missing_state_of_a_table_that_was_not_frozen_is_refused(tmp_path):
+    on_ranks(2, _without_a_tables_state, tmp_path)
 
 
 def _paused(folder):

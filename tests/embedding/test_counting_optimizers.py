@@ -1,4 +1,4 @@
-"""FBGEMM's optimizers that decay a row by the steps since its last one, and keep the TBE's count in their state."""
+"""Optimizers that count their steps: Adam, and those of FBGEMM that decay a row by the steps since its last one."""
 
 import pytest
 import torch
@@ -11,7 +11,7 @@ from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 
 import recplug
 from recplug.embedding.lookup.tbe_arguments import RMSPROP
-from tests.embedding.twins import T, collection, make_batch
+from tests.embedding.twins import T, assert_same_weights, collection, make_batch
 from tests.ranks import logged_warnings, on_ranks
 
 TABLES = T("a", rows=60), T("b", rows=40)
@@ -83,6 +83,50 @@ def _resumed(name, sharding, way, folder):
 )
 def test_a_resumed_run_equals_the_unbroken_one(name, sharding, way, tmp_path):
     on_ranks(2, _resumed, name, sharding, way, tmp_path)
+
+
+def _adam(entry):
+    return recplug.shard(collection(TABLES), {"optimizer": {"name": "adam", "lr": 0.1}, "tables": {"*": entry}})
+
+
+def _adam_step(model):
+    """The same rows at every step, so that a sparse Adam steps like torch's."""
+    model(make_batch(TABLES, 9, 0)).values().sin().sum().backward()
+
+
+def _unfrozen_later(folder, entry):
+    model, twin = _adam(entry), collection(TABLES)
+    adam = torch.optim.Adam(twin.parameters(), lr=0.1)
+    for step in range(5):
+        if step == 3:
+            recplug.save_checkpoint(folder, model)
+            recplug.load_checkpoint(folder, model := _adam({"sharding": "table_wise", "rank": 1}))
+        for each in (model.module, twin):
+            each.embedding_bags["a"].requires_grad_(step >= 2)
+        adam.zero_grad()
+        _adam_step(model), _adam_step(twin), adam.step()
+        assert_same_weights(model.state_dict(), twin.state_dict(), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("sharding", ["row_wise", "data_parallel"])
+def test_tables_of_one_tbe_each_count_their_own_steps_also_across_a_resume(sharding, tmp_path):
+    on_ranks(2, _unfrozen_later, tmp_path, {"sharding": sharding})
+
+
+def _state_without_its_count():
+    saved, new = (_adam({"sharding": "table_wise", "rank": 1}) for _ in range(2))
+    _adam_step(saved)
+    new.load_state_dict(saved.state_dict())
+    new.fused_optimizer.load_state_dict(saved.fused_optimizer.state_dict())
+    with pytest.raises(recplug.ConfigError, match=r"table 'a' .* without the count of steps.*set_optimizer_step"):
+        _adam_step(new)
+    new.fused_optimizer.set_optimizer_step(1)
+    _adam_step(new), _adam_step(saved)
+    torch.testing.assert_close(recplug.full_state_dict(new), recplug.full_state_dict(saved), rtol=0, atol=0)
+
+
+def test_adams_state_does_not_train_without_its_count():
+    on_ranks(2, _state_without_its_count)
 
 
 def _reset(name):

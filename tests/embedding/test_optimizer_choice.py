@@ -2,15 +2,18 @@
 
 import copy
 import re
+from functools import partial
 
 import pytest
 import torch
 import torch.distributed as dist
+import yaml
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
 from torch import nn
 from torch.distributed.optim import _apply_optimizer_in_backward
+from torchrec import KeyedJaggedTensor
 from torchrec.modules.fused_embedding_modules import FusedEmbeddingBagCollection
-from torchrec.optim import RowWiseAdagrad
+from torchrec.optim import RowWiseAdagrad, optimizers
 from torchrec.optim.clipping import GradientClipping, GradientClippingOptimizer
 from torchrec.optim.keyed import KeyedOptimizerWrapper
 from torchrec.optim.optimizers import in_backward_optimizer_filter
@@ -51,7 +54,7 @@ KEPT = "EXACT_ADAGRAD", 0.5, 0.25
 @pytest.mark.parametrize(
     ("config", "in_backward", "fused_params", "expected", "warning"),
     [
-        ({}, None, None, ("EXACT_SGD", None, None), "like 1 more, has no optimizer.*SGD.*0.01.*external"),
+        ({}, None, None, ("EXACT_SGD", None, None), "like 1 more, has no optimizer.*SGD.*0.01"),
         ({"optimizer": {"step": "manual"}}, None, None, ("EXACT_SGD", None, None), "has no optimizer"),
         ({}, IN_BACKWARD, None, KEPT, None),
         ({"optimizer": {"step": "manual"}}, IN_BACKWARD, None, KEPT, None),
@@ -74,7 +77,11 @@ KEPT = "EXACT_ADAGRAD", 0.5, 0.25
         (own(name="sgd"), IN_BACKWARD, None, ("EXACT_SGD", 0.5, None), r"replaces with sgd\(lr=0.5\)"),
         (own(eps=1) | {"optimizer": {"name": "adagrad"}}, None, None, ("EXACT_ADAGRAD", 0.01, 1), None),
         ({"optimizer": {}}, (torch.optim.RMSprop, {}), None, ("EXACT_SGD", 0.01, None), "RMSprop.*from the model"),
-        ({}, (torch.optim.SGD, {}), None, ("EXACT_SGD", None, None), "has no lr in its SGD"),
+        ({}, (torch.optim.SGD, {}), None, ("EXACT_SGD", 0.001, None), None),
+        ({}, (torch.optim.Adam, {}), None, ("ADAM", 0.001, 1e-8), None),
+        ({}, (RowWiseAdagrad, {}), None, ("EXACT_ROWWISE_ADAGRAD", 0.01, 1e-10), None),
+        ({}, (torch.optim.Adagrad, {"lr": 0.5}), {"eps": 0.25}, KEPT, None),
+        ({}, (optimizers.SGD, {}), None, ("EXACT_SGD", None, None), "has no lr in its SGD"),
         ({}, None, ADAGRAD | {"beta1": 0.5}, KEPT, "ignores beta1 .*adagrad has none"),
         ({}, None, ADAGRAD | {"max_gradient": 2}, KEPT, "ignores max_gradient .*needs gradient_clipping"),
         ({}, None, ADAGRAD | {"cache_load_factor": 0.1}, KEPT, "ignores cache_load_factor"),
@@ -121,6 +128,57 @@ def test_fused_params_that_would_not_be_followed_are_refused(fused_params, messa
     assert message in on_ranks(1, _chosen, {}, None, fused_params)[0][0]
 
 
+def _step_of_a_tiny_gradient():
+    module = collection([T("a", rows=1)])
+    before = module.embedding_bags["a"].weight.detach().clone()
+    _apply_optimizer_in_backward(torch.optim.Adagrad, module.parameters(), {"lr": 0.1})
+    model = recplug.shard(module)
+    (model(KeyedJaggedTensor(["a"], torch.tensor([0]), lengths=torch.tensor([1]))).values().sum() * 1e-8).backward()
+    return before - recplug.full_state_dict(model)["embedding_bags.a.weight"]
+
+
+def test_an_argument_that_is_left_out_has_the_class_default():
+    torch.testing.assert_close(
+        on_ranks(1, _step_of_a_tiny_gradient)[0], torch.full((1, 8), 0.1 * 1e-8 / (1e-8 + 1e-10))
+    )
+
+
+def _held_by_a_dense_optimizer(kind, built):
+    """Returns the refusal. If that has a line for the config, the tables then train as under the dense optimizer."""
+    tables, config = [T("a", rows=2)], {"tables": {"a": {"sharding": "table_wise", "rank": 1}}}
+    module, twin, batch = Model(tables), Model(tables), Batch(make_batch(tables, 16, 0))
+    optimizer = kind(module.parameters()) if built == "before sharding" else None
+    model = recplug.shard(module, config)
+    optimizer = kind(model.parameters()) if built == "after sharding" else optimizer
+    with pytest.raises(recplug.ConfigError, match="holds table 'a'") as refusal:
+        model(batch)[0].backward()
+        kind(model.parameters()).step()
+    if optimizer:
+        assert_same_weights(model.state_dict(), twin.state_dict(), rtol=0, atol=0)
+    line = re.search("`(.*)`", str(refusal.value))[1]
+    if line.startswith("optimizer"):
+        model = recplug.shard(Model(tables), config | yaml.safe_load(line))
+        for each, optimizer in [(model, kind(model.parameters())), (twin, kind(twin.parameters()))] * 2:
+            optimizer.zero_grad()
+            each(batch)[0].backward()
+            optimizer.step()
+        assert_same_weights(model.state_dict(), twin.state_dict(), rtol=1e-4, atol=1e-5)
+    return line
+
+
+@pytest.mark.parametrize(
+    ("kind", "built", "line"),
+    [
+        (torch.optim.Adam, "after sharding", "optimizer: {name: adam, lr: 0.001, "),
+        (partial(torch.optim.AdamW, lr=0.1, betas=(0, 0.5)), "before sharding", "weight_decay: 0.01"),
+        (torch.optim.Adagrad, "after a backward", "optimizer: {name: adagrad, lr: 0.01, eps: 1e-10}"),
+        (partial(torch.optim.SGD, momentum=0.9), "after sharding", "{name: external}"),
+    ],
+)
+def test_a_table_without_an_optimizer_that_a_dense_one_holds_is_refused(kind, built, line):
+    assert all(line in each for each in on_ranks(2, _held_by_a_dense_optimizer, kind, built))
+
+
 def test_torchs_adams_become_fbgemms():
     weight = nn.Parameter(torch.ones(1))
     _apply_optimizer_in_backward(torch.optim.AdamW, [weight], {"lr": 0.5, "betas": (0.25, 0.75)})
@@ -129,6 +187,7 @@ def test_torchs_adams_become_fbgemms():
         "learning_rate": 0.5,
         "beta1": 0.25,
         "beta2": 0.75,
+        "eps": 1e-8,
         "weight_decay": 0.01,
     }
     assert model_params(weight) == expected
@@ -205,12 +264,15 @@ def _load_other_rates(folder):
     recplug.save_checkpoint(
         folder, recplug.shard(collection(tables), config | {"tables": {"b": {"optimizer": {"lr": 3}}}})
     )
-    model = recplug.shard(collection(tables), config)
-    with logged_warnings() as said:
+    model = recplug.shard(collection(tables, seed=1), config | {"tables": {"*": {"sharding": "table_wise", "rank": 1}}})
+    with pytest.raises(recplug.InputError, match=r"different learning rates.*keep_learning_rates"):
         recplug.load_checkpoint(folder, model)
-    return [group["lr"] for group in model.fused_optimizer.param_groups], said
+    assert_same_weights(model.state_dict(), collection(tables, seed=1).state_dict(), rtol=0, atol=0)
+    recplug.load_checkpoint(folder, model, keep_learning_rates=True)
+    apart = recplug.shard(collection(tables), config | {"tables": {"a": {"optimizer": {"lr": 7}}}})
+    recplug.load_checkpoint(folder, apart)
+    return [[group["lr"] for group in each.fused_optimizer.param_groups] for each in (model, apart)]
 
 
 def test_a_saved_rate_does_not_spread_to_a_neighbour(tmp_path):
-    ((rates, (said,)),) = on_ranks(1, _load_other_rates, tmp_path)
-    assert rates == [0.1] and "different learning rates" in said
+    assert on_ranks(2, _load_other_rates, tmp_path) == [[[0.1], [0.1, 3]]] * 2

@@ -1,5 +1,6 @@
-"""Drawn tables, plans, formats, pooling, weights and batch shapes, against the unsharded module."""
+"""Drawn tables, plans, formats, pooling, weights, batch shapes and scripts, against the unsharded module."""
 
+import tempfile
 from dataclasses import replace
 
 import numpy as np
@@ -12,8 +13,10 @@ from hypothesis import strategies as st
 import recplug
 from recplug.config import load_config
 from recplug.planning.report import report_plan
-from tests.embedding.cases import WORLDS, cases
+from tests.embedding.cases import SHARDINGS, WORLDS, cases, entries
 from tests.embedding.twins import (
+    SCHEDULERS,
+    Script,
     Twin,
     batch_of,
     collection,
@@ -28,11 +31,30 @@ from tests.ranks import on_ranks
 ERROR = {"fp32": 0, "fp16": 2**-11, "bf16": 2**-8, "mx4": 1 / 5, "mx8": 1 / 127}
 
 
+@st.composite
+def scripted_cases(draw, world_size, hosts):
+    case = draw(cases(world_size, hosts))
+    rates = {table.name: draw(st.sampled_from([{}, {"optimizer": {"lr": 0.03}}])) for table in case.tables}
+    tables, resume = {name: entry | rates[name] for name, entry in case.config["tables"].items()}, None
+    if draw(st.sampled_from([False, False, True])):
+        resume = {
+            table.name: draw(entries(table.dim, world_size, hosts, SHARDINGS, False, True)) | rates[table.name]
+            for table in case.tables
+        }
+        if case.config["optimizer"]["name"] == "rowwise_adagrad":  # whose result depends on the column shards
+            case.config["optimizer"]["name"] = "adagrad"
+    scale, overflow = draw(st.sampled_from([(None, None), (65536.0, None), (1024.0, 0), (1024.0, 1)]))
+    script = Script(scale, overflow, draw(st.sampled_from([None, *SCHEDULERS])), resume)
+    steps = 3 if resume or overflow is not None else 2
+    return replace(case, config=case.config | {"tables": tables}, steps=steps), script
+
+
 @pytest.mark.parametrize(("world_size", "hosts"), WORLDS)
 @settings(max_examples=25)
 @given(data=st.data())
 def test_lossless_equals_unsharded(world_size, hosts, data):
-    on_ranks(world_size, train_beside_twin, data.draw(cases(world_size, hosts)))
+    with tempfile.TemporaryDirectory() as folder:
+        on_ranks(world_size, train_beside_twin, *data.draw(scripted_cases(world_size, hosts)), folder)
 
 
 @pytest.mark.parametrize(("world_size", "hosts"), WORLDS[-2:])

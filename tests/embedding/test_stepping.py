@@ -11,14 +11,15 @@ import torch.distributed as dist
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 from torch.utils.checkpoint import checkpoint
-from torchrec.distributed import TrainPipelineSparseDist
+from torchrec.distributed import DistributedModelParallel, TrainPipelineSparseDist
 from torchrec.distributed.train_pipeline.gradient_accumulation import (
     GradientAccumulationConfig,
     GradientAccumulationWrapper,
 )
 from torchrec.optim import RowWiseAdagrad
-from torchrec.optim.clipping import GradientClippingOptimizer
+from torchrec.optim.clipping import GradientClipping, GradientClippingOptimizer
 from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizerWrapper
 from torchrec.optim.optimizers import in_backward_optimizer_filter
 from torchrec.optim.warmup import WarmupOptimizer, WarmupPolicy, WarmupStage
@@ -83,6 +84,7 @@ LOOPS = st.fixed_dictionaries(
         "optimizer": st.sampled_from(["adagrad", "sgd"]),
         "combined": st.booleans(),
         "no_sync": st.booleans(),
+        "attached": st.booleans(),
         # Its step, its rank, its micro-batch, and where it starts.
         "overflow": st.none()
         | st.tuples(st.integers(0, 2), st.integers(0, 2), st.integers(0, 2), st.sampled_from(["tables", "dense"])),
@@ -105,7 +107,8 @@ def _train_beside_twin(case, sequence, manual, loop):
     scaler, twin_scaler = (
         torch.amp.GradScaler("cpu", 1024.0, growth_interval=2, enabled=bool(loop["overflow"])) for _ in range(2)
     )
-    recplug.attach_scaler(model, scaler)
+    if loop.get("attached"):
+        recplug.attach_scaler(model, scaler)
 
     def arguments(step, peer, index):
         at_step, on_rank, at_index, where = loop["overflow"] or (None, 0, 0, None)
@@ -236,10 +239,13 @@ def test_manual_works_in_torchrecs_wrappers_and_pipelines(count):
     on_ranks(2, _through_a_pipeline, count)
 
 
-def _dropped_gradients():
-    model = recplug.shard(
-        Model(TABLES), mixed(2, optimizer={"step": "manual"}).config, fused_params={"learning_rate": 1}
-    )
+def _dropped_gradients(plain):
+    module, config = Model(TABLES), mixed(2, optimizer={"lr": 1, "step": "manual"}).config
+    if plain:
+        model = DistributedModelParallel(module, plan=recplug.plan(module, config), sharders=recplug.sharders(config))
+    else:
+        config["optimizer"] = {"step": "manual"}
+        model = recplug.shard(module, config, fused_params={"learning_rate": 1})
 
     def changed(between, backwards=2):
         before = recplug.full_state_dict(model)
@@ -252,8 +258,12 @@ def _dropped_gradients():
 
     everything = {table.name for table in TABLES} if dist.get_rank() == 0 else set()
     assert changed(lambda: None) == everything and not changed(lambda: None, backwards=0)
-    for owner in (model, model.fused_optimizer, combined(model), model.module.sparse):
+    for owner in (model, model.module, nn.ModuleList([model]), model.fused_optimizer, combined(model)):
         assert not changed(owner.zero_grad)
+    assert not changed(model.module.sparse.zero_grad) and not changed(partial(model.zero_grad, set_to_none=False))
+    weight = model.module.sparse.embedding_bags["copied"].weight
+    assert changed(partial(setattr, weight, "grad", None)) == everything - {"copied"}
+    assert changed(model.module.dense.zero_grad) == everything
     for backwards, clip in ((1, False), (2, False), (2, True)):
         bags = model.module.sparse.requires_grad_().embedding_bags
 
@@ -266,8 +276,9 @@ def _dropped_gradients():
         assert changed(freeze, backwards) == everything - {"copied", "wide"}
 
 
-def test_a_step_uses_the_gradients_once_and_zero_grad_or_freezing_drops_them():
-    on_ranks(2, _dropped_gradients)
+@pytest.mark.parametrize("plain", [False, True], ids=["shard", "plain DMP"])
+def test_a_step_uses_the_gradients_once_and_zero_grad_or_freezing_drops_them(plain):
+    on_ranks(2, _dropped_gradients, plain)
 
 
 def _accumulated_rows():
@@ -285,46 +296,118 @@ def test_accumulation_keeps_one_row_for_each_that_was_read():
     on_ranks(1, _accumulated_rows)
 
 
-def _misuses():
-    model, batch = recplug.shard(Model(TABLES), {"optimizer": {}}), batch_of(0, 0)
-    with pytest.raises(recplug.ConfigError, match=r"table 'wide' steps in backward.*optimizer\.max_gradient"):
-        recplug.clip_grad_norm_(model, 1.0)
+ON_RANK_1 = {"*": {"sharding": "table_wise", "rank": 1}}  # so rank 0 has no part of any table
+FEW = T("a"), T("b")
 
-    for wrap in (lambda each: each, GradientClippingOptimizer):
-        scaler, optimizer = torch.amp.GradScaler("cpu", 4.0), wrap(combined(model))
-        with logged_warnings() as said:
-            for _ in range(2):
-                scaler.scale(model(batch)[0] * 1e-3).backward()
-                scaler.step(optimizer)
-                scaler.update()
-        assert len(said) == 1 and "recplug.attach_scaler" in said[0]
 
-    model, scaler = (
-        recplug.shard(Model(TABLES), {"optimizer": block("sgd", step="manual")}),
-        torch.amp.GradScaler("cpu"),
-    )
-    recplug.attach_scaler(model, scaler)
-    recplug.attach_scaler(model, scaler)
-    with pytest.raises(recplug.ConfigError, match="already serves another model"):
-        recplug.attach_scaler(recplug.shard(Model(TABLES), {"optimizer": {}}), scaler)
-    scaler.scale(model(batch)[0]).backward()
+def few(**keys):
+    return recplug.shard(Model(FEW), {"optimizer": block("sgd", **keys), "tables": ON_RANK_1})
+
+
+def loss_of(model, step=0):
+    """Every rank has the same batch, so the unsharded model needs only that one."""
+    return model(batch_of(0, step, FEW))[0] / 10
+
+
+def _scalers_unasked(kind):
+    """Two models under one scaler, which comes late, is replaced, and goes. It steps only the dense layers."""
+    models, twins = [few(), few()], [Model(FEW), Model(FEW)]
+    dense = torch.optim.SGD([each for model in models for each in model.module.dense.parameters()], lr=0.1)
+    twin_optimizer = TORCH_OPTIMIZERS["sgd"](nn.ModuleList(twins).parameters())
+    stranger, first, second, none = kind("cpu"), kind("cpu"), kind("cpu", 8.0), kind("cpu", enabled=False)
+    for step, scaler in enumerate([none, first, first, second, none]):
+        stranger.scale(torch.ones((), requires_grad=True)).backward()
+        dense.zero_grad(), twin_optimizer.zero_grad()
+        torch.autograd.backward(scaler.scale([loss_of(model, step) for model in models]))
+        scaler.step(dense)
+        scaler.update()
+        sum(loss_of(twin, step) for twin in twins).backward()
+        twin_optimizer.step()
+        for model, twin in zip(models, twins, strict=True):
+            assert_same_weights(model.state_dict(), twin.state_dict(), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("kind", [torch.amp.GradScaler, ShardedGradScaler])
+def test_each_backward_is_unscaled_by_the_scaler_that_it_came_through(kind):
+    on_ranks(2, _scalers_unasked, kind)
+
+
+def _unclear_scalers():
+    model, twin, ours, other = few(), Model(FEW), torch.amp.GradScaler("cpu", 8.0), torch.amp.GradScaler("cpu")
+
+    def backward():
+        (ours.scale(loss_of(model)) + other.scale(torch.ones((), requires_grad=True))).backward()
+
+    with pytest.raises(recplug.ConfigError, match=r"several GradScalers.*attach_scaler"):
+        backward()
+    model = few()
+    recplug.attach_scaler(model, ours)
+    backward()
+    loss_of(twin).backward()
+    TORCH_OPTIMIZERS["sgd"](twin.sparse.parameters()).step()
+    with pytest.raises(recplug.ConfigError, match="the loss did not go through its `scale`"):
+        (loss_of(model) * 8).backward()
+    assert_same_weights(model.state_dict(), twin.state_dict())
+
+
+def test_a_backward_whose_scaler_is_unclear_is_refused():
+    on_ranks(2, _unclear_scalers)
+
+
+def _misused_clipping():
+    with pytest.raises(recplug.ConfigError, match=r"table 'a' steps in backward.*optimizer\.max_gradient"):
+        recplug.clip_grad_norm_(few(), 1.0)
+    model, scaler = few(step="manual"), torch.amp.GradScaler("cpu")
+    both, before = combined(model), recplug.full_state_dict(model)
+    scaler.scale(loss_of(model)).backward()
     with pytest.raises(recplug.ConfigError, match=r"call scaler\.unscale_"):
         recplug.clip_grad_norm_(model, 1.0)
+    scaler.unscale_(both)
+    for clip in (
+        lambda: nn.utils.clip_grad_norm_(model.parameters(), 0.01),
+        lambda: nn.utils.clip_grad_norm_([each for group in both.param_groups for each in group["params"]], 0.01),
+        lambda: nn.utils.clip_grad_value_(model.parameters(), 0.01),
+        lambda: nn.utils.clip_grads_with_norm_(model.parameters(), 0.01, torch.tensor(1.0)),
+        GradientClippingOptimizer(both, GradientClipping.NORM).step,
+        GradientClippingOptimizer(both, GradientClipping.VALUE).step,
+    ):
+        with pytest.raises(recplug.ConfigError, match=r"table 'a' .* recplug\.clip_grad_norm_"):
+            clip()
+    torch.testing.assert_close(recplug.full_state_dict(model), before, rtol=0, atol=0)
+    assert nn.utils.clip_grad_norm_(model.module.dense.parameters(), 0.01) > 0.01
 
-    for steps_both in (True, False):
-        model = recplug.shard(Model(TABLES), {"optimizer": block("sgd", step="manual")})
-        with logged_warnings() as said:
-            for _ in range(3):
-                model(batch)[0].backward()
-                model(batch)[0].backward()
-                dense_optimizer(model, lr=0).step()
-                if steps_both:
-                    model.fused_optimizer.step()
-        assert ["only when model.fused_optimizer steps" in each for each in said] == [True] * (not steps_both)
+    model, twin = few(step="manual", max_gradient=0.01), Model(FEW)
+    for each, optimizer in ((model, combined(model)), (twin, TORCH_OPTIMIZERS["sgd"](twin.parameters()))):
+        loss_of(each).backward()
+        nn.utils.clip_grad_value_(each.parameters(), 0.01)
+        optimizer.step()
+    assert_same_weights(model.state_dict(), twin.state_dict())
 
 
-def test_a_loop_that_misses_the_tables_is_told_so():
-    on_ranks(1, _misuses)
+def test_clipping_that_would_miss_the_tables_is_refused():
+    on_ranks(2, _misused_clipping)
+
+
+def _loop(steps_tables, frozen=False):
+    model = few(step="manual")
+    model.module.sparse.requires_grad_(not frozen)
+    dense = dense_optimizer(model, lr=0)
+    for _ in range(2):
+        loss_of(model).backward()
+        loss_of(model).backward()
+        dense.step()
+        if steps_tables:
+            model.fused_optimizer.step()
+
+
+def _loops():
+    _loop(True), _loop(False, frozen=True)
+    with pytest.raises(recplug.ConfigError, match=r"table 'a' .* only when model\.fused_optimizer steps"):
+        _loop(False)
+
+
+def test_a_loop_that_never_steps_manual_tables_is_refused():
+    on_ranks(2, _loops)
 
 
 def _unusual_loop(step, where):

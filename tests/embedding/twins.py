@@ -1,6 +1,7 @@
 """A sharded collection beside its unsharded twin. Every rank can make every rank's batch, so each checks itself."""
 
 import copy
+import math
 from dataclasses import dataclass, field
 
 import torch
@@ -42,6 +43,16 @@ class Case:
     steps: int = 2
     seed: int = 0
     variable: bool = False  # every other batch, and not the same ones on each rank, has a size for each feature
+
+
+@dataclass(frozen=True)
+class Script:
+    """What a training script does around its steps."""
+
+    scale: float | None = None  # a GradScaler's first, which nothing attaches
+    overflow: int | None = None  # the step at which the gradients overflow under it
+    scheduler: str | None = None  # of torch's; either halves the rates at each step
+    resume: dict | None = None  # the `tables` of the config under which a new model goes on after the first step
 
 
 def collection(tables, weighted=False, device=None, seed=0, **options):
@@ -140,12 +151,14 @@ class Twin:
         return pooled.keys(), torch.cat(parts, dim=1)
 
     @torch.no_grad()
-    def step(self, plan):
+    def step(self, plan, factor=1):
         optimizer = self.case.config.get("optimizer", {})
-        name, lr = optimizer.get("name", "sgd"), optimizer.get("lr", 0.01)
+        name = optimizer.get("name", "sgd")
         for table, bag in next(self.module.children()).items():
             if bag.weight.grad is None:
                 continue
+            own = self.case.config.get("tables", {}).get(table, {}).get("optimizer", {})
+            lr = own.get("lr", optimizer.get("lr", 0.01)) * factor
             for columns in column_spans(plan[table], bag.embedding_dim):
                 gradient = bag.weight.grad[:, columns]
                 if name != "sgd":
@@ -188,23 +201,53 @@ def assert_same_weights(sharded_state, whole_state, **tolerances):
             )
 
 
-def train_beside_twin(case):
+SCHEDULERS = {
+    "LambdaLR": lambda optimizer: torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 0.5**step),
+    "StepLR": lambda optimizer: torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5),
+}
+
+
+def train_beside_twin(case, script=None, folder=None):
     """With a lossless format, outputs and updated weights are the unsharded module's."""
-    rank, world_size = dist.get_rank(), dist.get_world_size()
+    rank, world_size, script = dist.get_rank(), dist.get_world_size(), script or Script()
     module = collection(case.tables, case.weighted, seed=case.seed)
     twin = Twin(module, case)
-    model = recplug.shard(module, case.config)
+
+    def start(module, config):
+        model = recplug.shard(module, config)
+        parts = {"scaler": torch.amp.GradScaler(model.device.type, script.scale)} if script.scale else {}
+        return model, parts | (
+            {"scheduler": SCHEDULERS[script.scheduler](model.fused_optimizer)} if script.scheduler else {}
+        )
+
+    model, parts = start(module, case.config)
     for step in range(case.steps):
+        if step == 1 and script.resume:
+            recplug.save_checkpoint(folder, model, extra={name: part.state_dict() for name, part in parts.items()})
+            other = collection(case.tables, case.weighted, seed=case.seed + 1)
+            model, parts = start(other, case.config | {"tables": script.resume})
+            for name, state in recplug.load_checkpoint(folder, model).items():
+                parts[name].load_state_dict(state)
         output = model(batch_of(case, rank, step).to(model.device))
-        values = output.values().cpu()
+        values, overflows = output.values().cpu(), bool(script.scale) and step == script.overflow
         for peer in range(world_size):
             keys, expected = twin(batch_of(case, peer, step))
             if peer == rank:
                 assert output.keys() == keys
                 torch.testing.assert_close(values, expected, rtol=1e-4, atol=1e-5)
-            expected.backward(gradient_for(expected, peer, step) / world_size)
-        values.backward(gradient_for(values, rank, step))
-        twin.step(model.plan.plan[""])
+            if not overflows:
+                expected.backward(gradient_for(expected, peer, step) / world_size)
+        if scaler := parts.get("scaler"):
+            scaler.scale(values).backward(gradient_for(values, rank, step) * (math.inf if overflows else 1))
+            scaler.step(model.fused_optimizer)
+            scaler.update()
+        else:
+            values.backward(gradient_for(values, rank, step))
+            if script.scheduler:
+                model.fused_optimizer.step()
+        if script.scheduler:
+            parts["scheduler"].step()
+        twin.step(model.plan.plan[""], 0.5**step if script.scheduler else 1)
         assert_same_weights(model.state_dict(), twin.module.state_dict(), rtol=1e-4, atol=1e-5)
     return recplug.wire_stats(model)
 

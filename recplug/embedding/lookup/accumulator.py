@@ -11,7 +11,6 @@ from recplug.embedding.lookup import data_parallel, gradients
 from recplug.embedding.lookup.gradients import BagGradient, RowGradient
 from recplug.embedding.lookup.tbe import Tbe
 from recplug.exchange import streams
-from recplug.utils.arrays import on_device
 
 
 class Accumulator:
@@ -67,18 +66,9 @@ class Accumulator:
         self._own = own and gradients.without_rows(self._tbe, own, rows)
         self._summed = self._summed and gradients.without_rows(self._tbe, self._summed, rows)
 
-    def keep_only(self, features: NDArray[np.bool_]) -> None:
-        """Forgets the gradient of the tables of all other features."""
-        tbe = self._tbe
+    def keep_only(self, tables: NDArray[np.bool_]) -> None:
+        """Forgets the gradient of all but the marked ones of the TBE's tables."""
         self._take_over()
-        kept = on_device(np.bincount(tbe.table_of_feature, features).astype(np.int64), tbe.device) > 0
-
-        def of_kept(gradient: RowGradient) -> RowGradient:
-            mask = kept[torch.bucketize(gradient.rows, on_device(tbe.row_bounds[1:], tbe.device), right=True)]
-            return RowGradient(gradient.rows[mask], gradient.values[mask])
-
-        if isinstance(self._own, BagGradient):
-            self._own = gradients.joined(tbe, [self._own], features)
-        elif self._own is not None:
-            self._own = of_kept(self._own)
-        self._summed = self._summed and of_kept(self._summed)
+        own: Any = self._own
+        self._own = own and gradients.of_tables(self._tbe, own, tables)
+        self._summed = self._summed and gradients.of_tables(self._tbe, self._summed, tables)

@@ -1,102 +1,204 @@
-"""A sharded collection's `fused_optimizer`. It warns of the two ways in which a training loop can miss the tables."""
+"""A sharded collection's `fused_optimizer`. It also refuses the training loops that would miss the tables."""
 
-import inspect
-import logging
+import functools
+import gc
 import weakref
-from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from collections.abc import Iterable, Mapping, Sequence
+from types import FrameType
+from typing import Any, TypeVar
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
-from torchrec.optim.keyed import CombinedOptimizer
+import torch.distributed as dist
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torchrec.optim.clipping import GradientClippingOptimizer
+from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizer
 
+from recplug.embedding.lookup.optimizers import config_line, has_optimizer
+from recplug.embedding.lookup.parameters import TableParameter
 from recplug.embedding.lookup.table_optimizer import TableOptimizer
+from recplug.embedding.lookup.tbe_arguments import SGD, may_count_steps
+from recplug.embedding.resolve import Resolved
+from recplug.errors import ConfigError
+from recplug.utils import compat, distributed
 
-logger = logging.getLogger("recplug")
-
-_FRAMES_TO_A_SCALER = 24  # enough for several wrappers
+Kind = TypeVar("Kind")
 
 
 class CollectionOptimizer(CombinedOptimizer):
-    """Holds the optimizers of this rank's TBEs, and exists on a rank that has none too."""
+    """Holds the optimizers of this rank's TBEs, and exists on a rank that has none too.
 
-    _warned_scalers: ClassVar[weakref.WeakSet[Any]] = weakref.WeakSet()
+    It has a parameter group for each optimizer and rate that the tables start with. The groups hold the collection's
+    own parameters, and are the same on every rank and under every plan, as a scheduler's saved state needs.
+    """
 
-    def __init__(self, parts: Sequence[TableOptimizer], manual: bool, warns: bool) -> None:
-        """`manual` says whether any table of the collection waits for `step`, and `warns` whether this rank logs."""
-        self.parts, self._warns = parts, warns
-        self.scaling: Any = None  # see embedding/scaling.py
-        self._awaits_first_step = manual and warns
-        self._end_watch: Callable[[], object] | None = None
-        self._others_stepped = False
+    def __init__(
+        self,
+        parts: Sequence[TableOptimizer],
+        resolved: Resolved,
+        weights: Mapping[str, TableParameter],
+        prefix: str,
+        group: dist.ProcessGroup,
+    ) -> None:
+        """`weights` has each table's parameter, and `prefix` is what comes before a table's name in its key."""
+        self.parts, self._group, self._prefix, self._unsharded = parts, group, prefix, resolved.unsharded
+        self._tables = {name: table for name, table in resolved.tables.items() if not table.external}
+        self._weights = {name: weights[name] for name in self._tables}
+        groups: dict[Any, dict[str, Any]] = {}
+        group_of = {}
+        for name, table in self._tables.items():
+            rate = table.fused_params.get("learning_rate", 0.01)
+            key = table.fused_params.get("optimizer", SGD), rate
+            group_of[name] = groups.setdefault(key, {"params": [], "lr": rate})
+            group_of[name]["params"].append(weights[name])
+            weights[name].optimizer = weakref.ref(self)
+        for part in parts:
+            part.param_groups = [group_of.get(part.tbe.tables[0].name, part.param_groups[0])]
+        self._groups = list(groups.values())
+        self.scaling: Any = None  # that of the last backward; see embedding/scaling.py
+        self.attached_scaler: torch.amp.GradScaler | None = None  # by `attach_scaler`
+        self._has_gradients = self._has_stepped = self._others_stepped = False
+        self._manual = [name for name, table in self._tables.items() if table.manual]
+        self._by_default = [name for name, table in self._tables.items() if not has_optimizer(table.fused_params)]
+        self._unchecked = self._by_default  # those of them that no backward has trained yet
+        self._may_count = any(may_count_steps(table.fused_params) for table in self._tables.values())
+        self._checks_counts = self._may_count
+        self._uncounted: str | None = None  # a table that has state, but no count of steps
         super().__init__(list(parts))
 
     @property
-    def watches_backward(self) -> bool:
-        return self.scaling is not None or self._awaits_first_step
+    def param_groups(self) -> list[dict[str, Any]]:
+        return list(self._groups)
 
-    def on_backward(self) -> None:
-        """Runs on every rank, when a backward reaches the collection's result."""
-        if self.scaling:
-            self.scaling.on_backward()
-        if self._awaits_first_step and self._others_stepped:
-            logger.warning(
-                "With `step: manual` the tables train only when model.fused_optimizer steps, and this loop has stepped "
-                "another optimizer without it. Step both, as in CombinedOptimizer([model.fused_optimizer, dense])."
-            )
-            self._stop_watching()
-        elif self._awaits_first_step and self._end_watch is None:
-            # The hook sees every optimizer of the process, so it stays only until the first step.
-            this = weakref.proxy(self)
-            handle = register_optimizer_step_post_hook(lambda *_: this.on_other_step())
-            self._end_watch = weakref.finalize(self, handle.remove)
-
-    def on_other_step(self) -> None:
-        # A scaler calls the `step` of torch's fused optimizers even after an overflow.
-        self._others_stepped |= not (self.scaling and self.scaling.overflowed)
-
-    def _stop_watching(self) -> None:
-        self._awaits_first_step = False
-        if self._end_watch:
-            self._end_watch()
+    @property
+    def params(self) -> dict[str, TableParameter]:
+        return {f"{self._prefix}.{name}.weight": weight for name, weight in self._weights.items()}
 
     @torch.compiler.disable
     def step(self, closure: Any = None) -> None:
-        self._stop_watching()
-        self._warn_of_a_scaler()
+        self._has_gradients, self._has_stepped = False, True
         if self.scaling:
             self.scaling.settle()
         for part in self.parts:
             part.step()
 
     def zero_grad(self, set_to_none: bool = False) -> None:
+        self._has_gradients = False
         if self.scaling:
             self.scaling.on_zero_grad()
         super().zero_grad(set_to_none)
 
-    @property
-    def param_groups(self) -> Any:
-        self._warn_of_a_scaler()  # a scaler reads these even for a step that it then skips
-        return super().param_groups
+    def set_optimizer_step(self, step: int) -> None:
+        self._checks_counts, self._uncounted = False, None
+        super().set_optimizer_step(step)
 
-    def _warn_of_a_scaler(self) -> None:
-        scaler = _calling_scaler() if self._warns else None
-        if scaler and scaler not in self._warned_scalers and scaler is not getattr(self.scaling, "scaler", None):
-            self._warned_scalers.add(scaler)
-            logger.warning(
-                "A GradScaler steps the tables' optimizer, but is not attached, so the tables take the scaled "
-                "gradient, and its overflows. Call recplug.attach_scaler(model, scaler) before training."
+    def update_hyper_parameters(self, params_dict: dict[str, Any]) -> None:
+        super().update_hyper_parameters(params_dict)
+        for group in self._groups:
+            group["lr"] = params_dict.get("lr", group["lr"])
+
+    def post_load_state_dict(self) -> None:
+        self._checks_counts = self._may_count
+
+    def drop_gradient(self, table: str) -> None:
+        """What `weight.grad = None` means for a table."""
+        if self.scaling:
+            self.scaling.on_zero_grad()
+        for part in self.parts:
+            part.drop_gradient(table)
+
+    def on_grad_read(self, table: str, reader: FrameType) -> None:
+        """A table's `.grad` is None, so that no other optimizer steps it. Then torch's `zero_grad` and clipping would
+        pass over the gradient that waits here, and nothing but that read shows that they were asked for it."""
+        code, spec = reader.f_code, self._tables[table]
+        if code is torch.nn.Module.zero_grad.__code__:
+            return self.drop_gradient(table)
+        if not (self._has_gradients and spec.manual and self._weights[table].requires_grad):
+            return
+        if "clip_grad_value" in code.co_qualname and spec.max_gradient is not None:
+            return
+        if "clip_grad" in code.co_qualname or reader.f_globals.get("__name__") == GradientClippingOptimizer.__module__:
+            raise ConfigError(
+                f"table {table!r} is sharded, so torch's clipping cannot reach its gradient; call "
+                "recplug.clip_grad_norm_(model, max_norm), or set `optimizer.max_gradient` to clip each value. To clip "
+                "the dense layers alone, pass only their parameters"
             )
 
+    def on_forward(self) -> None:
+        """Runs on every rank. If an optimizer counts steps, it is a collective at first, and once after a load."""
+        if self._checks_counts and torch.is_grad_enabled():
+            found = distributed.gather([name for part in self.parts for name in part.uncounted()], self._group)
+            self._checks_counts, self._uncounted = False, next((names[0] for names in found if names), None)
 
-def _calling_scaler() -> torch.amp.GradScaler | None:
-    frame = inspect.currentframe()
-    for _ in range(_FRAMES_TO_A_SCALER):
-        if frame is None:
-            break
-        if frame.f_code.co_name in ("step", "unscale_"):
-            caller = frame.f_locals.get("self")
-            if isinstance(caller, torch.amp.GradScaler) and caller.is_enabled():
-                return caller
-        frame = frame.f_back
-    return None
+    def on_backward(self) -> None:
+        """Runs on every rank, when a backward reaches the collection's result, before any of its tables steps."""
+        if self._uncounted:
+            raise ConfigError(
+                f"table {self._uncounted!r} has loaded its optimizer's state without the count of steps, which a bias "
+                "correction needs and TorchRec's state dict lacks; call model.fused_optimizer.set_optimizer_step with "
+                "that count after loading, or use recplug.save_checkpoint"
+            )
+        if self._unchecked and (trained := self._trained(self._unchecked)):
+            self._refuse_holders(trained, instances_of(Optimizer))
+            self._unchecked = [name for name in self._unchecked if name not in trained]
+            _watch_next_steps(self)
+        elif self._others_stepped:
+            _watching.discard(self)
+        if not self._has_stepped and (trained := self._trained(self._manual)):
+            if self._others_stepped:
+                raise ConfigError(
+                    f"table {trained[0]!r} has `step: manual`, so it trains only when model.fused_optimizer steps, and "
+                    "this loop has stepped another optimizer without it; step both, as in "
+                    "CombinedOptimizer([model.fused_optimizer, dense]), or freeze the table"
+                )
+            _watch_next_steps(self)
+        self._has_gradients = True
+
+    def on_other_step(self, optimizer: Optimizer) -> None:
+        self._refuse_holders(self._trained(self._by_default), [optimizer])  # which may be newer than the backward
+        # A scaler calls the `step` of torch's fused optimizers even after an overflow.
+        self._others_stepped |= compat.current_backward() < 0 and not (self.scaling and self.scaling.overflowed)
+
+    def _trained(self, tables: list[str]) -> list[str]:
+        return [name for name in tables if self._weights[name].requires_grad]
+
+    def _refuse_holders(self, tables: list[str], optimizers: Iterable[Optimizer]) -> None:
+        """The default SGD would train these tables, while the script has given them, sharded or not, to another."""
+        names = {id(each): name for name in tables for each in (self._weights[name], self._unsharded[name]())}
+        # TorchRec's wrappers show the groups of the optimizer inside them, which is the one to name.
+        for optimizer in (each for each in optimizers if names and not isinstance(each, KeyedOptimizer)):
+            for group in getattr(optimizer, "param_groups", ()):
+                held = next((names[id(each)] for each in group.get("params", ()) if id(each) in names), None)
+                if held and not any(group is own for own in self._groups):
+                    raise ConfigError(
+                        f"your {type(optimizer).__name__} holds table {held!r}, but cannot step a sharded table, and "
+                        f"the table has no optimizer of its own; {config_line(type(optimizer), group)}"
+                    )
+
+
+def instances_of(kind: type[Kind]) -> list[Kind]:
+    """All that the process has. This takes a tenth of a second or so."""
+    kinds = set(subclasses_of(kind))
+    return [each for each in gc.get_objects() if type(each) in kinds]
+
+
+def subclasses_of(kind: type[Kind]) -> list[type[Kind]]:
+    return [kind, *(each for child in kind.__subclasses__() for each in subclasses_of(child))]
+
+
+# The collections whose first training step is not over. They hear of each step of every optimizer in the process.
+_watching: weakref.WeakSet[CollectionOptimizer] = weakref.WeakSet()
+
+
+def _watch_next_steps(optimizer: CollectionOptimizer) -> None:
+    _register_step_hook()
+    _watching.add(optimizer)
+
+
+@functools.cache
+def _register_step_hook() -> None:
+    def tell(optimizer: Optimizer, *_: Any) -> None:
+        for each in list(_watching):
+            each.on_other_step(optimizer)
+
+    register_optimizer_step_pre_hook(torch.compiler.disable(tell))

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from recplug.embedding.lookup.cpu.stacked_tbe import StackedTbe
 from recplug.embedding.lookup.tbe import Tbe, TbeInput
 from recplug.utils import compat, devices, segments
-from recplug.utils.arrays import Ints, starts_of
+from recplug.utils.arrays import Ints, on_device, starts_of
 
 _SHORTEST_PIECE = 64
 
@@ -131,6 +131,15 @@ def without_rows(tbe: Tbe, gradient: Gradient, rows: torch.Tensor) -> Gradient:
     offsets = segments.offsets(keep)[bags.offsets].to(tbe.index_type)
     weights = None if bags.weights is None else bags.weights[keep]
     return BagGradient(TbeInput(ids, offsets, weights, id_counts, bags.bag_counts), gradient.values)
+
+
+def of_tables(tbe: Tbe, gradient: Gradient, tables: NDArray[np.bool_]) -> Gradient:
+    """The part of the gradient that belongs to the marked ones of the TBE's tables."""
+    if isinstance(gradient, BagGradient):
+        return joined(tbe, [gradient], tables[tbe.table_of_feature])
+    table_of_row = torch.bucketize(gradient.rows, on_device(tbe.row_bounds[1:], tbe.device), right=True)
+    keep = on_device(tables.astype(np.int64), tbe.device)[table_of_row] > 0
+    return RowGradient(gradient.rows[keep], gradient.values[keep])
 
 
 def joined(tbe: Tbe, gradients: Sequence[BagGradient], features: NDArray[np.bool_]) -> BagGradient:

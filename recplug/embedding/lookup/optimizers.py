@@ -4,6 +4,7 @@
 replaces what those two gave, and a table's own block changes only the keys that it has.
 """
 
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -20,13 +21,28 @@ from recplug.utils import compat
 _TORCH_ADAMS = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SparseAdam)
 _HOW_TORCH_RUNS = ("foreach", "fused", "capturable", "differentiable", "decoupled_weight_decay")
 _NEUTRAL_AT_ZERO = ("lr_decay", "initial_accumulator_value", "dampening", "nesterov", "amsgrad", "maximize")
+_OFF_AT_ZERO = ("momentum", "weight_decay")
 
 
-def model_params(weight: torch.Tensor) -> dict[str, Any]:
-    """What `apply_optimizer_in_backward` gave a table, in the TBE's words. Whatever has no such word stays as it is."""
+def model_params(weight: torch.Tensor, sharder: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """What `apply_optimizer_in_backward` gave a table, in the TBE's words. Whatever has no such word stays as it is.
+
+    An argument that both it and the `sharder`'s fused parameters leave out has the default of the class that it names.
+    """
     classes, given = compat.in_backward_optimizers(weight)
     if not classes:
         return {}
+    arguments = inspect.signature(classes[0]).parameters.values()
+    defaults = {each.name: each.default for each in arguments if each.default and each.default is not each.empty}
+    own = _in_tbe_words(classes, given)
+    return {
+        key: value
+        for key, value in _in_tbe_words(classes, defaults | given).items()
+        if key in own or key not in (sharder or {})
+    }
+
+
+def _in_tbe_words(classes: list[type], given: Mapping[str, Any]) -> dict[str, Any]:
     params = {
         "learning_rate" if key == "lr" else key: float(value) if key == "lr" else value
         for key, value in given.items()
@@ -35,9 +51,7 @@ def model_params(weight: torch.Tensor) -> dict[str, Any]:
     params |= dict(zip(("beta1", "beta2"), given.get("betas", ()), strict=False))
     if len(classes) > 1:
         return params | {"optimizer": " and ".join(each.__name__ for each in classes)}
-    if classes[0] is torch.optim.AdamW:
-        params.setdefault("weight_decay", 0.01)
-    elif classes[0] is torch.optim.Adam and params.get("weight_decay") and not given.get("decoupled_weight_decay"):
+    if classes[0] is torch.optim.Adam and params.get("weight_decay") and not given.get("decoupled_weight_decay"):
         return params | {"optimizer": "Adam with an L2 weight_decay, unlike AdamW"}
     try:
         kind = EmbOptimType.ADAM if classes[0] in _TORCH_ADAMS else optimizer_type_to_emb_opt_type(classes[0])
@@ -46,6 +60,27 @@ def model_params(weight: torch.Tensor) -> dict[str, Any]:
     if kind == ROWWISE and params.get("weight_decay"):  # what TorchRec's class does on the unsharded model
         params.setdefault("weight_decay_mode", WeightDecayMode.L2)
     return {"optimizer": kind} | params
+
+
+def config_line(kind: type, group: Mapping[str, Any]) -> str:
+    """Tells how to give the tables what a parameter group of a torch optimizer has."""
+    taken = inspect.signature(kind).parameters
+    params = _in_tbe_words([kind], {key: value for key, value in group.items() if key in taken and key != "params"})
+    params = {key.replace("learning_rate", "lr"): v for key, v in params.items() if v or key not in _OFF_AT_ZERO}
+    params.pop("weight_decay_mode", None)  # L2, which is also the config's
+    own = params.pop("optimizer")
+    if own in KINDS.values() and params.keys() <= {"lr", *OPTIMIZER_ARGUMENTS.get(own, ())}:
+        line = ", ".join(f"{key}: {value}" for key, value in {"name": name_of(own), **params}.items())
+        return f"to give the tables the same, put `optimizer: {{{line}}}` in the sharding config"
+    return (
+        "FBGEMM has none like it, so set another `optimizer` in the sharding config, or leave the table to yours with "
+        "`{sharding: data_parallel, optimizer: {name: external}}` under `tables`"
+    )
+
+
+def has_optimizer(params: Mapping[str, Any]) -> bool:
+    """False if a table with these fused parameters is left with FBGEMM's default."""
+    return bool(params.keys() & {"optimizer", "learning_rate"})
 
 
 def optimizer_params(optimizer: Optimizer | None, device_type: str) -> dict[str, Any]:
@@ -102,18 +137,14 @@ def choice_warning(weight: torch.Tensor, given: Mapping[str, Any], params: Mappi
     if params is None:
         own = model_params(weight)
         return f"has {_describe(own, [])} from the model, which `name: external` replaces with yours." if own else None
-    if not params.keys() & {"optimizer", "learning_rate"}:
-        return (
-            "has no optimizer, so FBGEMM's SGD trains it at a rate of 0.01, and an optimizer over model.parameters() "
-            "does not reach it. Set `optimizer` in the sharding config. To leave a data_parallel table to your own "
-            "optimizer, as stock TorchRec does, give it `optimizer: {name: external}`."
-        )
+    if not has_optimizer(params):
+        return "has no optimizer, so it gets TorchRec's default, SGD at 0.01. Set `optimizer` in the sharding config."
     changed = [key for key in given if key not in params or params[key] != given[key]]
     if changed:
         source = "the model" if model_params(weight) else "fused_params"
         before, after = (_describe(each, changed) for each in (given, params))
         return f"has {before} from {source}, which the sharding config replaces with {after}."
-    if model_params(weight) and "learning_rate" not in params:
+    if model_params(weight) and "learning_rate" not in params:  # TorchRec's placeholder classes have no defaults
         return f"has no lr in its {compat.in_backward_optimizers(weight)[0][0].__name__}, so it gets FBGEMM's 0.01."
     return None
 

@@ -1,6 +1,5 @@
 """The optimizer of one TBE's tables: it takes the gradients of their lookups, and decides when to step."""
 
-import logging
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -10,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.autograd.function import once_differentiable
 from torchrec.optim.fused import FusedOptimizer
+from torchrec.optim.keyed import KeyedOptimizer
 
 from recplug.embedding.conventions import gradient_divisor
 from recplug.embedding.lookup import gradients
@@ -22,17 +22,15 @@ from recplug.embedding.lookup.optimizer_state import optimizer_state
 from recplug.embedding.lookup.padding import Padding
 from recplug.embedding.lookup.parameters import TableParameter
 from recplug.embedding.lookup.tbe import Tbe, TbeInput
-from recplug.embedding.lookup.tbe_arguments import OPTIMIZER_ARGUMENTS, SGD, name_of
+from recplug.embedding.lookup.tbe_arguments import OPTIMIZER_ARGUMENTS, SGD
 from recplug.errors import ConfigError
 from recplug.exchange import streams
 from recplug.utils import compat
 from recplug.utils.profiling import phase
 
-logger = logging.getLogger("recplug")
-
 
 class TableOptimizer(FusedOptimizer):
-    """A part of the model's `fused_optimizer`. Its one parameter group holds the tables' learning rate.
+    """A part of the model's `fused_optimizer`. Its one parameter group, which other TBEs may share, has the rate.
 
     A backward's gradient is complete when the last of the tables' lookups in it has its own. A reentrant activation
     checkpoint hides its lookups until it runs them again, so after one of those that is when backward ends. The tables
@@ -44,7 +42,10 @@ class TableOptimizer(FusedOptimizer):
     ) -> None:
         """`weights` has each table's parameter, and `prefix` is what comes before a table's name in its key."""
         self.tbe, self.padding = tbe, padding
-        self._count = torch.zeros(1, dtype=torch.int64, device="cpu")
+        self._names = np.array([table.name for table in tbe.tables])
+        self._counts = np.zeros(len(tbe.tables), np.int64)  # each table's steps. A frozen one falls behind
+        self._counts_steps = False  # whether the update depends on them
+        self.placed: dict[str, Any] = {}  # by a parameter's key, the tensor that says where its shards lie
         self._weights, self._prefix, self._group = weights, prefix, group
         table = tbe.tables[0]
         super().__init__({}, {}, [{"params": [], "lr": table.fused_params.get("learning_rate", 0.01)}])
@@ -52,10 +53,11 @@ class TableOptimizer(FusedOptimizer):
         self._updater = NumbaUpdater(tbe) if isinstance(tbe, StackedTbe) else FbgemmUpdater(tbe)
         self.has_state = not table.frozen and not table.external
         self._kind = table.fused_params.get("optimizer", SGD)
-        self._steps_while_frozen: dict[str, int] = {}
         self.accumulated = Accumulator(tbe, group)
         self.unscale: Callable[[torch.Tensor], None] | None = None  # an attached scaler's
-        self._trained_features = np.full(len(tbe.columns), not table.frozen)
+        self._trained = np.full(len(tbe.tables), not table.frozen)
+        self._trained_features = self._trained[tbe.table_of_feature]
+        self._with_gradient = np.zeros_like(self._trained)  # the tables that `accumulated` has something for
         self._lookups: weakref.WeakSet[Any] = weakref.WeakSet()  # the autograd nodes that may still get a gradient
         self._pending: list[BagGradient] = []
         self._backward = -1  # the one that they came from
@@ -65,11 +67,19 @@ class TableOptimizer(FusedOptimizer):
 
     @property
     def steps(self) -> int:
-        return int(self._count)
+        """The highest count of steps among the tables that train."""
+        return int((self._counts * self._trained).max())
 
-    @property
-    def _counts_steps(self) -> bool:
-        return any(map(compat.counts_steps, self._updater.states()))
+    def steps_of(self, key: str) -> int:
+        return int(self._counts[self.table_keys.index(key)])
+
+    def set_steps_of(self, key: str, steps: int) -> None:
+        self._counts[[each == key for each in self.table_keys]] = steps
+
+    def uncounted(self) -> list[str]:
+        """The tables with loaded state but no count of steps, for which TorchRec's state dict mostly has no place."""
+        tables = zip(self._names.tolist(), self._counts, self._row_states(), strict=True) if self._counts_steps else ()
+        return [name for name, count, states in tables if not count and any(state.any() for state in states)]
 
     def _row_states(self) -> list[list[torch.Tensor]]:
         """For each table, the state that has a value for each row or weight, which is all but the count of steps."""
@@ -100,20 +110,18 @@ class TableOptimizer(FusedOptimizer):
         """Freezes or unfreezes a table."""
         if trained:
             self.allocate_state()
-        is_table = np.array([table.name == name for table in self.tbe.tables])
-        if trained and self._counts_steps and self._steps_while_frozen.pop(name, self.steps) != self.steps:
-            logger.warning(
-                "Table %r shares a TBE with tables that went on training while it was frozen, and with them %s's "
-                "count of steps, which is now %d. For a count of its own, give it another `lr`.",
-                name,
-                name_of(self._kind),
-                self.steps,
-            )
-        elif not trained:
-            self._steps_while_frozen.setdefault(name, self.steps)
-        self._trained_features[is_table[self.tbe.table_of_feature]] = trained
-        if not trained:
-            self.accumulated.keep_only(self._trained_features)
+        else:
+            self.drop_gradient(name)
+        self._trained[self._names == name] = trained
+        self._trained_features = self._trained[self.tbe.table_of_feature]
+
+    def drop_gradient(self, name: str) -> None:
+        if self._with_gradient.any() and name in self._names:
+            self._with_gradient &= self._names != name
+            if self._with_gradient.any():
+                self.accumulated.keep_only(self._with_gradient)
+            else:
+                self.accumulated.clear()
 
     def reset_rows(self, index: int, rows: torch.Tensor, values: torch.Tensor) -> None:
         """Gives rows of the TBE's table `index` new weights, and neither the state nor any gradient of the old ones."""
@@ -142,21 +150,24 @@ class TableOptimizer(FusedOptimizer):
         """Fills `params` and `state` as TorchRec's fused optimizers do. Wrappers share these dicts, so they stay."""
         if self.has_state:
             self._updater.allocate_state()
-        if self.has_state or not self.tbe.tables[0].replicated:
+            self._counts_steps = any(map(compat.counts_steps, self._updater.states()))
+        if not self.tbe.tables[0].external:
             # The TBE's own count is of forwards, so a state dict saves and loads this one in its place.
+            counts = torch.from_numpy(self._counts).split(1)
             states = [
-                {name: self._count if name == compat.STEP_COUNT else each for name, each in own.items()}
-                for own in self._updater.states()
+                {name: counts[index] if name == compat.STEP_COUNT else each for name, each in own.items()}
+                for index, own in enumerate(self._updater.states())
             ]
             found = optimizer_state(self.tbe, states, self._weights, self.padding, self._group)
-            for name, (weight, state) in found.items():
-                weight = self.params.setdefault(f"{self._prefix}.{name}.weight", weight)
-                self.state.setdefault(weight, {}).update(state)
-            self.param_groups[0]["params"][:] = self.params.values()
+            for name, (placed, state) in found.items():
+                key, weight = f"{self._prefix}.{name}.weight", self._weights[name]
+                self.params[key], self.placed[key] = weight, placed
+                if self.has_state or not self.tbe.tables[0].replicated:
+                    self.state.setdefault(weight, {}).update(state)
 
     def run_forward(self, node: Any, bags: TbeInput) -> tuple[torch.Tensor, Any]:
         self._lookups.add(node)
-        node.features, node.evicted = self._trained_features.copy(), []
+        node.features, node.evicted = self._trained_features, []
         return self._updater.forward(bags, self._lr, self.steps)
 
     def take_gradient(self, node: Any, gradient: BagGradient, of_weights: bool) -> torch.Tensor | None:
@@ -197,6 +208,7 @@ class TableOptimizer(FusedOptimizer):
         table = self.tbe.tables[0]
         with phase("recplug.accumulate"):
             self.accumulated.add(gradients.joined(self.tbe, pending, self._trained_features))
+        self._with_gradient |= self._trained
         if table.external:
             self._hand_over()
         elif not table.manual and not self.unscale:
@@ -207,26 +219,22 @@ class TableOptimizer(FusedOptimizer):
         """Takes one step in what has accumulated, if anything has. For data-parallel tables it is a collective."""
         with phase("recplug.update"):
             gradient, bound = self.accumulated.take(), self.tbe.tables[0].max_gradient
-            if gradient is not None and self._trained_features.any():
+            if gradient is not None:
                 self._follow_last_use()
                 if bound is not None:
                     gradient.values.clamp_(-bound, bound)
                 self.padding.restore()
-                if self.steps == 0 and self._counts_steps:
-                    self._warn_of_loaded_state()
-                self._updater.update(gradient, self._lr, self.steps)
-                self._count += 1
+                self._update(gradient)
+                self._counts += self._with_gradient
+                self._with_gradient[:] = False
 
-    def _warn_of_loaded_state(self) -> None:
-        """TorchRec's optimizer state dict has no place for the count of steps of most optimizers."""
-        if any(state.any() for states in self._row_states() for state in states):
-            logger.warning(
-                "Table %r has loaded %s's state without its count of steps, so the count, as in a bias correction, "
-                "starts again. Call model.fused_optimizer.set_optimizer_step after loading, or use "
-                "recplug.save_checkpoint.",
-                self.tbe.tables[0].name,
-                name_of(self._kind),
-            )
+    def _update(self, gradient: Any) -> None:
+        """A TBE's update takes one count of steps, so there is one update for each count that matters."""
+        counts = set(self._counts[self._with_gradient].tolist())
+        if len(counts) == 1 or not self._counts_steps:
+            return self._updater.update(gradient, self._lr, max(counts))
+        for count in sorted(counts):
+            self._updater.update(gradients.of_tables(self.tbe, gradient, self._counts == count), self._lr, count)
 
     def _hand_over(self) -> None:
         """Gives each table the ranks' mean gradient as its `.grad`, as DDP would."""
@@ -248,10 +256,11 @@ class TableOptimizer(FusedOptimizer):
 
     def zero_grad(self, set_to_none: bool = False) -> None:
         self.accumulated.clear()
+        self._with_gradient[:] = False
 
     def state_dict(self) -> dict[str, Any]:
         self.padding.hide()
-        return super().state_dict()
+        return KeyedOptimizer(self.params, self.state, []).state_dict()  # its group may have other TBEs' tables
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         if any(map(state_dict["state"].get, self.table_keys)):
@@ -259,7 +268,7 @@ class TableOptimizer(FusedOptimizer):
         super().load_state_dict(state_dict)
 
     def set_optimizer_step(self, step: int) -> None:
-        self._count.fill_(step)
+        self._counts[:] = step
 
     def update_hyper_parameters(self, params_dict: dict[str, Any]) -> None:
         has_moments = "beta1" in OPTIMIZER_ARGUMENTS.get(self._kind, ())
@@ -268,7 +277,6 @@ class TableOptimizer(FusedOptimizer):
             raise ConfigError(
                 f"table {self.tbe.tables[0].name!r} was sharded without weight decay, so it cannot get any"
             )
-        self.param_groups[0]["lr"] = params_dict.get("lr", self._lr)
         self.tbe.module.update_hyper_parameters(params_dict)
 
 

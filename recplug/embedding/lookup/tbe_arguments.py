@@ -80,6 +80,12 @@ def has_own_kernel(params: Mapping[str, Any]) -> bool:
     return params.get("optimizer", SGD) in _OWN and is_plain
 
 
+def may_count_steps(params: Mapping[str, Any]) -> bool:
+    """False where the update surely does not depend on the number of the step."""
+    is_plain = _decay_mode(params) in ("NONE", "L2", "DECOUPLE")
+    return not (is_plain and params.get("optimizer", SGD) in (SGD, ADAGRAD, ROWWISE))
+
+
 def _decay_mode(params: Mapping[str, Any]) -> str:
     return getattr(params.get("weight_decay_mode"), "name", "NONE")
 
