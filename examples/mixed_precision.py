@@ -26,7 +26,6 @@ def main() -> None:
 
     # This first scale overflows, so the first few steps are skipped.
     scaler = torch.amp.GradScaler(model.device.type, init_scale=2.0**28)
-    recplug.attach_scaler(model, scaler)
 
     torch.manual_seed(dist.get_rank())
     skipped = 0

@@ -4,6 +4,7 @@ State for each weight has the table's shape. State for each row is [rows, column
 its own.
 """
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -71,11 +72,6 @@ class FusedTable(NamedTuple):
             self.set_steps(0)
 
 
-def was_trained(entry: Mapping[str, Any] | None) -> bool:
-    """Version 1 shows a frozen table only by its rate of 0 and its lack of state."""
-    return entry is not None and entry.get("trained", bool(entry["lr"] or entry["state"]))
-
-
 def _optimizers(module: nn.Module, path: str = "", by_tbe: bool = True) -> Iterator[tuple[str, Any]]:
     """The fused optimizer of each TBE, or of each of recplug's collections, and the prefix of its keys in the model."""
     if isinstance(module, FusedOptimizerModule):
@@ -125,7 +121,7 @@ def _saved_schedules(module: nn.Module, saved: Mapping[str, Any]) -> Iterator[tu
         for group in optimizer.param_groups:
             own = {keys[id(each)]: each for each in group["params"] if keys.get(id(each)) in saved}
             # A table that was frozen has its saved rate only while it stays so, and no trained one shares its group.
-            chosen = [key for key in own if was_trained(saved[key])] or [
+            chosen = [key for key in own if saved[key].get("trained", saved[key]["lr"])] or [
                 key for key in own if "schedule" in saved[key] and not own[key].requires_grad
             ]
             yield group, {key: saved[key].get("schedule", {"lr": saved[key]["lr"]}) for key in chosen}
@@ -137,7 +133,7 @@ def schedule_misfit(
     """Why the model cannot take the rates or the counts of steps in `saved`, which is the manifest's `tables`."""
     for _, schedules in () if keep_rates else _saved_schedules(module, saved):
         rates = {key: schedule["lr"] for key, schedule in schedules.items()}
-        if len(set(rates.values())) > 1:
+        if rates and not math.isclose(min(rates.values()), max(rates.values()), rel_tol=1e-6):  # FBGEMM's are fp32
             return (
                 f"it has different learning rates for tables that share one in this model, {rates}; give each table "
                 "its own `optimizer: {lr: ...}` in the sharding config, or pass keep_learning_rates=True"

@@ -8,6 +8,7 @@ from recplug.checkpoint.contents import table_name
 from recplug.checkpoint.plain_folder import NestedKey, PlainFolder, suffixes
 
 StateNames = dict[NestedKey, str]  # the entries of one parameter's state, by their keys in it
+_WARMUP = ("warmup",)  # the one entry of a WarmupOptimizer
 
 
 class Parameters(NamedTuple):
@@ -58,6 +59,7 @@ class SavedOptimizers:
         values = self._folder.read(
             name for each in self._dicts.values() for group in each.groups.values() for name in group.values()
         )
+        has_fused_groups = False
         for label, each in self._dicts.items():
             groups = [
                 {setting: values[name] for setting, name in group.items()}
@@ -77,7 +79,7 @@ class SavedOptimizers:
             else:
                 own = {saved: key for saved in every if (key := _own_name(saved, known))}
             for saved, entries in each.state.items():
-                if saved not in own and ("warmup",) in entries:
+                if saved not in own and _WARMUP in entries:
                     self.lost_warmups.append(f"its optimizer {label!r} has a WarmupOptimizer, and this one has none")
                 elif saved not in own:
                     self.notes.append(f"its optimizer {label!r} has state for {saved}, which this model does not have")
@@ -92,6 +94,7 @@ class SavedOptimizers:
             if self._groups_are_mixed(each, groups):
                 self.lost_rates.append(f"the ranks have saved their own param_groups of {label!r} over each other's")
                 continue
+            has_fused_groups |= any(map(_is_fused, groups))
             for group, saved_names in zip(groups, members, strict=True):
                 settings = {name: value for name, value in group.items() if name not in ("params", "param_names")}
                 keys = {own[saved] for saved in saved_names if saved in own}
@@ -101,6 +104,8 @@ class SavedOptimizers:
                 ):
                     keys -= tables - self.dense.keys()  # it was given all parameters, even those that it never steps
                 self.settings |= dict.fromkeys(keys, settings)
+        if has_fused_groups and (left := self.fused.keys() - self.settings.keys()):
+            self.lost_rates.append(f"it has the param_groups of only one rank, which lack {min(left)}")
 
     def _is_whole(self, entries: StateNames, whole: list[int]) -> bool:
         """Whether this is state for each weight, row or column of a parameter with that shape, or a scalar."""
@@ -186,5 +191,6 @@ def _state_dicts(
                 groups.setdefault(key[index + 1], {})[str(key[-1])] = name
                 break
     for key, each in found.items():
-        if each.groups or any(_own_name(saved, known) for saved in each.state):  # not just any dict called "state"
+        is_known = any(_own_name(saved, known) or _WARMUP in entries for saved, entries in each.state.items())
+        if each.groups or is_known:  # not just any dict called "state"
             yield ".".join(map(str, key)), each

@@ -1,10 +1,12 @@
 """A run that resumes goes on like an unbroken one, whatever optimizer it steps."""
 
+from itertools import permutations
 from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -332,6 +334,40 @@ def _without_a_tables_state(folder):
 
 def test_missing_state_of_a_table_that_was_not_frozen_is_refused(tmp_path):
     on_ranks(2, _without_a_tables_state, tmp_path)
+
+
+def _plain_folder_with_groups(folder, stock):
+    config = {"optimizer": {"name": "adagrad"}, "output_order": ["a", "b"]}
+    config["tables"] = {"a": {"sharding": "table_wise", "rank": 0}, "b": ON_RANK_1}
+    module, model = Model(TABLES), recplug.shard(Model(TABLES), config)
+    sharder = EmbeddingBagCollectionSharder({"optimizer": EmbOptimType.EXACT_ADAGRAD}) if stock else None
+    plan, sharders = recplug.plan(module, config), [sharder or recplug.RecplugSharder(config)]
+    saved = DistributedModelParallel(module, plan=plan, sharders=sharders)
+    saved.fused_optimizer.save_param_groups(True)
+    saved.fused_optimizer.param_groups[0]["lr"] = 0.5
+    dcp.save({"model": saved.state_dict(), "optimizer": saved.fused_optimizer.state_dict()}, checkpoint_id=folder)
+    if stock:
+        with pytest.raises(recplug.InputError, match="keep_learning_rates"):
+            recplug.load_checkpoint(folder, model)
+    recplug.load_checkpoint(folder, model, keep_learning_rates=stock)
+    return rates(model.fused_optimizer)
+
+
+@pytest.mark.parametrize(("stock", "rate"), [(False, 0.5), (True, 0.01)])
+def test_a_plain_folders_rates_load_unless_its_ranks_had_other_groups(tmp_path, stock, rate):
+    assert on_ranks(2, _plain_folder_with_groups, tmp_path, stock) == [{rate}] * 2
+
+
+def test_a_warm_up_on_one_side_of_a_plain_folder_is_refused(tmp_path):
+    model = nn.Linear(1, 1)
+    for index, (saved, new) in enumerate(permutations([warm(keyed(model), 0.1), keyed(model)])):
+        saved.step()
+        state = {"model": model.state_dict(), "optimizer": saved.state_dict()}
+        dcp.save(state, checkpoint_id=tmp_path / str(index), no_dist=True)
+        with pytest.raises(recplug.InputError, match=r"(?i)warmup.*keep_learning_rates"):
+            recplug.load_checkpoint(tmp_path / str(index), model, new)
+    recplug.load_checkpoint(tmp_path / "0", model, new := warm(keyed(model), 0.1))
+    assert rates(new) == {0.055}
 
 
 def _paused(folder):

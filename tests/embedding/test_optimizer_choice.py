@@ -155,7 +155,7 @@ def _held_by_a_dense_optimizer(kind, built):
         kind(model.parameters()).step()
     if optimizer:
         assert_same_weights(model.state_dict(), twin.state_dict(), rtol=0, atol=0)
-    line = re.search("`(.*)`", str(refusal.value))[1]
+    line = re.findall("`([^`]*: [^`]*)`", str(refusal.value))[0]
     if line.startswith("optimizer"):
         model = recplug.shard(Model(tables), config | yaml.safe_load(line))
         for each, optimizer in [(model, kind(model.parameters())), (twin, kind(twin.parameters()))] * 2:
@@ -170,7 +170,7 @@ def _held_by_a_dense_optimizer(kind, built):
     ("kind", "built", "line"),
     [
         (torch.optim.Adam, "after sharding", "optimizer: {name: adam, lr: 0.001, "),
-        (partial(torch.optim.AdamW, lr=0.1, betas=(0, 0.5)), "before sharding", "weight_decay: 0.01"),
+        (partial(torch.optim.AdamW, lr=0.1, betas=(0.0, 0.5)), "before sharding", "weight_decay: 0.01"),
         (torch.optim.Adagrad, "after a backward", "optimizer: {name: adagrad, lr: 0.01, eps: 1e-10}"),
         (partial(torch.optim.SGD, momentum=0.9), "after sharding", "{name: external}"),
     ],

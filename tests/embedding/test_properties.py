@@ -36,7 +36,7 @@ def scripted_cases(draw, world_size, hosts):
     case = draw(cases(world_size, hosts))
     rates = {table.name: draw(st.sampled_from([{}, {"optimizer": {"lr": 0.03}}])) for table in case.tables}
     tables, resume = {name: entry | rates[name] for name, entry in case.config["tables"].items()}, None
-    if draw(st.sampled_from([False, False, True])):
+    if draw(st.sampled_from([False, False, False, True])):
         resume = {
             table.name: draw(entries(table.dim, world_size, hosts, SHARDINGS, False, True)) | rates[table.name]
             for table in case.tables

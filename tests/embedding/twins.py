@@ -159,7 +159,7 @@ class Twin:
                 continue
             own = self.case.config.get("tables", {}).get(table, {}).get("optimizer", {})
             lr = own.get("lr", optimizer.get("lr", 0.01)) * factor
-            for columns in column_spans(plan[table], bag.embedding_dim):
+            for columns in column_spans(plan[table], bag.embedding_dim) if "rowwise" in name else [slice(0, None)]:
                 gradient = bag.weight.grad[:, columns]
                 if name != "sgd":
                     squares = gradient**2 if name == "adagrad" else (gradient**2).mean(dim=1, keepdim=True)

@@ -2,9 +2,9 @@
 
 import functools
 import gc
+import inspect
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
-from types import FrameType
 from typing import Any, TypeVar
 
 import torch
@@ -107,9 +107,10 @@ class CollectionOptimizer(CombinedOptimizer):
         for part in self.parts:
             part.drop_gradient(table)
 
-    def on_grad_read(self, table: str, reader: FrameType) -> None:
+    def on_grad_read(self, table: str) -> None:
         """A table's `.grad` is None, so that no other optimizer steps it. Then torch's `zero_grad` and clipping would
         pass over the gradient that waits here, and nothing but that read shows that they were asked for it."""
+        reader: Any = inspect.currentframe().f_back.f_back  # type: ignore[union-attr]  # the caller of `.grad`
         code, spec = reader.f_code, self._tables[table]
         if code is torch.nn.Module.zero_grad.__code__:
             return self.drop_gradient(table)
