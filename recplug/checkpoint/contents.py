@@ -61,6 +61,7 @@ class ModelState:
                 "state": sorted(table.state),
                 "columns": table.column_bounds,
                 "lr": float(table.param_group["lr"]) * table.trained,
+                "schedule": table.schedule,
                 "steps": table.steps,
                 "trained": table.trained,
             }

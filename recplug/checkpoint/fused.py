@@ -121,7 +121,7 @@ def _saved_schedules(module: nn.Module, saved: Mapping[str, Any]) -> Iterator[tu
         for group in optimizer.param_groups:
             own = {keys[id(each)]: each for each in group["params"] if keys.get(id(each)) in saved}
             # A table that was frozen has its saved rate only while it stays so, and no trained one shares its group.
-            chosen = [key for key in own if saved[key].get("trained", saved[key]["lr"])] or [
+            chosen = [key for key in own if saved[key]["trained"]] or [
                 key for key in own if "schedule" in saved[key] and not own[key].requires_grad
             ]
             yield group, {key: saved[key].get("schedule", {"lr": saved[key]["lr"]}) for key in chosen}
@@ -154,7 +154,7 @@ def schedule_misfit(
 def missing_state(tables: Mapping[str, FusedTable], manifest: Mapping[str, Any], knows_frozen: bool) -> str | None:
     """`tables` get no state from the checkpoint. That is right for one that was frozen, as it has never stepped."""
     for key in sorted(key for key, table in tables.items() if table.state):
-        if not (knows_frozen and (key in manifest["tables"] or key in manifest.get("frozen", [key]))):
+        if not (knows_frozen and (key in manifest["tables"] or key in manifest["frozen"])):
             return (
                 f"it has no optimizer state for {key}. To start that afresh, pass keep_learning_rates=True, or "
                 "weights_only=True for all. If a dense optimizer has stepped the table, give it `{sharding: "

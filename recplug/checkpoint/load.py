@@ -17,7 +17,14 @@ from recplug.checkpoint import folder as disk
 from recplug.checkpoint.column_order import PooledCollection, SavedOrders, choose_orders, recorded_orders, take_orders
 from recplug.checkpoint.contents import ModelState
 from recplug.checkpoint.dense import to_own_device
-from recplug.checkpoint.fused import hand_over_learning_rates, make_room_for_state, regroupings, restore_schedules
+from recplug.checkpoint.fused import (
+    hand_over_learning_rates,
+    make_room_for_state,
+    missing_state,
+    regroupings,
+    restore_schedules,
+    schedule_misfit,
+)
 from recplug.checkpoint.growth import add_new_rows, clear_new_rows, grown_tables
 from recplug.checkpoint.hooks import run_load_hooks
 from recplug.checkpoint.local_shards import LocalShards
@@ -97,6 +104,20 @@ def load(
     ranks.each(lambda: contents.check_fits(manifest | {"weights": shapes}, folder))
     orders = ranks.each(lambda: choose_orders(contents.module, saved.saved_orders, output_order, folder))
     state = ranks.patiently(lambda: saved.read_state(contents))
+    stateless = {key: table for key, table in every_table.items() if key not in contents.tables}
+
+    def check_optimizers() -> None:
+        problems = [schedule_misfit(contents.module, contents.tables, manifest["tables"], keep_rates)]
+        if not keep_rates:
+            problems.append(missing_state(stateless, manifest, isinstance(saved, _OwnCheckpoint)))
+            problems.append(contents.dense and contents.dense.warmup_misfit(state["dense"]))
+            problems += [f"{each}; pass keep_learning_rates=True" for each in getattr(saved, "lost_rates", ())]
+        if problem := next(filter(None, problems), None):
+            raise InputError(f"checkpoint {folder} does not fit this model: {problem}")
+
+    if not weights_only:
+        ranks.each(check_optimizers)
+
     saved_tables = {key: manifest["tables"][key] for key in contents.tables if key in manifest["tables"]}
     regrouped = {
         name: regrouping
@@ -118,11 +139,10 @@ def load(
     clear_new_rows(contents, grown)
     managed.move_ids()
     ranks.each(lambda: run_load_hooks(contents.module, contents.state_dict, folder))
-    restore_schedules(contents.tables, saved_tables, keep_rates)
-    for key in sorted(every_table.keys() - contents.tables.keys()):
-        if every_table[key].state:
-            every_table[key].clear()
-            logger.warning("Checkpoint %s has no optimizer state for %s, which starts with none.", folder, key)
+    if not weights_only:
+        restore_schedules(contents.module, contents.tables, manifest["tables"], keep_rates)
+    for table in stateless.values():
+        table.clear()
     if contents.dense:
         add_new_rows(state["dense"], contents, grown)
         contents.dense.load(state["dense"], keep_rates)

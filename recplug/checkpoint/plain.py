@@ -44,6 +44,7 @@ class PlainCheckpoint:
         self._names = {f"model/{key}": name for key, name in self._weights.items()}  # by recplug's for the same tensor
         self.manifest: dict[str, Any] = {"weights": self._shapes, "tables": {}, "frozen": [], "dense": None}
         self.notes: list[str] = []  # on state that only the folder or only the model has
+        self.lost_rates: list[str] = []
 
     def tables_with_state(self) -> dict[str, Any]:
         """As far as that is known before `match_optimizers`, in the manifest's form."""
@@ -62,6 +63,7 @@ class PlainCheckpoint:
         if found.problems and optimizer is not None:
             raise self._misfit(f"{found.problems[0]}; load it without the optimizer")
         self.notes += [*found.problems, *found.notes]
+        self.lost_rates += [*found.lost_rates, *(found.lost_warmups if optimizer else ())]
         self.manifest["tables"] = {key: self._table(key, own) for key, own in tables.items() if key in self._shapes}
         self.manifest["dense"] = contents.dense and contents.dense.outline()
         if left := found.fused.keys() - tables.keys():
@@ -161,7 +163,7 @@ class PlainCheckpoint:
                 if key in found.dense:
                     part["state"][name] = self._dense_state(key, "", part["state"].get(name))
                 else:
-                    missing.append(key)
+                    self.lost_rates.append(f"it has no state for this optimizer's {key}, which would start again")
             for settings, group in zip(part["groups"], groups, strict=True):
                 names = [name for name in group if name not in self.manifest["tables"]]
                 for name in names:
@@ -179,8 +181,7 @@ class PlainCheckpoint:
                 elif saved and not set(names) <= set(missing):
                     settings.update(saved[0])
         if missing:
-            restarts = ", so the warm-up starts from the beginning" if "__warmup" in missing else ""
-            self.notes.append(f"it has no optimizer state for {listed(missing)}{restarts}")
+            self.notes.append(f"it has no optimizer state for {listed(missing)}")
         return parts
 
     def _dense_state(self, name: str, kind: str, present: Mapping[str, Any] | None) -> dict[str, Any]:

@@ -16,7 +16,8 @@ def upgraded_manifest(manifest: Mapping[str, Any]) -> dict[str, Any]:
     tables = {
         key: {"trained": bool(entry["lr"] or entry["state"]), **entry} for key, entry in manifest["tables"].items()
     }
-    return {"frozen": [], **manifest, "tables": tables}
+    frozen = [key for key in manifest["weights"] if tables and key not in tables]  # a data-parallel one has no entry
+    return {"frozen": frozen, **manifest, "tables": tables}
 
 
 def module_as_saved(model: nn.Module, manifest: Mapping[str, Any]) -> nn.Module:

@@ -34,6 +34,7 @@ from recplug.embedding.lookup.tbe import TbeInput
 from recplug.embedding.output.output_dist import OutputDist
 from recplug.embedding.output.reducer import Reduction
 from recplug.embedding.resolve import Module, resolve
+from recplug.embedding.scaling import follow_scaler, mark_scaled_losses
 from recplug.embedding.sharded_tables import ShardedTables
 from recplug.errors import ConfigError, InputError
 from recplug.exchange import streams
@@ -141,6 +142,7 @@ class ShardedCollection(ShardedTables):
         self.ids_all_to_all, self.exchanges = self._input_dist.all_to_all, self._output_dist.exchanges
         compat.mark_input_dist_ready(self)
         distributed.remember_model_group(group)
+        mark_scaled_losses()
         self.train(module.training)
 
     @torch.compiler.disable
@@ -213,9 +215,13 @@ class ShardedCollection(ShardedTables):
             exchange.message_bytes = ctx.reply_bytes / max(ranks * (ranks - 1), 1)
         blocks = ctx.looked_up, ctx.reduction, ctx.expected, ctx.partial
         rows = self._output_dist.start(output, *blocks, ctx.result_rows, ctx.anchor, ctx.learned_weights)
-        if self.fused_optimizer.watches_backward:
-            rows.on_backward(self.fused_optimizer.on_backward)
+        self.fused_optimizer.on_forward()
+        rows.on_backward(self._on_backward)
         return self._result(ctx, rows)
+
+    def _on_backward(self) -> None:
+        self.fused_optimizer.on_backward()
+        follow_scaler(self)
 
     def compute_and_output_dist(self, ctx: StepContext, input: KJTList) -> LazyAwaitable:
         return pipelines.compute_and_output_dist(self, ctx, input)

@@ -62,11 +62,11 @@ class ShardedTables(ShardedEmbeddingModule):
         ):
             distributed.all_or_none(build, group)
         self.module_sharding_plan = {name: plan[name] for name in tables}
-        manual = any(table.manual and not table.frozen for table in tables.values())
-        compat.set_fused_optimizer(self, CollectionOptimizer(self.optimizers, manual, warns=group.rank() == 0))
         self.frozen = {name for name, table in tables.items() if table.frozen}
         self.frozen_tables = str(sorted(self.frozen))
         self._parameters_by_table = {name: holder.weight for name, holder in self.get_submodule(prefix).items()}
+        optimizer = CollectionOptimizer(self.optimizers, self.resolved, self._parameters_by_table, prefix, group)
+        compat.set_fused_optimizer(self, optimizer)
         self._spare_anchor = torch.empty(0, device=device, requires_grad=True)
         self.register_state_dict_pre_hook(_hide_padding)
 
@@ -104,16 +104,6 @@ class ShardedTables(ShardedEmbeddingModule):
                 optimizer.set_trained(name, trained)
         self.frozen = self.frozen - {name} if trained else self.frozen | {name}
         self.frozen_tables = str(sorted(self.frozen))
-
-    def attach_scaling(self, scaling: Any) -> None:
-        """See scaling.py."""
-        self.fused_optimizer.scaling = scaling
-        for optimizer in self.optimizers:
-            optimizer.unscale = scaling and scaling.unscale
-
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        super().zero_grad(set_to_none)
-        self.fused_optimizer.zero_grad()
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         """`.to()`, `.half()` and the like come through here, and a TBE cannot follow them."""

@@ -1,9 +1,7 @@
 """The one line that shards a model."""
 
 import re
-import weakref
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -51,8 +49,7 @@ def shard(
             The config's `dense_comm` needs a DDP that has no comm hook.
 
     Returns:
-        TorchRec's `DistributedModelParallel`. If its dense layers are under DDP, it also has DDP's `no_sync()`. Its
-        `zero_grad()` also drops the gradients of tables with `step: manual`.
+        TorchRec's `DistributedModelParallel`. If its dense layers are under DDP, it also has DDP's `no_sync()`.
 
     Raises:
         ConfigError: On every rank, if the config is wrong, the ranks differ, or the tables do not fit in memory.
@@ -92,19 +89,12 @@ def shard(
         sharded.no_sync = ddp.no_sync
         ddp.register_forward_pre_hook(_sync_first_backward)
         ddp.register_forward_hook(_notice_first_backward)
-    sharded.zero_grad = partial(_zero_grad, weakref.proxy(sharded))
     for path, weights in tables.items():
         if weights:
             sharded.module.get_submodule(path).load_state_dict(weights, strict=False)
     for path, modules in collisions.items():
         keep_ids(modules, sharded.module.get_submodule(path), group)
     return sharded
-
-
-def _zero_grad(model: DistributedModelParallel, set_to_none: bool = True) -> None:
-    """torch's looks only at `.grad`, and manual tables keep their gradients in the fused optimizer."""
-    DistributedModelParallel.zero_grad(model, set_to_none)
-    model.fused_optimizer.zero_grad()
 
 
 def _sync_first_backward(ddp: nn.parallel.DistributedDataParallel, _: Any) -> None:

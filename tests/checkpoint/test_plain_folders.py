@@ -169,12 +169,14 @@ def test_row_state_is_the_mean_over_saved_columns_also_in_a_larger_table(tmp_pat
     torch.testing.assert_close(found_b, torch.cat([b.mean(1), torch.zeros(4)]))
 
 
-def _load(folder, order, kind, name="adagrad", **entries):
+def _load(folder, order, kind, name="adagrad", keep_rates=False, **entries):
     model = ours(order, name, **entries)
     before, error = whole(model), None
     with logged_warnings() as said:
         try:
-            recplug.load_checkpoint(folder, model, kind and dense_optimizer(model, kind))
+            recplug.load_checkpoint(
+                folder, model, kind and dense_optimizer(model, kind), keep_learning_rates=keep_rates
+            )
         except recplug.InputError as refusal:
             error = str(refusal)
             torch.testing.assert_close(whole(model), before, rtol=0, atol=0)
@@ -183,10 +185,11 @@ def _load(folder, order, kind, name="adagrad", **entries):
 
 def test_a_state_dict_alone_loads_and_warns_of_what_it_lacks(tmp_path):
     order, saved, _ = on_ranks(2, _stock, tmp_path, "alone")[0]
-    _, said, found = on_ranks(2, _load, tmp_path, order, torch.optim.Adam)[0]
+    for error, *_ in on_ranks(2, _load, tmp_path, order, torch.optim.Adam):
+        assert "no optimizer state for sparse.embedding_bags.a.weight" in error and "weights_only=True" in error
+    _, said, found = on_ranks(2, _load, tmp_path, order, torch.optim.Adam, keep_rates=True)[0]
     torch.testing.assert_close(found, saved, rtol=0, atol=0)
     assert "no optimizer state for dense.bias, dense.weight" in said
-    assert f"no optimizer state for {B}" in said
 
 
 def test_other_optimizers_and_damage_are_named(tmp_path):

@@ -22,7 +22,7 @@ from recplug.utils import threads
 from recplug.utils.arrays import bounds_of, ints
 from recplug.utils.buffers import BufferPool
 from tests.embedding.twins import T, assert_same_weights, collection, local_parts, make_batch
-from tests.ranks import logged_warnings, on_ranks
+from tests.ranks import on_ranks
 
 SETTINGS = reference.Settings(0.1, 0.01, 0.8, 0.9, 0.25, 0.0, 0.36, 0.19, 0)
 
@@ -215,27 +215,12 @@ def test_weight_decay_means_what_it_does_in_fbgemm(mode):
     assert is_own == (mode != WeightDecayMode.COUNTER)
 
 
-def _adams_count():
-    tables, config = [T("a"), T("b")], {"optimizer": {"name": "adam"}}
-    model, other = (recplug.shard(collection(tables), config) for _ in range(2))
-
-    def warnings_of(work):
-        with logged_warnings() as said:
-            work()
-        return " ".join(said)
-
-    def step(each):
-        each(make_batch(tables, 9, 0)).values().sum().backward()
-
-    frozen = model.module.embedding_bags["a"].requires_grad_(False)
-    assert not warnings_of(lambda: step(model))
-    assert "Table 'a' shares a TBE" in warnings_of(frozen.requires_grad_)
-    other.fused_optimizer.load_state_dict(model.fused_optimizer.state_dict())
-    assert "set_optimizer_step" in warnings_of(lambda: step(other))
+def _decay_after_sharding():
+    tables = [T("a"), T("b")]
     plain = recplug.shard(collection(tables), {"optimizer": {"name": "rowwise_adagrad"}})
     with pytest.raises(recplug.ConfigError, match="without weight decay"):
         plain.fused_optimizer.update_hyper_parameters({"weight_decay": 0.5})
 
 
-def test_a_count_of_steps_or_a_decay_is_never_lost_without_a_word():
-    on_ranks(1, _adams_count)
+def test_a_decay_is_never_lost_without_a_word():
+    on_ranks(1, _decay_after_sharding)

@@ -35,6 +35,22 @@ class TableParameter(nn.Parameter):
     on_requires_grad: Callable[[str, bool], None] | None = None
     # Of a padded table: what `detach` and `data` have given out, which padding.py moves along with the parameter.
     aliases: weakref.WeakValueDictionary[int, torch.Tensor] | None = None
+    optimizer: Callable[[], Any] | None = None  # a weak reference to the CollectionOptimizer, which has its gradient
+
+    @property
+    def grad(self) -> torch.Tensor | None:
+        if optimizer := self.optimizer and self.optimizer():
+            optimizer.on_grad_read(self.table)
+        return super().grad
+
+    @grad.setter
+    def grad(self, gradient: torch.Tensor | None) -> None:
+        if not (optimizer := self.optimizer and self.optimizer()):
+            torch.Tensor.grad.__set__(self, gradient)  # type: ignore[union-attr]
+        elif gradient is None or not gradient.any():
+            optimizer.drop_gradient(self.table)
+        else:
+            raise ConfigError(f"table {self.table!r} is sharded, so it gets a gradient through its lookups only")
 
     @property
     def requires_grad(self) -> bool:

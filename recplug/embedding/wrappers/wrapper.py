@@ -47,10 +47,6 @@ class ShardedWrapper(ShardedEmbeddingModule):
             )
         return pipelines.compute_and_output_dist(self, ctx, input)
 
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        super().zero_grad(set_to_none)
-        self.collection.zero_grad(set_to_none)
-
     def extra_repr(self) -> str:
         return ""
 
