@@ -62,9 +62,10 @@ def attach_scaler(model: nn.Module, scaler: GradScaler) -> None:
 
 def mark_scaled_losses() -> None:
     """Wraps the `scale` of every kind of GradScaler, once. Its result stays the same."""
-    for kind in {ShardedGradScaler, *subclasses_of(GradScaler)}:
+    kinds: set[Any] = {ShardedGradScaler, *subclasses_of(GradScaler)}
+    for kind in kinds:
         if "scale" in vars(kind) and not hasattr(kind.scale, "marks_losses"):
-            kind.scale = _marking(kind.scale)  # type: ignore[method-assign]
+            kind.scale = _marking(kind.scale)
 
 
 def _marking(scale: Callable[..., Any]) -> Any:
@@ -151,7 +152,7 @@ class Scaling:
         self._reached: dict[CollectionOptimizer, None] = {}  # by it, in an order that all ranks share
         self.overflowed = False  # on any rank, since the last `update` or `zero_grad`
         self.dense_unscaled = self.awaits_update = False
-        self._scaler_update, scaler.update = scaler.update, self._update  # type: ignore[method-assign]
+        self._scaler_update, scaler.update = scaler.update, self._update
         self._scaler_unscale = compat.replace_unscaling(scaler, self._unscale_optimizer)
 
     def unscale(self, values: torch.Tensor) -> None:

@@ -2,7 +2,7 @@
 
 Each parameter is cut into groups of `GROUP_SIZE` values, and its last group is padded with zeros. A group is one row of
 the wire, so none spans two parameters. Each rank sums an equal run of those rows, its chunk, which
-is a multiple of 16 bytes.
+is padded to a multiple of 16 bytes.
 """
 
 from collections.abc import Sequence
@@ -33,19 +33,26 @@ def plan_chunks(sizes: Sequence[int], format_name: str, world_size: int) -> Chun
     """`sizes` has the number of values in each parameter, in the bucket's order."""
     wire_format = WireFormat(format_name, GROUP_SIZE)
     group_bytes = wire_format.row_bytes(GROUP_SIZE)
+    per_rank = max(-(-sum(-(-size // GROUP_SIZE) for size in sizes) // world_size), 1)
+    chunk_bytes = b.aligned(per_rank * group_bytes)
+
+    def offset_of(group: int) -> int:
+        return group // per_rank * chunk_bytes + group % per_rank * group_bytes
+
     matrix_of_shift: dict[int, int] = {}
-    blocks, start, groups = [], 0, 0
+    blocks, start, group = [], 0, 0
     for size in sizes:
-        whole, rest = divmod(size, GROUP_SIZE)
-        if whole:
+        end = start + size
+        while whole := min((end - start) // GROUP_SIZE, per_rank - group % per_rank):  # up to the end of a chunk
             row, shift = divmod(start, GROUP_SIZE)
             matrix = matrix_of_shift.setdefault(shift, 1 + len(matrix_of_shift))
-            blocks.append(b.block(wire_format, whole, GROUP_SIZE, matrix=matrix, offset=groups * group_bytes))
-            blocks[-1][b.ROW] = row
-        if rest:
-            offset = (groups + whole) * group_bytes
-            blocks.append(b.block(wire_format, 1, rest, column=start + size - rest, offset=offset, padded=True))
-        start, groups = start + size, groups + whole + bool(rest)
-    per_rank = b.aligned(-(-groups // world_size), group_bytes)
-    parts, chunk = (b.work_list([b.block(wire_format, rows, GROUP_SIZE)]) for rows in (world_size * per_rank, per_rank))
-    return Chunks(per_rank, per_rank * group_bytes, list(matrix_of_shift), b.work_list(blocks), parts, chunk)
+            blocks.append(b.block(wire_format, whole, GROUP_SIZE, matrix=matrix, row=row, offset=offset_of(group)))
+            start, group = start + whole * GROUP_SIZE, group + whole
+        if start < end:
+            blocks.append(b.block(wire_format, 1, end - start, column=start, offset=offset_of(group), padded=True))
+            start, group = end, group + 1
+    parts = b.work_list(
+        b.block(wire_format, per_rank, GROUP_SIZE, row=rank * per_rank, offset=rank * chunk_bytes)
+        for rank in range(world_size)
+    )
+    return Chunks(per_rank, chunk_bytes, list(matrix_of_shift), b.work_list(blocks), parts, parts[:1])

@@ -47,14 +47,15 @@ def block(
     width: int,
     *,
     matrix: int = 0,
+    row: int = 0,
     column: int = 0,
     offset: int = 0,
     padded: bool = False,
 ) -> list[int]:
-    """The fields of a block that starts at its matrix's first row, and has no map and no divisor."""
+    """The fields of a block that has no map and no divisor."""
     kind, group = wire_format.kind, wire_format.group_size
     row_bytes = wire_format.padded_row_bytes(width) if padded else wire_format.row_bytes(width)
-    return [matrix, 0, column, rows, width, kind, group, offset, row_bytes, NONE, NONE]
+    return [matrix, row, column, rows, width, kind, group, offset, row_bytes, NONE, NONE]
 
 
 def work_list(blocks: Iterable[list[int]]) -> Blocks:

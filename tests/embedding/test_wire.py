@@ -1,12 +1,25 @@
 """Lossy formats through the real exchange."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
 from torchrec import KeyedJaggedTensor
 
 import recplug
-from tests.embedding.twins import Case, T, Twin, assert_same_weights, batch_of, collection, gradient_for, round_trip
+from tests.embedding.models import Batch, Model
+from tests.embedding.twins import (
+    Case,
+    T,
+    Twin,
+    assert_same_weights,
+    batch_of,
+    collection,
+    gradient_for,
+    make_batch,
+    round_trip,
+)
 from tests.ranks import on_ranks
 
 TABLES = (T("a", dim=16, features=("x", "y")), T("b", dim=44, mean=True), T("c", dim=4), T("d", dim=64))
@@ -140,3 +153,25 @@ def _errors():
 def test_wire_errors_are_by_table_and_over_all_ranks():
     for errors in on_ranks(2, _errors):
         assert errors == {"coarse": pytest.approx((1 / 5, (1 / (25 + 9)) ** 0.5)), "exact": (0, 0)}
+
+
+def _unaligned_messages():
+    """Odd sizes in every kind of message: ids, weights and their gradients, rows, replicas and dense chunks."""
+    tables = [T(name, dim=6, rows=3000) for name in ("row_wise", "table_wise", "data_parallel")]
+    config = {"comm": {"forward": "mx8", "backward": "mx4"}, "dense_comm": "mx8", "optimizer": {"lr": 0.1}}
+    config["tables"] = {table.name: {"sharding": table.name} for table in tables}
+    model, batch = recplug.shard(Model(tables, weighted=True), config), make_batch(tables, 7, dist.get_rank(), True)
+    batch.weights().requires_grad_()
+    with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as spy:
+        model(Batch(batch))[0].backward()
+    sizes = []
+    for (received, sent, *splits), _ in spy.call_args_list:
+        counts = [count for each in splits for count in each] or [len(sent) // dist.get_world_size()]
+        sizes += [received.data_ptr(), sent.data_ptr(), *(count * sent.itemsize for count in counts)]
+    return spy.call_count, [size for size in sizes if size % 16]
+
+
+def test_each_peers_message_is_aligned_to_16_bytes():
+    """NCCL copies any other byte by byte."""
+    for messages, unaligned in on_ranks(3, _unaligned_messages):
+        assert messages >= 10 and unaligned == []

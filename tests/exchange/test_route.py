@@ -24,12 +24,13 @@ def test_transfer_by_hand():
     rows = BlockRows.of(ints([2, 2, 3, 3]), ints([0, 0, 2, 2])), BlockRows.of(ints([2, 2, 2]), ints([0, 0, 0]))
 
     forward = route.transfer(*rows, FORWARD)
-    assert forward.send_splits == [0, 52 + 48]  # 3 rows of 17 bytes, rounded up so that the fp32 block is aligned
-    assert forward.receive_splits == [0, 20]
+    assert forward.send_splits == [0, 112]
+    assert forward.payload_bytes == 52 + 48  # 3 rows of 17 bytes, rounded up so that the fp32 block is aligned
+    assert forward.receive_splits == [0, 32]
     assert forward.pack[:, b.OFFSET].tolist() == [0, 64, 128, 180]
     assert forward.unpack[:, b.OFFSET].tolist() == [0, 64, 256]
-    assert (forward.send, forward.receive) == (slice(128, 228), slice(256, 276))
+    assert (forward.send, forward.receive) == (slice(128, 240), slice(256, 288))
 
     backward = route.transfer(*rows, BACKWARD)
-    assert (backward.send_splits, backward.receive_splits) == ([0, 20], [0, 3 * 36 * 4])
+    assert (backward.send_splits, backward.receive_splits) == ([0, 32], [0, 3 * 36 * 4])
     assert backward.unpack[:, b.ROW].tolist() == [0, 0, 2, 2]

@@ -15,6 +15,8 @@ from recplug.formats.cuda.schedule import schedule
 from recplug.formats.spec import WireFormat
 from tests.formats.cases import block
 from tests.formats.triton_cases import CASES, no_host_sync
+from tests.gpu.bandwidth import WIRES
+from tests.gpu.resources import CAPABILITIES, MOST_REGISTERS, kernels_of, resources_of
 from tests.triton_tools import compiled, interpreter_without, launches_of, needs_triton
 
 FP32, BF16, MX4 = WireFormat("fp32"), WireFormat("bf16"), WireFormat("mx4")
@@ -61,24 +63,25 @@ def _launched(unpacking, matrices, table, wire, row_map=None, divisor=2.0):
     return launches_of(lambda: launch.pack(work, wire, row_map))
 
 
-def _ptx(call, capability):
-    ptx = compiled(call, capability).asm["ptx"]
+def _compiled(call, capability):
+    kernel = compiled(call, capability)
     # The interpreter cannot show any of these, and each would change the bytes.
-    assert not re.findall(r"\S*\.ftz\S*|fma\.\S*f32|div\.(?:full|approx)\S*|\b(?:atom|red)\.\S*", ptx)
-    return ptx
+    assert not re.findall(r"\S*\.ftz\S*|fma\.\S*f32|div\.(?:full|approx)\S*|\b(?:atom|red)\.\S*", kernel.asm["ptx"])
+    return kernel
 
 
 @needs_triton
-@pytest.mark.parametrize("unpacking", [False, True], ids=["pack", "unpack"])
 @pytest.mark.parametrize(
-    ("capability", "name"),
-    [(80, "mx4"), (80, "fp16"), (90, "mx4"), (80, "mx8"), (90, "mx8"), (90, "bf16"), (90, "fp32")],
+    ("capability", "name", "mapped"),
+    [(CAPABILITIES[index % 2], *wire) for index, wire in enumerate(WIRES)] + [(80, "mx4", True)],
 )
-def test_aligned_blocks_compile_to_vector_accesses(capability, name, unpacking):
-    table = [block(WireFormat(name), 4, 128)]
-    (call,) = _launched(unpacking, [torch.zeros(4, 128)], table, torch.zeros(2048, dtype=torch.uint8))
-    ptx = _ptx(call, capability)
-    assert ("st.global.v4.b32" if unpacking else "ld.global.v4.b32") in ptx
+def test_the_timed_kernels_fit_their_registers_and_move_words(capability, name, mapped):
+    for label, launch in kernels_of(name, mapped).items():
+        registers, spilled_bytes, loads, stores = resources_of(_compiled(launch, capability))
+        assert registers <= MOST_REGISTERS and spilled_bytes == 0, label
+        of_matrix, of_wire = (stores, loads) if "unpack" in label else (loads, stores)
+        assert of_matrix[16] >= 4, label
+        assert of_wire[1] <= 4, f"{label}: only a group's edges and its scale are single bytes"
 
 
 @needs_triton
@@ -89,7 +92,7 @@ def test_row_maps_mixed_dtypes_and_an_unaligned_wire_compile(capability, wire_fo
     table = [block(wire_format, 1, 8, map=0, divisor=0), block(wire_format, 1, 8, matrix=1, offset=16)]
     row_map = RowMap(torch.tensor([0, 99]), torch.arange(99), torch.ones(1))
     calls = _launched(unpacking, matrices, table, torch.zeros(64, dtype=torch.uint8)[1:], row_map, divisor=3.0)
-    pieces, rows = (_ptx(call, capability) for call in (calls[::-1] if unpacking else calls))
+    pieces, rows = (_compiled(call, capability).asm["ptx"] for call in (calls[::-1] if unpacking else calls))
     assert "div.rn.f32" in rows
     assert ("st.global.v4.b32" if unpacking else "ld.global.v4.b32") in pieces
 
