@@ -111,13 +111,13 @@ class DenseState:
         """New tensors, laid out like their parameters, for the state that was saved in shards. `load` takes them."""
         for index, part, content in self._paired(saved):
             parameters = part.parameters
-            for name, key, dtype in content.get("sharded", ()):
+            for name, key, dtype in content["sharded"]:
                 self._incoming[_entry(index, name, key)] = torch.empty_like(parameters[name], dtype=dtype)
         return _shards(self._incoming)
 
     def warmup_misfit(self, saved: list[Mapping[str, Any]]) -> str | None:
         """A warm-up on one side only would stop at its saved rate, or start again and replace the saved rates."""
-        pairs = [(_warmups_in(content), len(part.warmups)) for _, part, content in self._paired(saved)]
+        pairs = [(len(content["base_rates"]), len(part.warmups)) for _, part, content in self._paired(saved)]
         if len(saved) > len(self._parts) or any(before > now for before, now in pairs):
             problem = "its optimizer has a WarmupOptimizer where this one has none"
         elif any(now and not before for before, now in pairs):
@@ -138,7 +138,7 @@ class DenseState:
                 if name in content["state"]:
                     state[parameter] = _placed(content["state"][name], parameter, groups.get(parameter, {}))
             parameters = part.parameters
-            for name, key, _ in content.get("sharded", ()):
+            for name, key, _ in content["sharded"]:
                 state[parameters[name]][key] = self._incoming.pop(_entry(index, name, key))
             _resume_schedule(part, content, keep_rates)
 
@@ -146,19 +146,16 @@ class DenseState:
         """Each part with its saved content, which may be empty, and the index that this had."""
         with_groups = ((index, content) for index, content in enumerate(saved) if content["groups"])
         without = ((index, content) for index, content in enumerate(saved) if not content["groups"])
+        empty: Mapping[str, Any] = {"state": {}, "sharded": [], "groups": [], "base_rates": []}
         for part in self._parts:
-            index, content = next(with_groups if part.groups else without, (-1, {"state": {}, "groups": []}))
+            index, content = next(with_groups if part.groups else without, (-1, empty))
             yield index, part, content
 
 
-def _warmups_in(saved: Mapping[str, Any]) -> int:
-    """Version 1 has no base rates, and shows a warm-up by its state."""
-    return len(saved.get("base_rates", ())) or sum("warmup" in state for state in saved["state"].values())
-
-
 def _resume_schedule(part: _OptimizerPart, saved: Mapping[str, Any], keep_rates: bool) -> None:
-    for warmup, rate in zip(part.warmups, () if keep_rates else saved.get("base_rates", ()), strict=False):
-        compat.set_base_rate(warmup, rate)
+    for warmup, rate in zip(part.warmups, () if keep_rates else saved["base_rates"], strict=False):
+        if rate is not None:
+            compat.set_base_rate(warmup, rate)
     for warmup in part.warmups:
         compat.find_warmup_stage(warmup)
     if isinstance(part.layers[0], KeyedOptimizer):

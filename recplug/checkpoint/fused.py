@@ -122,9 +122,9 @@ def _saved_schedules(module: nn.Module, saved: Mapping[str, Any]) -> Iterator[tu
             own = {keys[id(each)]: each for each in group["params"] if keys.get(id(each)) in saved}
             # A table that was frozen has its saved rate only while it stays so, and no trained one shares its group.
             chosen = [key for key in own if saved[key]["trained"]] or [
-                key for key in own if "schedule" in saved[key] and not own[key].requires_grad
+                key for key in own if saved[key]["schedule"] and not own[key].requires_grad
             ]
-            yield group, {key: saved[key].get("schedule", {"lr": saved[key]["lr"]}) for key in chosen}
+            yield group, {key: saved[key]["schedule"] for key in chosen}
 
 
 def schedule_misfit(
@@ -141,7 +141,7 @@ def schedule_misfit(
     counts: dict[int, dict[str, int]] = {}
     for key, table in tables.items():
         if key in saved and counts_steps(table.state) and not table.has_own_count:
-            counts.setdefault(id(table.optimizer), {})[key] = saved[key].get("steps", 0)
+            counts.setdefault(id(table.optimizer), {})[key] = saved[key]["steps"]
     for steps in counts.values():
         if len(set(steps.values())) > 1:
             return (
@@ -170,7 +170,7 @@ def restore_schedules(
     for group, schedules in () if keep_rates else _saved_schedules(module, saved):
         group.update(next(iter(schedules.values()), {}))
     for key, table in tables.items():
-        if key in saved and table.steps != (steps := saved[key].get("steps", 0)):
+        if key in saved and table.steps != (steps := saved[key]["steps"]):
             table.set_steps(steps)
     for _, optimizer in _optimizers(module, by_tbe=False):
         optimizer.post_load_state_dict()

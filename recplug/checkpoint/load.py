@@ -12,9 +12,9 @@ from torch import nn
 from torch.optim import Optimizer
 from torchrec.distributed.model_parallel import get_unwrapped_module
 
-from recplug.checkpoint import background, version_1
+from recplug.checkpoint import background, migrations
 from recplug.checkpoint import folder as disk
-from recplug.checkpoint.column_order import PooledCollection, SavedOrders, choose_orders, recorded_orders, take_orders
+from recplug.checkpoint.column_order import PooledCollection, SavedOrders, choose_orders, take_orders
 from recplug.checkpoint.contents import ModelState
 from recplug.checkpoint.dense import to_own_device
 from recplug.checkpoint.fused import (
@@ -44,8 +44,7 @@ class _OwnCheckpoint:
     """One that `save_checkpoint` wrote. A `PlainCheckpoint` has the same methods."""
 
     def __init__(self, folder: Location, manifest: dict[str, Any]) -> None:
-        self.is_version_1 = manifest["format_version"] == 1
-        self.manifest = version_1.upgraded_manifest(manifest) if self.is_version_1 else manifest
+        self.manifest = migrations.upgraded_manifest(manifest)
         self.reader = DataReader(folder / manifest["data"], manifest["files"])
         self.notes: list[str] = []
 
@@ -53,17 +52,16 @@ class _OwnCheckpoint:
         return self.manifest["tables"]
 
     def saved_orders(self, collection: PooledCollection) -> SavedOrders:
-        if self.is_version_1:
-            return version_1.saved_orders(collection, self.manifest, self.reader)
-        return recorded_orders(collection, self.manifest)
+        return migrations.saved_orders(collection, self.manifest, self.reader)
 
     def read_state(self, contents: ModelState) -> dict[str, Any]:
         try:
-            return torch.load(io.BytesIO(self.reader.read_file(disk.STATE_FILE)), to_own_device, weights_only=True)
+            state = torch.load(io.BytesIO(self.reader.read_file(disk.STATE_FILE)), to_own_device, weights_only=True)
         except pickle.UnpicklingError as error:
             raise InputError(
                 f"checkpoint file {self.reader.folder / disk.STATE_FILE} {refused_object(error)}"
             ) from None
+        return migrations.upgraded_state(state, self.manifest)
 
     def as_saved(self, tensors: Mapping[str, LocalShards]) -> Mapping[str, LocalShards]:
         return tensors
@@ -87,7 +85,7 @@ def load(
         saved = ranks.each(lambda: PlainCheckpoint(found, get_unwrapped_module(model), optimizer, keep_rates))
     else:
         saved = ranks.each(lambda: _OwnCheckpoint(folder, found))
-        model = version_1.module_as_saved(model, found) if found["format_version"] == 1 else compat.uncompiled(model)
+        model = migrations.module_as_saved(model, found)
     ranks.each(lambda: saved.reader.check_files(ranks.rank, ranks.count))
     if not weights_only:
         ranks.each(lambda: make_room_for_state(get_unwrapped_module(model), saved.tables_with_state()))

@@ -42,7 +42,7 @@ class ManagedLoad:
         self, contents: ModelState, manifest: Mapping[str, Any], read: Callable[[Mapping[str, LocalShards]], None]
     ) -> None:
         """Reads the saved ids aside, and refuses them if any would find no row. It is a collective, as `read` is."""
-        self._contents, self._saved = contents, manifest.get("waiting", {})
+        self._contents, self._saved = contents, manifest["waiting"]
         self._tables = list(mch_modules(contents.module, contents.state_dict))
         self._waiting: dict[str, torch.Tensor] = {}  # an even share of them, whoever owns them
         tensors, previews = {}, {}

@@ -42,7 +42,13 @@ class PlainCheckpoint:
         self._optimizers = SavedOptimizers(saved, sorted(rest), self._shapes)
         self._extra = sorted(rest - self._optimizers.names)
         self._names = {f"model/{key}": name for key, name in self._weights.items()}  # by recplug's for the same tensor
-        self.manifest: dict[str, Any] = {"weights": self._shapes, "tables": {}, "frozen": [], "dense": None}
+        self.manifest: dict[str, Any] = {
+            "weights": self._shapes,
+            "tables": {},
+            "frozen": [],
+            "waiting": {},
+            "dense": None,
+        }
         self.notes: list[str] = []  # on state that only the folder or only the model has
         self.lost_rates: list[str] = []
 
@@ -135,10 +141,11 @@ class PlainCheckpoint:
             # State for each weight is that of as many column shards, whose mean is a row-wise optimizer's.
             columns = list(range(dim + 1)) if [rows, dim] in per_row else [0, dim]
         if not state and (own["state"] or key in found.dense):
-            return {"state": [], "lr": 0, "trained": False}  # as for a table that was frozen
+            return {"state": [], "schedule": {}, "steps": 0, "trained": False}  # as for a table that was frozen
         self._names |= state
         rate = float(found.settings.get(key, {}).get("lr", own["lr"]))
-        return {"state": sorted(state), "columns": columns, "lr": rate, "steps": steps, "trained": own["trained"]}
+        entry = {"state": sorted(state), "columns": columns, "steps": steps, "trained": own["trained"]}
+        return entry | {"schedule": {"lr": rate} if own["trained"] else {}}
 
     def _as_fused(self, key: str, entries: Mapping[str, str], wanted: list[str]) -> dict[str, str]:
         """A dense optimizer's state for a table under the names that are `wanted`, or nothing if it is another kind."""
@@ -157,8 +164,9 @@ class PlainCheckpoint:
         found, parts, missing = self._optimizers, contents.dense.save(), []
         wrapper_keys = {id(each): key for key, each in _own_parameters(optimizer).items()}
         for part, (kind, groups), own in zip(parts, contents.dense.outline(), contents.dense.parameters(), strict=True):
-            for name, _, _ in part.pop("sharded"):  # all is read whole, and then cut like its parameter
+            for name, _, _ in part["sharded"]:  # all is read whole, and then cut like its parameter
                 part["state"].pop(name, None)
+            part["sharded"] = []
             for name, key in ((name, wrapper_keys[id(each)]) for name, each in own.items() if id(each) in wrapper_keys):
                 if key in found.dense:
                     part["state"][name] = self._dense_state(key, "", part["state"].get(name))
