@@ -33,7 +33,7 @@ from recplug.checkpoint.plain import PlainCheckpoint
 from recplug.checkpoint.plain_folder import PlainFolder
 from recplug.checkpoint.ranks import Participants
 from recplug.checkpoint.reader import METADATA, DataReader, refused_object
-from recplug.checkpoint.store import Location
+from recplug.checkpoint.store import Location, inside
 from recplug.errors import InputError
 from recplug.utils import compat
 
@@ -45,7 +45,7 @@ class _OwnCheckpoint:
 
     def __init__(self, folder: Location, manifest: dict[str, Any]) -> None:
         self.manifest = migrations.upgraded_manifest(manifest)
-        self.reader = DataReader(folder / manifest["data"], manifest["files"])
+        self.reader = DataReader(inside(folder, manifest["data"]), manifest["files"])
         self.notes: list[str] = []
 
     def tables_with_state(self) -> dict[str, Any]:

@@ -22,7 +22,7 @@ import torch
 
 from recplug.checkpoint.local_shards import LocalShards
 from recplug.checkpoint.ranks import Participants
-from recplug.checkpoint.store import Location, read_range, size_of
+from recplug.checkpoint.store import Location, inside, read_range, size_of
 from recplug.errors import InputError, clip
 
 METADATA = ".metadata"
@@ -68,6 +68,8 @@ class DataReader:
             self.keys = {name: tuple((metadata.planner_data or {}).get(name, [name])) for name in self.entries}
         except Exception as error:  # a damaged pickle can raise anything
             raise self._damaged(METADATA, f"cannot be read: {clip(repr(error))}") from error
+        for name in {*self._files, *(place.file for place in self._places())}:
+            inside(folder, name)
 
     @property
     def world_size(self) -> int:

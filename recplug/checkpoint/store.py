@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import IO, Any
 from urllib.parse import unquote
 
-from recplug.errors import ConfigError
+from recplug.errors import ConfigError, InputError, quote
 
 _SCHEME = r"(?:[a-z][a-z0-9+.-]*::)*([a-z][a-z0-9+.-]+)"
 _URL = re.compile(_SCHEME + "://", re.IGNORECASE)
@@ -241,6 +241,13 @@ def locate(given: "str | os.PathLike[str] | Url") -> Location:
                 f"pass the string {scheme}://..., or an absolute path for a local folder of that name"
             )
     return Path(text)
+
+
+def inside(folder: Location, name: str) -> Location:
+    """For a name that a checkpoint's own files give, which must not lead a load to any other folder."""
+    if name.startswith("/") or ".." in re.split(r"[/\\]", name):
+        raise InputError(f"checkpoint {folder} is damaged: it names {quote(name)}, which is outside its folder")
+    return folder / name
 
 
 def children(folder: Location) -> list[Location]:

@@ -254,6 +254,28 @@ def test_a_load_runs_no_code_from_the_folder(tmp_path, kind, name):
     assert not marker.exists()
 
 
+@pytest.mark.parametrize("way", ["../{}", "{tmp_path}/{}"], ids=["relative", "absolute"])
+@pytest.mark.parametrize("named_in", ["manifest", "metadata"])
+def test_a_load_reads_no_file_outside_the_folder(tmp_path, named_in, way):
+    folder, other, model = tmp_path / "ckpt", tmp_path / "other", torch.nn.Linear(9, 9)
+    if named_in == "manifest":
+        recplug.save_checkpoint(other, torch.nn.Linear(9, 9))
+        manifest = disk.read_manifest(other)
+        manifest["data"] = way.format(f"other/{manifest['data']}", tmp_path=tmp_path)
+        name, content = disk.MANIFEST, disk.manifest_bytes(manifest)
+    else:
+        metadata = dcp.save({"model": torch.nn.Linear(9, 9).state_dict()}, checkpoint_id=other)
+        for stored in metadata.storage_data.values():
+            stored.relative_path = way.format(f"other/{stored.relative_path}", tmp_path=tmp_path)
+        name, content = ".metadata", pickle.dumps(metadata)
+    folder.mkdir()
+    (folder / name).write_bytes(content)
+    before = model.weight.clone()
+    with pytest.raises(recplug.InputError, match="which is outside its folder"):
+        recplug.load_checkpoint(folder, model)
+    assert torch.equal(model.weight, before)
+
+
 def _save_beside_planted_outcomes(folder, marker):
     conclude = Mailbox.conclude
 
