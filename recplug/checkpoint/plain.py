@@ -188,8 +188,11 @@ class PlainCheckpoint:
                         )
                 elif saved and not set(names) <= set(missing):
                     settings.update(saved[0])
-        if missing:
-            self.notes.append(f"it has no optimizer state for {listed(missing)}")
+        if missing:  # which is right for a parameter that never had a gradient, but hardly for all of them
+            problem = f"it has no optimizer state for {listed(missing)}"
+            self.notes.append(problem)
+            if found.dense.keys() <= {*self.manifest["tables"], *wrapper_keys.values()}:
+                self.lost_rates.append(f"{problem}, which would start afresh")
         return parts
 
     def _dense_state(self, name: str, kind: str, present: Mapping[str, Any] | None) -> dict[str, Any]:

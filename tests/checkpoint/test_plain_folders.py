@@ -192,6 +192,16 @@ def test_a_state_dict_alone_loads_and_warns_of_what_it_lacks(tmp_path):
     assert "no optimizer state for dense.bias, dense.weight" in said
 
 
+def test_a_dense_optimizer_without_any_saved_state_is_refused(tmp_path):
+    saved, model = nn.Linear(2, 2), nn.Linear(2, 2)
+    dcp.save({"model": saved.state_dict()}, checkpoint_id=tmp_path)
+    with pytest.raises(recplug.InputError, match=r"no optimizer state for bias, weight.*keep_learning_rates=True"):
+        recplug.load_checkpoint(tmp_path, model, torch.optim.Adam(model.parameters()))
+    assert not torch.equal(model.weight, saved.weight)
+    recplug.load_checkpoint(tmp_path, model, torch.optim.SGD(model.parameters()))  # which has no state to lose
+    assert torch.equal(model.weight, saved.weight)
+
+
 def test_other_optimizers_and_damage_are_named(tmp_path):
     order, *_ = on_ranks(2, _stock, tmp_path, "numbered", kind=torch.optim.Adam)[0]
     for error, *_ in on_ranks(2, _load, tmp_path, order, None):
