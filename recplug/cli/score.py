@@ -48,7 +48,8 @@ def evaluate(
 
     from recplug.runner.run import run_on_ranks
 
-    if scores := run_on_ranks(_evaluate_on_rank, (run, source, bool(path)), nproc, run.job.train.timeout_seconds):
+    arguments = run, source, bool(path), not data
+    if scores := run_on_ranks(_evaluate_on_rank, arguments, nproc, run.job.train.timeout_seconds):
         table = scores_table(scores.ne, scores.auc, scores.twa)
         table.add_row("Loss", f"{scores.loss:.4f}")
         table.add_row("Calibration", f"{scores.calibration:.4f}")
@@ -58,16 +59,21 @@ def evaluate(
             write_out_file(out, as_json({**vars(scores), "checkpoint": str(run.checkpoint)}))
 
 
-def _evaluate_on_rank(run: "TrainedRun", source: "Source", every_row: bool) -> "Evaluation":
+def _evaluate_on_rank(run: "TrainedRun", source: "Source", every_row: bool, held_out: bool) -> "Evaluation":
     from recplug.data.log import Log
     from recplug.data.sources import load_dataset, load_validation
     from recplug.dlrm.evaluation import evaluate_rows
+    from recplug.dlrm.migrations import check_held_out
     from recplug.dlrm.model import load_model
     from recplug.dlrm.step import Stepper
+    from recplug.utils import distributed
 
     if every_row and isinstance(source, Log):
         dataset: Dataset = load_validation(source, *checking_together())
         rows = range(dataset.stats.count)
+        if held_out:
+            files = dataset.files.values()
+            distributed.on_rank_0(partial(check_held_out, run.checkpoint, run.job.data, run.vocabulary, files))
     else:
         dataset = load_dataset(source, *checking_together())
         run.check_samples(dataset.stats.checksum, run.job.data.path)

@@ -1,16 +1,20 @@
 """What earlier releases stored in a run's folder, as this one needs it. It imports no torch."""
 
-from collections.abc import Callable
+import filecmp
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from recplug.checkpoint.folder import read_manifest
 from recplug.checkpoint.store import Location
 from recplug.data.config import Data
+from recplug.data.files.paths import find_files
 from recplug.data.ratings import read_ratings
-from recplug.data.sources import expanded
+from recplug.data.sources import expanded, open_log
 from recplug.data.vocabulary import Vocabulary
 from recplug.dlrm.outputs import SUMMARY_FILE, read_json
-from recplug.errors import ConfigError
+from recplug.errors import ConfigError, InputError
 from recplug.runner.errors import JobError
 
 STATE_VERSION = 3
@@ -22,6 +26,33 @@ def job_state(extra: dict[str, Any], folder: Location) -> dict[str, Any]:
     if (version := extra.get("version")) not in (2, STATE_VERSION):
         raise JobError(f"{folder} has job state of version {version}, and this recplug reads 2 and {STATE_VERSION}")
     return {"evictions": {}} | extra
+
+
+def lacks_counts_of_steps(checkpoint: Location) -> bool:
+    """0.1.0 did not save the count behind the tables' bias correction. In a job, it is the job's step."""
+    return bool(read_manifest(checkpoint)["format_version"] == 1)
+
+
+def check_held_out(checkpoint: Location, config: Data, vocabulary: Vocabulary | None, files: Iterable[Path]) -> None:
+    """0.1.0 and 0.2.0 trained on all at data.path, even the `files` at data.eval_path.
+
+    The training data may be huge or gone, so it is not scanned, and only a copy with the same bytes is found.
+    """
+    trained_on: list[Path] = []
+    if config.path and read_manifest(checkpoint)["format_version"] <= 2:
+        with suppress(InputError):
+            trained_on = find_files(expanded(config.path))[0]
+            if vocabulary:  # of such a folder, only the ratings are trained on
+                trained_on = open_log(config.path, config, vocabulary).paths
+    sizes = {path: path.stat().st_size for path in trained_on if path.is_file()}
+    for file in files:
+        size = file.stat().st_size
+        for path in (path for path, own in sizes.items() if own == size):
+            if path.samefile(file) or filecmp.cmp(path, file, shallow=False):
+                raise InputError(
+                    f"{file}, at data.eval_path, is not held out: the recplug that made this run also trained on "
+                    f"{path}, so the scores would be too high; give --data with rows that it has not seen"
+                )
 
 
 def stored_job(stored: dict[str, Any], folder: Location, finished: bool) -> dict[str, Any]:

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import astuple, fields, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,7 +21,7 @@ from recplug.dlrm.averages import Averages
 from recplug.dlrm.batches import Batch, batches
 from recplug.dlrm.config import Job
 from recplug.dlrm.evaluation import evaluate_rows
-from recplug.dlrm.migrations import STATE_VERSION, job_state
+from recplug.dlrm.migrations import STATE_VERSION, job_state, lacks_counts_of_steps
 from recplug.dlrm.model import Output, build_model
 from recplug.dlrm.outputs import Evaluation, Report
 from recplug.dlrm.step import STEPS_PER_CHECK, Stepper
@@ -29,6 +30,7 @@ from recplug.embedding.stats import CollisionStats, WireStats
 from recplug.planning.memory_limits import fits_in_free_memory
 from recplug.runner.environment import rank_device
 from recplug.runner.errors import JobError
+from recplug.utils import distributed
 
 _DENSE_OPTIMIZERS = {"sgd": torch.optim.SGD, "adagrad": torch.optim.Adagrad, "adam": torch.optim.Adam}
 _LOWER_THE_RATE = "try a lower train.optimizer.lr or sharding.optimizer.lr"
@@ -118,7 +120,7 @@ class Trainer:
             raise JobError(str(error)) from None
 
     def load(self, folder: Location) -> None:
-        extra = job_state(load(folder, self.model, self._optimizer), folder)
+        extra = self._load(folder)
         self.step, self.trained_samples = extra["step"], extra["samples"]
         self.train_seconds, self._sent_before = extra["seconds"], extra["sent"]
         self._evicted_before = extra["evictions"]
@@ -128,8 +130,15 @@ class Trainer:
 
     def start_from(self, folder: Location) -> None:
         """Takes another run's weights and optimizer state, and keeps this job's rates and place in the data."""
-        load(folder, self.model, self._optimizer, keep_rates=True, grow_tables=True)
+        self._load(folder, is_new_run=True)
         self._stepper.clear_spare_rows()
+
+    def _load(self, folder: Location, is_new_run: bool = False) -> dict[str, Any]:
+        saved = load(folder, self.model, self._optimizer, keep_rates=is_new_run, grow_tables=is_new_run)
+        extra = job_state(saved, folder)
+        if distributed.on_rank_0(lambda: lacks_counts_of_steps(folder)):
+            self.model.fused_optimizer.set_optimizer_step(extra["step"])
+        return extra
 
     def sent(self) -> WireStats:
         """Over all ranks, and the whole run."""

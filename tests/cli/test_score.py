@@ -33,7 +33,7 @@ from recplug.runner.errors import JobError, explaining_shortages
 from tests.cli.commands import refusal
 from tests.ranks import TIMEOUT_SECONDS
 from tests.release.launcher import launcher
-from tests.release.records import RELEASES, read_json
+from tests.release.records import FOLDER, RELEASES, read_json
 
 DAYS = {1: 700, 2: 1, 3: 90, 4: 333}  # the rows of each: one block, so that the last round leaves ranks without any
 JOB = """
@@ -116,6 +116,27 @@ def test_predictions_are_the_unsharded_models_in_the_rows_order(run, folder, wor
     assert scores["eval_samples"] == 1124
     assert scores["auc"] == pytest.approx(auc_of(found["prediction"], labels), abs=1e-5)
     assert scores["calibration"] == pytest.approx(sum(found["prediction"]) / labels.sum())
+
+
+@pytest.mark.parametrize(("job", "trained_on"), [("managed", "clicks.csv"), ("ratings", "movies/ratings.dat")])
+def test_a_released_run_is_not_scored_on_an_eval_path_that_it_trained_on(run, tmp_path, job, trained_on):
+    folder = shutil.copytree(FOLDER / "0.2.0" / job, tmp_path / job)
+    logs = folder / "movies"
+    logs.mkdir(exist_ok=True)
+    trained_on = (folder / trained_on).rename(logs / os.path.basename(trained_on))
+
+    def evaluate(eval_path, status=0):
+        stored = read_json(folder / "run/job.json")
+        stored["job"]["data"] |= {"path": str(logs), "eval_path": str(eval_path), "eval_fraction": 0}
+        (folder / "run/job.json").write_text(json.dumps(stored))
+        return run(folder, "eval", "run", "--out=now.json", status=status)
+
+    for leaked in (trained_on, shutil.copy(trained_on, folder / "copy")):
+        assert all(f"also trained on {trained_on}" in error for error in evaluate(leaked, status=1))
+    assert not (folder / "now.json").exists()
+    # Of a folder of ratings, no other file was trained on.
+    evaluate(shutil.copy(folder / "new.csv", logs) if job == "ratings" else folder / "new.csv")
+    assert read_json(folder / "now.json")["ne"] == pytest.approx(read_json(folder / "eval.json")["ne"], abs=1e-4)
 
 
 def test_one_row_needs_no_label(run, folder):

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import recplug
+from recplug.checkpoint import folder as disk
 from recplug.cli.start import prepare
 from recplug.data.sources import load_dataset
 from recplug.dlrm import run_folder
@@ -102,6 +103,19 @@ def test_a_resumed_run_counts_each_byte_once(tmp_path):
     resumed = train(broken, 2, *job)
     for key in ("id_bytes", "int64_id_bytes", "wire_bytes", "fp32_wire_bytes"):
         assert getattr(resumed, key) == getattr(whole, key) > 0, key
+
+
+def test_adam_tables_resume_from_a_checkpoint_that_has_no_counts_of_steps(tmp_path):
+    """As those of 0.1.0 have none."""
+    job, broken = [*streamed(tmp_path), "train.epochs=1", "sharding.optimizer={name: adam}"], tmp_path / "broken"
+    train(tmp_path / "whole", 2, *job)
+    broken.mkdir()
+    on_ranks(2, _stopped_at, load_job(overrides=job), broken, "train", 10)
+    manifest = disk.read_manifest(saved := run_folder.checkpoints(broken)[-1]) | {"format_version": 1}
+    assert [table.pop("steps") for table in manifest["tables"].values()] == [10]
+    (saved / disk.MANIFEST).write_bytes(disk.manifest_bytes(manifest))
+    train(broken, 2, *job)
+    assert_same_weights(job, tmp_path / "whole", broken, world_size=2)
 
 
 def test_files_at_eval_path_score_like_the_same_rows_held_out(tmp_path):
