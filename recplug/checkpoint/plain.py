@@ -188,10 +188,10 @@ class PlainCheckpoint:
                         )
                 elif saved and not set(names) <= set(missing):
                     settings.update(saved[0])
-        if missing:  # which is right for a parameter that never had a gradient, but hardly for all of them
+        if missing:  # which is right for a parameter that never had a gradient, if its optimizer was saved at all
             problem = f"it has no optimizer state for {listed(missing)}"
             self.notes.append(problem)
-            if found.dense.keys() <= {*self.manifest["tables"], *wrapper_keys.values()}:
+            if {*found.dense, *found.settings} <= self.manifest["tables"].keys():
                 self.lost_rates.append(f"{problem}, which would start afresh")
         return parts
 
