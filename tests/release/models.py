@@ -273,8 +273,10 @@ class Training:
 
     def load(self, folder):
         extra = recplug.load_checkpoint(folder, self.model, self.optimizer)
-        for name, each in {**self.schedulers, "twa": self.metric}.items():
-            each.load_state_dict(extra[name])
+        # 0.2.0 had a group for each TBE. CHANGELOG.md has this step for a scheduler of the tables.
+        self.schedulers["tables"].last_epoch = extra["tables"]["last_epoch"]
+        self.schedulers["dense"].load_state_dict(extra["dense"])
+        self.metric.load_state_dict(extra["twa"])
 
     def snapshot(self):
         """On rank 0. The optimizers' state and the schedules show in the snapshots after further steps."""
