@@ -77,7 +77,7 @@ class Padding:
 
 def _contiguous_copy(view: torch.Tensor) -> torch.Tensor:
     """A UVM table is a CUDA tensor in the host's memory, and may be larger than the GPU's. Its copy stays there too."""
-    if view.numel() and torch.ops.fbgemm.uvm_storage(view):
+    if view.numel() and torch.ops.fbgemm.is_uvm_tensor(view):
         return torch.ops.fbgemm.new_unified_tensor(view.new_empty(0), list(view.shape), False).copy_(view)
     return view.clone(memory_format=torch.contiguous_format)
 
