@@ -2,7 +2,7 @@
 
 A storage is on the device if it came from a call that was given a `torch.device`, or from tensors that are there. All
 others are on the host: those from NumPy, from `.cpu()`, or from a factory with no device or with "cpu".
-FBGEMM's lookup and its backward count as one launch each, and only what goes into them is checked.
+TBEs have their CUDA form: see cuda_tbe.py. A lookup and its backward count as one launch each.
 """
 
 import math
@@ -22,11 +22,13 @@ from torch.autograd.graph import GradientEdge
 from torch.distributed._shard.sharded_tensor import ShardedTensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torchrec.distributed.batched_embedding_kernel import EmbeddingFusedOptimizer
 
 import recplug
 from recplug.exchange import pairwise
 from recplug.formats import kernels as formats
 from recplug.utils import arrays, buffers, devices
+from tests.cuda_tbe import around, cuda_tbes
 from tests.streams import Stream, Streams
 
 HOST, DEVICE = torch.device("cpu"), torch.device("cpu")  # equal, and told apart by identity
@@ -54,6 +56,7 @@ def as_device(kernels):
     """Inside, `kernels` ("triton" or "torch") serve the device. Raises a DeviceFault with all faults at its end."""
     device = Device(kernels)
     with ExitStack() as stack:
+        stack.enter_context(cuda_tbes(DEVICE))
         for each in (*device.patches(), device.functions, _Operators(device)):
             stack.enter_context(each)
         yield device
@@ -137,19 +140,21 @@ class Device:
             synchronize=streams.synchronize,
             Event=streams.event,
         )
-        yield _around(recplug, "shard", self._shard)
-        yield _around(formats, "check", self._check_matrices)
-        yield _around(dist, "all_to_all_single", self._all_to_all)
-        yield _around(torch.autograd, "_engine_run_backward", self._backward)
-        yield _around(Tbe, "__init__", self._build_tbe)
-        yield _around(Tbe, "forward", self._look_up)
+        yield around(recplug, "shard", self._shard)
+        yield around(formats, "check", self._check_matrices)
+        yield around(dist, "all_to_all_single", self._all_to_all)
+        yield around(torch.autograd, "_engine_run_backward", self._backward)
+        yield around(Tbe, "__init__", self._build_tbe)
+        yield around(Tbe, "forward", self._look_up)
+        yield around(Tbe, "flush", self._flush)
+        yield around(EmbeddingFusedOptimizer, "__init__", self._describe_state)
         apply = vars(torch.autograd.Function)["apply"]  # a class method, in Python or in C
         on_stream = classmethod(lambda cls, *args: self._on_its_stream(apply.__get__(None, cls)(*args)))
         yield patch.object(torch.autograd.Function, "apply", on_stream)
         if self.kernels == "triton":
             from triton.runtime.interpreter import InterpretedFunction
 
-            yield _around(InterpretedFunction, "run", self._launch)
+            yield around(InterpretedFunction, "run", self._launch)
 
     def _record(self, tensor, stream):
         if memory := _memory(tensor):
@@ -174,6 +179,16 @@ class Device:
         self.use("FBGEMM's forward", _tensors(args))
         with _unseen():
             return self.allocate(forward(tbe, *args))
+
+    def _flush(self, flush, tbe):
+        with _unseen():
+            flush(tbe)
+
+    def _describe_state(self, describe, *args, **kwargs):
+        """TorchRec gives each state its table's placement, and a ShardedTensor refuses a shard that is elsewhere."""
+        if not all(map(_memory, _tensors([kwargs.get("all_optimizer_states")]))):
+            raise DeviceFault(f"a ShardedTensor on the device is given a host tensor, at {_place()}")
+        describe(*args, **kwargs)
 
     def _launch(self, run, program, *args, **kwargs):
         self.note("launches", program.fn.__name__)
@@ -244,6 +259,8 @@ class _Functions(TorchFunctionMode):
             if name == "device" and value == HOST:
                 return DEVICE if there or isinstance(args[0], ShardedTensor) else HOST
             return value and not there if name == "is_cpu" else value
+        if isinstance(kwargs.get("device"), int):  # the index of a GPU
+            kwargs = kwargs | {"device": DEVICE}
         named = kwargs.get("device")
         if function is Tensor.cpu:
             named = HOST
@@ -370,8 +387,3 @@ def _place():
 def _unseen():
     with torch._C.DisableTorchFunction(), _disable_current_modes():
         yield
-
-
-def _around(owner, name, wrapper):
-    original = getattr(owner, name)
-    return patch.object(owner, name, lambda *args, **kwargs: wrapper(original, *args, **kwargs))

@@ -61,10 +61,10 @@ class FbgemmUpdater:
         if graph is None or graph.settings != self._settings(lr, steps):
             if not len(gradient.bags.ids):
                 return
-            if self._tbe.module.prefetch_pipeline:  # a second lookup would take the next batch's places in the cache
+            if self._tbe.prefetches:  # a second lookup would take the next batch's places in the cache
                 raise ConfigError(
                     f"table {self._tbe.tables[0].name!r} has prefetch_pipeline, so it can only step once after each "
-                    "forward, at that forward's learning rate; turn prefetch_pipeline off"
+                    "forward, before the next, and at that forward's learning rate; turn prefetch_pipeline off"
                 )
             _, graph = self.forward(gradient.bags, lr, steps)
         if graph:
@@ -72,10 +72,11 @@ class FbgemmUpdater:
             torch.autograd.backward(graph.edge, gradient.values if self._scale == 1 else gradient.values * self._scale)
 
     def _settings(self, lr: float, steps: int) -> tuple[Any, ...]:
-        module = self._tbe.module
-        # A later lookup may have evicted this one's rows from a GPU cache, unless the pipeline has locked them.
-        evicts = module.lxu_cache_weights.numel() > 0 and not module.prefetch_pipeline
-        return module.uuid, lr, steps, module.step * evicts
+        tbe, module = self._tbe, self._tbe.module
+        # A graph has its rows' places in the GPU's cache, which they may lose in a later lookup (`step`) or when the
+        # cache is emptied (`timestep`). Under a prefetch pipeline, backward finds those of the last lookup anew.
+        cache = tbe.cached and (module.step, tbe.prefetches or module.timestep)
+        return module.uuid, lr, steps, cache
 
     def _as_lookup(self, gradient: RowGradient) -> BagGradient:
         """The rows as the ids of their table's first feature."""

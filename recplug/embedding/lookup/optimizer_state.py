@@ -1,5 +1,6 @@
 """A TBE's optimizer state under the names, and in the ShardedTensors, that stock TorchRec gives it."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from torchrec.distributed.batched_embedding_kernel import EmbeddingFusedOptimize
 from recplug.embedding.lookup.padding import Padding
 from recplug.embedding.lookup.tbe import Tbe
 from recplug.utils import compat
+from recplug.utils.compat import Shard, ShardedTensor, ShardMetadata
 
 
 def optimizer_state(
@@ -32,11 +34,30 @@ def optimizer_state(
             for table, own in zip(tbe.tables, states or [{}] * len(tbe.tables), strict=True)
         }
     else:
+        # TorchRec takes only state that is on the table's device, and the count of steps is on the host.
+        on_device = [
+            {key: tbe.module.iter if key == compat.STEP_COUNT else each for key, each in own.items()} for own in states
+        ]
         with compat.ranks_per_host(tbe.tables[0].ranks_per_host):
-            stock = EmbeddingFusedOptimizer(tbe.kernel.config, tbe.module, group, all_optimizer_states=list(states))
+            stock = EmbeddingFusedOptimizer(tbe.kernel.config, tbe.module, group, all_optimizer_states=on_device)
         found = {key.removesuffix(".weight"): (weight, stock.state[weight]) for key, weight in stock.params.items()}
+        for name, (_, state) in found.items():
+            if (key := f"{name}.{compat.STEP_COUNT}") in state:
+                state[key] = _on_host(state[key], states[0][compat.STEP_COUNT])
     for table in {table.name: table for table in tbe.tables if table.padded}.values():
         weight, state = found[table.name]
         narrowed = {name: padding.narrowed(each, table, group) for name, each in state.items()}
         found[table.name] = weight if table.replicated else padding.narrowed(weight, table, group), narrowed
     return found
+
+
+def _on_host(entry: ShardedTensor, count: torch.Tensor) -> ShardedTensor:
+    """The same shards, each of which is `count`."""
+
+    def moved(shard: Any) -> ShardMetadata:
+        return ShardMetadata(shard.shard_offsets, shard.shard_sizes, f"rank:{shard.placement.rank()}/cpu")
+
+    metadata = copy.copy(entry.metadata())
+    metadata.shards_metadata = list(map(moved, metadata.shards_metadata))
+    shards = [Shard(count, moved(shard.metadata)) for shard in entry.local_shards()]
+    return compat.sharded_tensor(shards, metadata, compat.group_of(entry))

@@ -15,14 +15,14 @@ from recplug.embedding.lookup.gradients import BagGradient, RowGradient
 from recplug.embedding.lookup.tbe import Tbe, TbeInput
 from recplug.embedding.tables import TableSpec
 from recplug.errors import ConfigError
-from recplug.utils import compat
+from recplug.utils import compat, devices
 from recplug.utils.arrays import ints, on_device
 
 
 def is_rounded_here(table: TableSpec, device: torch.device) -> bool:
     """FBGEMM rounds stochastically only on CUDA, and there by each rank's own generator, so replicas would differ."""
     is_wanted = table.dtype == torch.float16 and table.fused_params.get("stochastic_rounding", True)
-    return bool(is_wanted and not table.external and (device.type == "cpu" or table.replicated))
+    return bool(is_wanted and not table.external and (table.replicated or devices.kernels_for(device) == "numba"))
 
 
 def check_rounding(table: TableSpec, device: torch.device) -> None:
@@ -33,7 +33,7 @@ def check_rounding(table: TableSpec, device: torch.device) -> None:
     kind, mode = (getattr(params.get(key), "name", "") for key in ("optimizer", "weight_decay_mode"))
     if kind.startswith(("EMAINPLACE", "ENSEMBLE")):
         cause = f"{kind.lower()}, which reads the whole table"
-    elif device.type == "cpu" and params.get("weight_decay") and mode in ("L2", "DECOUPLE"):
+    elif devices.kernels_for(device) == "numba" and params.get("weight_decay") and mode in ("L2", "DECOUPLE"):
         cause = "weight decay in FBGEMM's backward on CPU"
     else:
         return

@@ -112,6 +112,20 @@ class Tbe:
             compat.set_tbe(self.kernel, self.module)
 
     @property
+    def cached(self) -> bool:
+        """Whether its tables lie in host memory, with the newest values of some rows only in a cache on the GPU."""
+        return self.module.lxu_cache_weights.numel() > 0
+
+    @property
+    def prefetches(self) -> bool:
+        return self.module.prefetch_pipeline and self.cached
+
+    def empty_cache(self) -> None:
+        """Until the next lookup, the tables' own memory may then be read and written."""
+        self.module.flush()
+        self.module.reset_cache_states()
+
+    @property
     def mean(self) -> bool:
         return self.tables[0].tbe_pooling == PoolingType.MEAN
 
@@ -156,13 +170,16 @@ class Tbe:
     def as_sequence(self, ids: torch.Tensor, id_counts: Ints) -> TbeInput:
         """The input that gives a row for each id. On CUDA, one warp walks all the ids between two offsets."""
         bounds = on_device(np.append(bounds_of(id_counts), len(ids)), self.device)
-        steps = torch.arange(0, max(int(id_counts.max()), 1), _IDS_PER_WARP, device=self.device)
+        longest = max(int(id_counts.max()), 1)
+        # Every feature has as many offsets as the longest, so where one has most of the ids they are further apart.
+        apart = max(_IDS_PER_WARP, longest * len(id_counts) // max(len(ids), 1))
+        steps = torch.arange(0, longest, apart, device=self.device)
         cuts = torch.minimum(bounds[:-1, None] + steps, bounds[1:, None]).flatten()[: len(id_counts) * len(steps) + 1]
         return TbeInput(ids, cuts.to(self.index_type), None, id_counts, id_counts)
 
     def prefetch(self, received: ReceivedBags, forward_stream: torch.Stream | None) -> None:
         """Fills the GPU cache of tables that live in host memory."""
-        if self.module.prefetch_pipeline and not self._is_idle(bags := self.arrange(received)[0]):
+        if self.prefetches and not self._is_idle(bags := self.arrange(received)[0]):
             self.module.prefetch(bags.ids, bags.offsets, forward_stream)
 
     def forward(self, bags: TbeInput) -> torch.Tensor:
@@ -178,6 +195,8 @@ class Tbe:
         ids = bags.ids
         if self.module.pooling_mode == PoolingMode.NONE and len(ids) * len(self.columns) > INT32_MAX:
             ids = ids.long()  # the CUDA backward numbers each id by its position times the features, in the ids' type
+        if self.module.training != self.kernel.training:  # a replica's TBE is no submodule of the model
+            self.module.train(self.kernel.training)
         return self.module(ids, bags.offsets, weights, features)
 
     def _is_idle(self, bags: TbeInput) -> bool:
