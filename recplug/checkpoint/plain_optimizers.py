@@ -8,6 +8,7 @@ from recplug.checkpoint.contents import table_name
 from recplug.checkpoint.plain_folder import NestedKey, PlainFolder, suffixes
 
 StateNames = dict[NestedKey, str]  # the entries of one parameter's state, by their keys in it
+_WARMUP = ("warmup",)  # the one entry of a WarmupOptimizer
 
 
 class Parameters(NamedTuple):
@@ -42,7 +43,9 @@ class SavedOptimizers:
         self.fused: dict[str, dict[str, str]] = {}  # a table's entries, by the names that TorchRec gives its state
         self.dense: dict[str, StateNames] = {}
         self.settings: dict[str, dict[str, Any]] = {}  # those of a parameter's group, where they were saved
-        self.problems: list[str] = []  # with state that is there, and whose parameters are not known
+        self.problems: list[str] = []  # with an optimizer whose parameters are not known
+        self.lost_rates: list[str] = []  # why saved rates cannot be loaded
+        self.lost_warmups: list[str] = []
         self.notes: list[str] = []
         for each in self._dicts.values():
             for saved, entries in each.state.items():
@@ -56,6 +59,7 @@ class SavedOptimizers:
         values = self._folder.read(
             name for each in self._dicts.values() for group in each.groups.values() for name in group.values()
         )
+        has_fused_groups = False
         for label, each in self._dicts.items():
             groups = [
                 {setting: values[name] for setting, name in group.items()}
@@ -67,7 +71,7 @@ class SavedOptimizers:
             if every and all(saved.isdigit() for saved in every):
                 own = self._numbered(each, groups, parameters, known)
                 if own is None:
-                    (self.problems if each.state else self.notes).append(
+                    self.problems.append(
                         f"its optimizer {label!r} numbers its {len(every)} parameters, and they are not those of this "
                         "model's dense optimizer, in order, with or without the data-parallel tables"
                     )
@@ -75,7 +79,9 @@ class SavedOptimizers:
             else:
                 own = {saved: key for saved in every if (key := _own_name(saved, known))}
             for saved, entries in each.state.items():
-                if saved not in own:
+                if saved not in own and _WARMUP in entries:
+                    self.lost_warmups.append(f"its optimizer {label!r} has a WarmupOptimizer, and this one has none")
+                elif saved not in own:
                     self.notes.append(f"its optimizer {label!r} has state for {saved}, which this model does not have")
                 elif own[saved] in self.fused:
                     continue  # a dense optimizer that was given it has never stepped it
@@ -86,11 +92,9 @@ class SavedOptimizers:
                 else:
                     self.dense[own[saved]] = entries
             if self._groups_are_mixed(each, groups):
-                self.notes.append(
-                    f"the ranks have saved their own param_groups of {label!r} over each other's, so this model keeps "
-                    "its learning rates and other settings"
-                )
+                self.lost_rates.append(f"the ranks have saved their own param_groups of {label!r} over each other's")
                 continue
+            has_fused_groups |= any(map(_is_fused, groups))
             for group, saved_names in zip(groups, members, strict=True):
                 settings = {name: value for name, value in group.items() if name not in ("params", "param_names")}
                 keys = {own[saved] for saved in saved_names if saved in own}
@@ -100,6 +104,8 @@ class SavedOptimizers:
                 ):
                     keys -= tables - self.dense.keys()  # it was given all parameters, even those that it never steps
                 self.settings |= dict.fromkeys(keys, settings)
+        if has_fused_groups and (left := self.fused.keys() - self.settings.keys()):
+            self.lost_rates.append(f"it has the param_groups of only one rank, which lack {min(left)}")
 
     def _is_whole(self, entries: StateNames, whole: list[int]) -> bool:
         """Whether this is state for each weight, row or column of a parameter with that shape, or a scalar."""
@@ -107,7 +113,7 @@ class SavedOptimizers:
         return all(shape in (whole, whole[:1], [*whole[:1], 1], [1, *whole[1:]]) for shape in shapes)
 
     def _groups_are_mixed(self, saved: _StateDict, groups: Sequence[Mapping[str, Any]]) -> bool:
-        """A rank has a group for each of its own TBEs, and a save keeps any one rank's value of each entry."""
+        """Under TorchRec's sharders a rank has a group for each of its TBEs, and each entry is any one rank's."""
         writers = ({self._folder.writers[name] for name in group.values()} for group in saved.groups.values())
         return any(map(_is_fused, groups)) and len(groups) > 1 and any(len(each) > 1 for each in writers)
 
@@ -185,5 +191,6 @@ def _state_dicts(
                 groups.setdefault(key[index + 1], {})[str(key[-1])] = name
                 break
     for key, each in found.items():
-        if each.groups or any(_own_name(saved, known) for saved in each.state):  # not just any dict called "state"
+        is_known = any(_own_name(saved, known) or _WARMUP in entries for saved, entries in each.state.items())
+        if each.groups or is_known:  # not just any dict called "state"
             yield ".".join(map(str, key)), each
