@@ -1,7 +1,9 @@
 """The step's device branches on CPU: parity, the budgets of host work, and the pipelines' streams. See as_device.py."""
 
 import copy
+import inspect
 import sys
+import textwrap
 from contextlib import nullcontext
 from dataclasses import replace
 from unittest.mock import Mock, patch
@@ -297,6 +299,22 @@ def test_a_planted_fault_is_caught(name):
     if name == "no wait for the ids" and hasattr(train_pipeline.utils, "_start_embedding_lookup_stream_synced"):
         pytest.skip("from TorchRec 1.9 on the pipeline waits too, so this is no fault")
     on_two(_planted, name)
+
+
+def _with_the_tbes_current_device():
+    source = textwrap.dedent(inspect.getsource(Tbe.__init__))
+    exec(
+        source.replace("module.D_offsets.device", "module.current_device"), vars(sys.modules[Tbe.__module__]), new := {}
+    )
+    config = {"tables": {"*": {"sharding": "data_parallel"}}} | FBGEMM
+    with patch.object(Tbe, "__init__", new["__init__"]):
+        recplug.shard(collection([T("a")]), config)
+        with as_device("torch"), pytest.raises(Exception, match="'int' object has no attribute 'type'"):
+            recplug.shard(collection([T("a")]), config)
+
+
+def test_a_crash_that_only_a_cuda_tbe_causes_is_caught():
+    on_ranks(1, _with_the_tbes_current_device)
 
 
 def _wrapped_steps(kind):

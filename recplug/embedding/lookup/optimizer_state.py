@@ -41,9 +41,10 @@ def optimizer_state(
         with compat.ranks_per_host(tbe.tables[0].ranks_per_host):
             stock = EmbeddingFusedOptimizer(tbe.kernel.config, tbe.module, group, all_optimizer_states=on_device)
         found = {key.removesuffix(".weight"): (weight, stock.state[weight]) for key, weight in stock.params.items()}
-        for name, (_, state) in found.items():
-            if (key := f"{name}.{compat.STEP_COUNT}") in state:
-                state[key] = _on_host(state[key], states[0][compat.STEP_COUNT])
+        for table, own in zip(tbe.tables, states, strict=False):
+            if compat.STEP_COUNT in own:
+                state, key = found[table.name][1], f"{table.name}.{compat.STEP_COUNT}"
+                state[key] = _on_host(state[key], own[compat.STEP_COUNT])
     for table in {table.name: table for table in tbe.tables if table.padded}.values():
         weight, state = found[table.name]
         narrowed = {name: padding.narrowed(each, table, group) for name, each in state.items()}
