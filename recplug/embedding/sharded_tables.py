@@ -51,7 +51,7 @@ class ShardedTables(ShardedEmbeddingModule):
             for kernel in compat.kernels(self):
                 kind = StackedTbe if tables[kernel.config.embedding_tables[0].name].own_kernel else Tbe
                 self.tbes.append(kind(kernel, self.layout, incoming, group.rank(), self.resolved.index_types))
-            self.padding = padding.Padding()
+            self.padding = padding.Padding(self.tbes)
             self.optimizers = storage.take_over_parameters(self, prefix, self.padding, self._set_trained, group)
 
         # The TBEs draw weights of their own, as many as the plan gives this rank.
@@ -68,7 +68,7 @@ class ShardedTables(ShardedEmbeddingModule):
         optimizer = CollectionOptimizer(self.optimizers, self.resolved, self._parameters_by_table, prefix, group)
         compat.set_fused_optimizer(self, optimizer)
         self._spare_anchor = torch.empty(0, device=device, requires_grad=True)
-        self.register_state_dict_pre_hook(_hide_padding)
+        self.register_state_dict_pre_hook(_before_state_dict)
 
         self._init_fns = {config.name: config.init_fn for config in table_configs(module)}
         weights = {name: holder.weight for name, holder in module.get_submodule(prefix).items()}
@@ -132,6 +132,9 @@ class ShardedTables(ShardedEmbeddingModule):
                 lookups[index] = ReplicatedLookup(lookup)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        for optimizer in self.optimizers:  # TorchRec drops every cache, also those of tables that are not loaded
+            if any(prefix + key not in state_dict for key in optimizer.table_keys):
+                optimizer.tbe.empty_cache()
         state_dict |= {
             key: padding.with_dense_shards(each) for key, each in state_dict.items() if key.startswith(prefix)
         }
@@ -163,6 +166,8 @@ class ShardedTables(ShardedEmbeddingModule):
         raise ConfigError("recplug does not feed TorchRec's model trackers; use TorchRec's own sharder with them")
 
 
-def _hide_padding(module: ShardedTables, prefix: str, keep_vars: bool) -> None:
+def _before_state_dict(module: ShardedTables, prefix: str, keep_vars: bool) -> None:
+    for tbe in module.tbes:  # TorchRec only flushes a cache, whose rows would then hide what the caller writes
+        tbe.empty_cache()
     if not keep_vars:
         module.padding.hide()

@@ -32,6 +32,7 @@ _ROW_SPLIT = ("row_wise", *TWO_LEVEL)
 POOLED_SHARDINGS = (*SEQUENCE_SHARDINGS, "table_column_wise", *TWO_LEVEL)
 FUSED_KERNELS = ("fused", "fused_uvm", "fused_uvm_caching")
 _WEIGHT_DTYPES = {DataType.FP32: torch.float32, DataType.FP16: torch.float16}
+_WIDEST_ON_CUDA = 2048
 
 
 @dataclass(frozen=True)
@@ -172,6 +173,11 @@ def describe_table(info: EmbeddingShardingInfo, config: ShardingConfig, device_t
         comm = config.comm_of(table.name)
     width = shards[0].width
     _check_shards(table.name, placement.sharding_type, shards, pooled)
+    if device_type == "cuda" and (widest := max(shard.width for shard in shards)) > _WIDEST_ON_CUDA:
+        raise ConfigError(
+            f"table {table.name!r} has a shard of {widest} columns, and FBGEMM's CUDA kernels take {_WIDEST_ON_CUDA}; "
+            "make it column_wise, with enough `ranks`"
+        )
     mean = table.pooling == PoolingType.MEAN
     # The TBE sums where the mean is taken elsewhere: see input/input_dist.py.
     summed = mean and (table.is_weighted or placement.sharding_type in _ROW_SPLIT)
@@ -188,7 +194,7 @@ def describe_table(info: EmbeddingShardingInfo, config: ShardingConfig, device_t
     frozen, data_type, given = not info.param.requires_grad, _data_type(info), info.fused_params or {}
     fused_params = table_params(table.name, info.param, given, config, device_type)
     own_kernel = config.backward_kernel == "auto" and device_type == "cpu" and has_own_kernel(fused_params)
-    site = Site(device_type, _WEIGHT_DTYPES[data_type], width, placement.compute_kernel, own_kernel, replicated)
+    site = Site(device_type, _WEIGHT_DTYPES[data_type], width, placement.compute_kernel, own_kernel, replicated, pooled)
     manual, max_gradient = config.is_manual(table.name), config.max_gradient_of(table.name)
     external = config.table(table.name).optimizer.name == "external"
     ignored = ignored_arguments(fused_params, site)
@@ -212,7 +218,9 @@ def describe_table(info: EmbeddingShardingInfo, config: ShardingConfig, device_t
     by_row = bool(width % 4 or not pooled or table.is_weighted or replicated or manual or max_gradient or own_kernel)
     by_row |= data_type == DataType.FP16 and device_type == "cpu"  # see rounding.py
     stepping = own_kernel, frozen, manual, external, max_gradient, max_output_gradient
-    shared = placement.sharding_type, data_type, tbe_pooling, *stepping, sorted(fused_params.items())
+    # TorchRec would put tables in the GPU's memory and in the host's into one TBE, which then has two storages.
+    place = placement.sharding_type, placement.compute_kernel
+    shared = *place, data_type, tbe_pooling, *stepping, sorted(fused_params.items())
     return TableSpec(
         name=table.name,
         rows=table.num_embeddings,

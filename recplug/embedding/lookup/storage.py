@@ -95,6 +95,7 @@ def fill_tables(
     """Gives each table its first weights. Its source is its unsharded weights, or else its `init_fn`."""
     shards: dict[str, list[Any]] = {table.name: [] for table in tables}
     for tbe in tbes:
+        tbe.empty_cache()
         for table, shard, padded in zip(tbe.tables, tbe.shards, tbe.module.split_embedding_weights(), strict=True):
             padded[:, shard.width :] = 0
             shards[table.name].append((shard, padded[:, : shard.width]))

@@ -66,6 +66,7 @@ class Site(NamedTuple):
     compute_kernel: str
     own_kernel: bool = False
     replicated: bool = False
+    pooled: bool = True
 
 
 def name_of(kind: EmbOptimType | str) -> str:
@@ -115,6 +116,8 @@ def optimizer_problem(params: Mapping[str, Any], site: Site) -> str | None:
     asked["optimizer_state_dtypes"] = params.get("optimizer_state_dtypes")
     if on_cpu and (lacking := next((key for key, value in asked.items() if value), None)):
         return f"FBGEMM has no {lacking} on CPU; remove it"
+    if mode == "DECOUPLE_GLOBAL" and not site.pooled:
+        return "FBGEMM has DECOUPLE_GLOBAL only for pooled tables; choose DECOUPLE as the weight_decay_mode"
     if decays and on_cpu and site.dtype == torch.float32 and not site.own_kernel:
         return (
             "FBGEMM's backward has no weight_decay for FP32 tables on CPU; remove it, or leave backward_kernel at auto"
