@@ -410,6 +410,32 @@ def test_a_loop_that_never_steps_manual_tables_is_refused():
     on_ranks(2, _loops)
 
 
+def _steps_with_a_closure(micro_batches):
+    """As in Lightning, the last micro-batch runs inside the optimizer's step."""
+    model, twin = few(step="manual"), Model(FEW)
+    tables, dense = (each for _, each in combined(model).optimizers)
+
+    def train(net, optimizer):
+        for step in range(2):
+            optimizer.zero_grad()
+            for index in range(1, micro_batches):
+                loss_of(net, 2 + index).backward()
+            optimizer.step(closure=lambda step=step: loss_of(net, step).backward())
+
+    with pytest.raises(recplug.ConfigError, match=r"table 'a' .* before the closure.*\[dense, model"):
+        train(model, CombinedOptimizer([tables, dense]))
+    train(model, CombinedOptimizer([dense, tables]))
+    train(twin, TORCH_OPTIMIZERS["sgd"](twin.parameters()))
+    assert_same_weights(model.state_dict(), twin.state_dict(), rtol=1e-4, atol=1e-5)
+    with pytest.raises(recplug.ConfigError, match=r"only when model\.fused_optimizer steps"):
+        train(forgotten := few(step="manual"), dense_optimizer(forgotten))
+
+
+@pytest.mark.parametrize("micro_batches", [1, 2])
+def test_manual_tables_step_after_a_closure_or_refuse(micro_batches):
+    on_ranks(2, _steps_with_a_closure, micro_batches)
+
+
 def _unusual_loop(step, where):
     """The bias is in no optimizer, each optimizer is zeroed right after its step, and Adam is torch's fused one."""
     net = Net(mixed(1), sequence=False)

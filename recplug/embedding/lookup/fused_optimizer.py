@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torchrec.optim.clipping import GradientClippingOptimizer
 from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizer
 
@@ -64,6 +64,10 @@ class CollectionOptimizer(CombinedOptimizer):
         self._may_count = any(may_count_steps(table.fused_params) for table in self._tables.values())
         self._checks_counts = self._may_count
         self._uncounted: str | None = None  # a table that has state, but no count of steps
+        self.closure_run: int | None = None  # the id of one that a torch optimizer has run since the last `step`
+        if self._manual:
+            _register_step_hooks()
+            _manual.add(self)
         super().__init__(list(parts))
 
     @property
@@ -76,7 +80,12 @@ class CollectionOptimizer(CombinedOptimizer):
 
     @torch.compiler.disable
     def step(self, closure: Any = None) -> None:
-        self._has_gradients, self._has_stepped = False, True
+        if closure is not None and id(closure) != self.closure_run and (trained := self._trained(self._manual)):
+            raise ConfigError(
+                f"table {trained[0]!r} has `step: manual`, and would step before the closure has made its gradient; "
+                "put the optimizer that runs the closure first, as in CombinedOptimizer([dense, model.fused_optimizer])"
+            )
+        self._has_gradients, self._has_stepped, self.closure_run = False, True, None
         if self.scaling:
             self.scaling.settle()
         for part in self.parts:
@@ -150,13 +159,17 @@ class CollectionOptimizer(CombinedOptimizer):
                 raise ConfigError(
                     f"table {trained[0]!r} has `step: manual`, so it trains only when model.fused_optimizer steps, and "
                     "this loop has stepped another optimizer without it; step both, as in "
-                    "CombinedOptimizer([model.fused_optimizer, dense]), or freeze the table"
+                    "CombinedOptimizer([dense, model.fused_optimizer]), or freeze the table. If the loop steps it "
+                    "later, call model.fused_optimizer.step() once before the loop"
                 )
             _watch_next_steps(self)
         self._has_gradients = True
 
-    def on_other_step(self, optimizer: Optimizer) -> None:
+    def before_other_step(self, optimizer: Optimizer) -> None:
         self._refuse_holders(self._trained(self._by_default), [optimizer])  # which may be newer than the backward
+
+    def after_other_step(self) -> None:
+        """Not before it, since a backward in its closure belongs to that same step."""
         # A scaler calls the `step` of torch's fused optimizers even after an overflow.
         self._others_stepped |= compat.current_backward() < 0 and not (self.scaling and self.scaling.overflowed)
 
@@ -189,17 +202,27 @@ def subclasses_of(kind: type[Kind]) -> list[type[Kind]]:
 
 # The collections whose first training step is not over. They hear of each step of every optimizer in the process.
 _watching: weakref.WeakSet[CollectionOptimizer] = weakref.WeakSet()
+# Those that have manual tables, which hear of each closure.
+_manual: weakref.WeakSet[CollectionOptimizer] = weakref.WeakSet()
 
 
 def _watch_next_steps(optimizer: CollectionOptimizer) -> None:
-    _register_step_hook()
+    _register_step_hooks()
     _watching.add(optimizer)
 
 
 @functools.cache
-def _register_step_hook() -> None:
-    def tell(optimizer: Optimizer, *_: Any) -> None:
+def _register_step_hooks() -> None:
+    def before(optimizer: Optimizer, *_: Any) -> None:
         for each in list(_watching):
-            each.on_other_step(optimizer)
+            each.before_other_step(optimizer)
 
-    register_optimizer_step_pre_hook(torch.compiler.disable(tell))
+    def after(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if not isinstance(optimizer, KeyedOptimizer):  # those only pass a closure on
+            for each in list(_manual):
+                each.closure_run = id(args[1] if len(args) > 1 else kwargs.get("closure"))
+        for each in list(_watching):
+            each.after_other_step()
+
+    register_optimizer_step_pre_hook(torch.compiler.disable(before))
+    register_optimizer_step_post_hook(torch.compiler.disable(after))
