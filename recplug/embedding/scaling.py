@@ -2,11 +2,13 @@
 
 Tables step in backward, before the script shows its scaler to anything, and Lightning and Accelerate never show theirs.
 So once a collection is sharded, `GradScaler.scale` marks the loss that it returns. Each backward that reaches a
-collection then knows which scaler, if any, it has come through.
+collection then knows which scaler, if any, it has come through. One that has come through none may still start from
+scaled gradients, so it is also noted which scalers await their `update`.
 """
 
 import functools
 import math
+import time
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -27,10 +29,12 @@ from recplug.utils import compat
 
 # The scalers of the running backward. Autograd alone holds the keys, so they also go if that backward fails.
 _running: weakref.WeakKeyDictionary[Callable[[], None], GradScaler] = weakref.WeakKeyDictionary()
+# The scalers that have scaled something since their last `update`, and when they last did.
+_in_use: weakref.WeakKeyDictionary[GradScaler, float] = weakref.WeakKeyDictionary()
 
 
 def attach_scaler(model: nn.Module, scaler: GradScaler) -> None:
-    """Names the GradScaler of the model's tables. That is needed only if one backward goes through several scalers.
+    """Names the GradScaler of the model's tables. That is needed only where a backward is refused as unclear.
 
     With or without this call, the tables' gradients are unscaled, and no table steps before a scaled backward has
     ended. An overflow in any gradient, on any rank, makes every rank skip the tables and all optimizers that the scaler
@@ -38,8 +42,8 @@ def attach_scaler(model: nn.Module, scaler: GradScaler) -> None:
 
     Args:
         model: A model that recplug has sharded.
-        scaler: A `torch.amp.GradScaler`, which every backward then has to go through. One that is not enabled undoes an
-            earlier call.
+        scaler: A `torch.amp.GradScaler`, by whose scale every backward then has to be scaled. One that is not enabled
+            says that a backward which goes through no scaler is not scaled.
 
     Returns:
         None.
@@ -57,24 +61,31 @@ def attach_scaler(model: nn.Module, scaler: GradScaler) -> None:
     if scaler.is_enabled():
         _cover(model, collections, scaler)
     for collection in collections:
-        collection.fused_optimizer.attached_scaler = scaler if scaler.is_enabled() else None
+        collection.fused_optimizer.attached_scaler = scaler
 
 
 def mark_scaled_losses() -> None:
-    """Wraps the `scale` of every kind of GradScaler, once. Its result stays the same."""
+    """Wraps the `scale` and `update` of every kind of GradScaler, once. Their results stay the same."""
     for kind in {ShardedGradScaler, *subclasses_of(GradScaler)}:
-        if "scale" in vars(kind) and not hasattr(kind.scale, "marks_losses"):
-            kind.scale = _marking(kind.scale)  # type: ignore[method-assign]
+        for name, after in (("scale", _marked), ("update", _updated)):
+            if name in vars(kind) and not hasattr(method := getattr(kind, name), "recplug_follows"):
+                setattr(kind, name, _followed(method, after))
 
 
-def _marking(scale: Callable[..., Any]) -> Any:
-    @functools.wraps(scale)
+def _followed(method: Callable[..., Any], after: Callable[[GradScaler, Any], Any]) -> Any:
+    @functools.wraps(method)
     def wrapper(self: GradScaler, *args: Any, **kwargs: Any) -> Any:
-        scaled = scale(self, *args, **kwargs)
-        return _marked(self, scaled) if self.is_enabled() else scaled
+        result = method(self, *args, **kwargs)
+        return after(self, result) if self.is_enabled() else result
 
-    vars(wrapper)["marks_losses"] = True
+    vars(wrapper)["recplug_follows"] = True
     return wrapper
+
+
+@torch.compiler.disable
+def _updated(scaler: GradScaler, result: Any) -> Any:
+    _in_use.pop(scaler, None)
+    return result
 
 
 @torch.compiler.disable
@@ -87,6 +98,7 @@ def _marked(scaler: GradScaler, scaled: Any) -> Any:
         _running[end := functools.partial(_running.clear)] = scaler
         compat.at_end_of_backward(end)
 
+    _in_use[scaler] = time.monotonic()
     if scaled.requires_grad:
         scaled.register_hook(on_backward)
     return scaled
@@ -95,10 +107,17 @@ def _marked(scaler: GradScaler, scaled: Any) -> Any:
 def follow_scaler(collection: ShardedTables) -> None:
     """Runs on every rank when a backward reaches the collection, and has its tables unscale by that one's scaler."""
     optimizer: CollectionOptimizer = collection.fused_optimizer
-    if not (_running or optimizer.scaling or optimizer.attached_scaler):
+    if not (_running or _in_use or optimizer.scaling or optimizer.attached_scaler):
         return
     scalers, attached = set(_running.values()), optimizer.attached_scaler
-    if attached and attached not in scalers:
+    if not (attached or scalers) and any(when > optimizer.created for when in _in_use.values()):
+        raise ConfigError(
+            "a GradScaler awaits its `update`, and this backward does not go through its `scale`, so it is unclear "
+            "whether the tables' gradients are scaled. If they are, call recplug.attach_scaler(model, scaler); if not, "
+            "give it a GradScaler(enabled=False)"
+        )
+    attached = attached if attached and attached.is_enabled() else None
+    if attached and attached not in scalers and attached not in _in_use:
         raise ConfigError(
             "a GradScaler is attached, but the loss did not go through its `scale`; scale the loss, or remove "
             "recplug.attach_scaler, since recplug finds the scaler by itself"

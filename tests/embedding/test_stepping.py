@@ -317,6 +317,8 @@ def _scalers_unasked(kind):
     stranger, first, second, none = kind("cpu"), kind("cpu"), kind("cpu", 8.0), kind("cpu", enabled=False)
     for step, scaler in enumerate([none, first, first, second, none]):
         stranger.scale(torch.ones((), requires_grad=True)).backward()
+        if scaler is none:  # or it would be unclear whether this backward starts from the stranger's gradients
+            stranger.update(4.0)
         dense.zero_grad(), twin_optimizer.zero_grad()
         torch.autograd.backward(scaler.scale([loss_of(model, step) for model in models]))
         scaler.step(dense)
@@ -345,6 +347,7 @@ def _unclear_scalers():
     backward()
     loss_of(twin).backward()
     TORCH_OPTIMIZERS["sgd"](twin.sparse.parameters()).step()
+    ours.update(8.0)
     with pytest.raises(recplug.ConfigError, match="the loss did not go through its `scale`"):
         (loss_of(model) * 8).backward()
     assert_same_weights(model.state_dict(), twin.state_dict())
@@ -352,6 +355,31 @@ def _unclear_scalers():
 
 def test_a_backward_whose_scaler_is_unclear_is_refused():
     on_ranks(2, _unclear_scalers)
+
+
+def _backward_in_two_parts():
+    """As in gradient caching, a second backward starts from the scaled gradients of the first."""
+
+    def train(attached):
+        module, scaler = collection(FEW), torch.amp.GradScaler("cpu")
+        model = recplug.shard(copy.deepcopy(module), {"optimizer": block("sgd"), "tables": ON_RANK_1})
+        if attached is not None:
+            recplug.attach_scaler(model, scaler if attached else torch.amp.GradScaler("cpu", enabled=False))
+        values = model(features := batch_of(0, 0, FEW).features).values()
+        cached = values.detach().requires_grad_()
+        scaler.scale(cached.sin().sum()).backward()
+        with pytest.raises(recplug.ConfigError, match=r"unclear.*attach_scaler") if attached is None else nullcontext():
+            values.backward(cached.grad if attached else cached.grad / scaler.get_scale())
+        if attached is not None:
+            module(features).values().sin().sum().backward()
+            TORCH_OPTIMIZERS["sgd"](module.parameters()).step()
+        assert_same_weights(model.state_dict(), module.state_dict())
+
+    train(None), train(True), train(False)
+
+
+def test_a_backward_that_may_start_from_scaled_gradients_needs_its_scaler_named():
+    on_ranks(2, _backward_in_two_parts)
 
 
 def _misused_clipping():

@@ -3,6 +3,7 @@
 import functools
 import gc
 import inspect
+import time
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -57,6 +58,7 @@ class CollectionOptimizer(CombinedOptimizer):
         self._groups = list(groups.values())
         self.scaling: Any = None  # that of the last backward; see embedding/scaling.py
         self.attached_scaler: torch.amp.GradScaler | None = None  # by `attach_scaler`
+        self.created = time.monotonic()  # what a scaler has scaled before is not this model's
         self._has_gradients = self._has_stepped = self._others_stepped = False
         self._manual = [name for name, table in self._tables.items() if table.manual]
         self._by_default = [name for name, table in self._tables.items() if not has_optimizer(table.fused_params)]
