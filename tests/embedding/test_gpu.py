@@ -10,6 +10,7 @@ from fbgemm_gpu.split_embedding_configs import EmbOptimType
 from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
     ComputeDevice,
     EmbeddingLocation,
+    GlobalWeightDecayDefinition,
     SplitTableBatchedEmbeddingBagsCodegen,
     WeightDecayMode,
 )
@@ -108,6 +109,7 @@ OPTIMIZERS = {
         for mode in (WeightDecayMode.L2, WeightDecayMode.DECOUPLE, WeightDecayMode.DECOUPLE_GLOBAL)
     },
 }
+OPTIMIZERS["DECOUPLE_GLOBAL"]["global_weight_decay"] = GlobalWeightDecayDefinition()
 
 
 def _beside_fbgemm(name, sharding, step):
