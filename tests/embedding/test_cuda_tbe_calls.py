@@ -225,7 +225,7 @@ def _reset(model, tables):
 BEHIND_THE_CACHE = {
     "a write into the state dict": _write_into_state_dict,
     "a state dict before backward": _save_before_backward,
-    "the optimizer's state dict": lambda model, _: (model.fused_optimizer.state_dict(), model.state_dict()),
+    "an optimizer's state dict": lambda model, _: (model.module.optimizers[0].state_dict(), model.state_dict()),
     "a load of other keys": lambda model, _: model.load_state_dict({}, strict=False),
     "a reset": _reset,
 }
