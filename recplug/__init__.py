@@ -4,13 +4,13 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from recplug.app.data.row_lookup import row_lookup as row_lookup
     from recplug.checkpoint.api import load_checkpoint as load_checkpoint
     from recplug.checkpoint.api import save_checkpoint as save_checkpoint
     from recplug.checkpoint.full import full_state_dict as full_state_dict
     from recplug.config import ShardingConfig as ShardingConfig
-    from recplug.data.row_lookup import row_lookup as row_lookup
-    from recplug.embedding.clipping import clip_grad_norm_ as clip_grad_norm_
-    from recplug.embedding.scaling import attach_scaler as attach_scaler
+    from recplug.embedding.optim.clipping import clip_grad_norm_ as clip_grad_norm_
+    from recplug.embedding.optim.scaling import attach_scaler as attach_scaler
     from recplug.embedding.sharder import RecplugSequenceSharder as RecplugSequenceSharder
     from recplug.embedding.sharder import RecplugSharder as RecplugSharder
     from recplug.embedding.sharder import sharders as sharders
@@ -21,15 +21,15 @@ if TYPE_CHECKING:
     from recplug.errors import ConfigError as ConfigError
     from recplug.errors import InputError as InputError
     from recplug.exchange.codec import codec_registry as codec_registry
-    from recplug.formats.rows import decode as decode
-    from recplug.formats.rows import encode as encode
+    from recplug.kernels.pack import decode as decode
+    from recplug.kernels.pack import encode as encode
     from recplug.lockstep import in_step as in_step
     from recplug.metrics.twa import TWA as TWA
     from recplug.metrics.twa import TWAMetric as TWAMetric
     from recplug.planning.planner import plan as plan
-    from recplug.planning.shard import shard as shard
     from recplug.registration import register as register
     from recplug.registration import unregister as unregister
+    from recplug.shard import shard as shard
 
 # Names load on first use: importing TorchRec takes seconds, and `recplug --help` has to work without it.
 _MODULE_OF = {
@@ -40,21 +40,21 @@ _MODULE_OF = {
     "ShardingConfig": "config",
     "TWA": "metrics.twa",
     "TWAMetric": "metrics.twa",
-    "attach_scaler": "embedding.scaling",
+    "attach_scaler": "embedding.optim.scaling",
     "bad_id_counts": "embedding.stats",
-    "clip_grad_norm_": "embedding.clipping",
+    "clip_grad_norm_": "embedding.optim.clipping",
     "codec_registry": "exchange.codec",
     "collision_stats": "embedding.stats",
-    "decode": "formats.rows",
-    "encode": "formats.rows",
+    "decode": "kernels.pack",
+    "encode": "kernels.pack",
     "full_state_dict": "checkpoint.full",
     "in_step": "lockstep",
     "load_checkpoint": "checkpoint.api",
     "plan": "planning.planner",
     "register": "registration",
-    "row_lookup": "data.row_lookup",
+    "row_lookup": "app.data.row_lookup",
     "save_checkpoint": "checkpoint.api",
-    "shard": "planning.shard",
+    "shard": "shard",
     "sharders": "embedding.sharder",
     "unregister": "registration",
     "wire_errors": "embedding.stats",

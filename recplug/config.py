@@ -1,8 +1,11 @@
 """The sharding config. docs/config.md describes every key."""
 
 import os
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
+from functools import lru_cache
 from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_serializer, model_validator
@@ -10,8 +13,34 @@ from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_
 from recplug.errors import ConfigError, did_you_mean, quote
 from recplug.formats.spec import FormatName, GroupSize, WireFormat
 from recplug.schema import Section, read_yaml
-from recplug.schema.blocks import locate
-from recplug.utils.patterns import Patterns, matches
+from recplug.schema.syntax import locate
+
+# MERGED: Finds the first of a config's names and globs that matches a table.
+
+
+def matches(name: str, pattern: str) -> bool:
+    return name == pattern or fnmatchcase(name, pattern)
+
+
+class Patterns:
+    """A written plan names each of its thousands of tables, so only the globs are tried one by one."""
+
+    def __init__(self, patterns: Iterable[str]) -> None:
+        self._order = {pattern: index for index, pattern in enumerate(patterns)}
+        self._globs = [pattern for pattern in self._order if re.search(r"[*?\[]", pattern)]
+
+    @staticmethod
+    def of(patterns: Iterable[str]) -> "Patterns":
+        return _cached(tuple(patterns))
+
+    def first_match(self, name: str) -> str | None:
+        glob = next((pattern for pattern in self._globs if matches(name, pattern)), None)
+        found = [pattern for pattern in (name, glob) if pattern is not None and pattern in self._order]
+        return min(found, key=self._order.__getitem__, default=None)
+
+
+_cached = lru_cache(maxsize=8)(Patterns)
+
 
 # The blocks that mark a job config, which keeps the sharding config under `sharding:`.
 _JOB_BLOCKS = ("sharding", "data", "model", "train", "metrics")

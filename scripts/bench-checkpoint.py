@@ -18,8 +18,8 @@ import torch.distributed as dist
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig
 
 import recplug
-from recplug.runner.environment import rank_device
-from recplug.runner.process_group import process_group
+from recplug.app.runner.environment import rank_device
+from recplug.app.runner.run import process_group
 from recplug.utils import distributed
 
 TABLES, ROWS, DIM, ROUNDS = 4, 1_000_000, 128, 5

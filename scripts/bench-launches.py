@@ -19,9 +19,9 @@ from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTens
 from triton import JITFunction
 
 import recplug
-from recplug.bench.run import hardware
-from recplug.bench.simulate import shard_by_stock
-from recplug.bench.simulated_world import simulated_world
+from recplug.app.bench.run import hardware
+from recplug.app.bench.simulate import shard_by_stock
+from recplug.app.bench.simulated_world import simulated_world
 from recplug.config import load_config
 from recplug.embedding.output import partial_sums
 from recplug.exchange import all_to_all

@@ -11,9 +11,9 @@ import sys
 import time
 from pathlib import Path
 
-from recplug.data.config import Data
-from recplug.data.dataset import EpochSpec
-from recplug.data.sources import load_dataset, open_source
+from recplug.app.data.config import Data
+from recplug.app.data.dataset import EpochSpec
+from recplug.app.data.sources import load_dataset, open_source
 
 if len(sys.argv) != 2:
     sys.exit(__doc__)

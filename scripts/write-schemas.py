@@ -11,8 +11,8 @@ from typing import Any
 
 from pydantic.json_schema import GenerateJsonSchema
 
+from recplug.app.dlrm.config import Job
 from recplug.config import ShardingConfig
-from recplug.dlrm.config import Job
 from recplug.schema import Section
 
 CHECKOUT = Path(__file__).resolve().parents[1]

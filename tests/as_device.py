@@ -25,8 +25,8 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torchrec.distributed.batched_embedding_kernel import EmbeddingFusedOptimizer
 
 import recplug
-from recplug.exchange import pairwise
-from recplug.formats import kernels as formats
+from recplug.exchange import all_to_all as pairwise
+from recplug.kernels import pack as formats
 from recplug.utils import arrays, buffers, devices
 from tests.cuda_tbe import around, cuda_tbes
 from tests.streams import Stream, Streams

@@ -18,14 +18,14 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_training import SplitTableBat
 from fbgemm_gpu.split_table_batched_embeddings_ops_training import WeightDecayMode
 from torchrec.distributed.batched_embedding_kernel import BatchedFusedEmbedding, BatchedFusedEmbeddingBag
 
-from recplug.embedding import base
+from recplug.embedding import step as base
 from recplug.embedding.lookup import tbe as lookup
-from recplug.embedding.lookup.cpu import reference
+from recplug.kernels import optimizers
 from recplug.planning import planner
 
 CUDA = torch.device("cuda", 0)
 INT32_MAX = 2**31 - 1  # a test may lower it
-_IN_TORCH = (*reference.STATE, "lamb", "partial_rowwise_lamb")
+_IN_TORCH = (*optimizers.STATE, "lamb", "partial_rowwise_lamb")
 _AS_ON_CPU = ("rowwise_adagrad_with_counter", "rowwise_rmsprop_ar")  # FBGEMM's own CPU kernels serve these
 
 
@@ -223,11 +223,11 @@ def _step(name, weights, state, gradient, options, lr, step):
     l2 = decay * (name == "rowwise_adagrad" and mode == "L2")
     decay *= "adam" in name or "lamb" in name or (name == "rowwise_adagrad" and mode.startswith("DECOUPLE"))
     corrections = 1 - options.beta1**step, 1 - options.beta2**step
-    settings = reference.Settings(
+    settings = optimizers.Settings(
         lr, options.eps, options.beta1, options.beta2, l2, decay, *corrections, weights.size(1)
     )
     before = weights.clone()
-    reference.update(name.replace("lamb", "adam"), weights, state[:2], torch.arange(len(weights)), gradient, settings)
+    optimizers.update(name.replace("lamb", "adam"), weights, state[:2], torch.arange(len(weights)), gradient, settings)
     if "lamb" in name:  # Adam's direction, and a length of the rate times the row's
         change = weights - before
         weights.copy_(before + lr * change * before.norm(dim=1, keepdim=True) / change.norm(dim=1, keepdim=True))

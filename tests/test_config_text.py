@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from recplug import ConfigError, ShardingConfig
+from recplug.app.dlrm.config import load_job, parse_override
 from recplug.config import load_config
-from recplug.dlrm.job_file import load_job, parse_override
 from recplug.schema import Section, read_yaml, syntax
 
 CLEAN = """\

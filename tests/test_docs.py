@@ -11,9 +11,8 @@ import pytest
 import yaml
 
 import recplug
+from recplug.app.dlrm.config import Job, load_job
 from recplug.config import load_config
-from recplug.dlrm.config import Job
-from recplug.dlrm.job_file import load_job
 from tests.docs.commands import COMMANDS, check_command, commands_in
 from tests.docs.pages import PAGES, ROOT
 from tests.docs.prelude import CONFIG, run_block

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from recplug.config import load_config
-from tests.cli.commands import run_command
+from tests.app.cli.commands import run_command
 from tests.docs.pages import PAGES, ROOT
 
 EXAMPLES = Path(__file__).parents[1] / "examples"

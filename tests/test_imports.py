@@ -14,8 +14,8 @@ import recplug
 
 ROOT = Path(recplug.__file__).parent
 # Each may import those after it. "recplug" is the package's own list of public names.
-PROGRAMS = ["__main__", "cli", "doctor", "warm", "bench", "dlrm", "runner"]
-LAYERS = [*PROGRAMS, "recplug", "data", "registration", "planning", "embedding", "exchange"]
+PROGRAMS = ["__main__", "app.cli", "app.doctor", "app.warm", "app.bench", "app.dlrm", "app.runner"]
+LAYERS = [*PROGRAMS, "recplug", "app.data", "registration", "shard", "planning", "embedding", "exchange"]
 # The layers may import these, which import no layer and not each other.
 ALONE = ["checkpoint", "metrics"]
 # Every other part, `formats` among them, is shared: it imports only shared parts.
@@ -43,7 +43,7 @@ OWN_IMPORTS = {name: imported & SOURCES.keys() for name, imported in IMPORTS.ite
 
 
 def part_of(module):
-    return module.removeprefix("recplug.").partition(".")[0]
+    return re.match(r"(app\.)?\w+", module.removeprefix("recplug."))[0]
 
 
 def may_import(part, other):
@@ -86,10 +86,7 @@ def test_there_is_no_cycle(unit_of):
     graph.prepare()  # raises a CycleError that lists the cycle
 
 
-@pytest.mark.parametrize(
-    "part",
-    ["formats", "exchange", "utils.cuda", *(f"embedding.input.{name}" for name in ("cuda", "scan", "dedup", "parts"))],
-)
+@pytest.mark.parametrize("part", ["formats", "exchange", "kernels"])
 def test_the_kernels_and_the_exchange_need_only_torch_and_the_compilers(part):
     # The codec is for TorchRec's own sharders, and no other module of the exchange imports it.
     packages = {name.partition(".")[0] for name in reached_from(part, but=["recplug.exchange.codec"])}
@@ -98,7 +95,7 @@ def test_the_kernels_and_the_exchange_need_only_torch_and_the_compilers(part):
 
 
 def test_the_row_lookup_needs_no_torch():
-    packages = {name.partition(".")[0] for name in reached_from("data.row_lookup")}
+    packages = {name.partition(".")[0] for name in reached_from("app.data.row_lookup")}
     assert "pyarrow" in packages
     assert not packages & {"torch", "torchrec", "fbgemm_gpu"}
 

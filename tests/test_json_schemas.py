@@ -6,10 +6,10 @@ import pytest
 import yaml
 
 from recplug import ConfigError
+from recplug.app.dlrm.config import Job
 from recplug.config import ShardingConfig
-from recplug.dlrm.config import Job
 from recplug.shipped import FOLDER, shipped_names
-from tests.data.files import CHECKOUT
+from tests.app.data.files import CHECKOUT
 
 SCRIPT = runpy.run_path(str(CHECKOUT / "scripts" / "write-schemas.py"))
 

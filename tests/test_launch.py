@@ -3,9 +3,9 @@ import json
 import pytest
 
 from recplug.launch import dlrm
+from tests.app.cli.commands import run_command
+from tests.app.data.files import CONFIGS, write_ratings_folder
 from tests.awkward import AWKWARD
-from tests.cli.commands import run_command
-from tests.data.files import CONFIGS, write_ratings_folder
 
 
 def test_torchx_lists_the_component_beside_its_builtins(tmp_path):

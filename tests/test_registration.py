@@ -4,7 +4,7 @@ from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.shard import shard_modules
 
 import recplug
-from tests.cli.commands import run_command
+from tests.app.cli.commands import run_command
 from tests.embedding.models import Model
 from tests.embedding.twins import T
 from tests.ranks import on_ranks

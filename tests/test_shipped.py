@@ -3,10 +3,10 @@ from pathlib import Path
 import pytest
 
 from recplug import ConfigError
+from recplug.app.dlrm.config import load_job
 from recplug.config import load_config
-from recplug.dlrm.job_file import load_job
 from recplug.shipped import FOLDER
-from tests.data.files import CHECKOUT
+from tests.app.data.files import CHECKOUT
 
 
 @pytest.fixture(autouse=True)

@@ -17,7 +17,7 @@ from torchrec.distributed.types import ParameterSharding
 
 from recplug.config import ShardingConfig
 from recplug.embedding.lookup.int32 import IndexType, choose_index_types
-from recplug.embedding.lookup.optimizers import model_params
+from recplug.embedding.optim.arguments import model_params
 from recplug.embedding.tables import TableSpec, describe_table
 from recplug.errors import ConfigError
 from recplug.utils import compat

@@ -16,11 +16,10 @@ from torchrec.distributed.sharding_plan import get_default_sharders
 from torchrec.distributed.types import ModuleSharder, ParameterSharding, ShardedModule, ShardingEnv
 
 from recplug.config import ConfigSource, ShardingConfig, load_embedding_config
-from recplug.embedding.base import ShardedCollection
-from recplug.embedding.embeddingbag import RecplugEmbeddingBagCollection
-from recplug.embedding.lookup.optimizers import optimizer_params
+from recplug.embedding.collections import RecplugEmbeddingBagCollection, RecplugEmbeddingCollection
+from recplug.embedding.optim.arguments import optimizer_params
 from recplug.embedding.resolve import Module, holder_name, refuse_tied_tables
-from recplug.embedding.sequence import RecplugEmbeddingCollection
+from recplug.embedding.step import ShardedCollection
 from recplug.embedding.tables import FUSED_KERNELS, POOLED_SHARDINGS, SEQUENCE_SHARDINGS
 from recplug.embedding.wrappers.feature_processed import RecplugFeatureProcessedCollection
 from recplug.embedding.wrappers.managed import RecplugManagedBagCollection, RecplugManagedSequenceCollection

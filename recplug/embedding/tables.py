@@ -12,15 +12,17 @@ from torchrec.distributed.embedding_sharding import EmbeddingShardingInfo
 from torchrec.distributed.types import ParameterSharding
 
 from recplug.config import Comm, ShardingConfig
-from recplug.embedding.lookup.optimizers import choice_warning, padding_correction, table_params
 from recplug.embedding.lookup.subwarp import Kernel, choose_kernel
-from recplug.embedding.lookup.tbe_arguments import (
+from recplug.embedding.optim.arguments import (
     ADAMS,
     SGD,
     Site,
+    choice_warning,
     has_own_kernel,
     ignored_arguments,
     optimizer_problem,
+    padding_correction,
+    table_params,
 )
 from recplug.errors import ConfigError
 from recplug.formats.reference import FLOAT_DTYPES

@@ -9,14 +9,12 @@ import torch
 import torch.distributed as dist
 from torch.autograd.function import once_differentiable
 
-from recplug.exchange import pairwise, streams
 from recplug.exchange.meter import ErrorMeter
 from recplug.exchange.route import BACKWARD, EVAL, FORWARD, BlockRows, Route, Transfer
-from recplug.exchange.waits import waiting_for_ranks
-from recplug.formats.kernels import pack, unpack
-from recplug.utils import compat
+from recplug.kernels.pack import pack, unpack
+from recplug.utils import compat, devices
 from recplug.utils.buffers import BufferPool
-from recplug.utils.profiling import phase
+from recplug.utils.profiling import phase, waiting_for_ranks
 
 Layouts = Sequence[tuple[Sequence[int], torch.dtype]]  # the shape and dtype of each matrix
 
@@ -32,7 +30,7 @@ class Exchange:
         self.fp32_wire_bytes = 0
         self.training = True  # whether forward sends in the training formats, or else in those for evaluation
         self.message_bytes = 0.0  # about what two ranks will send each other; all ranks have to set the same
-        self.may_go_pairwise = pairwise.is_available(group, device)
+        self.may_go_pairwise = is_available(group, device)
         self.meter: ErrorMeter | None = None
         self.wires = BufferPool(capacity=2)
         self.matrices = BufferPool(capacity=2)
@@ -106,7 +104,7 @@ class _Transit:
         self.gradients_stream: torch.Stream | None = None
         self.sent_back_in = -1  # a call of backward
         self._rows, self._layouts, self._gradient_divisor = rows, layouts, divisor
-        self._pairwise = exchange.may_go_pairwise and exchange.message_bytes >= pairwise.SMALLEST_MESSAGE
+        self._pairwise = exchange.may_go_pairwise and exchange.message_bytes >= SMALLEST_MESSAGE
         self._pending: tuple[Transfer, torch.Tensor, Any, torch.Stream | None] | None = None
 
     def may_send_back(self) -> bool:
@@ -121,7 +119,7 @@ class _Transit:
     def send_back(self) -> None:
         if self.gradients is not None:
             gradients, self.gradients, self.sent_back_in = self.gradients, None, compat.current_backward()
-            streams.take_over(gradients, self.gradients_stream, self.exchange.device)
+            devices.take_over(gradients, self.gradients_stream, self.exchange.device)
             self.send(gradients, BACKWARD)
 
     def send(self, matrices: Sequence[torch.Tensor], direction: int) -> None:
@@ -139,10 +137,10 @@ class _Transit:
         if exchange.group.size() > 1:
             messages = wire[transfer.receive], wire[transfer.send], transfer.receive_splits, transfer.send_splits
             if self._pairwise:
-                work = pairwise.PairwiseAllToAll(*messages, exchange.group)
+                work = PairwiseAllToAll(*messages, exchange.group)
             else:
                 work = dist.all_to_all_single(*messages, group=exchange.group, async_op=True)
-        self._pending = transfer, wire, work, streams.current_stream(exchange.device)
+        self._pending = transfer, wire, work, devices.current_stream(exchange.device)
         exchange.wire_bytes += transfer.payload_bytes
         exchange.fp32_wire_bytes += sender.fp32_bytes(rows.plain_counts)
 
@@ -150,7 +148,7 @@ class _Transit:
         assert self._pending is not None
         (transfer, wire, work, packed_on), self._pending = self._pending, None
         exchange = self.exchange
-        streams.take_over([wire], packed_on, exchange.device)
+        devices.take_over([wire], packed_on, exchange.device)
         matrices = [exchange.matrices.empty(*layout, exchange.device) for layout in self._layouts[not backward]]
         if backward and torch.is_anomaly_enabled():  # it looks at padding too, which no block writes
             matrices = [matrix.zero_() for matrix in matrices]
@@ -199,7 +197,48 @@ class _Receive(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[None, torch.Tensor]:
         ctx.transit.gradients = gradients
-        ctx.transit.gradients_stream = streams.current_stream(ctx.transit.exchange.device)
+        ctx.transit.gradients_stream = devices.current_stream(ctx.transit.exchange.device)
         if ctx.transit.may_send_back():
             ctx.transit.send_back()
         return None, ctx.token_gradient
+
+
+# MERGED: An all-to-all as a receive and a send for each peer, for CPU tensors on gloo.
+#
+# gloo's own often uses a link one way at a time. With every receive posted before any send, both directions run at once.
+
+
+# Below this many bytes between two ranks, the calls for each peer take longer than they save.
+SMALLEST_MESSAGE = 2**17
+_TAG = 0x7EC9_1065  # apart from those that a program would choose for its own sends
+
+
+def is_available(group: dist.ProcessGroup, device: torch.device) -> bool:
+    """gloo's send and receive take host pointers."""
+    return device.type == "cpu" and "cpu:gloo" in dist.get_backend_config(group).split(",")
+
+
+class PairwiseAllToAll:
+    """It starts at once. The splits count elements for each peer, and are 0 for this rank."""
+
+    def __init__(
+        self,
+        received: torch.Tensor,
+        sent: torch.Tensor,
+        received_splits: list[int],
+        splits: list[int],
+        group: dist.ProcessGroup,
+    ) -> None:
+        rank, size = group.rank(), group.size()
+        targets, sources = received.split(received_splits), sent.split(splits)
+        peers = [(rank + step) % size for step in range(1, size)]  # so that not all start with the same one
+        works = [group.recv([targets[peer]], peer, _TAG) for peer in peers if received_splits[peer]]
+        works += [group.send([sources[peer]], peer, _TAG) for peer in peers if splits[peer]]
+        # Unlike a collective, a send or receive that is dropped is cancelled, and its peer may still need it.
+        self.wait = weakref.finalize(self, _wait_for, works)
+        self.wait.atexit = False
+
+
+def _wait_for(works: list[dist.Work]) -> None:
+    for work in works:
+        work.wait()

@@ -15,9 +15,9 @@ from torchrec.distributed.types import CommOp, QuantizedCommCodecs
 
 from recplug.config import Comm, ConfigSource, load_embedding_config
 from recplug.errors import ConfigError
-from recplug.formats import kernels
 from recplug.formats.blocks import Blocks, block, work_list
 from recplug.formats.reference import FLOAT_DTYPES
+from recplug.kernels import pack
 
 _WAY_OUT = "use fp32, fp16 or bf16 in both directions"
 
@@ -135,7 +135,7 @@ class Codec:
         widths = self._widths(own=self._is_forward)
         rows = self._rows(input_tensor.numel(), sum(widths))
         wire = input_tensor.new_empty(rows * sum(map(self._format.row_bytes, widths)), dtype=torch.uint8)
-        kernels.pack(*self._blocks(input_tensor.detach().contiguous(), rows, widths), wire)
+        pack.pack(*self._blocks(input_tensor.detach().contiguous(), rows, widths), wire)
         return wire
 
     def decode(self, input_grad: Tensor, ctx: Context | None = None) -> Tensor:
@@ -146,7 +146,7 @@ class Codec:
         rows = self._rows(input_grad.numel(), sum(map(self._format.row_bytes, widths)))
         values = input_grad.new_empty(rows * sum(widths), dtype=torch.float32)
         matrices, blocks = self._blocks(values, rows, widths)
-        kernels.unpack(input_grad, blocks, matrices)
+        pack.unpack(input_grad, blocks, matrices)
         return values
 
     def calc_quantized_size(self, input_len: int, ctx: Context | None = None) -> int:

@@ -7,10 +7,10 @@ import torch
 import torch.distributed as dist
 from torch.autograd.function import once_differentiable
 
-from recplug.exchange.waits import waiting_for_ranks
 from recplug.formats.blocks import aligned
+from recplug.kernels.segments import Runs
 from recplug.utils.arrays import starts_of
-from recplug.utils.segments import Runs
+from recplug.utils.profiling import waiting_for_ranks
 
 
 class Message:

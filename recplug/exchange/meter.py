@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 from recplug.formats import blocks as b
-from recplug.formats.kernels import pack, unpack
 from recplug.formats.spec import WireFormat
+from recplug.kernels.pack import pack, unpack
 from recplug.utils.arrays import ints, on_device, starts_of
 
 

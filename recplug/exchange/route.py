@@ -9,8 +9,8 @@ import numpy as np
 
 from recplug.formats import blocks as b
 from recplug.formats.spec import WireFormat
+from recplug.kernels.cpu.native import native
 from recplug.utils.arrays import Ints, ints
-from recplug.utils.native import native
 
 _SECTION_ALIGNMENT = 64
 _NO_ENTRIES = np.empty(0, np.int64)

@@ -13,8 +13,7 @@ from torchrec.metrics.metrics_namespace import MetricNamespaceBase, compose_metr
 from torchrec.metrics.rec_metric import RecComputeMode, RecMetric, RecMetricException, RecTaskInfo
 
 from recplug.errors import ConfigError
-from recplug.metrics.computation import TWAComputation
-from recplug.metrics.inputs import ByTask, read_inputs
+from recplug.metrics.computation import ByTask, TWAComputation, read_inputs
 from recplug.utils import compat, distributed, twa_state
 from recplug.utils.profiling import phase
 

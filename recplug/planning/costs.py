@@ -1,16 +1,138 @@
 """What a shard costs in memory and time, with the bytes that recplug really sends."""
 
+from collections import defaultdict
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
+import numpy as np
 from torchrec.distributed.planner import Topology
 from torchrec.distributed.planner.constants import UVM_CACHING_RATIO, kernel_bw_lookup
 from torchrec.distributed.planner.types import Perf, Storage
 
-from recplug.config import Cluster
-from recplug.embedding.tables import TWO_LEVEL, tbe_width
+from recplug.config import Cluster, ShardingConfig, Table
+from recplug.embedding.layout import alignments_of
+from recplug.embedding.tables import TWO_LEVEL, TableSpec, tbe_width
+from recplug.errors import ConfigError
 from recplug.formats.spec import WireFormat
-from recplug.planning.shard_sizes import ShardSizes, World
-from recplug.planning.traffic import share_hit
+from recplug.utils.arrays import Ints
+
+# MERGED: The sizes of a table's shards under each sharding, and a check of the ranks that the config names for them.
+
+
+# The planner splits columns no finer than a GPU warp reads them.
+_PLANNED_WIDTH = 128
+
+
+class World(NamedTuple):
+    """The number of ranks, in all and on each host."""
+
+    total: int
+    per_host: int
+
+    @property
+    def hosts(self) -> int:
+        return self.total // self.per_host
+
+
+class ShardSizes(NamedTuple):
+    """Equal blocks of columns, each split into the same ranges of rows. Shards go block by block."""
+
+    rows: list[int]
+    blocks: int
+    width: int
+
+
+def shard_sizes(name: str, rows: int, dim: int, sharding: str, entry: Table, ranks: World) -> ShardSizes:
+    parts = {"row_wise": ranks.total, "table_row_wise": ranks.per_host, "grid_shard": ranks.per_host}.get(sharding, 1)
+    most = {"column_wise": ranks.total, "table_column_wise": ranks.per_host, "grid_shard": ranks.hosts}.get(sharding, 1)
+    if entry.ranks:
+        blocks = len(entry.ranks) // parts
+        if dim % blocks:
+            raise ConfigError(
+                f"table {name!r} cannot be split column-wise in {blocks}: its {dim} columns do not give equal shards; "
+                "change `ranks`"
+            )
+    else:
+        even = [count for count in range(1, most + 1) if dim % count == 0]
+        unpadded = [count for count in even if dim % (4 * count) == 0]
+        if entry.sharding:
+            blocks = max(unpadded) if max(unpadded, default=1) > 1 else max(even)
+        else:
+            blocks = max((count for count in unpadded if dim // count >= _PLANNED_WIDTH), default=1)
+    height = -(-rows // parts)
+    return ShardSizes([max(0, min(height, rows - part * height)) for part in range(parts)], blocks, dim // blocks)
+
+
+def check_ranks(name: str, entry: Table, ranks: World) -> None:
+    placed = entry.placed_ranks or ()
+    if outside := [rank for rank in placed if rank >= ranks.total]:
+        raise ConfigError(f"table {name!r} is placed on rank {outside[0]}, but the world size is {ranks.total}")
+    hosts = [rank // ranks.per_host for rank in placed]
+    whole_hosts = tuple(host * ranks.per_host + i for host in hosts[:: ranks.per_host] for i in range(ranks.per_host))
+    need = None
+    if entry.sharding == "table_column_wise" and len(set(hosts)) > 1:
+        need = "ranks of one host"
+    elif entry.sharding == "table_row_wise" and (placed != whole_hosts or len(placed) > ranks.per_host):
+        need = "all the ranks of one host, in order"
+    elif entry.sharding == "grid_shard" and placed != whole_hosts:
+        need = "all the ranks of each of its hosts, in order"
+    if need:
+        raise ConfigError(
+            f"table {name!r} is {entry.sharding}, so `ranks` must be {need}, not {list(placed)}; "
+            f"a host has {ranks.per_host} ranks, unless cluster.hosts says otherwise"
+        )
+
+
+# MERGED: The bytes of embeddings and gradients that a plan will send, by arithmetic alone.
+
+
+def share_hit(share: Any, ids: float) -> Any:
+    """The chance that a bag has an id in that share of a table's rows, if bags have `ids` ids, drawn evenly.
+
+    A mean that is no whole number stands for a mix of the two lengths next to it.
+    """
+    return 1 - (1 - share) ** (ids // 1) * (1 - share * (ids % 1))
+
+
+def wire_bytes(tables: list[TableSpec], config: ShardingConfig, samples: Ints) -> dict[str, Ints]:
+    """For each table of a collection, what each rank sends to others in a training step. `samples` is by rank.
+
+    For sequences and row-split tables it expects `pooling_factor` ids a sample, spread evenly over the rows. For all
+    others it is exact.
+    """
+    everyone, alignments = np.arange(len(samples)), alignments_of(tables)
+    sent_by_table = {}
+    for table in tables:
+        sent = np.zeros_like(samples)
+        reduce_groups = defaultdict(list)
+        for shard in () if table.replicated else table.shards:
+            reduce_groups[shard.column].append(shard)
+        for shards in reduce_groups.values():
+            owners, width = np.array([shard.rank for shard in shards]), shards[0].width
+            rows = np.tile(samples, (len(shards), 1))  # by shard and requesting rank
+            ids = config.table(table.name).pooling_factor or 1
+            if not table.pooled or table.sparse_replies:
+                shares = np.array([shard.rows / table.rows for shard in shards])[:, None]
+                rows = np.rint(rows * (share_hit(shares, ids) if table.pooled else shares * ids)).astype(np.int64)
+            senders = np.tile(owners[:, None], len(samples))
+            if table.two_level:
+                reducers = owners[everyone % len(owners)]
+                _add(sent, senders, reducers, 4 * width * rows, 4 * width * rows)
+                senders, rows = reducers[None], np.rint(samples[None] * share_hit(1, ids)).astype(np.int64)
+            forward, backward = (
+                -(-rows * wire.row_bytes(width) // alignment) * alignment
+                for wire, alignment in zip(table.formats[:2], alignments, strict=False)
+            )
+            _add(sent, senders, everyone, forward, backward)
+        sent_by_table[table.name] = len(table.features) * sent
+    return sent_by_table
+
+
+def _add(sent: Ints, senders: Ints, receivers: Ints, forward: Ints, backward: Ints) -> None:
+    remote = senders != receivers
+    np.add.at(sent, senders[remote], forward[remote])
+    np.add.at(sent, np.broadcast_to(receivers, remote.shape)[remote], backward[remote])
+
 
 # An optimizer's float32 values for each weight, and for each row.
 _STATE = {

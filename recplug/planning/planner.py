@@ -14,9 +14,8 @@ from recplug.config import ConfigSource, ShardingConfig, load_config
 from recplug.embedding.sharder import TOO_LARGE, all_sharders
 from recplug.errors import ConfigError
 from recplug.planning import memory, world
-from recplug.planning.memory_limits import RanksByLimit, gather_limits
-from recplug.planning.model_checks import check_model, warn_of_subclasses
-from recplug.planning.modules import Shardable, shardable_modules
+from recplug.planning.memory import RanksByLimit, gather_limits
+from recplug.planning.modules import Shardable, check_model, shardable_modules, warn_of_subclasses
 from recplug.planning.search import Search
 from recplug.utils import distributed
 from recplug.utils.distributed import Group

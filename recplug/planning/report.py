@@ -13,10 +13,10 @@ from recplug.embedding.lookup.int32 import IndexType
 from recplug.embedding.resolve import resolve
 from recplug.embedding.sharder import all_sharders
 from recplug.embedding.tables import TableSpec
+from recplug.planning.costs import wire_bytes
 from recplug.planning.memory import stored_by_rank
 from recplug.planning.modules import shardable_modules
 from recplug.planning.planner import plan_for
-from recplug.planning.traffic import wire_bytes
 from recplug.planning.world import ranks_for
 from recplug.utils.arrays import Ints
 

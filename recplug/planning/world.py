@@ -10,8 +10,8 @@ from torch import nn
 
 from recplug.config import Cluster
 from recplug.errors import ConfigError
-from recplug.gpus import own_gpu
-from recplug.planning.shard_sizes import World
+from recplug.planning.costs import World
+from recplug.utils.devices import own_gpu
 
 logger = logging.getLogger("recplug")
 

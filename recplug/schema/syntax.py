@@ -7,16 +7,123 @@ without bound, and turns `010`, `1:30`, `no` and `2024-01-01` into 8, 90, False 
 import json
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import yaml
 
 from recplug.errors import ConfigError, clip, quote
-from recplug.schema.blocks import LocatedDict
-from recplug.schema.limits import MAX_BYTES, MAX_DEPTH, passed_limit
-from recplug.schema.yaml_hints import NO_SPACE, hint_for_lines, hint_for_word
 from recplug.shipped import advice_on_missing, find_config
+
+# MERGED: A dict that remembers the file and line of each key, for errors.
+
+
+class LocatedDict(dict[str, Any]):
+    def __init__(self, content: Mapping[str, Any] | None = None) -> None:
+        super().__init__()
+        self.places: dict[str, str] = {}
+        self.put_all(content or {})
+
+    def put(self, key: str, value: Any, place: str) -> None:
+        self[key], self.places[key] = value, place
+
+    def put_all(self, other: Mapping[str, Any]) -> None:
+        self.update(other)
+        self.places.update(other.places if isinstance(other, LocatedDict) else {})
+
+
+def locate(block: Any, path: Iterable[Any], origin: str) -> tuple[str, list[str]]:
+    """Where the deepest key of `path` was written, and the steps of `path` that the config really has."""
+    place, steps = origin, []
+    for step in path:
+        if isinstance(block, LocatedDict):
+            place = block.places.get(step, place)
+        if isinstance(block, Mapping):
+            # A dict's key may be a number where the model's is a string.
+            found = [value for key, value in block.items() if isinstance(key, str | int) and step in (key, str(key))]
+        else:
+            found = list(block[step : step + 1]) if isinstance(block, list | tuple) and isinstance(step, int) else []
+        if found:
+            block = found[0]
+            steps.append(str(step))
+    return place, steps
+
+
+# MERGED: How large a config may be. docs/config.md states these limits.
+
+
+MAX_BYTES = 16_000_000
+MAX_VALUES = 500_000
+MAX_DEPTH = 32
+MAX_TEXT = 10_000
+
+
+def passed_limit(values: int = 0, depth: int = 0, text: str = "") -> str | None:
+    if values > MAX_VALUES:
+        return f"a config may hold {MAX_VALUES:,} keys and values, counted at each use, and this one holds more"
+    if depth > MAX_DEPTH:
+        return f"a config may nest {MAX_DEPTH} deep, and this one goes deeper, or contains itself"
+    if len(text) > MAX_TEXT:
+        return f"a key or value may have {MAX_TEXT:,} characters, and one has {len(text):,}"
+    return None
+
+
+def check_size(block: Any, origin: str) -> None:
+    """Raises a ConfigError for a block past a limit. It stops there, so a block may even contain itself."""
+    values = 0
+
+    def walk(value: Any, depth: int) -> None:
+        nonlocal values
+        values += 1
+        if problem := passed_limit(values, depth, value if isinstance(value, str) else ""):
+            raise ConfigError(f"{origin}: {problem}")
+        if isinstance(value, Mapping | list | tuple | range):
+            for each in chain(value, value.values()) if isinstance(value, Mapping) else value:
+                walk(each, depth + 1)
+
+    walk(block, 0)
+
+
+# MERGED: Hints for the mistakes that people and word processors commonly make in YAML.
+
+
+NO_SPACE = "write a colon and a space after each key, as in `key: value`"
+NO_COMMA = "write numbers with no comma, as in 0.05 or 100_000"
+
+_ODD_SPACE = "[\u00a0\u2000-\u200d\u202f\u205f\u2060\u3000\ufeff]"
+_IN_WORD = {
+    f"^{_ODD_SPACE}|{_ODD_SPACE}$|:{_ODD_SPACE}": "has a non-breaking or invisible space; retype the line's spaces",
+    "^[\u2018-\u201f\u00ab\u00bb]": "has curly quotes; use straight ones",
+}
+_IN_LINE = {
+    r"^ *\t": "this line is indented with a tab; use spaces",
+    f"^[^#]*{_ODD_SPACE}": "this line has a non-breaking or invisible space; retype its spaces",
+    "^[^#]*[\u2018-\u201f]": "this line has curly quotes; use straight ones",
+    r"^\s*\w+(:[^\s]|\s*=)|[{,]\s*\w+:[{\[]": NO_SPACE,
+    r"(^\s*|[{,]\s*|:\s+)\*(\W|\w*[*?.\[])": "`*` starts an alias; put a glob in quotes",
+    r'"[^"\\]*\\[^tn"\\]': "a backslash starts an escape in double quotes; use single ones",
+    r":\s+[,%@`?:-]\s*($|[,}])": "put a value that is a punctuation mark in quotes",
+    r"^\s*(;|/[/*])|^[^#]*\s//": "a comment starts with `#`",
+    "^```": "remove the lines of backticks around the config",
+}
+
+
+def hint_for_word(text: str) -> str | None:
+    """The hint for an unquoted key or value that YAML would accept with its mistake in it."""
+    if text.isascii():
+        return None
+    return next((f"{quote(text)} {fix}" for pattern, fix in _IN_WORD.items() if re.search(pattern, text)), None)
+
+
+def hint_for_lines(lines: Sequence[str], suspects: Iterable[int]) -> tuple[int, str] | None:
+    """For text that does not parse: the first of the suspect lines that has a known mistake, and its hint."""
+    for number in suspects:
+        for pattern, fix in _IN_LINE.items():
+            if 0 <= number < len(lines) and re.search(pattern, lines[number][:500]):
+                return number, fix
+    return None
+
 
 _Parser = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _WORDS = {"true": True, "false": False} | dict.fromkeys(("", "~", "null", "Null", "NULL"))

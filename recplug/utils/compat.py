@@ -1,6 +1,6 @@
 """Every private name of torch, TorchRec and FBGEMM that recplug touches, apart from what its subclasses inherit.
 
-tests/test_compat.py checks them. Importing this module imports torch alone, so that the kernels can use it.
+tests/utils/test_compat.py checks them. Importing this module imports torch alone, so that the kernels can use it.
 """
 
 import importlib

@@ -4,12 +4,15 @@ import os
 import shutil
 import sysconfig
 import warnings
+from collections.abc import Iterable
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import torch
+
+from recplug.errors import ConfigError
 
 
 def kernels_for(device: torch.device) -> Literal["numba", "triton", "torch"]:
@@ -42,3 +45,39 @@ def _cuda_kernels() -> Literal["triton", "torch"]:
         warnings.warn(f"recplug runs plain torch on CUDA, far more slowly than its kernels. {problem}.", stacklevel=1)
         return "torch"
     return "triton"
+
+
+# MERGED: Which GPU a rank takes.
+
+
+def own_gpu() -> torch.device:
+    """The GPU that the program has made current, or the only one that it sees, or else that of its local rank."""
+    current, visible = torch.cuda.current_device(), torch.cuda.device_count()
+    if current != 0 or visible == 1:
+        return torch.device("cuda", current)
+    if (local_rank := int(os.environ.get("LOCAL_RANK", 0))) >= visible:
+        raise ConfigError(
+            f"LOCAL_RANK is {local_rank}, and this process sees {visible} GPUs; "
+            "let each rank see only its own GPU, or all of its node's"
+        )
+    return torch.device("cuda", local_rank)
+
+
+# MERGED: Hands tensors from one stream to another. TorchRec's pipelines run the stages of a step on up to three.
+
+
+def current_stream(device: torch.device) -> torch.Stream | None:
+    """None on the host, where work is done when its call returns."""
+    return None if kernels_for(device) == "numba" else torch.get_device_module(device).current_stream()
+
+
+def take_over(holders: Iterable[Any], made_on: torch.Stream | None, device: torch.device) -> None:
+    """Makes tensors, or holders with a `record_stream`, safe to use on the current stream.
+
+    It waits for the stream that they were made on, and the allocator will not reuse their memory before it is done.
+    """
+    stream = current_stream(device)
+    if stream is not None and made_on is not None and stream != made_on:
+        stream.wait_stream(made_on)
+        for holder in holders:
+            holder.record_stream(stream)

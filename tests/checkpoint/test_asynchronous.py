@@ -22,13 +22,13 @@ import torch
 import torch.distributed as dist
 
 import recplug
+from recplug.app.dlrm import run_folder, trainer
+from recplug.app.dlrm.config import load_job
+from recplug.app.runner.errors import JobError
 from recplug.checkpoint import mailbox
 from recplug.checkpoint.writer import DataWriter
-from recplug.dlrm import run_folder, trainer
-from recplug.dlrm.job_file import load_job
-from recplug.planning import memory_limits
-from recplug.runner.errors import JobError
-from tests.dlrm.runs import run
+from recplug.planning import memory
+from tests.app.dlrm.runs import run
 from tests.embedding.models import Batch, Model, dense_optimizer
 from tests.embedding.twins import T, local_parts, make_batch
 from tests.ranks import TIMEOUT_SECONDS, logged_warnings, on_ranks
@@ -226,7 +226,7 @@ def _job(out, free_bytes, failing_save=None):
             no_room()
 
     with (
-        mock.patch.object(memory_limits, "free_host_bytes", lambda: free_bytes[dist.get_rank()]),
+        mock.patch.object(memory, "free_host_bytes", lambda: free_bytes[dist.get_rank()]),
         mock.patch.object(trainer, "snapshot_bytes", lambda *_: 100),
         before_writing(note),
         pytest.raises(JobError, match="No space left") if failing_save else nullcontext(),
@@ -256,7 +256,7 @@ def test_free_memory_is_the_least_of_the_hosts_and_the_cgroups(tmp_path):
         for name, text in (texts | {"cg/job/memory.max": limit}).items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(f"{text}\n")
-        assert memory_limits.free_host_bytes(tmp_path) == expected
+        assert memory.free_host_bytes(tmp_path) == expected
 
 
 def test_the_working_folder_may_change_during_the_write(tmp_path, monkeypatch):

@@ -20,7 +20,7 @@ import recplug
 from recplug.collisions import rehome
 from recplug.collisions.slots import EMPTY
 from recplug.config import load_config
-from recplug.embedding.lookup.optimizers import optimizer_params
+from recplug.embedding.optim.arguments import optimizer_params
 from recplug.utils.distributed import gather
 from tests.embedding.twins import T, collection
 from tests.embedding.wrapped import managed, raw_batch

@@ -20,10 +20,10 @@ from fsspec.implementations.memory import MemoryFileSystem
 from torch import nn
 
 import recplug
+from recplug.app.cli.start import prepare
 from recplug.checkpoint import local_shards, reader, store
 from recplug.checkpoint.store import locate
 from recplug.checkpoint.writer import DataWriter
-from recplug.cli.start import prepare
 from tests.checkpoint.s3 import in_environment, s3_server
 from tests.checkpoint.training import build, step, whole
 from tests.embedding.twins import T

@@ -13,8 +13,8 @@ from torchx.schedulers import get_scheduler_factories
 from torchx.specs.builders import materialize_appdef
 from torchx.specs.finder import get_component
 
-from recplug.cli import app
-from recplug.dlrm.job_file import DEFAULT_JOB, load_job
+from recplug.app.cli import app
+from recplug.app.dlrm.config import DEFAULT_JOB, load_job
 
 COMMANDS = typer.main.get_command(app).commands
 # The scripts that hand their arguments to a command.

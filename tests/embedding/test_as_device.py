@@ -17,11 +17,11 @@ from torchrec.distributed import train_pipeline
 from torchrec.distributed.train_pipeline import train_pipelines
 
 import recplug
-from recplug.embedding.base import StepContext
 from recplug.embedding.input import input_dist
 from recplug.embedding.input.ids_all_to_all import ReceivedBags
 from recplug.embedding.input.validate import BatchValidator
 from recplug.embedding.lookup.tbe import Tbe
+from recplug.embedding.step import StepContext
 from recplug.exchange import all_to_all
 from recplug.utils.arrays import on_device
 from tests.as_device import DEVICE, as_device
@@ -281,7 +281,7 @@ PLANTED = {
         "data dist stream is used on the default stream without record_stream, at recplug.formats",
     ),
     "no wait for the ids": (
-        lambda: patch("recplug.exchange.streams.current_stream", lambda _: None),
+        lambda: patch("recplug.utils.devices.current_stream", lambda _: None),
         _pipeline("TrainPipelineSemiSync"),
         "the default stream, which has not waited for a write on the NCCL stream",
     ),

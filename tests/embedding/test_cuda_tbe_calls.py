@@ -18,7 +18,7 @@ from torchrec import DataType, EmbeddingCollection, EmbeddingConfig, KeyedJagged
 
 import recplug
 from recplug.embedding.lookup import tbe as lookup
-from recplug.embedding.lookup.tbe_arguments import KINDS, RMSPROP, ROWWISE
+from recplug.embedding.optim.arguments import KINDS, RMSPROP, ROWWISE
 from tests import cuda_tbe
 from tests.as_device import DEVICE, as_device
 from tests.embedding.twins import (

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from torchrec import KeyedJaggedTensor
 
 import recplug
-from recplug.embedding.input import dedup
-from recplug.embedding.input.bags import Bags
+from recplug.kernels import dedup
+from recplug.kernels.bags import Bags
 from recplug.utils.arrays import ints
 from tests.embedding.twins import T, collection, sequences
 from tests.ranks import on_ranks

@@ -20,7 +20,7 @@ from torchrec import DataType, KeyedJaggedTensor
 from torchrec.distributed import DistributedModelParallel, TrainPipelineSparseDist
 
 import recplug
-from recplug.doctor import two_ranks
+from recplug.app.doctor import two_ranks
 from tests.embedding.cases import TABLES, cases, mixed
 from tests.embedding.models import Batch, Model, dense_optimizer
 from tests.embedding.twins import (

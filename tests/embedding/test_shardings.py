@@ -12,10 +12,10 @@ from torchrec.distributed.types import EnumerableShardingSpec, ParameterSharding
 
 import recplug
 from recplug.config import load_config
-from recplug.embedding.input.bags import Bags
-from recplug.embedding.input.bucketize import Bucketizer
+from recplug.embedding.input.input_dist import Bucketizer
 from recplug.embedding.layout import Layout
 from recplug.embedding.resolve import resolve
+from recplug.kernels.bags import Bags
 from tests.embedding.twins import T, assert_same_state, collection, local_parts, make_batch
 from tests.ranks import on_ranks
 

@@ -6,7 +6,8 @@ import torch
 import torch.distributed as dist
 
 import recplug
-from recplug.exchange import all_to_all, streams
+from recplug.exchange import all_to_all
+from recplug.utils import devices
 from tests.embedding.twins import T, collection, make_batch
 from tests.ranks import on_ranks
 
@@ -27,7 +28,7 @@ def _step_on_three_streams():
     sharded = recplug.shard(collection(tables), {"tables": {"t": {"sharding": "column_wise", "dedup": True}}}).module
     ids, lookup, main = LoggedStream(), LoggedStream(), LoggedStream()
     with (
-        mock.patch.object(streams, "current_stream", return_value=ids) as current,
+        mock.patch.object(devices, "current_stream", return_value=ids) as current,
         mock.patch.object(torch.Tensor, "record_stream", lambda tensor, on: on.recorded.add(tensor.data_ptr())),
         mock.patch.object(all_to_all, "pack", wraps=all_to_all.pack) as pack,
         mock.patch.object(all_to_all._Transit, "may_send_back", return_value=False),
@@ -54,6 +55,6 @@ def test_each_stage_waits_for_the_last_and_keeps_its_tensors_alive():
 
 def test_one_stream_hands_nothing_over():
     stream, tensor = LoggedStream(), mock.Mock()
-    with mock.patch.object(streams, "current_stream", return_value=stream):
-        streams.take_over([tensor], stream, torch.device("cuda"))
+    with mock.patch.object(devices, "current_stream", return_value=stream):
+        devices.take_over([tensor], stream, torch.device("cuda"))
     assert not stream.waited_for and not tensor.record_stream.called

@@ -11,15 +11,15 @@ from hypothesis import strategies as st
 from torchrec import DataType, KeyedJaggedTensor
 
 import recplug
-from recplug.embedding.lookup import data_parallel
-from recplug.exchange import pairwise
+from recplug.embedding.optim import gradients
+from recplug.exchange import all_to_all
 from tests.embedding.cases import KERNELS, TABLES, WORLDS, cases, mixed
 from tests.embedding.twins import T, collection, make_batch, train_beside_twin
 from tests.ranks import close_ranks, on_ranks
 
 
 def as_if_large(function, *args):
-    with mock.patch.object(pairwise, "SMALLEST_MESSAGE", 0), mock.patch.object(data_parallel, "SMALL_VALUES", 0):
+    with mock.patch.object(all_to_all, "SMALLEST_MESSAGE", 0), mock.patch.object(gradients, "SMALL_VALUES", 0):
         return function(*args)
 
 
@@ -52,7 +52,7 @@ def test_replicas_take_any_batch(batch_sizes, indices, kernel):
 def _results_that_one_rank_drops():
     rank, twin = dist.get_rank(), collection(TABLES)
     model = recplug.shard(collection(TABLES), mixed(2, optimizer={}).config)
-    with mock.patch.object(pairwise, "_wait_for", wraps=pairwise._wait_for) as waits, torch.no_grad():
+    with mock.patch.object(all_to_all, "_wait_for", wraps=all_to_all._wait_for) as waits, torch.no_grad():
         for step in range(4):
             batch = make_batch(TABLES, 2000, 2 * step + rank)
             result = model(batch)

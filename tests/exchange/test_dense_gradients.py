@@ -14,11 +14,11 @@ from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTens
 from torchrec.distributed.model_parallel import DataParallelWrapper, DefaultDataParallelWrapper
 
 import recplug
-from recplug.data.sources import load_dataset
-from recplug.dlrm import run_folder
-from recplug.dlrm.compare.pairs import train_pairs
-from recplug.dlrm.job_file import load_job
-from recplug.exchange import dense_gradients, pairwise
+from recplug.app.data.sources import load_dataset
+from recplug.app.dlrm import run_folder
+from recplug.app.dlrm.compare import train_pairs
+from recplug.app.dlrm.config import load_job
+from recplug.exchange import all_to_all, dense_gradients
 from recplug.utils import distributed
 from tests.ranks import logged_warnings, on_ranks
 
@@ -214,7 +214,7 @@ def _beside_embeddings(smallest_pairwise, reentrant):
         dense = torch.randn(5, 4)
         for model in models:
             model.zero_grad()
-            with mock.patch.object(pairwise, "SMALLEST_MESSAGE", smallest_pairwise):
+            with mock.patch.object(all_to_all, "SMALLEST_MESSAGE", smallest_pairwise):
                 model(dense, ids).backward()
         for layer in ("before", "beside", "over"):
             ours, theirs = (model.module.get_submodule(layer).weight.grad for model in models)

@@ -9,16 +9,17 @@ from fbgemm_gpu.quantize_utils import fp32_to_mx4, mx4_to_fp32
 from gfloat.formats import format_info_ocp_e2m1, format_info_ocp_e8m0
 
 import recplug
-from recplug.formats import kernels, reference
+from recplug.formats import reference
 from recplug.formats.spec import FORMAT_NAMES
+from recplug.kernels import pack
 from tests.formats.cases import assert_same_floats, awkward_values
 
 
 @pytest.fixture(autouse=True, params=["numba", "reference"])
 def kernel(request, monkeypatch):
     if request.param == "reference":
-        monkeypatch.setattr(kernels, "pack", reference.pack)
-        monkeypatch.setattr(kernels, "unpack", reference.unpack)
+        monkeypatch.setattr(pack, "pack", reference.pack)
+        monkeypatch.setattr(pack, "unpack", reference.unpack)
 
 
 def gaussian(*shape):

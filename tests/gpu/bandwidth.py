@@ -8,11 +8,12 @@ from unittest import mock
 import numpy as np
 import torch
 
-from recplug.formats import bench, kernels
+from recplug.app.bench import kernels as bench
 from recplug.formats.blocks import MAP, OFFSET, ROW_BYTES, ROWS, RowMap, aligned
 from recplug.formats.spec import FORMAT_NAMES, WireFormat
+from recplug.kernels import pack
 from recplug.utils.arrays import bounds_of, ints, starts_of
-from tests.embedding import input_cases
+from tests.kernels import input_cases
 
 HEADER = "kernel", "MB", "µs", "GB/s", "of a copy", f"target of {bench.TARGET:.0%}"
 # Features, samples, a row's width, and timed rounds. The GPU's outgrow its cache.
@@ -59,8 +60,8 @@ def wire_calls(name, mapped, device, features, samples, width):
     blocks[:, OFFSET] = starts_of(sizes)
     wire, label = matrix.new_empty(sizes.sum(), dtype=torch.uint8), f"{name}, with a row map" if mapped else name
     calls = {
-        f"`pack` {label}": partial(kernels.pack, [matrix], blocks, wire, row_map),
-        f"`unpack` {label}": partial(kernels.unpack, wire, blocks, [matrix], row_map),
+        f"`pack` {label}": partial(pack.pack, [matrix], blocks, wire, row_map),
+        f"`unpack` {label}": partial(pack.unpack, wire, blocks, [matrix], row_map),
     }
     return calls, matrix.nbytes + wire.nbytes
 

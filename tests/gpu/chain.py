@@ -10,18 +10,17 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from recplug.embedding.input import dedup, parts
-from recplug.embedding.input.scan import scan
 from recplug.exchange.all_to_all import Exchange
 from recplug.exchange.dense_gradients import DenseGradients
 from recplug.exchange.message import Message
 from recplug.exchange.route import Block, BlockRows, Endpoint, Route
-from recplug.formats import kernels, reference
+from recplug.formats import reference
 from recplug.formats.blocks import NONE, RowMap, block, work_list
 from recplug.formats.spec import FORMAT_NAMES, WireFormat
-from recplug.utils import segments
+from recplug.kernels import dedup, pack, parts, segments
+from recplug.kernels.scan import scan
 from recplug.utils.arrays import ints, starts_of, sums_between
-from tests.embedding.input_cases import make_bags
+from tests.kernels.input_cases import make_bags
 
 # Each table is row-wise. A bucket is a shard of a table, and the ranks hold the buckets in turn.
 TABLES, SHARDS, SHARD_ROWS, DIM = 2, 2, 5, 40
@@ -166,9 +165,9 @@ def packed_bytes(device):
     sent, received = torch.zeros(2, size * rows * wire_format.row_bytes(DIM), dtype=torch.uint8, device=device)
     values = [whole_numbers(peer, size, rows, DIM) for peer in range(size)]
     matrix = values[rank].flatten(0, 1).to(device, copy=True)
-    kernels.pack([matrix], blocks, sent)
+    pack.pack([matrix], blocks, sent)
     dist.all_to_all_single(received, sent, async_op=True).wait()
-    kernels.unpack(received, blocks, [matrix])
+    pack.unpack(received, blocks, [matrix])
     assert_equal(matrix, after_the_wire(torch.cat([each[rank] for each in values]), "mx4"))
 
 

@@ -17,10 +17,9 @@ from pathlib import Path
 import torch
 
 from recplug.utils import devices
-from tests.embedding import input_cases
-from tests.formats import triton_cases
 from tests.gpu import bandwidth, chain
 from tests.gpu.parts import Part, run_cases, run_module
+from tests.kernels import input_cases, triton_cases
 
 # The interpreter is slow, and the suite takes it through all of the kernels' cases.
 REHEARSED = {"seeded_table-6", "every_code_and_scale", "gradient_of_runs", "equal_hashes"}

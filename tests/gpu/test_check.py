@@ -14,10 +14,10 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from recplug.exchange import all_to_all, dense_gradients
-from recplug.formats import kernels
-from tests.embedding import input_cases
+from recplug.kernels import pack
 from tests.gpu import chain, check
 from tests.gpu.parts import OUT_OF_TIME, Part, run_cases, run_module
+from tests.kernels import input_cases
 from tests.ranks import on_ranks
 from tests.triton_tools import needs_triton
 
@@ -97,7 +97,7 @@ def test_the_exchanges_cases_hold_at_a_gpus_sizes_with_the_cpu_kernels(name):
 
 def _without_the_divisor(name):
     def unpack(wire, blocks, matrices, row_map=None, divisor=1.0):
-        kernels.unpack(wire, blocks, matrices, row_map)
+        pack.unpack(wire, blocks, matrices, row_map)
 
     with (
         mock.patch.object(all_to_all, "unpack", unpack),

@@ -3,10 +3,10 @@ import torch
 from torchrec.distributed import DistributedModelParallel
 
 import recplug
-from recplug.bench.run import run_bench
-from recplug.bench.source import Reference
+from recplug.app.bench.run import run_bench
+from recplug.app.bench.workload import Reference
 from recplug.config import load_config
-from recplug.planning.memory_limits import MemoryLimit, gather_limits, host_limits
+from recplug.planning.memory import MemoryLimit, gather_limits, host_limits
 from recplug.planning.planner import plan_for
 from tests.embedding.twins import T, collection
 from tests.ranks import on_ranks

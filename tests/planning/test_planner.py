@@ -8,10 +8,9 @@ from torchrec.distributed.planner.enumerators import EmbeddingEnumerator
 
 import recplug
 from recplug.config import Cluster, Optimizer
-from recplug.embedding.lookup.optimizers import optimizer_params
+from recplug.embedding.optim.arguments import optimizer_params
 from recplug.formats.spec import WireFormat
-from recplug.planning.costs import Costs, Load
-from recplug.planning.shard_sizes import ShardSizes, World
+from recplug.planning.costs import Costs, Load, ShardSizes, World
 from tests.embedding.twins import T, collection
 from tests.ranks import on_ranks
 

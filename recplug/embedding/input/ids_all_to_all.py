@@ -16,13 +16,14 @@ from torchrec.distributed.types import Awaitable
 from torchrec.streamable import Multistreamable
 
 from recplug.embedding.conventions import BareAwaitable, gradient_divisor
-from recplug.embedding.input.bags import Bags
 from recplug.embedding.layout import Layout, Link
 from recplug.errors import InputError
 from recplug.exchange.message import Message
 from recplug.exchange.route import BlockRows
 from recplug.formats.blocks import aligned
-from recplug.utils import distributed, segments
+from recplug.kernels import segments
+from recplug.kernels.bags import Bags
+from recplug.utils import distributed
 from recplug.utils.arrays import INT32_MAX, Ints, ints, starts_of, sums_between
 from recplug.utils.profiling import phase
 

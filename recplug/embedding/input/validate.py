@@ -10,11 +10,11 @@ from torchrec import KeyedJaggedTensor
 from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 
 from recplug.config import ShardingConfig
-from recplug.embedding.input.bags import Bags, LocalBatch
-from recplug.embedding.input.scan import scan
 from recplug.embedding.layout import Output
 from recplug.errors import InputError, did_you_mean
-from recplug.utils import segments
+from recplug.kernels import segments
+from recplug.kernels.bags import Bags, LocalBatch
+from recplug.kernels.scan import scan
 from recplug.utils.arrays import INT32_MAX, Ints, bounds_of, ints, starts_of
 
 logger = logging.getLogger("recplug")

@@ -10,8 +10,7 @@ from recplug.embedding.conventions import BareAwaitable, gradient_divisor, whene
 from recplug.embedding.input.input_dist import PartialRows
 from recplug.embedding.layout import Layout
 from recplug.embedding.lookup.tbe import Tbe
-from recplug.embedding.output.partial_sums import PartialSums
-from recplug.embedding.output.reducer import Reducer, Reduction
+from recplug.embedding.output.partial_sums import PartialSums, Reducer, Reduction
 from recplug.embedding.output.routes import build_routes
 from recplug.exchange.all_to_all import AllToAllRequest, Exchange
 from recplug.exchange.route import BlockRows

@@ -20,15 +20,15 @@ from torchrec.distributed.types import NoWait, ParameterSharding, ShardingEnv
 from torchrec.modules.feature_processor_ import PositionWeightedModule, PositionWeightedModuleCollection
 from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
 
-from recplug.embedding.base import ShardedCollection, StepContext, StepHooks
 from recplug.embedding.conventions import gradient_divisor
-from recplug.embedding.input.bags import Bags, LocalBatch
 from recplug.embedding.input.ids_all_to_all import ReceivedBags
 from recplug.embedding.input.validate import BatchValidator
+from recplug.embedding.step import ShardedCollection, StepContext, StepHooks
 from recplug.embedding.wrappers.wrapper import ShardedWrapper, sharder_that_gives
 from recplug.errors import ConfigError, InputError, clip
-from recplug.exchange import streams
-from recplug.utils import compat, segments
+from recplug.kernels import segments
+from recplug.kernels.bags import Bags, LocalBatch
+from recplug.utils import compat, devices
 from recplug.utils.arrays import INT32_MAX, ints, starts_of
 
 logger = logging.getLogger("recplug")
@@ -74,7 +74,7 @@ class RecplugFeatureProcessedCollection(ShardedWrapper, ShardedFeatureProcessedE
     def input_dist(self, ctx: StepContext, features: KeyedJaggedTensor) -> KJTListSplitsAwaitable:
         if not self._runs_in_compute:
             return super().input_dist(ctx, features)
-        ctx.input_stream = streams.current_stream(self.collection.device)
+        ctx.input_stream = devices.current_stream(self.collection.device)
         return KJTListSplitsAwaitable([NoWait(NoWait(features))], ctx)
 
     def prefetch(self, *args: Any, **kwargs: Any) -> None:
@@ -83,7 +83,7 @@ class RecplugFeatureProcessedCollection(ShardedWrapper, ShardedFeatureProcessedE
 
     def compute(self, ctx: StepContext, dist_input: KJTList) -> list[torch.Tensor]:
         if self._runs_in_compute:
-            streams.take_over([dist_input], ctx.input_stream, self.collection.device)
+            devices.take_over([dist_input], ctx.input_stream, self.collection.device)
             dist_input = super().input_dist(ctx, dist_input[0]).wait().wait()
         return super().compute(ctx, dist_input)
 

@@ -14,10 +14,11 @@ from torchrec.modules.mc_modules import ManagedCollisionModule, MCHManagedCollis
 
 from recplug.collisions.rehome import mean_of, rehome, weighed
 from recplug.collisions.slots import EMPTY, MchTable, Slots, owners_by, signed
-from recplug.embedding.base import ShardedCollection
 from recplug.embedding.lookup import initial_weights
-from recplug.embedding.lookup.table_optimizer import TableOptimizer
-from recplug.utils import compat, segments
+from recplug.embedding.optim.table_optimizer import TableOptimizer
+from recplug.embedding.step import ShardedCollection
+from recplug.kernels import segments
+from recplug.utils import compat
 from recplug.utils.arrays import Ints, ints
 
 

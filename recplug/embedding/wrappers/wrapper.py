@@ -9,7 +9,7 @@ from torchrec.distributed.embedding_types import KJTList, ShardedEmbeddingModule
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 
 from recplug.embedding import pipelines
-from recplug.embedding.base import ShardedCollection, StepContext
+from recplug.embedding.step import ShardedCollection, StepContext
 from recplug.errors import ConfigError
 from recplug.utils import compat
 

@@ -1,0 +1,73 @@
+"""The same model under the same plan, sharded by stock TorchRec and by recplug."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torchrec.distributed import DistributedModelParallel
+from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
+from torchrec.distributed.fbgemm_qcomm_codec import CommType, QCommsConfig, get_qcomm_codecs_registry
+from torchrec.distributed.types import ShardingPlan
+
+from recplug import shipped
+from recplug.app.bench.workload import Workload
+from recplug.config import Optimizer
+from recplug.embedding.optim.arguments import optimizer_params
+from recplug.embedding.sharder import RecplugSharder
+from recplug.errors import ConfigError, did_you_mean
+from recplug.planning.planner import plan
+from recplug.shard import shard
+from recplug.utils.log_filters import quiet_torchrec
+
+OPTIMIZER = Optimizer(name="rowwise_adagrad", lr=0.01)
+_STOCK = {"stock fp32": None, "stock fp16": CommType.FP16, "stock mx4": CommType.MX4}
+_MX4 = {"comm": {"forward": "mx4", "backward": "mx4"}}
+RECPLUG: dict[str, dict[str, Any] | Path] = {
+    "recplug fp32": {},
+    "recplug fp32 manual": {"optimizer": {"step": "manual"}},
+    "recplug fp32 dedup": {"dedup": True},
+    "recplug mx4": _MX4,
+    "recplug mx4 dedup": _MX4 | {"dedup": True},
+    "recplug balanced": shipped.FOLDER / "balanced.yaml",
+}
+_JOB = "recplug job"
+
+
+def built_in_contenders(without: Sequence[str]) -> int:
+    return len({*_STOCK, *RECPLUG} - {*without})
+
+
+def contender_names(workload: Workload, without: Sequence[str]) -> list[str]:
+    names = [*_STOCK, *RECPLUG, *([_JOB] if workload.sharding else [])]
+    if unknown := [name for name in without if name not in names]:
+        raise ConfigError(f"--without: there is no contender {unknown[0]!r}; {did_you_mean(unknown[0], names)}")
+    if "stock mx4" not in without and workload.batch_size * workload.model.embedding_dim % 32:
+        raise ConfigError(
+            "stock MX4 crashes unless dim times batch size is a multiple of 32; add --without 'stock mx4'"
+        )
+    return [name for name in names if name not in without]
+
+
+def contender(name: str, model: nn.Module, workload: Workload, device: torch.device) -> DistributedModelParallel:
+    if name == _JOB:
+        return shard(model, workload.sharding)
+    fused_params = optimizer_params(OPTIMIZER, device.type)
+    if name in _STOCK:
+        precision = _STOCK[name]
+        with quiet_torchrec():
+            codecs = precision and get_qcomm_codecs_registry(QCommsConfig(precision, precision), device=device)
+        sharder = EmbeddingBagCollectionSharder(fused_params, codecs)
+    else:
+        sharder = RecplugSharder(RECPLUG[name], fused_params)
+    return DistributedModelParallel(model, device=device, plan=alternating_plan(model, workload), sharders=[sharder])
+
+
+def alternating_plan(model: nn.Module, workload: Workload) -> ShardingPlan:
+    placement = {
+        table: {"sharding": "table_wise", "rank": index % dist.get_world_size()}
+        for index, table in enumerate(workload.dataset.table_rows)
+    }
+    return plan(model, {"tables": placement})

@@ -1,0 +1,182 @@
+"""Training steps on all ranks: a sharded collection's forward and backward alone, and in a DLRM."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import cycle
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torchrec import KeyedJaggedTensor, KeyedTensor
+from torchrec.distributed import DistributedModelParallel, TrainPipelineSparseDist
+from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
+from torchrec.distributed.fp_embeddingbag import FeatureProcessedEmbeddingBagCollectionSharder
+from torchrec.distributed.mc_embeddingbag import ManagedCollisionEmbeddingBagCollectionSharder
+from torchrec.modules.feature_processor_ import PositionWeightedModuleCollection
+from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
+from torchrec.modules.mc_embedding_modules import ManagedCollisionEmbeddingBagCollection
+from torchrec.modules.mc_modules import LFU_EvictionPolicy, ManagedCollisionCollection, MCHManagedCollisionModule
+from torchrec.optim.optimizers import in_backward_optimizer_filter
+
+from recplug.app.bench import meters
+from recplug.app.bench.contenders import OPTIMIZER, RECPLUG, alternating_plan, contender
+from recplug.app.bench.meters import Result, take_turns
+from recplug.app.bench.workload import BATCHES, Workload, fresh
+from recplug.app.dlrm.model import ClickModel
+from recplug.config import Optimizer, load_config
+from recplug.embedding.optim.arguments import optimizer_params
+from recplug.embedding.sharder import all_sharders
+from recplug.embedding.stats import wire_stats
+from recplug.embedding.step import ShardedCollection
+from recplug.planning.planner import plan
+
+Step = Callable[[int], object]
+Maker = Callable[[str, Workload, torch.device], tuple[nn.Module, Step]]
+
+
+def bench_embedding(names: Sequence[str], workload: Workload, rounds: int, device: torch.device) -> list[Result]:
+    return bench_steps("embedding", _embedding_step, names, workload, rounds, device)
+
+
+def bench_multi_hot(names: Sequence[str], workload: Workload, rounds: int, device: torch.device) -> list[Result]:
+    return (
+        bench_steps("multi-hot", _embedding_step, names, workload.multi_hot(), rounds, device)
+        if workload.bag_sizes
+        else []
+    )
+
+
+def bench_weighted(names: Sequence[str], workload: Workload, rounds: int, device: torch.device) -> list[Result]:
+    lossless = [name for name in names if name in ("stock fp32", "recplug fp32")]
+    return bench_steps("weighted", _embedding_step, lossless, workload.with_weighted_bags(8), rounds, device)
+
+
+def bench_dlrm(names: Sequence[str], workload: Workload, rounds: int, device: torch.device) -> list[Result]:
+    return bench_steps("dlrm", _dlrm_step, names, workload, rounds, device)
+
+
+def _embedding_step(name: str, workload: Workload, device: torch.device) -> tuple[nn.Module, Step]:
+    model = contender(name, workload.collection(), workload, device)
+    return model, embedding_step(model, workload, device)
+
+
+def embedding_step(model: DistributedModelParallel, workload: Workload, device: torch.device) -> Step:
+    batches = workload.batches(device)
+    gradient = torch.randn(workload.batch_size, workload.width, device=device) / workload.batch_size
+    manual = _has_manual_tables(model)
+
+    def step(count: int) -> None:
+        model(fresh(batches[count % BATCHES]).sparse).values().backward(gradient)
+        if manual:
+            model.fused_optimizer.step()
+
+    return step
+
+
+def _has_manual_tables(model: nn.Module) -> bool:
+    collections = (each for each in model.modules() if isinstance(each, ShardedCollection))
+    return any(table.manual for each in collections for table in each.layout.tables)
+
+
+def _dlrm_step(name: str, workload: Workload, device: torch.device) -> tuple[nn.Module, Step]:
+    torch.manual_seed(0)
+    model = contender(name, ClickModel(workload.model, workload.dataset), workload, device)
+    return model, dlrm_step(model, workload, device)
+
+
+def dlrm_step(model: DistributedModelParallel, workload: Workload, device: torch.device) -> Step:
+    optimizer = torch.optim.SGD([each for _, each in in_backward_optimizer_filter(model.named_parameters())], lr=0.01)
+    if _has_manual_tables(model):
+        optimizer.register_step_post_hook(lambda *_: model.fused_optimizer.step())
+    pipeline, stream = TrainPipelineSparseDist(model, optimizer, device), map(fresh, cycle(workload.batches(device)))
+    return lambda _: pipeline.progress(stream)
+
+
+def bench_steps(
+    section: str, make: Maker, names: Sequence[str], workload: Workload, rounds: int, device: torch.device
+) -> list[Result]:
+    steps, measured = {}, {}
+    for name in names:
+        # A small twin loads the code and compiles the kernels, which would otherwise count as memory.
+        _every_batch(make(name, _small(workload), device)[1])()
+        model, steps[name] = make(name, workload, device)
+        peak = meters.peak_bytes(_every_batch(steps[name]), device)
+        wire = None if name.startswith("stock") else meters.total(wire_stats(model).wire_bytes, device) // BATCHES
+        link = meters.link_bytes(_every_batch(steps[name]), device)
+        measured[name] = wire, link and link // BATCHES, peak
+    timings = take_turns(steps, rounds, device, together=True)
+    return [Result(section, name, timings[name], name.startswith("stock"), *measured[name]) for name in names]
+
+
+def _every_batch(step: Step) -> Callable[[], object]:
+    return lambda: [step(count) for count in range(BATCHES)]
+
+
+def _small(workload: Workload) -> Workload:
+    rows, samples = 8, workload.dataset.samples.take(np.arange(min(len(workload.dataset.samples), 64)))
+    sparse = {name: replace(bags, ids=bags.ids % rows) for name, bags in samples.sparse.items()}
+    dataset = replace(workload.dataset, samples=replace(samples, sparse=sparse), table_rows=dict.fromkeys(sparse, rows))
+    return replace(workload, dataset=dataset, batch_size=32)
+
+
+# MERGED: The embedding step of a position-weighted collection, and of one with managed collisions.
+
+
+CONTENDERS = ("stock fp32", "recplug fp32", "recplug fp32 dedup", "recplug mx4", "recplug balanced")
+_BAG_LENGTH = 8
+_EVICTION_INTERVAL = 3  # a turn times as many steps, so each has one round of evictions
+
+
+class _Pooled(nn.Module):
+    """Its result holds a tensor, which DDP needs to find."""
+
+    def __init__(self, collection: nn.Module) -> None:
+        super().__init__()
+        self.collection = collection
+
+    def forward(self, features: KeyedJaggedTensor) -> KeyedTensor:
+        result = self.collection(features)
+        return (result[0] if isinstance(result, tuple) else result).wait()
+
+
+def bench_positions(names: Sequence[str], workload: Workload, rounds: int, device: torch.device) -> list[Result]:
+    workload = replace(workload.with_weighted_bags(_BAG_LENGTH), weighted=False)
+    return bench_steps("positions", _positions_step, _chosen(names), workload, rounds, device)
+
+
+def bench_managed(names: Sequence[str], workload: Workload, rounds: int, device: torch.device) -> list[Result]:
+    return bench_steps("managed", _managed_step, _chosen(names), workload, rounds, device)
+
+
+def _chosen(names: Sequence[str]) -> list[str]:
+    return [name for name in names if name in CONTENDERS]
+
+
+def _positions_step(name: str, workload: Workload, device: torch.device) -> tuple[nn.Module, Step]:
+    positions = PositionWeightedModuleCollection(dict.fromkeys(workload.dataset.table_rows, _BAG_LENGTH))
+    model = _Pooled(FeatureProcessedEmbeddingBagCollection(replace(workload, weighted=True).collection(), positions))
+    sharders = _sharders(name, FeatureProcessedEmbeddingBagCollectionSharder, OPTIMIZER, device)
+    sharded = DistributedModelParallel(model, device=device, plan=alternating_plan(model, workload), sharders=sharders)
+    return sharded, embedding_step(sharded, workload, device)
+
+
+def _managed_step(name: str, workload: Workload, device: torch.device) -> tuple[nn.Module, Step]:
+    """Under SGD, since stock cannot reset any optimizer's state on CPU. Ids go to their owner by their remainder."""
+    tables, meta = workload.collection(), torch.device("meta")
+    remappers = {
+        table: MCHManagedCollisionModule(rows, meta, LFU_EvictionPolicy(), _EVICTION_INTERVAL, input_hash_size=0)
+        for table, rows in workload.dataset.table_rows.items()
+    }
+    collisions = ManagedCollisionCollection(remappers, tables.embedding_bag_configs())
+    model = _Pooled(ManagedCollisionEmbeddingBagCollection(tables, collisions))
+    sharders = _sharders(name, ManagedCollisionEmbeddingBagCollectionSharder, Optimizer(name="sgd"), device)
+    sharded = DistributedModelParallel(model, device=device, plan=plan(model), sharders=sharders)
+    return sharded, embedding_step(sharded, workload, device)
+
+
+def _sharders(name: str, stock_type: type, optimizer: Optimizer, device: torch.device) -> list[Any]:
+    fused_params = optimizer_params(optimizer, device.type)
+    if name in RECPLUG:
+        return all_sharders(load_config(RECPLUG[name]), fused_params)
+    return [stock_type(EmbeddingBagCollectionSharder(fused_params))]

@@ -1,0 +1,119 @@
+"""The console that commands print to."""
+
+import math
+import os
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+
+from recplug.errors import ConfigError, InputError
+from recplug.shipped import find_config
+
+# Paths and names are the user's text: brackets in them are not markup, and a wrapped path cannot be copied.
+console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+def new_table(*headings: str) -> Table:
+    """A heading that starts with ">" aligns its column to the right."""
+    columns = (Column(each.removeprefix(">"), justify="right" if each[0] == ">" else "left") for each in headings)
+    return Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False)
+
+
+def scores_table(ne: float, auc: float, twa: dict[str, float | None]) -> Table:
+    """The first rows of a summary. There are none if nothing was evaluated."""
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="bold")
+    if not math.isnan(ne):
+        table.add_row("NE", f"{ne:.4f}")
+        table.add_row("AUC", f"{auc:.4f}")
+        for name, mean in twa.items():
+            table.add_row(f"TWA {name}", "no weight" if mean is None else f"{mean:.4f}")
+    return table
+
+
+def print_table(table: Table) -> None:
+    """At its full width: squeezed into a narrow terminal or a log, it would lose digits."""
+    table.width = console.measure(table, options=console.options.update(max_width=1000)).maximum
+    console.print(table)
+
+
+# MERGED: The arguments that several commands take.
+
+
+JobFile = Annotated[
+    Path | None,
+    typer.Argument(
+        metavar="JOB", parser=find_config, help="A job config: a file, or a shipped one's name. By default synthetic."
+    ),
+]
+DataPath = Annotated[
+    Path | None, typer.Option(metavar="PATH", help="The file, glob or folder to read, in place of data.path.")
+]
+ShardingFile = Annotated[
+    Path | None,
+    typer.Option(
+        metavar="CONFIG",
+        parser=find_config,
+        help="A sharding config, as a file or a name like balanced. Its keys replace those of the job's own.",
+    ),
+]
+OutFolder = Annotated[
+    str | None, typer.Option(metavar="DIR", help="Where the outputs go: a path or a URL. By default new, under runs/.")
+]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Removes an earlier run from the --out folder first.")]
+Nproc = Annotated[
+    int | None, typer.Option(metavar="N", min=1, help="Ranks to start. By default one per GPU, or 2 on CPU.")
+]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Changes a key of the job, as in train.epochs=2. Repeatable."),
+]
+RunFolder = Annotated[str, typer.Argument(metavar="RUN", help="A run's folder or URL, as `recplug train` wrote it.")]
+TrainedOn = Annotated[
+    Path | None,
+    typer.Option(metavar="DIR", help="The original data of a ratings run of recplug 0.1.0, which has no vocabulary."),
+]
+ReadingOverrides = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--set", metavar="KEY=VALUE", help="Changes how files are read, as in data.separator=tab. Repeatable."
+    ),
+]
+
+
+def check_out_file(out: Path | None) -> None:
+    """Before the work, so that its result is not lost."""
+    if out and (out.is_dir() or not out.parent.is_dir()):
+        raise ConfigError(f"--out {out}: name a file in a folder that exists")
+    if out and not _is_stream(out):
+        try:
+            tempfile.TemporaryFile(dir=out.resolve().parent).close()
+        except OSError as error:
+            raise ConfigError(f"--out {out}: cannot write to its folder: {error.strerror}; choose another") from None
+
+
+def write_out_file(out: Path, text: str) -> None:
+    """The file has its old content or all of the new."""
+    target = out.resolve()  # a link to the file stays one
+    draft = target.with_name(f".recplug-{os.getpid()}")
+    try:
+        if _is_stream(out):
+            out.write_text(text)
+        else:
+            draft.write_text(text)
+            draft.replace(target)
+    except OSError as error:
+        with suppress(OSError):
+            draft.unlink()
+        raise InputError(f"cannot write {out}: {error.strerror}") from None
+
+
+def _is_stream(out: Path) -> bool:
+    """Whether it is a pipe or a device, such as /dev/stdout, which must not be replaced."""
+    return out.exists() and not out.is_file()

@@ -1,0 +1,210 @@
+"""A whole job on one rank: resume, train and evaluate, save, log, and write the summary."""
+
+import logging
+import math
+import signal
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from concurrent import futures
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Self
+
+import torch.distributed as dist
+from tensorboard.compat.proto import summary_pb2  # type: ignore[import-untyped]
+from torch.utils.tensorboard import SummaryWriter
+
+from recplug.app.data.dataset import Dataset
+from recplug.app.dlrm import run_folder
+from recplug.app.dlrm.config import Job
+from recplug.app.dlrm.outputs import SUMMARY_FILE, Report, Summary, write_json
+from recplug.app.dlrm.trainer import Trainer
+from recplug.app.runner.errors import JobError, Stopped, stop_requests
+from recplug.checkpoint.lock import WriterLock
+from recplug.checkpoint.store import Location, Url, write_whole
+from recplug.utils import distributed
+
+# MERGED: A run's TensorBoard logs.
+
+
+logger = logging.getLogger("recplug")
+
+_SECONDS_BETWEEN_UPLOADS = 30
+
+
+@contextmanager
+def curves(folder: Location, first_step: int) -> Iterator[Callable[[Report], None]]:
+    """Gives a function that logs a report. What an earlier attempt logged from `first_step` on is hidden."""
+    if isinstance(folder, Path):
+        with SummaryWriter(str(folder.absolute()), purge_step=first_step) as writer:
+            yield lambda report: _log(writer, report)
+        return
+    # An object cannot be appended to, so the log is written locally, and uploaded whole from time to time.
+    with tempfile.TemporaryDirectory(prefix="recplug-") as local, SummaryWriter(local, purge_step=first_step) as writer:
+        uploaded_at = time.monotonic()
+
+        def log(report: Report) -> None:
+            nonlocal uploaded_at
+            _log(writer, report)
+            if time.monotonic() - uploaded_at > _SECONDS_BETWEEN_UPLOADS:
+                _upload(writer, folder)
+                uploaded_at = time.monotonic()
+
+        try:
+            yield log
+        finally:
+            _upload(writer, folder)
+
+
+def _log(writer: SummaryWriter, report: Report) -> None:
+    """As one event, since `add_scalar` for each value would slow a small model's steps."""
+    summary = summary_pb2.Summary()
+    for name, value in (report.values | report.watched).items():
+        summary.value.add(tag=f"{report.phase}/{name}", simple_value=value)
+    assert writer.file_writer is not None
+    writer.file_writer.add_summary(summary, report.step)
+
+
+def _upload(writer: SummaryWriter, folder: Url) -> None:
+    """A failure does not end the job, whose next upload has all that this one had."""
+    writer.flush()
+    try:
+        folder.mkdir()
+        for file in Path(writer.get_logdir()).iterdir():
+            write_whole(folder / file.name, file.read_bytes())
+    except OSError as error:
+        logger.warning("The TensorBoard log in %s is out of date: %s", folder, error)
+
+
+def run_job(
+    job: Job,
+    dataset: Dataset,
+    out: Location,
+    show: Callable[[Report], None] | None = None,
+    lock: WriterLock | None = None,
+    init_from: Location | None = None,
+) -> Summary:
+    """Runs on every rank of the current process group. Only rank 0 calls `show`, and holds the `lock` on `out`."""
+    trainer = Trainer(job, dataset)
+    if saved := distributed.on_rank_0(lambda: run_folder.checkpoints(out)):
+        trainer.load(saved[-1])
+    elif init_from:
+        trainer.start_from(init_from)
+    with (
+        _reporter(out, show, trainer.step) as report,
+        stop_requests() as signals,
+        _Checkpoints(job, trainer, out, signals, lock) as checkpoints,
+    ):
+        if saved:
+            report(Report("resumed", trainer.step, trainer.total_steps, {}))
+        scores = None
+        while True:
+            # A run that stopped at the end of a stretch has yet to evaluate it.
+            if trainer.is_between_stretches and (scores := trainer.evaluate(checkpoints.check)):
+                report(
+                    Report("eval", trainer.step, trainer.total_steps, scores.values(), trainer.watch.of_evaluation())
+                )
+                checkpoints.check()
+            if trainer.step >= trainer.total_steps:
+                break
+            for progress in trainer.train():
+                report(progress)
+                checkpoints.check()
+
+    summary = Summary(
+        ne=scores.ne if scores else math.nan,
+        auc=scores.auc if scores else math.nan,
+        twa=scores.twa if scores else dict.fromkeys(job.twa_tasks),
+        train_samples=trainer.trained_samples,
+        eval_samples=scores.eval_samples if scores else 0,
+        samples_per_second=trainer.trained_samples / trainer.train_seconds,
+        **asdict(trainer.sent()),
+        world_size=dist.get_world_size(),
+        device=trainer.device.type,
+        data=dataset.description,
+        job=job.model_dump(mode="json"),
+        managed_tables={name: asdict(stats) for name, stats in trainer.managed_tables().items()},
+    )
+    distributed.on_rank_0(lambda: write_json(summary.content(), out / SUMMARY_FILE))
+    return summary
+
+
+class _Checkpoints:
+    def __init__(self, job: Job, trainer: Trainer, out: Location, signals: list[int], lock: WriterLock | None) -> None:
+        self._train, self._trainer, self._out, self._signals, self._lock = job.train, trainer, out, signals, lock
+        self._saved_step = trainer.step
+        self._writing: futures.Future[None] | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is None or isinstance(error, JobError):  # which every rank raises, so they can still wait together
+            self._wait()
+
+    def check(self) -> None:
+        """Saves if a checkpoint is due, and stops if any rank has had a signal."""
+        trainer, every = self._trainer, self._train.checkpoint_every
+        stopping, still_writing = trainer.sum_over_ranks([len(self._signals), self._is_writing()])
+        if not still_writing:
+            self._wait()
+        path = run_folder.checkpoint_at(self._out, trainer.step)
+        due = every and (
+            stopping or trainer.step == trainer.total_steps or trainer.step // every > self._saved_step // every
+        )
+        if due and trainer.step != self._saved_step:
+            self._wait()
+            distributed.on_rank_0(self._check_lock)
+            self._writing = trainer.save(path, may_overlap=not stopping)
+            self._saved_step = trainer.step
+            if not self._writing:
+                self._drop_old()
+        if stopping:
+            name = signal.Signals(max(each for own in distributed.gather(self._signals) for each in own)).name
+            saved = f", which is saved in {path}; run it again with --out {self._out} to resume" if every else ""
+            raise Stopped(f"stopped by {name} at step {trainer.step}{saved}")
+
+    def _is_writing(self, after_seconds: float = 0) -> bool:
+        return bool(self._writing and futures.wait([self._writing], after_seconds).not_done)
+
+    def _wait(self) -> None:
+        """Sees the background save through. The ranks meet in short turns, so that a dead or frozen one is noticed."""
+        if not self._writing:
+            return
+        while any(self._trainer.sum_over_ranks([self._is_writing(after_seconds=0.25)])):
+            pass
+        written, self._writing = self._writing, None
+        try:
+            distributed.all_or_none(written.result)
+        except OSError as error:
+            raise JobError(str(error)) from None
+        self._drop_old()
+
+    def _drop_old(self) -> None:
+        def drop() -> None:
+            self._check_lock()
+            run_folder.drop_old_checkpoints(self._out, self._train.keep_checkpoints)
+
+        distributed.on_rank_0(drop)
+
+    def _check_lock(self) -> None:
+        if self._lock:
+            self._lock.check()
+
+
+@contextmanager
+def _reporter(out: Location, show: Callable[[Report], None] | None, step: int) -> Iterator[Callable[[Report], None]]:
+    if dist.get_rank() != 0:
+        yield lambda report: None
+        return
+    (out / SUMMARY_FILE).unlink(missing_ok=True)  # an earlier attempt must not pass for this one
+    with curves(out / run_folder.CURVES, step + 1) as log:
+
+        def publish(report: Report) -> None:
+            log(report)
+            if show:
+                show(report)
+
+        yield publish

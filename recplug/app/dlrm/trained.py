@@ -1,0 +1,157 @@
+"""A run's folder, opened for use: its job, its latest checkpoint and its vocabulary. It imports no torch."""
+
+import json
+import zlib
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from recplug.app.data.config import READING_KEYS, STREAMED
+from recplug.app.data.dataset import Vocabulary
+from recplug.app.data.mapping import with_preset_columns
+from recplug.app.data.sources import table_rows
+from recplug.app.dlrm import run_folder
+from recplug.app.dlrm.config import DenseOptimizer, Job, parse_override, with_value
+from recplug.app.dlrm.migrations import original_vocabulary, stored_job
+from recplug.app.dlrm.outputs import SUMMARY_FILE, read_json
+from recplug.checkpoint.store import Location, Url, children, locate
+from recplug.errors import ConfigError, InputError, quote
+
+_TRAIN_KEYS = ("batch_size", "timeout_seconds")
+_SETTABLE = (*(f"data.{key}" for key in READING_KEYS), *(f"train.{key}" for key in _TRAIN_KEYS))
+
+
+@dataclass(frozen=True)
+class TrainedRun:
+    folder: Location
+    job: Job  # for scoring: in fp32 throughout, with no optimizer state, and with its tables left to the planner
+    checkpoint: Location
+    vocabulary: Vocabulary | None
+    identity: dict[str, Any]
+    tag: str  # tells this run from others, wherever its folder is moved
+    finished: bool
+    knows_its_files: bool  # how they are read, which an unfinished run of 0.1.0 does not
+
+    def __str__(self) -> str:
+        lacks = "" if self.knows_its_files else ", and has not stored data.verbatim or how its files are read"
+        return f"{self.checkpoint}{'' if self.finished else ', of a run that has not finished'}{lacks}"
+
+    def check_samples(self, checksum: str, path: Path | None) -> None:
+        if checksum != self.identity["samples"]:
+            raise InputError(
+                f"{path} is not the data that {self.folder} was trained on: its samples are {checksum}, and the "
+                f"run's were {self.identity['samples']}"
+            )
+
+    def check_can_start(self, job: Job, out: Location | None) -> None:
+        """Refuses a job that would write to this run, or in whose model its weights would mean something else."""
+        here, there = (str(each.resolve() if isinstance(each, Path) else each) for each in (self.folder, out))
+        if here == there:
+            raise ConfigError(f"--init-from leaves {self.folder} as it is, so the new run needs another --out")
+        self._require_same(_meaning(self.job), _meaning(job))
+        if self.knows_its_files:
+            self._require_same({"data.verbatim": self.job.data.verbatim}, {"data.verbatim": job.data.verbatim})
+
+    def check_same_optimizers(self, job: Job, tables: Iterable[str]) -> None:
+        """Their state is taken over, so only their settings may differ."""
+        stored, sharding, dense = self.identity, job.sharding_for(1), "train.optimizer.name"
+        old: dict[str, str] = {dense: stored.get(dense, DenseOptimizer().name)}
+        new: dict[str, str] = {dense: job.train.optimizer.name}
+        # The identity has a null under this key if the tables took the dense layers' optimizer.
+        shared = old[dense] if "sharding.optimizer" in stored else stored.get("sharding.optimizer.name", "sgd")
+        assert sharding.optimizer
+        for name in tables:
+            key = f"the optimizer of table {name}"
+            old[key] = stored.get(f"sharding.tables.{name}.name", shared)
+            new[key] = sharding.table(name).optimizer.name or sharding.optimizer.name
+        self._require_same(old, new)
+
+    def _require_same(self, old: Mapping[str, Any], new: Mapping[str, Any]) -> None:
+        for key in {**old, **new}:
+            if old.get(key) != new.get(key):
+                raise ConfigError(
+                    f"--init-from needs the same model, features and kinds of optimizer, but {key} is "
+                    f"{old.get(key, 'absent')} in {self.folder}, and {new.get(key, 'absent')} in this job"
+                )
+
+
+def open_run(given: str | Location, overrides: Iterable[str] = (), trained_on: Path | None = None) -> TrainedRun:
+    """`trained_on` is the data of a `ratings` run that has stored no vocabulary."""
+    folder = locate(given)
+    try:
+        files = {path.name for path in children(folder)}
+        if run_folder.JOB_FILE not in files:
+            raise ConfigError(f"{folder} is not a run's folder, since it has no job.json; give `recplug train`'s --out")
+        stored, saved = read_json(folder / run_folder.JOB_FILE), run_folder.checkpoints(folder)
+        if stored["run"]["command"] != "train" or not saved:
+            raise ConfigError(
+                f"{folder} has no checkpoint, and so no model; `recplug train` saves one unless "
+                "train.checkpoint_every is 0"
+            )
+        finished = SUMMARY_FILE in files
+        block = stored_job(stored, folder, finished)
+        job = _for_scoring(block, overrides, f"the job of {folder}")
+        if isinstance(folder, Url):
+            folder.limit_silence(job.train.timeout_seconds)
+        tag = f"run {zlib.crc32(json.dumps(stored['run'], sort_keys=True).encode()):08x}"
+        run = TrainedRun(folder, job, saved[-1], None, stored["run"], tag, finished, finished or "job" in stored)
+        if job.data.source == "ratings" and run_folder.VOCABULARY_FILE in files:
+            run = replace(run, vocabulary=Vocabulary.from_content(read_json(folder / run_folder.VOCABULARY_FILE)))
+    except OSError as error:
+        raise InputError(f"cannot read the run in {folder}: {error}") from None
+    except (KeyError, TypeError) as error:
+        raise InputError(f"the run in {folder} is damaged: a JSON file of it has no proper {error}") from None
+    if job.data.source == "ratings" and not run.vocabulary:
+        return replace(run, vocabulary=original_vocabulary(folder, job.data, trained_on, run.check_samples))
+    if trained_on:
+        raise ConfigError(f"{folder} has all that turns its ids into rows; leave --trained-on out")
+    return run
+
+
+def open_parent(given: str, trained_on: Path | None, job: Job, out: Location | None, overwrite: bool) -> TrainedRun:
+    """The run of --init-from. If that is gone, a job that resumes in `out` has all that it needs there."""
+    try:
+        parent = open_run(given, trained_on=trained_on)
+    except ConfigError:
+        with suppress(ConfigError):
+            if out and not overwrite and (tag := (own := open_run(out)).identity.get(run_folder.INIT_FROM)):
+                return replace(own, tag=tag)
+        raise
+    parent.check_can_start(job, out)
+    return parent
+
+
+def _for_scoring(job: dict[str, Any], overrides: Iterable[str], origin: str) -> Job:
+    block: dict[str, Any] = {key: job[key] for key in ("data", "model", "metrics") if key in job}
+    block["train"] = {key: value for key, value in job["train"].items() if key in (*_TRAIN_KEYS, "micro_batches")}
+    block["train"]["optimizer"] = {"name": "sgd"}
+    block["sharding"] = {"output_order": job.get("sharding", {}).get("output_order", ())}
+    for keys, value in map(parse_override, overrides):
+        if ".".join(keys) not in _SETTABLE:
+            raise ConfigError(
+                f"a trained run cannot change {quote('.'.join(keys))}; --set takes {', '.join(_SETTABLE)}"
+            )
+        block = with_value(block, keys, value, "--set")
+    # The window plays no part in an evaluation, but has to hold any batch.
+    return Job.parse(with_value(block, ["metrics", "window"], 2**62, origin), origin)
+
+
+def _meaning(job: Job) -> dict[str, Any]:
+    """By key, all that decides what a weight stands for. A column may be renamed, and a managed table may grow."""
+    data = with_preset_columns(job.data)
+    rows = {} if data.source not in STREAMED else table_rows(data)
+    tables = {
+        f"table {name}": "managed" if entry.managed else f"hashed into {rows.get(name, entry.rows):,} rows"
+        for name, entry in data.tables.items()
+    }
+    return {
+        "data.source": data.source,
+        "data.dense": [f"{name}: {entry.transform}" for name, entry in data.dense.items()],
+        **tables,
+        "the order of the tables": [] if data.source == "ratings" else list(data.tables),
+        "data.bag_sizes": data.bag_tables,
+        "sharding.output_order": list(job.sharding.output_order),
+        **{f"model.{key}": value for key, value in job.model.model_dump(mode="json").items()},
+    }

@@ -1,0 +1,56 @@
+"""Compiles every CPU kernel into the cache, by taking small steps under every setting that has a kernel of its own."""
+
+import tempfile
+from itertools import cycle, product
+from pathlib import Path
+from typing import Any
+
+import torch
+from torchrec import DataType, EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor, PoolingType
+
+import recplug
+from recplug.app.data.config import Data
+from recplug.app.data.sources import load_dataset
+from recplug.app.dlrm.interaction import interact
+from recplug.app.runner.errors import JobError
+from recplug.formats.blocks import work_list
+from recplug.formats.spec import FORMAT_NAMES, GROUP_SIZES
+from recplug.kernels.checks import check
+from recplug.kernels.cpu import native
+from recplug.kernels.cuda.schedule import schedule
+from recplug.kernels.optimizers import STATE
+
+
+def warm_cache() -> None:
+    """Runs on one rank of a process group."""
+    formats = cycle(product(FORMAT_NAMES, GROUP_SIZES))
+    for optimizer, data_type, indices, pooling in product(
+        STATE, (DataType.FP32, DataType.FP16), ("int32", "int64"), ("sum", "mean", "weighted")
+    ):
+        name, size = next(formats)
+        config = {
+            "comm": {"forward": name, "backward": name, "group_size": size},
+            "optimizer": {"name": optimizer, "step": "manual"},
+            "tables": {"*": {"sharding": "row_wise" if optimizer == "sgd" else "table_wise"}},
+        }
+        _train(config | {"indices": indices, "dedup": True}, data_type, pooling)
+    schedule(check([], work_list([]), torch.empty(0, dtype=torch.uint8), None, False))  # the host's part on a GPU
+    interact(torch.ones(1, 4, requires_grad=True), torch.ones(1, 4)).sum().backward()
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder) / "log.csv").write_text("label,id\n" + '1,"a"\n0,b\n' * 50)
+        load_dataset(Data.parse({"source": "files", "path": path, "label": "label", "ids": ["id"]}, "warm")).in_memory()
+    if native.unsaved:
+        raise JobError(f"cannot write the kernel cache ({native.unsaved[0]}); set NUMBA_CACHE_DIR to another folder")
+
+
+def _train(config: dict[str, Any], data_type: DataType, pooling: str) -> None:
+    kind = PoolingType.MEAN if pooling == "mean" else PoolingType.SUM
+    table = EmbeddingBagConfig(name="t", num_embeddings=4, embedding_dim=4, data_type=data_type, pooling=kind)
+    model = recplug.shard(EmbeddingBagCollection([table], pooling == "weighted"), config)
+    for dtype, clips in product((torch.int32, torch.int64), (False, True)):
+        ids, lengths = torch.tensor([1, 2, 1, 2, 3], dtype=dtype), torch.tensor([2, 2, 1], dtype=dtype)
+        weights = torch.ones(len(ids)) if pooling == "weighted" else None
+        model(KeyedJaggedTensor(["t"], ids, weights, lengths).to(model.device)).values().sum().backward()
+        if clips:
+            recplug.clip_grad_norm_(model, 1.0)
+        model.fused_optimizer.step()

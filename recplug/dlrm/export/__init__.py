@@ -1,1 +1,0 @@
-"""`recplug export`: a trained model as files that load without recplug or TorchRec."""

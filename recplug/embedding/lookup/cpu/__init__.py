@@ -1,1 +1,0 @@
-"""recplug's own lookup and backward on CPU, on the TBE's weights and state."""

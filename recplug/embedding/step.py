@@ -1,0 +1,239 @@
+"""A step of a sharded collection, from top to bottom: `input_dist`, `compute` and `output_dist`.
+
+The mixin here replaces what runs in a step, for the EmbeddingBagCollection (embeddingbag.py) and the
+EmbeddingCollection (sequence.py) alike. sharded_tables.py builds the tables that it runs on.
+
+A *slot* is one feature's share of one shard, and a *link* is a slot's traffic between two ranks; see layout.py.
+"""
+
+import logging
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torchrec import KeyedJaggedTensor
+from torchrec.distributed.embedding_sharding import KJTListSplitsAwaitable
+from torchrec.distributed.embedding_types import KJTList
+from torchrec.distributed.embeddingbag import EmbeddingBagCollectionContext
+from torchrec.distributed.types import Awaitable, LazyAwaitable, ParameterSharding, ShardingEnv, ShardingEnv2D
+
+from recplug.config import ShardingConfig
+from recplug.embedding import pipelines
+from recplug.embedding.conventions import gradient_divisor, outside_checkpoints
+from recplug.embedding.input.ids_all_to_all import ReceivedBags, RefusedBags
+from recplug.embedding.input.input_dist import InputDist, PartialRows
+from recplug.embedding.input.validate import BatchValidator
+from recplug.embedding.layout import Layout
+from recplug.embedding.lookup.tbe import TbeInput
+from recplug.embedding.optim.scaling import follow_scaler, mark_scaled_losses
+from recplug.embedding.optim.table_optimizer import TableOptimizer
+from recplug.embedding.optim.updaters import check_rounding
+from recplug.embedding.output.output_dist import OutputDist
+from recplug.embedding.output.partial_sums import Reduction
+from recplug.embedding.resolve import Module, resolve
+from recplug.embedding.sharded_tables import ShardedTables
+from recplug.errors import ConfigError, InputError
+from recplug.exchange.route import BlockRows
+from recplug.kernels.bags import LocalBatch
+from recplug.utils import compat, devices, distributed
+from recplug.utils.arrays import Ints
+from recplug.utils.profiling import phase
+
+logger = logging.getLogger("recplug")
+
+# A model's collections share its ShardingEnv, and say each thing once between them.
+_warned: weakref.WeakKeyDictionary[ShardingEnv, set[str]] = weakref.WeakKeyDictionary()
+
+
+@dataclass
+class StepContext(EmbeddingBagCollectionContext):
+    """What one stage of a step leaves for a later one."""
+
+    # From input_dist: the rows that this rank expects back along each outgoing link, and each output's batch size.
+    expected: BlockRows | None = None
+    partial: PartialRows | None = None
+    result_rows: Ints | None = None
+    input_stream: torch.Stream | None = None
+    # From compute: the rows of the TBEs' outputs that answer each incoming link, and weights that need a gradient.
+    looked_up: BlockRows | None = None
+    reduction: Reduction | None = None
+    learned_weights: torch.Tensor | None = None
+    reply_bytes: int = 0  # of all ranks together
+    anchor: Any = None  # see ShardedTables.anchor
+    # For sequences: the lengths and ids that the result repeats, and each output's number of lengths.
+    kept: tuple[torch.Tensor, ...] = ()
+    samples: Sequence[int] = ()
+    # For remapped ids: the batch; the raw ids that were sent, and the rows of those received, with each link's number.
+    batch: LocalBatch | None = None
+    sent_ids: tuple[torch.Tensor, Ints] | None = None
+    remapped: tuple[torch.Tensor, Ints] | None = None
+
+    def record_stream(self, stream: torch.Stream) -> None:
+        blocks = (self.expected, *(self.partial[1:] if self.partial else ()))
+        for tensor in (*self.kept, *(tensor for rows in blocks if rows for tensor in rows.row_map or ())):
+            tensor.record_stream(stream)
+        if self.batch and self.sent_ids:
+            bags = self.batch.bags
+            for each in (self.sent_ids[0], self.batch.inverse, bags.lengths, bags.ids, bags.weights):
+                if each is not None:
+                    each.record_stream(stream)
+
+
+class StepHooks:
+    """The three places where a module of wrappers/ adds to its collection's step."""
+
+    def read(self, validator: BatchValidator, features: KeyedJaggedTensor) -> LocalBatch:
+        """The checked batch that is sent. An InputError is raised on all ranks."""
+        return validator.read(features)
+
+    def on_arrival(self, ctx: StepContext, received: ReceivedBags) -> ReceivedBags:
+        return received
+
+    def before_lookup(
+        self, ctx: StepContext, received: ReceivedBags, optimizer: TableOptimizer, bags: TbeInput
+    ) -> TbeInput:
+        return bags
+
+
+class ShardedCollection(ShardedTables):
+    """Mixin that overrides `input_dist`, `compute` and `output_dist`. List it before TorchRec's class."""
+
+    def __init__(
+        self,
+        config: ShardingConfig,
+        module: Module,
+        plan: dict[str, ParameterSharding],
+        env: ShardingEnv,
+        device: torch.device,
+        fused_params: dict[str, Any] | None,
+        **options: Any,
+    ) -> None:
+        if env.process_group is None or isinstance(env, ShardingEnv2D):
+            raise ConfigError("recplug shards over one process group; it cannot run without one, or in 2D")
+        group = env.process_group
+        rank = group.rank()
+        self.sharding_config = config
+        self.resolved = distributed.all_or_none(lambda: resolve(module, plan, config, fused_params, device.type), group)
+        distributed.agree(self.resolved.facts(), group)
+        for table in self.resolved.tables.values():
+            if not table.frozen:
+                check_rounding(table, device)
+        for warning, sentence in self.resolved.warnings().items():
+            if rank == 0 and warning not in _warned.setdefault(env, set()):
+                _warned[env].add(warning)
+                logger.warning("%s", sentence)
+        tables = self.resolved.tables
+        self.layout = layout = Layout(list(tables.values()), group.size(), self.resolved.output_order)
+        if env.output_dtensor and (odd := [table.name for table in layout.tables if table.padded or table.two_level]):
+            raise ConfigError(f"table {odd[0]!r} is padded or two-level, and has no DTensor; leave output_dtensor off")
+        self.group, self.device = group, device
+        self._has_eval_formats = any(table.eval != table.forward for table in layout.tables)
+        self._build(compat.wrapped_collection(module), plan, env, options)
+        self.hooks = StepHooks()
+
+        index_types = {name: choice.dtype for name, choice in self.resolved.index_types.items()}
+        self.validator = BatchValidator(layout.outputs, config, rank, device)
+        self._input_dist = InputDist(layout, index_types, group, device)
+        self._output_dist = OutputDist(layout, self.tbes, group, device)
+        self.ids_all_to_all, self.exchanges = self._input_dist.all_to_all, self._output_dist.exchanges
+        compat.mark_input_dist_ready(self)
+        distributed.remember_model_group(group)
+        mark_scaled_losses()
+        self.train(module.training)
+
+    @torch.compiler.disable
+    def forward(self, *args: Any, **kwargs: Any) -> LazyAwaitable:
+        """TorchRec's forward runs the three stages below. To torch.compile it is one opaque call."""
+        return super().forward(*args, **kwargs)
+
+    def route_raw_ids(self, owners: Sequence[Callable[[torch.Tensor], torch.Tensor]], keep_sent: bool) -> None:
+        """For managed tables. `owners` has, for each output, the function from its raw ids to their ranks."""
+        self._input_dist.route_raw_ids(owners)
+        self.ids_all_to_all.keeps_sent_ids = keep_sent
+
+    def create_context(self) -> StepContext:
+        return StepContext()
+
+    def input_dist(self, ctx: StepContext, features: KeyedJaggedTensor) -> KJTListSplitsAwaitable:
+        """Checks the batch, and starts to send its bags to the ranks that own their shards."""
+        problem = None
+        with phase("recplug.check"):
+            try:
+                batch = self.hooks.read(self.validator, features)
+            except InputError as error:  # this rank still takes part, with no bags, so that the others hear of it
+                batch = LocalBatch.empty(len(self.layout.outputs), self.layout.tables[0].weighted, self._device)
+                problem = error
+        with phase("recplug.send_ids"):
+            self.ids_all_to_all.settings = self._live_settings()
+            whole, batch = batch, self._one_row_a_bag(ctx, batch)
+            header, ctx.expected, ctx.partial = self._input_dist.start(batch, problem)
+            if header.sent_ids:
+                ctx.batch, ctx.sent_ids = whole, header.sent_ids
+            ctx.result_rows, ctx.input_stream = batch.result_rows, devices.current_stream(self.device)
+        return KJTListSplitsAwaitable([header], ctx)
+
+    def prefetch(self, dist_input: KJTList, forward_stream: torch.Stream | None = None, ctx: Any = None) -> None:
+        if isinstance(dist_input[0], RefusedBags):
+            return
+        self.padding.restore()
+        for tbe in self.tbes:
+            tbe.prefetch(dist_input[0], forward_stream)
+
+    def compute(self, ctx: StepContext, dist_input: KJTList) -> list[torch.Tensor]:
+        """Looks up the bags that all ranks have sent to this one, and returns each TBE's [rows, columns] output."""
+        received = dist_input[0]
+        if isinstance(received, RefusedBags):
+            raise InputError(received.reason)
+        if not isinstance(received, ReceivedBags):
+            raise ConfigError("recplug's sharders cannot run inside another sharder; use recplug.sharders(config)")
+        # TrainPipelineSemiSync does not wait for the ids to arrive, nor does a lookup stream of the fused pipeline's.
+        devices.take_over([received, ctx], ctx.input_stream, self.device)
+        outputs, first_rows, ctx.anchor = [], np.zeros_like(received.bag_counts), self.anchor()
+        with phase("recplug.lookup"), outside_checkpoints():
+            received = self.hooks.on_arrival(ctx, received)
+            for tbe, optimizer in zip(self.tbes, self.optimizers, strict=True):
+                bags, first_rows[tbe.links] = tbe.arrange(received)
+                bags = self.hooks.before_lookup(ctx, received, optimizer, bags)
+                outputs.append(optimizer.look_up(bags, ctx.anchor))
+        ctx.looked_up = BlockRows(received.bag_counts, first_rows, received.plain_bag_counts)
+        if reducer := self._output_dist.reducer:
+            ctx.reduction = reducer.plan(received, ctx.looked_up)
+        ctx.reply_bytes = received.reply_bytes
+        if received.weights is not None and received.weights.requires_grad:
+            ctx.learned_weights = received.weights
+        return outputs
+
+    def output_dist(self, ctx: StepContext, output: list[torch.Tensor]) -> LazyAwaitable:
+        """Encodes the rows, and starts to send them back. Waiting on the result decodes them into their columns."""
+        assert ctx.looked_up and ctx.expected and ctx.result_rows is not None, "input_dist and compute come first"
+        self.exchanges[0].training, ranks = self.training, self.group.size()
+        for exchange in self.exchanges:
+            exchange.message_bytes = ctx.reply_bytes / max(ranks * (ranks - 1), 1)
+        blocks = ctx.looked_up, ctx.reduction, ctx.expected, ctx.partial
+        rows = self._output_dist.start(output, *blocks, ctx.result_rows, ctx.anchor, ctx.learned_weights)
+        self.fused_optimizer.on_forward()
+        rows.on_backward(self._on_backward)
+        return self._result(ctx, rows)
+
+    def _on_backward(self) -> None:
+        self.fused_optimizer.on_backward()
+        follow_scaler(self)
+
+    def compute_and_output_dist(self, ctx: StepContext, input: KJTList) -> LazyAwaitable:
+        return pipelines.compute_and_output_dist(self, ctx, input)
+
+    def _one_row_a_bag(self, ctx: StepContext, batch: LocalBatch) -> LocalBatch:
+        """The batch as bags that each give one row, which those of a pooled collection do already."""
+        return batch
+
+    def _result(self, ctx: StepContext, rows: Awaitable) -> LazyAwaitable:
+        """Wraps the output dist's matrices in the type that the unsharded module returns."""
+        raise NotImplementedError
+
+    def _live_settings(self) -> dict[str, str]:
+        """What a program can change between steps, and all ranks must have alike."""
+        settings = {"the frozen tables": self.frozen_tables, "gradient division": str(gradient_divisor(self.group) > 1)}
+        return settings | ({"the mode": "train()" if self.training else "eval()"} if self._has_eval_formats else {})

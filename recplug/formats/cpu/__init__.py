@@ -1,1 +1,0 @@
-"""The CPU kernels: Numba loops around explicit LLVM vectors, which LLVM lowers to the host's SIMD."""

@@ -1,1 +1,0 @@
-"""The CUDA kernels, in Triton. Only `schedule` can be imported without it."""

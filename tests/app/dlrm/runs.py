@@ -1,0 +1,32 @@
+"""Runs a job on the test ranks."""
+
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from recplug.app.data.sources import load_dataset
+from recplug.app.dlrm.config import DEFAULT_JOB, load_job
+from recplug.app.dlrm.loop import run_job
+from tests.ranks import on_ranks
+
+
+def run(job, out):
+    return run_job(job, load_dataset(job.data), out)
+
+
+def train(out, world_size, *overrides, config=DEFAULT_JOB, data=None):
+    return on_ranks(world_size, run, load_job(config, overrides, data), out)[0]
+
+
+def logged(out, tag):
+    """TensorBoard orders files by their names, which fails for attempts that start within one second, as these do."""
+    files = sorted((out / "tensorboard").iterdir(), key=lambda file: file.stat().st_mtime_ns)
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "events.out.tfevents").write_bytes(b"".join(map(Path.read_bytes, files)))
+        return {event.step: event.value for event in EventAccumulator(folder).Reload().Scalars(tag)}
+
+
+def epoch_order(rows, seed, epoch):
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(epoch,))).permutation(rows)

@@ -1,0 +1,72 @@
+import json
+import subprocess
+import sys
+
+import pytest
+from scipy import stats
+
+from recplug import ConfigError
+from recplug.app.data.sources import load_dataset
+from recplug.app.dlrm.compare import estimate, judge, train_pairs
+from recplug.app.dlrm.config import load_job
+from tests.app.data.files import CONFIGS
+from tests.ranks import on_ranks
+
+
+def test_the_interval_is_a_paired_t_interval():
+    job, twin = [0.81, 0.83, 0.80, 0.86], [0.80, 0.83, 0.78, 0.85]
+    found = estimate([a - b for a, b in zip(job, twin, strict=True)])
+    assert found == pytest.approx((0.01, *stats.ttest_rel(job, twin).confidence_interval()))
+
+
+@pytest.mark.parametrize(
+    ("gaps", "verdict"),
+    [
+        ([0, 0], ("within", None)),
+        ([0.05, 0.06, 0.055], ("over", None)),
+        # The spread is 0.02, and 2.45 / sqrt(7) is the first t over the root of the count that is below 1.
+        ([-0.02, 0, 0.02], ("undecided", 4)),
+        ([0, 0.04], ("undecided", None)),
+    ],
+)
+def test_verdicts(gaps, verdict):
+    assert judge(gaps, 0.02) == verdict
+
+
+def _pairs(comm, out):
+    job = load_job(overrides=["data.samples=3000", "train.seed=5", f"sharding.comm={comm}", "sharding.dedup=false"])
+    return train_pairs(job, load_dataset(job.data), 2, out, lambda _: None)
+
+
+def test_twins_share_weights_batches_and_plan(tmp_path):
+    lossless, lossy = (on_ranks(2, _pairs, comm, tmp_path)[0] for comm in ("{}", "{forward: mx4}"))
+    assert [(pair.seed, pair.ne_gap_percent, pair.auc_gap) for pair in lossless] == [(5, 0, 0), (6, 0, 0)]
+    assert lossless[0].job.summary.ne != lossless[1].job.summary.ne
+    for pair in lossy:
+        assert pair.ne_gap_percent != 0
+        assert pair.job.summary.fp32_wire_bytes == pair.fp32.summary.wire_bytes > pair.job.summary.wire_bytes
+
+
+def _replicated(out):
+    job = load_job(
+        overrides=["data.samples=3000", "sharding={comm: {backward: mx4}, tables: {'*': {sharding: data_parallel}}}"]
+    )
+    with pytest.raises(ConfigError, match="none is used"):
+        train_pairs(job, load_dataset(job.data), 2, out, print)
+
+
+def test_a_format_that_no_table_uses_gets_no_verdict(tmp_path):
+    on_ranks(1, _replicated, tmp_path)
+
+
+def test_the_command_tells_an_undecided_result_by_its_status(tmp_path):
+    arguments = ["--seeds=2", "--budget=0", "--set=data.samples=3000", "--sharding", CONFIGS / "smallest.yaml"]
+    command = [sys.executable, "-m", "recplug", "compare", *arguments, "--nproc=1", "--out", tmp_path]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    summary = json.loads((tmp_path / "summary.json").read_text())
+    gaps = [100 * (each["ne"] - each["fp32_ne"]) / each["fp32_ne"] for each in summary["seeds"]]
+    assert summary["ne_gap_percent"] == pytest.approx(sum(gaps) / 2)
+    low, high = summary["ne_gap_interval"]
+    assert done.returncode == (0 if high <= 0 else 3 if low > 0 else 4), done.stderr
+    assert f"Verdict  {summary['verdict']}" in done.stdout
+    assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
