@@ -1,4 +1,4 @@
-"""Writes the JSON Schemas in recplug/configs/. The models give the keys, and the manual's tables their descriptions.
+"""Writes the JSON Schemas in recplug/configs/. The models give the keys, and docs/config.md their descriptions.
 
 .venv/bin/python scripts/write-schemas.py
 """
@@ -18,8 +18,7 @@ from recplug.schema import Section
 CHECKOUT = Path(__file__).resolve().parents[1]
 # Each file's model, and that model's place in a job.
 MODELS = {"sharding.schema.json": (ShardingConfig, "sharding"), "job.schema.json": (Job, "")}
-# Each page, and the block whose keys it describes.
-PAGES = {"jobs.md": "", "data.md": "", "config.md": "sharding", "planning.md": "sharding"}
+REFERENCE = CHECKOUT / "docs" / "config.md"
 
 
 class Generator(GenerateJsonSchema):
@@ -39,17 +38,16 @@ class Generator(GenerateJsonSchema):
 
 def documented_keys() -> Iterator[tuple[str, str]]:
     """From the tables that have a column "meaning", and start with "key" or "key under `BLOCK`"."""
-    for page in sorted(PAGES):
-        for table in re.findall(r"(?:^\|.*\n)+", (CHECKOUT / "docs" / page).read_text(), re.M):
-            head, _, *rows = (
-                [cell.strip() for cell in re.split(r"(?<!\\)\|", row)[1:-1]] for row in table.splitlines()
-            )
-            if (under := re.fullmatch(r"key(?: under `(.+)`)?", head[0])) and "meaning" in head:
-                for row in rows:
-                    for key in re.findall("`(.+?)`", row[0]):
-                        path = _joined(PAGES[page], under[1], key)
-                        text = re.sub(r"\[(.+?)\]\(\S+?\)", r"\1", row[head.index("meaning")])
-                        yield re.sub(r"\b[A-Z]+\b", "NAME", path), text.replace("\\|", "|").replace("**", "")
+    for table in re.findall(r"(?:^\|.*\n)+", REFERENCE.read_text(), re.M):
+        head, _, *rows = ([cell.strip() for cell in re.split(r"(?<!\\)\|", row)[1:-1]] for row in table.splitlines())
+        if (under := re.fullmatch(r"key(?: under `(.+)`)?", head[0])) and "meaning" in head:
+            for row in rows:
+                for key in re.findall("`(.+?)`", row[0]):
+                    path = _joined(under[1], key)
+                    if path.partition(".")[0] not in Job.model_fields:
+                        path = _joined("sharding", path)
+                    text = re.sub(r"\[(.+?)\]\(\S+?\)", r"\1", row[head.index("meaning")])
+                    yield re.sub(r"\b[A-Z]+\b", "NAME", path), text.replace("\\|", "|").replace("**", "")
 
 
 def _joined(*parts: str | None) -> str:
@@ -98,4 +96,4 @@ if __name__ == "__main__":
     for name, (model, path) in MODELS.items():
         writer = Writer(model, path)
         (CHECKOUT / "recplug" / "configs" / name).write_text(json.dumps(writer.schema, indent=2) + "\n")
-        print(f"Wrote {name}", *(f"\n  no page describes {key}" for key in writer.undocumented), sep="")
+        print(f"Wrote {name}", *(f"\n  docs/config.md lacks {key}" for key in writer.undocumented), sep="")

@@ -1,4 +1,4 @@
-"""A complete training script for stock TorchRec, which docs/tutorial.md moves to recplug.
+"""A complete training script for stock TorchRec, which docs/start.md moves to recplug.
 
 Run it with `torchrun --standalone --nproc-per-node 2 examples/tutorial/train.py`.
 """
