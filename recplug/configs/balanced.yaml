@@ -1,3 +1,3 @@
-# The sharding config to start from. docs/accuracy.md has its measured cost.
+# The sharding config to start from. docs/performance.md has its measured cost.
 comm: {forward: mx8, backward: mx4, group_size: 32}
 dedup: true
