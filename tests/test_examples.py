@@ -37,8 +37,8 @@ def test_every_example_runs_alone(path):
     assert ("made one of a single rank" in result.stderr) == ("recplug.shard(" in path.read_text())
 
 
-def test_own_model_learns_under_the_launching_pages_torchx_command(tmp_path, monkeypatch):
-    (block,) = (each for each in PAGES[ROOT / "docs" / "launching.md"].blocks("sh") if "dist.ddp" in each.text)
+def test_own_model_learns_under_the_jobs_pages_torchx_command(tmp_path, monkeypatch):
+    (block,) = (each for each in PAGES[ROOT / "docs" / "jobs.md"].blocks("sh") if "dist.ddp" in each.text)
     (tmp_path / "examples").symlink_to(EXAMPLES)
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.setenv("PET_LOCAL_ADDR", "127.0.0.1")  # torchrun's --local-addr
@@ -57,7 +57,7 @@ def test_every_example_config_loads(path):
 
 @pytest.mark.parametrize("moved", [False, True])
 def test_the_tutorial_trains_before_and_after_its_changes(moved, tmp_path):
-    page, script = PAGES[ROOT / "docs" / "tutorial.md"], (EXAMPLES / "tutorial" / "train.py").read_text()
+    page, script = PAGES[ROOT / "docs" / "start.md"], (EXAMPLES / "tutorial" / "train.py").read_text()
     for block in page.blocks("diff") if moved else ():
         old, new = (re.sub(rf"^{sign}.*\n|^.", "", block.text, flags=re.M) for sign in (r"\+", "-"))
         assert script.count(old) == 1, block.name

@@ -1,4 +1,4 @@
-"""A server that has torch alone: `python serve.py REQUESTS` runs the Scorer of docs/export.md, and prints JSON."""
+"""A server that has torch alone: `python serve.py REQUESTS` runs the Scorer of docs/jobs.md, and prints JSON."""
 
 import json
 import re
@@ -7,7 +7,7 @@ from pathlib import Path
 
 if __name__ == "__main__":
     sys.modules.update(dict.fromkeys(["recplug", "torchrec", "fbgemm_gpu"]))  # importing one now fails
-    page, names = (Path(__file__).parents[3] / "docs" / "export.md").read_text(), {}
+    page, names = (Path(__file__).parents[3] / "docs" / "jobs.md").read_text(), {}
     exec(re.search(r"^```python\n(.*?)^```", page, re.M | re.S)[1], names)
     answers = {}
     for export, samples in json.loads(Path(sys.argv[1]).read_text()).items():

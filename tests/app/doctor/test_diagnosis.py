@@ -178,6 +178,6 @@ def test_the_extras_and_the_manual_repeat_the_tested_versions():
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
     assert extras["cpu"] == DEFAULT.before_torchrec("cpu")
     assert extras["cuda"] == [*DEFAULT.before_torchrec("cuda")[:2], f"torchrec=={DEFAULT.torchrec}"]
-    manual = (ROOT / "docs" / "install.md").read_text()
+    manual = (ROOT / "docs" / "start.md").read_text()
     for release in TESTED.values():
         assert f"| {release.torchrec} | {release.fbgemm_gpu} | {release.torch} |" in manual
