@@ -3,6 +3,9 @@
 pyarrow.json infers types block by block: it rounds long integers, parses text as times, and refuses a key that has
 both numbers and strings. So numbers and booleans are put in quotes before it parses, and it reads only the wanted keys,
 as strings or lists of them. Each cell is then the text that a CSV file would have.
+
+msgspec gives values as written, but it refuses Python's NaN and silently keeps the last of a repeated key, and with
+those two handled in Python it is up to 2.5 times slower on files that have them.
 """
 
 import codecs

@@ -2,7 +2,8 @@
 
 pyarrow.csv cannot stand in for this. It reports neither a record's line, which errors need, nor its byte position,
 which ranks that share a file need. It refuses `::` and a space before an opening quote, and it joins the rows of
-a raw tab-separated log at a stray quote.
+a raw tab-separated log at a stray quote. DuckDB's reader fails on a title above the header, on mixed line ends and
+on a line of spaces.
 """
 
 from typing import NamedTuple
@@ -18,7 +19,7 @@ MAX_COLUMNS = 20_000
 # Why splitting stopped.
 DONE, NEEDS_MORE, WRONG_WIDTH, OPEN_QUOTE, TOO_LONG = range(5)
 # What a quote at the start of a cell means. Tab-separated logs are often raw, so there it may be just a character.
-NEVER_QUOTES, MAY_QUOTE, QUOTES = range(3)
+_NEVER_QUOTES, _MAY_QUOTE, _QUOTES = range(3)
 
 _TAB, _LF, _CR, _END_OF_DOS_FILE, _SPACE, _QUOTE = b'\t\n\r\x1a "'
 _NOT_QUOTED, _NOT_CLOSED, _UNKNOWN = -1, -2, -3
@@ -75,7 +76,7 @@ def _view(data: bytes) -> np.ndarray:
 
 
 def _quoting(separator: bytes) -> int:
-    return {b"::": NEVER_QUOTES, b"\x01": NEVER_QUOTES, b"\t": MAY_QUOTE}.get(separator, QUOTES)
+    return {b"::": _NEVER_QUOTES, b"\x01": _NEVER_QUOTES, b"\t": _MAY_QUOTE}.get(separator, _QUOTES)
 
 
 @_helper
@@ -148,9 +149,9 @@ def _record(
         while position < size and data[position] == _SPACE and mark != _SPACE:
             position += one
         closing, end, breaks = _NOT_QUOTED, 0, 0
-        if quoting != NEVER_QUOTES and position < size and data[position] == _QUOTE:
+        if quoting != _NEVER_QUOTES and position < size and data[position] == _QUOTE:
             closing, end, breaks = _closing_quote(data, np.int64(position), separator, final)
-            if quoting == MAY_QUOTE and (closing == _NOT_CLOSED or (breaks and _are_whole_rows(data, start, width))):
+            if quoting == _MAY_QUOTE and (closing == _NOT_CLOSED or (breaks and _are_whole_rows(data, start, width))):
                 closing = _NOT_QUOTED
             if closing in (_UNKNOWN, _NOT_CLOSED):
                 return NEEDS_MORE if closing == _UNKNOWN else OPEN_QUOTE, fields, 0, 0, 0
