@@ -1,4 +1,4 @@
-"""The `data:` block of a job. docs/data.md describes every key."""
+"""The `data:` block of a job. docs/config.md describes every key."""
 
 import codecs
 from collections.abc import Mapping

@@ -1,5 +1,7 @@
 """What a job trains on: samples from oldest to newest, of which each rank reads its own batches."""
 
+from __future__ import annotations
+
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -12,35 +14,85 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from isal import isal_zlib
 
-# MERGED: What a `ratings` run has taken from its data, and needs again to turn other ratings into samples.
+
+class Dataset(ABC):
+    """Checked samples. Each sparse feature has an embedding table of the same name."""
+
+    table_rows: dict[str, int]
+    managed: tuple[str, ...]  # the tables whose ids are any int64, and not rows
+    description: str
+    notes: tuple[str, ...]  # whatever the reader skipped or filled in
+    stats: SampleStats
+    no_samples: Samples  # every column, at length 0
+    files: dict[FileKey, Path]  # those that have the samples
+    vocabulary: Vocabulary | None = None  # of `ratings`
+    validation: Dataset | None = None  # the rows at `data.eval_path`
+
+    @abstractmethod
+    def local_batches(self, spec: EpochSpec) -> Iterator[Samples]:
+        """This rank's samples for each step. There is one batch fewer if a short last step leaves the rank none."""
+
+    @abstractmethod
+    def in_memory(self) -> InMemory: ...
+
+    def split(self, eval_fraction: float) -> tuple[range, range]:
+        """The rows to train on, and the newest rows, to evaluate on."""
+        count = self.stats.count
+        boundary = count - round(count * eval_fraction)
+        return range(boundary), range(boundary, count)
+
+    def held_out(self, eval_fraction: float) -> tuple[Dataset, range]:
+        """The rows to evaluate on, which may be none, and the dataset that has them."""
+        if self.validation:
+            return self.validation, range(self.validation.stats.count)
+        return self, self.split(eval_fraction)[1]
 
 
-class Movie(NamedTuple):
-    year: int | None = None
-    genres: tuple[str, ...] = ()
+class EpochSpec(NamedTuple):
+    """One rank's pass over a range of rows, with the arguments that a DistributedSampler would take.
+
+    The rows of a global batch do not depend on `world_size`, so a job can resume on another number of ranks.
+    """
+
+    rows: range
+    batch_size: int  # global: the samples of one step on all ranks
+    rank: int = 0
+    world_size: int = 1
+    shuffle: tuple[int, int] | None = None  # a seed and an epoch
+    first_step: int = 0  # earlier steps are skipped, as on a resume
+
+    def generator(self, *keys: int) -> np.random.Generator | None:
+        if self.shuffle is None:
+            return None
+        seed, epoch = self.shuffle
+        return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(epoch, *keys)))
 
 
-@dataclass(frozen=True)
-class Vocabulary:
-    ids: dict[str, list[str]] = field(default_factory=dict)  # the id of each row, for tables that do not hash
-    movies: dict[str, Movie] = field(default_factory=dict)  # by id, rated or not
-    positive_rating: float | None = None
+@dataclass
+class InMemory(Dataset):
+    """Every rank holds all the samples, and an epoch shuffles them all."""
 
-    @property
-    def table_rows(self) -> dict[str, int]:
-        return {name: max(len(ids), 1) for name, ids in self.ids.items()}
+    samples: Samples
+    table_rows: dict[str, int]
+    description: str
+    notes: tuple[str, ...] = ()
+    managed: tuple[str, ...] = ()
+    vocabulary: Vocabulary | None = None
+    files: dict[FileKey, Path] = field(default_factory=dict)
 
-    def content(self) -> dict[str, Any]:
-        """For JSON."""
-        return {"ids": self.ids, "movies": self.movies, "positive_rating": self.positive_rating}
+    def __post_init__(self) -> None:
+        self.stats, self.no_samples = SampleStats.of(self.samples), self.samples.take(np.arange(0))
 
-    @classmethod
-    def from_content(cls, content: dict[str, Any]) -> Self:
-        movies = {name: Movie(year, tuple(genres)) for name, (year, genres) in content["movies"].items()}
-        return cls(dict(content["ids"]), movies, content["positive_rating"])
+    def local_batches(self, spec: EpochSpec) -> Iterator[Samples]:
+        rows = np.arange(spec.rows.start, spec.rows.stop)
+        if generator := spec.generator():
+            rows = generator.permutation(rows)
+        for start in range(spec.first_step * spec.batch_size, len(rows), spec.batch_size):
+            if len(own := np.array_split(rows[start : start + spec.batch_size], spec.world_size)[spec.rank]):
+                yield self.samples.take(own)
 
-
-# MERGED: Samples in memory, as columns of NumPy arrays, and their count and checksum.
+    def in_memory(self) -> InMemory:
+        return self
 
 
 @dataclass(frozen=True)
@@ -55,7 +107,7 @@ class SparseColumn:
         assert self.lengths is not None
         return np.cumsum(self.lengths) - self.lengths
 
-    def take(self, rows: np.ndarray | slice) -> "SparseColumn":
+    def take(self, rows: np.ndarray | slice) -> SparseColumn:
         if self.lengths is None:
             return SparseColumn(self.ids[rows])
         lengths = self.lengths[rows]
@@ -81,7 +133,7 @@ class Samples:
         others = self.dense, self.weights, *(bags.lengths for bags in self.sparse.values()), *self.twa.values()
         return [*self.labels_and_ids(), *(array for array in others if array is not None)]
 
-    def take(self, rows: np.ndarray | slice) -> "Samples":
+    def take(self, rows: np.ndarray | slice) -> Samples:
         return Samples(
             self.labels[rows],
             self.dense[rows],
@@ -116,7 +168,7 @@ class SampleStats:
     labels: tuple[tuple[int, ...], ...] = ((), ())  # the first and last sample with weight of label 0, and of label 1
 
     @classmethod
-    def of(cls, samples: Samples, every_column: bool = False) -> "SampleStats":
+    def of(cls, samples: Samples, every_column: bool = False) -> SampleStats:
         """By default the checksum covers only labels and ids, as it does in the folders of the presets' runs."""
         arrays = samples.arrays() if every_column else samples.labels_and_ids()
         columns = tuple((zlib.crc32(np.ascontiguousarray(array).data), array.nbytes) for array in arrays)
@@ -124,7 +176,7 @@ class SampleStats:
         labels = tuple(_ends(np.flatnonzero((samples.labels == label) & counted)) for label in (0, 1))
         return cls(len(samples), columns, labels)
 
-    def __add__(self, later: "SampleStats") -> "SampleStats":
+    def __add__(self, later: SampleStats) -> SampleStats:
         columns = tuple(_joined(*pair) for pair in zip_longest(self.columns, later.columns, fillvalue=(0, 0)))
         pairs = zip(self.labels, later.labels, strict=True)
         labels = tuple(_ends([*own, *(self.count + row for row in rows)]) for own, rows in pairs)
@@ -158,81 +210,28 @@ def file_key(path: Path, stats: SampleStats) -> FileKey:
     return stats, zlib.crc32(path.read_bytes()) if stats.count < _FEW_ROWS else 0
 
 
-class EpochSpec(NamedTuple):
-    """One rank's pass over a range of rows, with the arguments that a DistributedSampler would take.
-
-    The rows of a global batch do not depend on `world_size`, so a job can resume on another number of ranks.
-    """
-
-    rows: range
-    batch_size: int  # global: the samples of one step on all ranks
-    rank: int = 0
-    world_size: int = 1
-    shuffle: tuple[int, int] | None = None  # a seed and an epoch
-    first_step: int = 0  # earlier steps are skipped, as on a resume
-
-    def generator(self, *keys: int) -> np.random.Generator | None:
-        if self.shuffle is None:
-            return None
-        seed, epoch = self.shuffle
-        return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(epoch, *keys)))
+class Movie(NamedTuple):
+    year: int | None = None
+    genres: tuple[str, ...] = ()
 
 
-class Dataset(ABC):
-    """Checked samples. Each sparse feature has an embedding table of the same name."""
+@dataclass(frozen=True)
+class Vocabulary:
+    """What a `ratings` run has taken from its data, and needs again to turn other ratings into samples."""
 
-    table_rows: dict[str, int]
-    managed: tuple[str, ...]  # the tables whose ids are any int64, and not rows
-    description: str
-    notes: tuple[str, ...]  # whatever the reader skipped or filled in
-    stats: SampleStats
-    no_samples: Samples  # every column, at length 0
-    files: dict[FileKey, Path]  # those that have the samples
-    vocabulary: Vocabulary | None = None  # of `ratings`
-    validation: "Dataset | None" = None  # the rows at `data.eval_path`
+    ids: dict[str, list[str]] = field(default_factory=dict)  # the id of each row, for tables that do not hash
+    movies: dict[str, Movie] = field(default_factory=dict)  # by id, rated or not
+    positive_rating: float | None = None
 
-    @abstractmethod
-    def local_batches(self, spec: EpochSpec) -> Iterator[Samples]:
-        """This rank's samples for each step. There is one batch fewer if a short last step leaves the rank none."""
+    @property
+    def table_rows(self) -> dict[str, int]:
+        return {name: max(len(ids), 1) for name, ids in self.ids.items()}
 
-    @abstractmethod
-    def in_memory(self) -> "InMemory": ...
+    def content(self) -> dict[str, Any]:
+        """For JSON."""
+        return {"ids": self.ids, "movies": self.movies, "positive_rating": self.positive_rating}
 
-    def split(self, eval_fraction: float) -> tuple[range, range]:
-        """The rows to train on, and the newest rows, to evaluate on."""
-        count = self.stats.count
-        boundary = count - round(count * eval_fraction)
-        return range(boundary), range(boundary, count)
-
-    def held_out(self, eval_fraction: float) -> tuple["Dataset", range]:
-        """The rows to evaluate on, which may be none, and the dataset that has them."""
-        if self.validation:
-            return self.validation, range(self.validation.stats.count)
-        return self, self.split(eval_fraction)[1]
-
-
-@dataclass
-class InMemory(Dataset):
-    """Every rank holds all the samples, and an epoch shuffles them all."""
-
-    samples: Samples
-    table_rows: dict[str, int]
-    description: str
-    notes: tuple[str, ...] = ()
-    managed: tuple[str, ...] = ()
-    vocabulary: Vocabulary | None = None
-    files: dict[FileKey, Path] = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        self.stats, self.no_samples = SampleStats.of(self.samples), self.samples.take(np.arange(0))
-
-    def local_batches(self, spec: EpochSpec) -> Iterator[Samples]:
-        rows = np.arange(spec.rows.start, spec.rows.stop)
-        if generator := spec.generator():
-            rows = generator.permutation(rows)
-        for start in range(spec.first_step * spec.batch_size, len(rows), spec.batch_size):
-            if len(own := np.array_split(rows[start : start + spec.batch_size], spec.world_size)[spec.rank]):
-                yield self.samples.take(own)
-
-    def in_memory(self) -> "InMemory":
-        return self
+    @classmethod
+    def from_content(cls, content: dict[str, Any]) -> Self:
+        movies = {name: Movie(year, tuple(genres)) for name, (year, genres) in content["movies"].items()}
+        return cls(dict(content["ids"]), movies, content["positive_rating"])

@@ -1,4 +1,4 @@
-"""An export's features.json: how a sample's values become the program's inputs. docs/export.md describes every key."""
+"""An export's features.json: how a sample's values become the program's inputs. docs/jobs.md describes every key."""
 
 import json
 from dataclasses import asdict, dataclass
@@ -9,13 +9,12 @@ from recplug.app.data.config import BagColumn, Data
 from recplug.app.data.dataset import Vocabulary
 from recplug.app.data.mapping import ColumnMapping, with_preset_columns
 from recplug.app.data.ratings import ratings_table_rows
-from recplug.app.data.synthetic import make_bag_clicks, make_clicks
+from recplug.app.data.synthetic import make_clicks
 from recplug.errors import InputError
 
 FEATURES_FILE = "features.json"
 VOCABULARY_FILE = "vocabulary.json"
 MANAGED_FILE = "managed.safetensors"
-NO_ROW = -1
 
 _FORMAT = {"format": "recplug export", "format_version": 1}
 _HASH_RULE = {
@@ -73,8 +72,7 @@ def features_of(config: Data, vocabulary: Vocabulary | None) -> Features:
 
 def _synthetic(config: Data) -> tuple[list[DenseFeature], dict[str, SparseFeature]]:
     """One sample shows the columns."""
-    smallest = config.model_copy(update={"samples": 1, "hash_rows": (1,)})
-    dataset = make_bag_clicks(smallest) if config.bag_sizes else make_clicks(1)
+    dataset = make_clicks(config.model_copy(update={"samples": 1, "hash_rows": (1,)}))
     dense = [DenseFeature(f"I{index + 1}", "raw") for index in range(dataset.samples.dense.shape[1])]
     return dense, {
         name: SparseFeature(name, rows, "row", dataset.samples.sparse[name].lengths is not None)

@@ -1,4 +1,7 @@
-"""Turns a column of ids into text that does not depend on how the file stores it, and hashes that to table rows."""
+"""Turns a column of ids into text that does not depend on how the file stores it, and hashes that to table rows.
+
+A bag of ids may be a list of Parquet or JSON, separated text, or a list as a program prints it.
+"""
 
 import decimal
 import json
@@ -14,27 +17,58 @@ from recplug.app.data.files.table import RowBlock, all_bytes, shown, to_mask, tr
 from recplug.errors import InputError
 from recplug.kernels.cpu.native import native
 
-MAX_ID_BYTES = 8192
+_MAX_ID_BYTES = 8192
+_MAX_BAG_IDS = 100_000
 
 _ROUNDED = "has lost digits as a floating-point number; save the column as text or integers"
 _MAY_BE_ROUNDED = f"{_ROUNDED}, or set data.verbatim"
 _DEFAULT_DIGITS = 6  # to which printf, awk and spreadsheets round a number with an exponent
+_USUAL_SEPARATORS = "|,;\t"
+# As Python, NumPy, JSON, Spark and PostgreSQL print a list.
+_LIST = r"""(?s)^(?:\[\s*(['"].*|[^\]]*)\]|\{(['"].*|[^}]*)\}|\((['"].*|[^)]*)\))$"""
+_ITEM = r"""[\s,]*(?:(?:null|NULL|None|nan)(?:,|$)|'((?:[^'\\]|\\.)*)'|"((?:[^"\\]|\\.)*)"|([^{}]+))[\s,]*"""
+_NUMPY_SCALAR = r"np\.[a-z]+[0-9_]*\(('[^']*'|[^)]*)\)"
+_OTHER_LIST = r"(?s)^(\[.*\]|(array|tensor|c|set|WrappedArray|ArraySeq)\(.*\))$"
+_JSON_ESCAPES = re.compile(
+    r"(\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F]|\\u(?![dD][89a-fA-F])[0-9a-fA-F]{2})[0-9a-fA-F]{2}"
+)
+_BETWEEN_ITEMS = "\0"
 
 
 def single_ids(rows: RowBlock, column: str, verbatim: bool) -> pa.Array:
     """The id of each row, as text. An empty cell is null."""
     if pa.types.is_list(rows.cells[column].type):
         raise InputError(f"{rows.path}: column {column!r} holds lists; move it to data.multi_hot")
-    return as_ids(rows, column, rows.cells[column], verbatim, lambda index: index)
+    return as_ids(rows, column, rows.cells[column], verbatim)
 
 
-def as_ids(rows: RowBlock, column: str, ids: pa.Array, verbatim: bool, row_of: Callable[[int], int]) -> pa.Array:
-    """Ids of any Arrow type as text. `row_of` maps an index of `ids` to its row, for errors."""
+def bags_of_ids(rows: RowBlock, column: str, separator: str | None, verbatim: bool) -> tuple[pa.Array, np.ndarray]:
+    """The values and lengths of the column's bags, as in a JaggedTensor. Empty items are dropped."""
+    cells = rows.cells[column]
+    if pa.types.is_list(cells.type):
+        items, owners = cells.flatten(), pc.list_parent_indices(cells).to_numpy()
+    elif pa.types.is_string(cells.type):
+        bags = _split(rows, column, separator, verbatim)
+        items, owners = trimmed(bags.flatten()), pc.list_parent_indices(bags).to_numpy()
+    else:
+        items, owners = cells, np.arange(len(cells))
+    items = as_ids(rows, column, items, verbatim, owners)
+    filled = to_mask(pc.not_equal(items, ""))
+    lengths = np.bincount(owners[filled], minlength=len(rows)).astype(np.int32)
+    if (lengths > _MAX_BAG_IDS).any():
+        row = int(np.argmax(lengths > _MAX_BAG_IDS))
+        raise rows.error(row, f"{column} has {lengths[row]:,} ids, and a bag may have {_MAX_BAG_IDS:,}")
+    return items.filter(filled), lengths
+
+
+def as_ids(rows: RowBlock, column: str, ids: pa.Array, verbatim: bool, owners: np.ndarray | None = None) -> pa.Array:
+    """Ids of any Arrow type as text. For errors, `owners` has the row of each id, if they are the items of bags."""
 
     def refuse(bad: pa.Array, cause: str) -> None:
         if (found := to_mask(bad)).any():
             index = int(np.argmax(found))
-            raise rows.error(row_of(index), f"{column} is {shown(ids[index].as_py())}, which {cause}")
+            row = index if owners is None else owners[index]
+            raise rows.error(row, f"{column} is {shown(ids[index].as_py())}, which {cause}")
 
     if pa.types.is_floating(ids.type):  # as pandas stores integers beside a missing value
         values = ids.cast(pa.float64())
@@ -51,8 +85,8 @@ def as_ids(rows: RowBlock, column: str, ids: pa.Array, verbatim: bool, row_of: C
         except pa.ArrowNotImplementedError:
             raise InputError(f"{rows.path}: column {column!r} holds {ids.type}; expected ids") from None
     text = all_bytes(ids)
-    if len(text) > MAX_ID_BYTES and pc.max(lengths := pc.binary_length(ids)).as_py() > MAX_ID_BYTES:
-        refuse(pc.greater(lengths, MAX_ID_BYTES), f"is longer than the {MAX_ID_BYTES:,} bytes that an id may have")
+    if len(text) > _MAX_ID_BYTES and pc.max(lengths := pc.binary_length(ids)).as_py() > _MAX_ID_BYTES:
+        refuse(pc.greater(lengths, _MAX_ID_BYTES), f"is longer than the {_MAX_ID_BYTES:,} bytes that an id may have")
     if not (text.isascii() or unicodedata.is_normalized("NFC", text.decode(errors="replace"))):
         ids = pa.array([each and unicodedata.normalize("NFC", each) for each in ids.to_pylist()], pa.string())
     if rows.delimited and (b"\n" in text or b"\r" in text):
@@ -123,42 +157,6 @@ def _fnv1a(
         state ^= state >> np.uint64(32)
         result[index - first] = state % rows if rows else state
     return result
-
-
-# MERGED: A column of bags of ids, from Parquet's lists, from separated text, or from lists as programs print them.
-
-
-MAX_BAG_IDS = 100_000
-
-_USUAL_SEPARATORS = "|,;\t"
-# As Python, NumPy, JSON, Spark and PostgreSQL print a list.
-_LIST = r"""(?s)^(?:\[\s*(['"].*|[^\]]*)\]|\{(['"].*|[^}]*)\}|\((['"].*|[^)]*)\))$"""
-_ITEM = r"""[\s,]*(?:(?:null|NULL|None|nan)(?:,|$)|'((?:[^'\\]|\\.)*)'|"((?:[^"\\]|\\.)*)"|([^{}]+))[\s,]*"""
-_NUMPY_SCALAR = r"np\.[a-z]+[0-9_]*\(('[^']*'|[^)]*)\)"
-_OTHER_LIST = r"(?s)^(\[.*\]|(array|tensor|c|set|WrappedArray|ArraySeq)\(.*\))$"
-_JSON_ESCAPES = re.compile(
-    r"(\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F]|\\u(?![dD][89a-fA-F])[0-9a-fA-F]{2})[0-9a-fA-F]{2}"
-)
-_BETWEEN_ITEMS = "\0"
-
-
-def bags_of_ids(rows: RowBlock, column: str, separator: str | None, verbatim: bool) -> tuple[pa.Array, np.ndarray]:
-    """The values and lengths of the column's bags, as in a JaggedTensor. Empty items are dropped."""
-    cells = rows.cells[column]
-    if pa.types.is_list(cells.type):
-        items, owners = cells.flatten(), pc.list_parent_indices(cells).to_numpy()
-    elif pa.types.is_string(cells.type):
-        bags = _split(rows, column, separator, verbatim)
-        items, owners = trimmed(bags.flatten()), pc.list_parent_indices(bags).to_numpy()
-    else:
-        items, owners = cells, np.arange(len(cells))
-    items = as_ids(rows, column, items, verbatim, lambda index: owners[index])
-    filled = to_mask(pc.not_equal(items, ""))
-    lengths = np.bincount(owners[filled], minlength=len(rows)).astype(np.int32)
-    if (lengths > MAX_BAG_IDS).any():
-        row = int(np.argmax(lengths > MAX_BAG_IDS))
-        raise rows.error(row, f"{column} has {lengths[row]:,} ids, and a bag may have {MAX_BAG_IDS:,}")
-    return items.filter(filled), lengths
 
 
 def _split(rows: RowBlock, column: str, separator: str | None, verbatim: bool) -> pa.Array:

@@ -1,8 +1,12 @@
-"""A log in any number of files, which may be far larger than memory. Each epoch reads it a window at a time.
+"""A log in any number of files, which may be far larger than memory. `scan` checks it, and `StreamedLog` reads it.
 
-A window is divided into `batch_size` lanes of consecutive rows, and each step takes one row from each lane, in a random
-order. Each rank owns a range of lanes, so it reads only consecutive rows and sends none, and yet a step's samples do
-not depend on the number of ranks.
+Before training, the ranks make one pass that checks every row and finds where each block of rows lies. Each file is cut
+into parts, which the ranks take in turn. A rank has to guess where the first row of its part starts, since a line may
+begin inside quotes. The part before tells whether it was right, and if not, the part is read again.
+
+Each epoch then reads the log a window at a time. A window is divided into `batch_size` lanes of consecutive rows, and
+each step takes one row from each lane, in a random order. Each rank owns a range of lanes, so it reads only consecutive
+rows and sends none, and yet a step's samples do not depend on the number of ranks.
 """
 
 import zlib
@@ -26,7 +30,12 @@ from recplug.app.data.mapping import ColumnMapping
 from recplug.app.data.ratings import RatingsMapping
 from recplug.errors import InputError
 
-BLOCK = np.dtype([(name, np.int64) for name in ("file", "start", "end", "rows", "fingerprint")])
+_BLOCK = np.dtype([(name, np.int64) for name in ("file", "start", "end", "rows", "fingerprint")])
+_COPIES = "copies of a file that is read under another name skipped"
+_HELD_OUT = "files whose samples are at data.eval_path, left out of training"
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
 
 
 class Log:
@@ -78,15 +87,8 @@ class Log:
                 yield from map(self.mapping.samples, filter(len, reader.blocks(file)))
 
 
-def fingerprint(samples: Samples) -> int:
-    crc = 0
-    for array in samples.arrays():
-        crc = zlib.crc32(array.data, crc)
-    return crc
-
-
 class StreamedLog(Dataset):
-    """A checked log. `blocks` lists where each block of rows lies, and its fingerprint, as records of type BLOCK."""
+    """A checked log. `blocks` lists where each block of rows lies, and its fingerprint, as records of type _BLOCK."""
 
     def __init__(
         self,
@@ -167,24 +169,11 @@ class StreamedLog(Dataset):
         table = self._reader.file(file)
         try:
             samples = self._log.mapping.samples(cells := table.read(start, end, 0))
-            if (len(samples), fingerprint(samples)) == (rows, expected):
+            if (len(samples), _fingerprint(samples)) == (rows, expected):
                 return self._log.kept(cells), samples
         except InputError:  # every row was good when the job began
             pass
         raise InputError(f"{self._log.paths[file]} has changed since the job checked it, or it differs between nodes")
-
-
-# MERGED: The ranks' one pass over a log before training: it checks every row, and finds where each block of rows lies.
-#
-# Each file is cut into parts, which the ranks take in turn. A rank has to guess where the first row of its part starts,
-# since a line may begin inside quotes. The part before tells whether it was right, and if not, the part is read again.
-
-
-_COPIES = "copies of a file that is read under another name skipped"
-_HELD_OUT = "files whose samples are at data.eval_path, left out of training"
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 
 class ReaderGroup(NamedTuple):
@@ -225,7 +214,7 @@ def scan(
     for path, note in log.skipped.items():
         notes.add(path, {note: 1})
     with log.reader() as reader:
-        read = partial(_read, log, reader)
+        read = partial(_scan_part, log, reader)
         parts = list(_parts(log, reader, group, notes))
         position = line = 0
         for index, (part, found) in enumerate(zip(parts, _map_on_ranks(read, parts, group), strict=True)):
@@ -287,7 +276,7 @@ def _parts(log: Log, reader: Reader, group: ReaderGroup, notes: Notes) -> Iterat
             yield _Part(file, start, stop, None if index else first_line)
 
 
-def _read(log: Log, reader: Reader, part: _Part) -> _ScannedPart:
+def _scan_part(log: Log, reader: Reader, part: _Part) -> _ScannedPart:
     first = start = reader.file(part.file).row_near(part.start) if part.line is None else part.start
     first_line = line = part.line or 0
     blocks, stats, notes = [], SampleStats(), Counter[str]()
@@ -295,17 +284,17 @@ def _read(log: Log, reader: Reader, part: _Part) -> _ScannedPart:
     for rows in reader.blocks(part.file, start, part.stop, line):
         if len(rows):
             samples = log.mapping.samples(rows)
-            blocks.append((part.file, start, rows.end, len(rows), fingerprint(samples)))
+            blocks.append((part.file, start, rows.end, len(rows), _fingerprint(samples)))
             stats += SampleStats.of(samples, every_column=log.config.source == "files")
         notes += rows.notes
         doubts |= rows.doubts
         start, line = rows.end, rows.next_line
-    return _ScannedPart(first, start, line - first_line, np.array(blocks, BLOCK), stats, notes, doubts)
+    return _ScannedPart(first, start, line - first_line, np.array(blocks, _BLOCK), stats, notes, doubts)
 
 
 def _map_on_ranks(
-    work: Callable[[Item], Result], items: Sequence[Item], group: ReaderGroup
-) -> Iterator[Result | InputError]:
+    work: Callable[[_Item], _Result], items: Sequence[_Item], group: ReaderGroup
+) -> Iterator[_Result | InputError]:
     """Runs `work` on the items round-robin, and yields every result on every rank.
 
     It gathers after each round, so that no rank waits long, and an error shows early.
@@ -315,7 +304,7 @@ def _map_on_ranks(
         yield from group.gather(_attempt(work, turn[group.rank]) if group.rank < len(turn) else None)[: len(turn)]
 
 
-def _attempt(work: Callable[[Item], Result], item: Item) -> Result | InputError:
+def _attempt(work: Callable[[_Item], _Result], item: _Item) -> _Result | InputError:
     try:
         return work(item)
     except InputError as error:
@@ -331,3 +320,10 @@ def _check_same_files(log: Log, group: ReaderGroup) -> None:
                 f"the {own[0]:,} file(s) that rank {rank} finds at {log.path} differ in name or size from "
                 f"rank 0's {found[0][0]:,}; give every node the same data"
             )
+
+
+def _fingerprint(samples: Samples) -> int:
+    crc = 0
+    for array in samples.arrays():
+        crc = zlib.crc32(array.data, crc)
+    return crc

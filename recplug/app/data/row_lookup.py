@@ -11,11 +11,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from safetensors import SafetensorError, safe_open
 
-from recplug.app.data.features import MANAGED_FILE, NO_ROW, VOCABULARY_FILE, Features, read_export_json, read_features
+from recplug.app.data.features import MANAGED_FILE, VOCABULARY_FILE, Features, read_export_json, read_features
 from recplug.app.data.files.table import RowBlock, to_mask, trimmed
 from recplug.app.data.ids import as_ids, hash_ids
 from recplug.errors import ConfigError, InputError, did_you_mean, quote
 
+_NO_ROW = -1
 _Finder = Callable[[pa.Array], np.ndarray]  # from ids as text to their rows
 
 
@@ -55,8 +56,8 @@ def row_lookup(export: str | os.PathLike[str], table: str) -> Callable[[Iterable
         rows = np.empty(sum(len(places) for places, _ in parts), np.int64)
         for places, cells in parts:
             block = RowBlock(Path("the ids"), {}, places + 1, 0, 0, "row", features.decimal or "plain")
-            text = as_ids(block, table, cells, features.verbatim, lambda index: index)
-            rows[places] = np.where(to_mask(pc.not_equal(text, "")) | empty_is_an_id, find(text), NO_ROW)
+            text = as_ids(block, table, cells, features.verbatim)
+            rows[places] = np.where(to_mask(pc.not_equal(text, "")) | empty_is_an_id, find(text), _NO_ROW)
         return rows
 
     return rows_of
@@ -100,7 +101,7 @@ def _finder(folder: Path, table: str, features: Features) -> _Finder:
     if feature.lookup == "managed":
         return _managed_finder(folder / MANAGED_FILE, table)
     known = {name: row for row, name in enumerate(read_export_json(folder / VOCABULARY_FILE)["ids"][table])}
-    return lambda ids: np.array([known.get(name, NO_ROW) for name in ids.to_pylist()], np.int64)
+    return lambda ids: np.array([known.get(name, _NO_ROW) for name in ids.to_pylist()], np.int64)
 
 
 def _managed_finder(path: Path, table: str) -> _Finder:
@@ -108,12 +109,12 @@ def _managed_finder(path: Path, table: str) -> _Finder:
         with safe_open(path, "numpy") as file:
             # With one more entry, for the hashes that sort after all others.
             hashes = np.append(file.get_tensor(f"{table}.hashes"), np.iinfo(np.int64).max)
-            rows = np.append(file.get_tensor(f"{table}.rows"), NO_ROW)
+            rows = np.append(file.get_tensor(f"{table}.rows"), _NO_ROW)
     except (OSError, SafetensorError) as error:
         raise InputError(f"cannot read {path}: {error}") from None
 
     def find(ids: pa.Array) -> np.ndarray:
         places = np.searchsorted(hashes, wanted := hash_ids(ids, None))
-        return np.where(hashes[places] == wanted, rows[places], NO_ROW)
+        return np.where(hashes[places] == wanted, rows[places], _NO_ROW)
 
     return find

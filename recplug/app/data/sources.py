@@ -10,11 +10,11 @@ from recplug.app.data.dataset import Dataset, InMemory, Vocabulary
 from recplug.app.data.log import Log, ReaderGroup, StreamedLog, scan
 from recplug.app.data.mapping import ColumnMapping
 from recplug.app.data.ratings import RatingsMapping, ratings_to_score, read_ratings
-from recplug.app.data.synthetic import make_bag_clicks, make_clicks
+from recplug.app.data.synthetic import make_clicks
 from recplug.errors import ConfigError, InputError
 
 Source = InMemory | Log
-Checked = TypeVar("Checked", bound=Dataset)
+_Checked = TypeVar("_Checked", bound=Dataset)
 
 _ALONE = ReaderGroup()
 
@@ -29,7 +29,7 @@ def table_rows(config: Data) -> dict[str, int]:
 def open_source(config: Data, earlier: Vocabulary | None = None) -> Source:
     """Loads an in-memory source, or finds a log's files and checks its first rows. It needs no process group."""
     if config.source == "synthetic":
-        return _checked(make_bag_clicks(config) if config.bag_sizes else make_clicks(config.samples), config)
+        return _checked(make_clicks(config), config)
     if config.path is None:
         raise ConfigError(f"data.source is {config.source}, which needs a path; give --data PATH or set data.path")
     if config.source == "ratings":
@@ -88,7 +88,7 @@ def load_validation(log: Log, group: ReaderGroup, progress: Callable[[float], No
     return dataset
 
 
-def _checked(dataset: Checked, config: Data) -> Checked:
+def _checked(dataset: _Checked, config: Data) -> _Checked:
     training, evaluation = dataset.split(config.eval_fraction)
     fix = "give more data, or change data.eval_fraction"
     _require_both_labels(dataset, training, config, "the training part", fix)

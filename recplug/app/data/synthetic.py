@@ -26,13 +26,17 @@ _CRITEO_DENSE_FEATURES = 13
 _ROW_BYTES = 40  # while one table's ids are drawn
 
 
+def make_clicks(config: Data) -> InMemory:
+    """The same log on every rank and run: `train.seed` varies the training, not the data."""
+    return _bag_clicks(config) if config.bag_sizes else _mixed_clicks(config.samples)
+
+
 def draw_zipf(rng: np.random.Generator, popular_first: np.ndarray, count: int) -> np.ndarray:
     odds = np.arange(1, len(popular_first) + 1) ** -ZIPF_EXPONENT
     return rng.choice(popular_first, count, p=odds / odds.sum())
 
 
-def make_clicks(count: int) -> InMemory:
-    """The same log on every rank and run: `train.seed` varies the training, not the data."""
+def _mixed_clicks(count: int) -> InMemory:
     if count * _LEAST_SAMPLE_BYTES > _memory_bytes():
         raise ConfigError(f"data.samples is {count:,}, and this machine's memory cannot hold so many; use fewer")
     rng = np.random.default_rng(0)
@@ -59,8 +63,8 @@ def make_clicks(count: int) -> InMemory:
     return InMemory(Samples(labels, dense, sparse), table_rows, _description(count))
 
 
-def make_bag_clicks(config: Data) -> InMemory:
-    """A log of Criteo's shape, in which all of a table's bags have one size. It is the same on every rank and run."""
+def _bag_clicks(config: Data) -> InMemory:
+    """A log of Criteo's shape, in which all of a table's bags have one size."""
     count, sizes, table_rows = config.samples, config.bag_sizes or (), config.bag_tables
     drawing = _ROW_BYTES * max(table_rows.values()) + 24 * count * max(sizes)
     if drawing + count * (4 * sum(sizes) + _LEAST_SAMPLE_BYTES) > _memory_bytes():

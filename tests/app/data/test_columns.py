@@ -19,7 +19,7 @@ import pytest
 from recplug import ConfigError, InputError
 from recplug.app.data.config import Data
 from recplug.app.data.files import records
-from recplug.app.data.files import table as numbers
+from recplug.app.data.files.table import AMBIGUOUS, NOT_A_NUMBER, parse_column
 from recplug.app.data.sources import load_dataset, open_source
 from recplug.app.dlrm import run_folder
 from recplug.app.dlrm.config import Job, load_job
@@ -444,15 +444,15 @@ def test_a_pipe_is_refused(tmp_path):
 @pytest.mark.parametrize(
     ("cell", "by_mark"),
     [
-        ("1.234", [1.234, 1234, 1.234, numbers.AMBIGUOUS]),
-        ("1,234", [1234, 1.234, numbers.AMBIGUOUS, numbers.AMBIGUOUS]),
-        ("0,125", [numbers.NOT_A_NUMBER, 0.125, numbers.AMBIGUOUS, 0.125]),
+        ("1.234", [1.234, 1234, 1.234, AMBIGUOUS]),
+        ("1,234", [1234, 1.234, AMBIGUOUS, AMBIGUOUS]),
+        ("0,125", [NOT_A_NUMBER, 0.125, AMBIGUOUS, 0.125]),
         ("\N{MINUS SIGN}1\N{NO-BREAK SPACE}234", [-1234] * 4),
-        ("1_0", [numbers.NOT_A_NUMBER] * 4),
+        ("1_0", [NOT_A_NUMBER] * 4),
     ],
 )
 def test_a_number_is_read_by_its_files_decimal_mark(cell, by_mark):
-    assert [numbers.parse_column(pa.array([cell]), mark)[0] for mark in (".", ",", "plain", "open")] == by_mark
+    assert [parse_column(pa.array([cell]), mark)[0] for mark in (".", ",", "plain", "open")] == by_mark
 
 
 @pytest.mark.parametrize(

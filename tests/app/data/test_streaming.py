@@ -141,9 +141,6 @@ def test_memory_does_not_grow_with_the_log(tmp_path, form):
         finally:
             tracemalloc.stop()
 
-    with (
-        patch("recplug.app.data.files.text._BLOCK_BYTES", 1 << 15),
-        patch("recplug.app.data.files.contents._BLOCK_BYTES", 1 << 15),
-    ):
+    with patch.multiple("recplug.app.data.files.text", _BLOCK_BYTES=1 << 15, _STREAM_BYTES=1 << 15):
         peak(100)  # compiles
         assert peak(200_000) < 1.2 * peak(20_000)

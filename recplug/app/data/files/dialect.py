@@ -1,4 +1,4 @@
-"""Detects a text file's separator, header and decimal mark from its first lines.
+"""Detects from a text file's first lines its separator, header and decimal mark, and which field is which column.
 
 `csv.Sniffer` guesses from the look of the text alone. Here the job's column names decide, so that a title is skipped,
 and a separator inside bags is not taken for the file's.
@@ -9,7 +9,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import compress, count, pairwise, product, starmap, zip_longest
 from pathlib import Path
 from typing import NamedTuple
@@ -24,104 +24,9 @@ from recplug.app.data.files.table import (
     is_number,
     name_key,
     normalized_word,
-    parse,
+    parse_number,
 )
 from recplug.errors import InputError
-
-# MERGED: Which field of a text row is which column. Rows that are to be scored may come with or without their label.
-
-
-_ROW_IDS = "unnamed first columns, taken for row ids and ignored"
-_TRAILING_SEPARATORS = "separators that end each row ignored"
-
-
-class FieldLayout(NamedTuple):
-    """How a file's fields differ from the columns that its header or data.columns names."""
-
-    dropped: int | None = None  # the index of the label's column, if the rows lack it
-    leading: bool = False  # a row id comes first
-    trailing: bool = False  # a separator ends the row
-
-    def width(self, columns: int) -> int:
-        return columns - (self.dropped is not None) + self.leading + self.trailing
-
-    def field(self, column: int) -> int:
-        return column + self.leading - (self.dropped is not None and column > self.dropped)
-
-    def notes(self) -> Counter[str]:
-        lacking = "files with a field too few, taken to lack the label"
-        return +Counter(
-            {
-                lacking: int(self.dropped is not None),
-                _ROW_IDS: int(self.leading),
-                _TRAILING_SEPARATORS: int(self.trailing),
-            }
-        )
-
-
-def counts_up(ids: Sequence[str]) -> bool:
-    return all(each.isdecimal() and len(each) < 40 for each in ids) and all(
-        int(later) == int(earlier) + 1 for earlier, later in pairwise(ids)
-    )
-
-
-def find_layout(
-    rows: list[list[str]],
-    columns: int,
-    wanted: list[int],
-    numeric: list[int],
-    label: int | None,
-    optional: bool,
-    where: str,
-) -> FieldLayout:
-    """The layout that the first rows fit. If several do, and they give the `wanted` columns other fields, it refuses.
-
-    `wanted`, `numeric` and `label` are indices among the `columns`. The rows may lack the label if it is `optional`.
-    """
-    if not rows:
-        return FieldLayout()
-    width = Counter(map(len, rows)).most_common(1)[0][0]
-    fields = list(zip(*(row for row in rows if len(row) == width), strict=True))
-    choices = product((None, label) if optional and label is not None else (None,), (False, True), (False, True))
-    layouts = [layout for layout in starmap(FieldLayout, choices) if layout.width(columns) == width]
-    if len(layouts) < 2:
-        return layouts[0] if layouts and not layouts[0].leading else FieldLayout()
-    counted, distinct = len(fields[0]) > 1 and counts_up(fields[0]), len(set(fields[0])) == len(fields[0])
-
-    def labels(layout: FieldLayout) -> Sequence[str]:
-        return () if label is None or layout.dropped is not None else fields[layout.field(label)]
-
-    def fits(layout: FieldLayout) -> bool:
-        flags = bool(labels(layout)) and all(map(is_flag, labels(layout)))
-        return (
-            (not layout.leading or counted or (distinct and (flags or (width > columns and len(fields[0]) == 1))))
-            and not (layout.trailing and any(fields[-1]))
-            and all(map(_are_numbers, (labels(layout), *(fields[layout.field(column)] for column in numeric))))
-        )
-
-    fitting = list(filter(fits, layouts))
-    if len({tuple(map(layout.field, wanted)) for layout in fitting}) == 1:
-        # As in training, a row id that does not count up is believed only before a label in the first column.
-        if not fitting[0].leading or counted or (label == 0 and len(fields[0]) > 2):
-            return fitting[0]
-        return FieldLayout()  # which fails at the first row
-    if not fitting and (
-        width > columns or _are_numbers(labels(FieldLayout())) or (label == 0 and distinct and columns > 2)
-    ):
-        return FieldLayout()  # which fails at a bad cell, or has row ids in the label's place
-    doubt = "they have the label" if width == columns else "the extra one is the first or the last"
-    or_else = ", or remove the label's" if width == columns else ""
-    raise InputError(
-        f"{where}: its rows have {width} fields, and it is not clear whether {doubt}, since a row id or a separator "
-        f"at the end may be among them; give the file a header that names every field{or_else}"
-    )
-
-
-def _are_numbers(cells: Sequence[str]) -> bool:
-    """Whether at least half of the filled cells are numbers, so that one bad cell does not decide a layout."""
-    filled = [cell for cell in cells if cell != "?" and not math.isnan(parse(cell, "open"))]
-    return 2 * sum(is_number(cell) or is_flag(cell) for cell in filled) >= len(filled)
-
 
 LINE_END = re.compile(rb"\r\n|\r|\n")
 EMPTY_LINES = "empty lines skipped"
@@ -146,43 +51,6 @@ class Dialect:
     decimal: DecimalMark
     notes: Counter[str]
     lacks_label: bool = False  # the label is wanted, and most of the first rows have a field too few
-
-
-@dataclass(frozen=True)
-class _Line:
-    number: int
-    start: int
-    end: int
-    cells: list[str]
-
-    @property
-    def filled(self) -> int:
-        return sum(map(bool, self.cells))
-
-
-class _Head:
-    """The first lines that are not blank, split on demand by each candidate separator."""
-
-    def __init__(self, text: bytes) -> None:
-        self.text = text
-        self.starts: list[tuple[int, int]] = []  # each one's number and position
-        number, end = 1, len(codecs.BOM_UTF8) if text.startswith(codecs.BOM_UTF8) else 0
-        while len(self.starts) < _LINES_LOOKED_AT and (filled := _REST_OF_LINE.search(text, end)):
-            start = max(end, *(text.rfind(line_end, end, filled.start()) + 1 for line_end in b"\r\n"))
-            number += count_line_ends(text, end, start)
-            self.starts.append((number, start))
-            end = filled.end()
-        self._lines: dict[str, list[_Line]] = {}
-
-    def lines(self, separator: str) -> list[_Line]:
-        if separator not in self._lines:
-            lines = self._lines[separator] = []
-            for number, start in self.starts:
-                if not lines or start >= lines[-1].end:  # or it is inside the quotes of the line before
-                    cells, end = split_one(self.text, start, separator.encode())
-                    words = [normalized_word(cell.decode(errors="replace"), "NFC") for cell in cells]
-                    lines.append(_Line(number, start, end, words))
-        return self._lines[separator]
 
 
 def sniff_dialect(path: Path, text: bytes, options: ReadOptions) -> Dialect:
@@ -238,27 +106,58 @@ def sniff_dialect(path: Path, text: bytes, options: ReadOptions) -> Dialect:
     titles, first_line = sum(line.filled > 0 for line in above), 1 + count_line_ends(text, 0, start)
     empty = (header.number if found else first_line) - 1 - titles
     notes = Counter({"lines above the table skipped": titles, EMPTY_LINES: empty})
-    dialect = Dialect(separator.encode(), len(names), places, written, start, first_line, "plain", +notes)
     rows = [line.cells for line in head.lines(separator) if line.start >= start and line.filled]
     label = _label_column(names, options.label)
     if scoring:
         wanted, numeric = list(places.values()), [places[name] for name in options.numeric]
-        layout = find_layout(rows, len(names), wanted, numeric, label, optional and not found, str(path))
+        layout = _find_layout(rows, len(names), wanted, numeric, label, optional and not found, str(path))
     else:
-        layout = _unnamed_column(dialect, rows)
+        layout = _unnamed_column(rows, len(names), next(iter(places.values())))
     short = 2 * sum(len(row) == len(names) - 1 for row in rows) > len(rows)
-    dialect = replace(
-        dialect,
-        width=layout.width(len(names)),
-        places={name: layout.field(place) for name, place in places.items()},
-        notes=dialect.notes + layout.notes(),
-        lacks_label=short and options.label in places,
-    )
-    rows = [row for row in rows if len(row) == dialect.width]
-    numbers = (row[dialect.places[name]] for row in rows for name in options.numeric)
+    lacks_label = short and options.label in places
+    width, places = layout.width(len(names)), {name: layout.field(place) for name, place in places.items()}
+    numbers = (row[places[name]] for row in rows if len(row) == width for name in options.numeric)
     decimal = options.decimal or decimal_mark(numbers, separator)
     guess = Counter({"files taken to have a decimal comma": int(decimal == "," and not options.decimal)})
-    return replace(dialect, decimal=decimal, notes=dialect.notes + guess)
+    notes = notes + layout.notes() + guess
+    return Dialect(separator.encode(), width, places, written, start, first_line, decimal, notes, lacks_label)
+
+
+@dataclass(frozen=True)
+class _Line:
+    number: int
+    start: int
+    end: int
+    cells: list[str]
+
+    @property
+    def filled(self) -> int:
+        return sum(map(bool, self.cells))
+
+
+class _Head:
+    """The first lines that are not blank, split on demand by each candidate separator."""
+
+    def __init__(self, text: bytes) -> None:
+        self.text = text
+        self.starts: list[tuple[int, int]] = []  # each one's number and position
+        number, end = 1, len(codecs.BOM_UTF8) if text.startswith(codecs.BOM_UTF8) else 0
+        while len(self.starts) < _LINES_LOOKED_AT and (filled := _REST_OF_LINE.search(text, end)):
+            start = max(end, *(text.rfind(line_end, end, filled.start()) + 1 for line_end in b"\r\n"))
+            number += count_line_ends(text, end, start)
+            self.starts.append((number, start))
+            end = filled.end()
+        self._lines: dict[str, list[_Line]] = {}
+
+    def lines(self, separator: str) -> list[_Line]:
+        if separator not in self._lines:
+            lines = self._lines[separator] = []
+            for number, start in self.starts:
+                if not lines or start >= lines[-1].end:  # or it is inside the quotes of the line before
+                    cells, end = split_one(self.text, start, separator.encode())
+                    words = [normalized_word(cell.decode(errors="replace"), "NFC") for cell in cells]
+                    lines.append(_Line(number, start, end, words))
+        return self._lines[separator]
 
 
 def _header(head: _Head, separators: list[str], options: ReadOptions) -> tuple[str, _Line] | None:
@@ -331,19 +230,105 @@ def _is_value(cell: str) -> bool:
     return is_number(cell) or is_flag(cell)
 
 
-def _unnamed_column(dialect: Dialect, rows: list[list[str]]) -> FieldLayout:
+class _FieldLayout(NamedTuple):
+    """How a file's fields differ from the columns that its header or data.columns names."""
+
+    dropped: int | None = None  # the index of the label's column, if the rows lack it
+    leading: bool = False  # a row id comes first
+    trailing: bool = False  # a separator ends the row
+
+    def width(self, columns: int) -> int:
+        return columns - (self.dropped is not None) + self.leading + self.trailing
+
+    def field(self, column: int) -> int:
+        return column + self.leading - (self.dropped is not None and column > self.dropped)
+
+    def notes(self) -> Counter[str]:
+        notes = {
+            "files with a field too few, taken to lack the label": int(self.dropped is not None),
+            "unnamed first columns, taken for row ids and ignored": int(self.leading),
+            "separators that end each row ignored": int(self.trailing),
+        }
+        return +Counter(notes)
+
+
+def _find_layout(
+    rows: list[list[str]],
+    columns: int,
+    wanted: list[int],
+    numeric: list[int],
+    label: int | None,
+    optional: bool,
+    where: str,
+) -> _FieldLayout:
+    """The layout that the first rows fit. If several do, and they give the `wanted` columns other fields, it refuses.
+
+    `wanted`, `numeric` and `label` are indices among the `columns`. The rows may lack the label if it is `optional`.
+    """
+    if not rows:
+        return _FieldLayout()
+    width = Counter(map(len, rows)).most_common(1)[0][0]
+    fields = list(zip(*(row for row in rows if len(row) == width), strict=True))
+    choices = product((None, label) if optional and label is not None else (None,), (False, True), (False, True))
+    layouts = [layout for layout in starmap(_FieldLayout, choices) if layout.width(columns) == width]
+    if len(layouts) < 2:
+        return layouts[0] if layouts and not layouts[0].leading else _FieldLayout()
+    counted, distinct = len(fields[0]) > 1 and _counts_up(fields[0]), len(set(fields[0])) == len(fields[0])
+
+    def labels(layout: _FieldLayout) -> Sequence[str]:
+        return () if label is None or layout.dropped is not None else fields[layout.field(label)]
+
+    def fits(layout: _FieldLayout) -> bool:
+        flags = bool(labels(layout)) and all(map(is_flag, labels(layout)))
+        return (
+            (not layout.leading or counted or (distinct and (flags or (width > columns and len(fields[0]) == 1))))
+            and not (layout.trailing and any(fields[-1]))
+            and all(map(_are_numbers, (labels(layout), *(fields[layout.field(column)] for column in numeric))))
+        )
+
+    fitting = list(filter(fits, layouts))
+    if len({tuple(map(layout.field, wanted)) for layout in fitting}) == 1:
+        # As in training, a row id that does not count up is believed only before a label in the first column.
+        if not fitting[0].leading or counted or (label == 0 and len(fields[0]) > 2):
+            return fitting[0]
+        return _FieldLayout()  # which fails at the first row
+    if not fitting and (
+        width > columns or _are_numbers(labels(_FieldLayout())) or (label == 0 and distinct and columns > 2)
+    ):
+        return _FieldLayout()  # which fails at a bad cell, or has row ids in the label's place
+    doubt = "they have the label" if width == columns else "the extra one is the first or the last"
+    or_else = ", or remove the label's" if width == columns else ""
+    raise InputError(
+        f"{where}: its rows have {width} fields, and it is not clear whether {doubt}, since a row id or a separator "
+        f"at the end may be among them; give the file a header that names every field{or_else}"
+    )
+
+
+def _are_numbers(cells: Sequence[str]) -> bool:
+    """Whether at least half of the filled cells are numbers, so that one bad cell does not decide a layout."""
+    filled = [cell for cell in cells if cell != "?" and not math.isnan(parse_number(cell, "open"))]
+    return 2 * sum(is_number(cell) or is_flag(cell) for cell in filled) >= len(filled)
+
+
+def _unnamed_column(rows: list[list[str]], columns: int, label: int) -> _FieldLayout:
     """Allows for one field more than there are names, if it is clearly a leading row id or a trailing separator."""
-    if 2 * sum(len(row) == dialect.width + 1 for row in rows) <= len(rows):
-        return FieldLayout()
-    rows = [row for row in rows if len(row) == dialect.width + 1]
-    ids, label = [row[0] for row in rows], next(iter(dialect.places.values()))
+    if 2 * sum(len(row) == columns + 1 for row in rows) <= len(rows):
+        return _FieldLayout()
+    rows = [row for row in rows if len(row) == columns + 1]
+    ids = [row[0] for row in rows]
     label_stays, label_moves = (all(is_flag(row[place]) for row in rows) for place in (label, label + 1))
     distinct = len(set(ids)) == len(ids)
     # Distinct values alone prove little: they may be the first named column's, with the extra column somewhere else.
-    leading = len(rows) >= 3 and (counts_up(ids) or (distinct and label == 0 and label_moves))
+    leading = len(rows) >= 3 and (_counts_up(ids) or (distinct and label == 0 and label_moves))
     trailing = not any(row[-1] for row in rows) and not (distinct and label_moves and not label_stays)
     if leading and label_stays:  # the column that counts may as well be the first named one
         leading, trailing = False, trailing and not label_moves
     if leading == trailing:
-        return FieldLayout()  # which fails at the first row
-    return FieldLayout(None, leading, trailing)
+        return _FieldLayout()  # which fails at the first row
+    return _FieldLayout(None, leading, trailing)
+
+
+def _counts_up(ids: Sequence[str]) -> bool:
+    return all(each.isdecimal() and len(each) < 40 for each in ids) and all(
+        int(later) == int(earlier) + 1 for earlier, later in pairwise(ids)
+    )

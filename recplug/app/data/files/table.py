@@ -1,4 +1,4 @@
-"""What the readers of all formats share: their options, their interface, and the blocks of rows that they return."""
+"""What the readers of all formats share: their interface, their blocks of rows, and the rules for text cells."""
 
 import codecs
 import math
@@ -17,76 +17,13 @@ import pyarrow.compute as pc
 
 from recplug.errors import InputError, did_you_mean
 
-# MERGED: Helpers for Arrow columns of text cells.
-
-
 # Each is a topic, and what one block suggests is wrong with its file. A block that has "" settles the topic for all.
 Doubts = set[tuple[str, str]]
-
-_SPACE_AND_CONTROLS = bytes(range(0x21)).decode()
-_LONGEST_WORD = 400
-
-
-def _as_latin_1(error: UnicodeError) -> tuple[str | bytes, int]:
-    assert isinstance(error, UnicodeDecodeError | UnicodeEncodeError)
-    gap = error.object[error.start : error.end]
-    return gap.encode("latin-1") if isinstance(gap, str) else gap.decode("latin-1"), error.end
-
-
-# Python's cp1252 refuses five bytes, which Windows takes for the control codes of the same numbers, as Latin-1 does.
-codecs.register_error("recplug.cp1252", _as_latin_1)
-
-
-def codec_errors(encoding: str, otherwise: str) -> str:
-    """The `errors` argument for a codec."""
-    return "recplug.cp1252" if encoding == "cp1252" else otherwise
-
-
-def encoding_doubts(raw: bytes, encoding: str) -> Doubts:
-    """Text in another encoding is hardly ever valid UTF-8, while cp1252 and its like take UTF-8 for other letters."""
-    if raw.isascii():
-        return set()
-    with suppress(UnicodeDecodeError):
-        raw.decode()
-        fix = "set that to utf-8, and save all the job's files so"
-        return {("encoding", f"its text is valid UTF-8, but data.encoding is {encoding}; {fix}")}
-    return {("encoding", "")}
-
-
-def normalized_word(text: str, form: Literal["NFC", "NFKC"]) -> str:
-    """A name or a number, normalized. Text too long for either is cut, since the time can grow with its square."""
-    return unicodedata.normalize(form, text) if len(text) <= _LONGEST_WORD else f"{text[:_LONGEST_WORD]}..."
-
-
-def trimmed(cells: pa.Array) -> pa.Array:
-    """Strings as delimited text gives them: without spaces or control codes around, and null if they are empty."""
-    return null_if_empty(pc.ascii_trim(cells, _SPACE_AND_CONTROLS))
-
-
-def null_if_empty(cells: pa.Array) -> pa.Array:
-    return pc.if_else(pc.equal(cells, ""), None, cells)
-
-
-def all_bytes(cells: pa.Array) -> bytes:
-    """The cells' bytes, concatenated. One search in these is much faster than a search in each cell."""
-    _, offsets, data = cells.buffers()
-    if not len(cells) or data is None:
-        return b""
-    bounds = memoryview(offsets).cast("i")
-    return data[bounds[cells.offset] : bounds[cells.offset + len(cells)]].to_pybytes()
-
-
-def to_mask(flags: pa.Array) -> np.ndarray:
-    """A boolean column as a NumPy array, with False for null."""
-    return flags.fill_null(False).to_numpy(zero_copy_only=False)
-
-
-# MERGED: Numbers as people and spreadsheets write them.
-
-
 # A file that has not shown its mark is "plain" if 1.234 can be read as a fraction, and "open" if that is ambiguous.
 DecimalMark = Literal[".", ",", "plain", "open"]
 
+END = 2**62  # a position past the end of any file
+LABEL_MISSING = "the label seems to be missing, and `recplug predict` scores such rows"
 NOT_A_NUMBER, AMBIGUOUS = math.inf, -math.inf
 _WORDS = {"true": 1.0, "false": 0.0, "t": 1.0, "f": 0.0, "yes": 1.0, "no": 0.0}
 _WORDS |= dict.fromkeys(("", "na", "n/a", "nan", "-nan", "+nan", "null", "none", "\\n", "<na>"), math.nan)
@@ -95,70 +32,8 @@ _THOUSANDS = {
     mark: re.compile(rf"[+-]?[1-9]\d{{0,2}}([{other} ']\d{{3}})+([{mark}]\d*)?", re.ASCII)
     for mark, other in (".,", ",.")
 }
-
-
-def parse_column(cells: pa.Array, decimal: DecimalMark) -> np.ndarray:
-    """Text cells as float64: NaN for a missing value, and NOT_A_NUMBER or AMBIGUOUS for a bad one."""
-    if decimal in (".", "plain") or b"." not in all_bytes(cells):
-        with suppress(pa.ArrowInvalid):
-            return np.abs(values := to_floats(cells), out=values, where=values == AMBIGUOUS)
-    distinct = cells.fill_null("").dictionary_encode()
-    return np.array([parse(cell, decimal) for cell in distinct.dictionary.to_pylist()])[distinct.indices.to_numpy()]
-
-
-def to_floats(cells: pa.Array) -> np.ndarray:
-    return cells.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False, writable=True)
-
-
-def parse(cell: str, decimal: DecimalMark) -> float:
-    text = _plain(cell)
-    if text in _WORDS:
-        return _WORDS[text]
-    if decimal in _THOUSANDS:
-        return _read(text, decimal)
-    if decimal == "plain" and "," not in text:
-        return _read(text, ".")
-    by_point, by_comma = _read(text, "."), _read(text, ",")
-    if by_comma in (by_point, NOT_A_NUMBER):
-        return by_point
-    # In a plain file, a decimal comma puts in doubt each 1.234 that was read as a fraction.
-    return by_comma if by_point == NOT_A_NUMBER and decimal == "open" else AMBIGUOUS
-
-
-def is_number(cell: str) -> bool:
-    return any(_read(_plain(cell), mark) != NOT_A_NUMBER for mark in ".,")
-
-
-def is_flag(cell: str) -> bool:
-    """0 or 1, in any spelling."""
-    return parse(cell, "open") in (0, 1)
-
-
-def decimal_mark(cells: Iterable[str], separator: str) -> DecimalMark:
-    """The decimal mark under which more of these cells are numbers."""
-    texts = [_plain(cell) for cell in cells if "." in cell or "," in cell]
-    lead = sum((_read(text, ".") != NOT_A_NUMBER) - (_read(text, ",") != NOT_A_NUMBER) for text in texts)
-    if lead:
-        return "." if lead > 0 else ","
-    # Spreadsheets use semicolons where the comma is the decimal mark. And real fractions seldom all look like 1.234.
-    return "open" if separator == ";" or (texts and separator != ",") else "plain"
-
-
-def _plain(cell: str) -> str:
-    return normalized_word(cell, "NFKC").replace("\N{MINUS SIGN}", "-").strip().lower()
-
-
-def _read(text: str, mark: str) -> float:
-    other = "," if mark == "." else "."
-    if _THOUSANDS[mark].fullmatch(text):
-        text = re.sub(f"[{other} ']", "", text)
-    if other in text or not _PLAIN.fullmatch(text := text.replace(mark, ".")):
-        return NOT_A_NUMBER
-    return value if math.isfinite(value := float(text)) else NOT_A_NUMBER
-
-
-END = 2**62  # a position past the end of any file
-LABEL_MISSING = "the label seems to be missing, and `recplug predict` scores such rows"
+_SPACE_AND_CONTROLS = bytes(range(0x21)).decode()
+_LONGEST_WORD = 400
 
 
 @dataclass(frozen=True)
@@ -213,7 +88,7 @@ class RowBlock:
             self.require(values != AMBIGUOUS, column, "a clear decimal mark; set data.decimal to '.' or ','")
         else:
             try:
-                values = to_floats(cells)
+                values = _to_floats(cells)
             except pa.ArrowNotImplementedError:
                 raise InputError(f"{self.path}: column {column!r} holds {cells.type}; expected numbers") from None
         expected = "a number with a decimal comma" if self.decimal == "," else "a number"
@@ -276,3 +151,119 @@ def find_columns(wanted: Sequence[str], names: Sequence[str], where: str, label:
         if (other := columns.setdefault(found[0], column)) != column:
             raise InputError(f"{where} has one column for both {other!r} and {column!r}; spell them alike")
     return {column: place for place, column in columns.items()}
+
+
+def normalized_word(text: str, form: Literal["NFC", "NFKC"]) -> str:
+    """A name or a number, normalized. Text too long for either is cut, since the time can grow with its square."""
+    return unicodedata.normalize(form, text) if len(text) <= _LONGEST_WORD else f"{text[:_LONGEST_WORD]}..."
+
+
+def trimmed(cells: pa.Array) -> pa.Array:
+    """Strings as delimited text gives them: without spaces or control codes around, and null if they are empty."""
+    return null_if_empty(pc.ascii_trim(cells, _SPACE_AND_CONTROLS))
+
+
+def null_if_empty(cells: pa.Array) -> pa.Array:
+    return pc.if_else(pc.equal(cells, ""), None, cells)
+
+
+def all_bytes(cells: pa.Array) -> bytes:
+    """The cells' bytes, concatenated. One search in these is much faster than a search in each cell."""
+    _, offsets, data = cells.buffers()
+    if not len(cells) or data is None:
+        return b""
+    bounds = memoryview(offsets).cast("i")
+    return data[bounds[cells.offset] : bounds[cells.offset + len(cells)]].to_pybytes()
+
+
+def to_mask(flags: pa.Array) -> np.ndarray:
+    """A boolean column as a NumPy array, with False for null."""
+    return flags.fill_null(False).to_numpy(zero_copy_only=False)
+
+
+def parse_column(cells: pa.Array, decimal: DecimalMark) -> np.ndarray:
+    """Text cells as float64: NaN for a missing value, and NOT_A_NUMBER or AMBIGUOUS for a bad one."""
+    if decimal in (".", "plain") or b"." not in all_bytes(cells):
+        with suppress(pa.ArrowInvalid):
+            return np.abs(values := _to_floats(cells), out=values, where=values == AMBIGUOUS)
+    distinct = cells.fill_null("").dictionary_encode()
+    parsed = np.array([parse_number(cell, decimal) for cell in distinct.dictionary.to_pylist()])
+    return parsed[distinct.indices.to_numpy()]
+
+
+def _to_floats(cells: pa.Array) -> np.ndarray:
+    return cells.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False, writable=True)
+
+
+def parse_number(cell: str, decimal: DecimalMark) -> float:
+    """A number as people and spreadsheets write it, with the results of `parse_column`."""
+    text = _folded(cell)
+    if text in _WORDS:
+        return _WORDS[text]
+    if decimal in _THOUSANDS:
+        return _parse_with_mark(text, decimal)
+    if decimal == "plain" and "," not in text:
+        return _parse_with_mark(text, ".")
+    by_point, by_comma = _parse_with_mark(text, "."), _parse_with_mark(text, ",")
+    if by_comma in (by_point, NOT_A_NUMBER):
+        return by_point
+    # In a plain file, a decimal comma puts in doubt each 1.234 that was read as a fraction.
+    return by_comma if by_point == NOT_A_NUMBER and decimal == "open" else AMBIGUOUS
+
+
+def is_number(cell: str) -> bool:
+    return any(_parse_with_mark(_folded(cell), mark) != NOT_A_NUMBER for mark in ".,")
+
+
+def is_flag(cell: str) -> bool:
+    """0 or 1, in any spelling."""
+    return parse_number(cell, "open") in (0, 1)
+
+
+def decimal_mark(cells: Iterable[str], separator: str) -> DecimalMark:
+    """The decimal mark under which more of these cells are numbers."""
+    texts = [_folded(cell) for cell in cells if "." in cell or "," in cell]
+    points, commas = (sum(_parse_with_mark(text, mark) != NOT_A_NUMBER for text in texts) for mark in ".,")
+    if points != commas:
+        return "." if points > commas else ","
+    # Spreadsheets use semicolons where the comma is the decimal mark. And real fractions seldom all look like 1.234.
+    return "open" if separator == ";" or (texts and separator != ",") else "plain"
+
+
+def _folded(cell: str) -> str:
+    return normalized_word(cell, "NFKC").replace("\N{MINUS SIGN}", "-").strip().lower()
+
+
+def _parse_with_mark(text: str, mark: str) -> float:
+    other = "," if mark == "." else "."
+    if _THOUSANDS[mark].fullmatch(text):
+        text = re.sub(f"[{other} ']", "", text)
+    if other in text or not _PLAIN.fullmatch(text := text.replace(mark, ".")):
+        return NOT_A_NUMBER
+    return value if math.isfinite(value := float(text)) else NOT_A_NUMBER
+
+
+def _as_latin_1(error: UnicodeError) -> tuple[str | bytes, int]:
+    assert isinstance(error, UnicodeDecodeError | UnicodeEncodeError)
+    gap = error.object[error.start : error.end]
+    return gap.encode("latin-1") if isinstance(gap, str) else gap.decode("latin-1"), error.end
+
+
+# Python's cp1252 refuses five bytes, which Windows takes for the control codes of the same numbers, as Latin-1 does.
+codecs.register_error("recplug.cp1252", _as_latin_1)
+
+
+def codec_errors(encoding: str, otherwise: str) -> str:
+    """The `errors` argument for a codec."""
+    return "recplug.cp1252" if encoding == "cp1252" else otherwise
+
+
+def encoding_doubts(raw: bytes, encoding: str) -> Doubts:
+    """Text in another encoding is hardly ever valid UTF-8, while cp1252 and its like take UTF-8 for other letters."""
+    if raw.isascii():
+        return set()
+    with suppress(UnicodeDecodeError):
+        raw.decode()
+        fix = "set that to utf-8, and save all the job's files so"
+        return {("encoding", f"its text is valid UTF-8, but data.encoding is {encoding}; {fix}")}
+    return {("encoding", "")}

@@ -1,16 +1,24 @@
-"""Reads text files. A position is a byte of the text, after it is decompressed and converted to UTF-8."""
+"""Reads text files. A position is a byte of the text, after it is decompressed and converted to UTF-8.
 
+`TextFile` gives the rows of delimited text. It reads through `Text`, as JSON Lines does.
+"""
+
+import codecs
+import json
 import re
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
 from io import BufferedReader
 from itertools import islice
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 import pyarrow as pa
+from xopen import xopen
 
 from recplug.app.data.files import records
-from recplug.app.data.files.contents import Contents
 from recplug.app.data.files.dialect import EMPTY_LINES, LINE_END, TOO_LONG, count_line_ends, sniff_dialect
 from recplug.app.data.files.table import LABEL_MISSING, Doubts, ReadOptions, RowBlock, codec_errors, encoding_doubts
 from recplug.errors import InputError
@@ -19,88 +27,19 @@ _BLOCK_BYTES = 1 << 21
 _BLOCK_ROWS = 1 << 13
 _PART_BYTES = 1 << 25
 _HEAD_BYTES = 1 << 16
+_STREAM_BYTES = 1 << 20  # decompressed at once
+_SAMPLE_BYTES = 1 << 22  # from which a stream's size is estimated
 _GUESSES = 100
 _BLANK = b' \t\r\n,;|"'
 _BINARY = re.compile(rb"PK\x03\x04|[^\r\n\0]*\0")  # zip and xlsx, or a NUL in the first line
-
-
-class Text:
-    """A text file of any format: its bytes as UTF-8, its parts and blocks, and the errors of its encoding."""
-
-    def __init__(self, path: Path, file: BufferedReader, encoding: str | None) -> None:
-        self.path, self._encoding = path, encoding
-        self._contents = Contents(file, encoding)
-        if encoding:
-            self._compare_encodings(encoding)
-        self.head = head = self.lines(0, 1)
-        if _BINARY.match(head):
-            raise InputError(f"{path} is not text or Parquet; save it as CSV, plain or as gzip, bzip2, xz or Zstandard")
-        if len(head) > records.MAX_LINE_BYTES and head.isspace():
-            raise InputError(
-                f"{path} starts with more than {records.MAX_LINE_BYTES:,} bytes of empty lines; remove them"
-            )
-        # A rank parses whole blocks, so a block of short rows must not dwarf the rank's part of a window.
-        line_bytes = len(head) // (count_line_ends(head) + 1) + 1
-        self._block_bytes = min(_BLOCK_BYTES, _BLOCK_ROWS * line_bytes)
-
-    def block_bytes(self, start: int, line: int) -> int:
-        """How much to read at once. A stretch of empty lines has no rows to bound, and is passed in large blocks."""
-        return self._block_bytes if self.read(start, 1 << 12, line).strip(_BLANK) else _BLOCK_BYTES
-
-    def part_starts(self, start: int) -> range:
-        return range(start, max(self._contents.estimated_size(), start + 1), _PART_BYTES)
-
-    def lines(self, start: int, line: int) -> bytes:
-        """At least four whole lines from `start` on, unless the file ends or a line is too long."""
-        size = _HEAD_BYTES
-        while len(text := self.read(start, size, line)) == size:
-            whole = text[: max(text.rfind(b"\n"), text.rfind(b"\r", 0, -1)) + 1]
-            if len(list(islice(LINE_END.finditer(whole.strip()), 4))) == 4:
-                return whole
-            if size > records.MAX_LINE_BYTES:
-                return whole if whole.strip() else text
-            size *= 4
-        return text
-
-    def read(self, start: int, size: int, line: int) -> bytes:
-        try:
-            return self._contents.read(start, size)
-        except (OSError, UnicodeError) as error:
-            cause = f"the file is damaged or cut short: {error}"
-            hint = self.encoding_hint() if isinstance(error, UnicodeError) else ""
-            raise InputError(f"{self.path}, after line {line}: {cause}{hint}") from None
-
-    def _compare_encodings(self, given: str) -> None:
-        """Refuses a file whose first bytes contradict data.encoding."""
-        detected = self._contents.detected
-        is_swapped = self._contents.sample.decode(given, "replace").startswith("\ufffe")  # a byte-order mark
-        if is_swapped or (detected != "utf-8" and detected.split("-")[:2] != given.split("-")[:2]):
-            raise InputError(f"{self.path} starts as {detected} does, but data.encoding is {given}; correct the key")
-
-    def check_encoding(self, text: bytes, line: int) -> Doubts:
-        """Refuses whole lines, from `line` on, that are not valid in the file's encoding."""
-        try:
-            decoded = text.decode()
-        except UnicodeDecodeError as error:
-            where = f"{self.path}, line {line + count_line_ends(text, 0, error.start)}"
-            if self._encoding:
-                raise InputError(f"{where} is not {self._encoding} text; correct data.encoding") from None
-            raise InputError(f"{where} is not UTF-8 text; set data.encoding, such as to cp1252 or shift_jis") from None
-        if not self._encoding or self._encoding.startswith("utf"):
-            return set()
-        return encoding_doubts(decoded.encode(self._encoding, codec_errors(self._encoding, "replace")), self._encoding)
-
-    def encoding_hint(self) -> str:
-        """The end of an error that a wrong encoding may have caused."""
-        if self._encoding:
-            return f"; or correct data.encoding, if the file is not {self._encoding}"
-        if self._contents.detected.endswith(("-le", "-be")):  # no byte-order mark, and binary files have zeros too
-            return f"; the file was taken for {self._contents.detected}, but perhaps it is not text or Parquet"
-        return ""
+# xopen takes any file that starts with "BZh" for bzip2, but the first id of a text file may start so too.
+_NOT_BZIP2 = re.compile(rb"BZh(?![1-9](1AY&SY|\x17rE8P\x90))")
 
 
 class TextFile:
-    def __init__(self, text: Text, options: ReadOptions) -> None:
+    """A `TableFile` of delimited text, such as CSV."""
+
+    def __init__(self, text: "Text", options: ReadOptions) -> None:
         # MovieLens 1M has titles in Latin-1, of which only the year is read.
         self._text, self._titles = text, () if options.encoding else options.titles
         try:
@@ -192,3 +131,143 @@ def _is_utf8(cells: pa.Array) -> bool:
     except pa.ArrowInvalid:
         return False
     return True
+
+
+class Text:
+    """A text file of any format: its bytes as UTF-8, its parts and blocks, and the errors of its encoding."""
+
+    def __init__(self, path: Path, file: BufferedReader, encoding: str | None) -> None:
+        self.path, self._encoding = path, encoding
+        self._contents = _Contents(file, encoding)
+        if encoding:
+            self._compare_encodings(encoding)
+        self.head = head = self.lines(0, 1)
+        if _BINARY.match(head):
+            raise InputError(f"{path} is not text or Parquet; save it as CSV, plain or as gzip, bzip2, xz or Zstandard")
+        if len(head) > records.MAX_LINE_BYTES and head.isspace():
+            raise InputError(
+                f"{path} starts with more than {records.MAX_LINE_BYTES:,} bytes of empty lines; remove them"
+            )
+        # A rank parses whole blocks, so a block of short rows must not dwarf the rank's part of a window.
+        line_bytes = len(head) // (count_line_ends(head) + 1) + 1
+        self._block_bytes = min(_BLOCK_BYTES, _BLOCK_ROWS * line_bytes)
+
+    def block_bytes(self, start: int, line: int) -> int:
+        """How much to read at once. A stretch of empty lines has no rows to bound, and is passed in large blocks."""
+        return self._block_bytes if self.read(start, 1 << 12, line).strip(_BLANK) else _BLOCK_BYTES
+
+    def part_starts(self, start: int) -> range:
+        return range(start, max(self._contents.estimated_size(), start + 1), _PART_BYTES)
+
+    def lines(self, start: int, line: int) -> bytes:
+        """At least four whole lines from `start` on, unless the file ends or a line is too long."""
+        size = _HEAD_BYTES
+        while len(text := self.read(start, size, line)) == size:
+            whole = text[: max(text.rfind(b"\n"), text.rfind(b"\r", 0, -1)) + 1]
+            if len(list(islice(LINE_END.finditer(whole.strip()), 4))) == 4:
+                return whole
+            if size > records.MAX_LINE_BYTES:
+                return whole if whole.strip() else text
+            size *= 4
+        return text
+
+    def read(self, start: int, size: int, line: int) -> bytes:
+        try:
+            return self._contents.read(start, size)
+        except (OSError, UnicodeError) as error:
+            cause = f"the file is damaged or cut short: {error}"
+            hint = self.encoding_hint() if isinstance(error, UnicodeError) else ""
+            raise InputError(f"{self.path}, after line {line}: {cause}{hint}") from None
+
+    def _compare_encodings(self, given: str) -> None:
+        """Refuses a file whose first bytes contradict data.encoding."""
+        detected = self._contents.detected
+        is_swapped = self._contents.sample.decode(given, "replace").startswith("\ufffe")  # a byte-order mark
+        if is_swapped or (detected != "utf-8" and detected.split("-")[:2] != given.split("-")[:2]):
+            raise InputError(f"{self.path} starts as {detected} does, but data.encoding is {given}; correct the key")
+
+    def check_encoding(self, text: bytes, line: int) -> Doubts:
+        """Refuses whole lines, from `line` on, that are not valid in the file's encoding."""
+        try:
+            decoded = text.decode()
+        except UnicodeDecodeError as error:
+            where = f"{self.path}, line {line + count_line_ends(text, 0, error.start)}"
+            if self._encoding:
+                raise InputError(f"{where} is not {self._encoding} text; correct data.encoding") from None
+            raise InputError(f"{where} is not UTF-8 text; set data.encoding, such as to cp1252 or shift_jis") from None
+        if not self._encoding or self._encoding.startswith("utf"):
+            return set()
+        return encoding_doubts(decoded.encode(self._encoding, codec_errors(self._encoding, "replace")), self._encoding)
+
+    def encoding_hint(self) -> str:
+        """The end of an error that a wrong encoding may have caused."""
+        if self._encoding:
+            return f"; or correct data.encoding, if the file is not {self._encoding}"
+        if self._contents.detected.endswith(("-le", "-be")):  # no byte-order mark, and binary files have zeros too
+            return f"; the file was taken for {self._contents.detected}, but perhaps it is not text or Parquet"
+        return ""
+
+
+class _Contents:
+    """Plain UTF-8 is read in place. Any other file is a stream: a read before the last one's start rewinds it.
+
+    Bytes that are not valid in the user's `encoding` come out as invalid UTF-8, so that the caller can name their line.
+    """
+
+    def __init__(self, file: BufferedReader, encoding: str | None) -> None:
+        self._file, self._file_bytes = file, file.seek(0, 2)
+        source = self._decompressed()
+        self.sample = _read(source, 1 << 16)  # the first bytes, in the file's own encoding
+        self.detected = json.detect_encoding(self.sample)  # UTF-8, UTF-16 or UTF-32
+        # Where the user gives only "utf-16", the file tells the byte order.
+        self._encoding = encoding if encoding and not self.detected.startswith(encoding) else self.detected
+        self._errors = codec_errors(encoding, "surrogateescape") if encoding else "strict"
+        self._in_place = source is file and self._encoding.startswith("utf-8")
+        self._rewind()
+
+    def read(self, start: int, size: int) -> bytes:
+        """Returns fewer than `size` bytes only at the end of the file."""
+        if self._in_place:
+            self._file.seek(start)
+            return self._file.read(size)
+        if start < self._held_from:
+            self._rewind()
+        while True:
+            passed = min(start - self._held_from, len(self._held))
+            del self._held[:passed]
+            self._held_from += passed
+            if len(self._held) >= size or (block := next(self._blocks, None)) is None:
+                return bytes(memoryview(self._held)[:size])
+            self._held += block
+
+    def estimated_size(self) -> int:
+        """Extrapolates from the first megabytes. It errs high, since one rank alone checks all that lies past it."""
+        if self._in_place:
+            return self._file_bytes
+        self._rewind()
+        grown = 0
+        with suppress(StopIteration, OSError, UnicodeError):  # whoever reads up to a fault reports it, with its line
+            while self._file.tell() <= _SAMPLE_BYTES and grown < 16 * _SAMPLE_BYTES:
+                grown += len(next(self._blocks))
+        size = int(1.25 * self._file_bytes * grown / max(self._file.tell(), 1))
+        self._rewind()
+        return size
+
+    def _decompressed(self) -> BinaryIO:
+        self._file.seek(0)
+        return self._file if _NOT_BZIP2.match(self._file.peek()) else xopen(self._file, "rb", threads=0)
+
+    def _rewind(self) -> None:
+        source = self._decompressed()
+        self._blocks: Iterator[bytes] = iter(lambda: _read(source, _STREAM_BYTES), b"")
+        if not self._encoding.startswith("utf-8"):
+            texts = codecs.iterdecode(self._blocks, self._encoding, self._errors)
+            self._blocks = (text.encode(errors="surrogatepass") for text in texts)
+        self._held, self._held_from = bytearray(), 0
+
+
+def _read(source: BinaryIO, size: int) -> bytes:
+    try:
+        return source.read(size)
+    except Exception as error:  # each of xopen's decompressors has an error type of its own
+        raise OSError(error) from None
