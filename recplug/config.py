@@ -15,33 +15,6 @@ from recplug.formats.spec import FormatName, GroupSize, WireFormat
 from recplug.schema import Section, read_yaml
 from recplug.schema.syntax import locate
 
-# MERGED: Finds the first of a config's names and globs that matches a table.
-
-
-def matches(name: str, pattern: str) -> bool:
-    return name == pattern or fnmatchcase(name, pattern)
-
-
-class Patterns:
-    """A written plan names each of its thousands of tables, so only the globs are tried one by one."""
-
-    def __init__(self, patterns: Iterable[str]) -> None:
-        self._order = {pattern: index for index, pattern in enumerate(patterns)}
-        self._globs = [pattern for pattern in self._order if re.search(r"[*?\[]", pattern)]
-
-    @staticmethod
-    def of(patterns: Iterable[str]) -> "Patterns":
-        return _cached(tuple(patterns))
-
-    def first_match(self, name: str) -> str | None:
-        glob = next((pattern for pattern in self._globs if matches(name, pattern)), None)
-        found = [pattern for pattern in (name, glob) if pattern is not None and pattern in self._order]
-        return min(found, key=self._order.__getitem__, default=None)
-
-
-_cached = lru_cache(maxsize=8)(Patterns)
-
-
 # The blocks that mark a job config, which keeps the sharding config under `sharding:`.
 _JOB_BLOCKS = ("sharding", "data", "model", "train", "metrics")
 
@@ -254,7 +227,7 @@ class ShardingConfig(Section):
         for pattern in self.tables:
             if pattern in applied:
                 continue
-            if not any(matches(name, pattern) for name in names):
+            if not any(_matches(name, pattern) for name in names):
                 raise ConfigError(f"tables: {quote(pattern)} matches no table; {did_you_mean(pattern, names)}")
             if pattern != "*":  # a last "*" says "all the others", and there may be none
                 raise ConfigError(f"tables: {quote(pattern)} never applies, because an earlier entry wins; move it up")
@@ -294,3 +267,30 @@ def check_job_keys(block: Mapping[str, Any], origin: str) -> None:
             misplaced = key in ShardingConfig.model_fields
             fix = "move it under `sharding:`" if misplaced else did_you_mean(str(key), _JOB_BLOCKS)
             raise ConfigError(f"{locate(block, [key], origin)[0]}: unknown key {quote(key)} in a job config; {fix}")
+
+
+def _matches(name: str, pattern: str) -> bool:
+    return name == pattern or fnmatchcase(name, pattern)
+
+
+class Patterns:
+    """Finds the first of a config's names and globs that matches a table.
+
+    A written plan names each of its thousands of tables, so only the globs are tried one by one.
+    """
+
+    def __init__(self, patterns: Iterable[str]) -> None:
+        self._order = {pattern: index for index, pattern in enumerate(patterns)}
+        self._globs = [pattern for pattern in self._order if re.search(r"[*?\[]", pattern)]
+
+    @staticmethod
+    def of(patterns: Iterable[str]) -> "Patterns":
+        return _cached(tuple(patterns))
+
+    def first_match(self, name: str) -> str | None:
+        glob = next((pattern for pattern in self._globs if _matches(name, pattern)), None)
+        found = [pattern for pattern in (name, glob) if pattern is not None and pattern in self._order]
+        return min(found, key=self._order.__getitem__, default=None)
+
+
+_cached = lru_cache(maxsize=8)(Patterns)

@@ -24,47 +24,7 @@ from recplug.planning.planner import collective_plan
 from recplug.utils import compat, distributed
 from recplug.utils.log_filters import quiet_torchrec
 
-# MERGED: Puts a sharded model's dense layers under `dense_comm`, or says why it cannot.
-
-
 logger = logging.getLogger("recplug")
-
-
-def apply_dense_comm(model: DistributedModelParallel, format_name: str) -> None:
-    """Registers the comm hook. It takes no collective."""
-    ddp, setting = compat.data_parallel_module(model), f"dense_comm: {format_name}"
-    if not isinstance(ddp, nn.parallel.DistributedDataParallel):
-        if _has_dense_parameters(ddp):
-            raise ConfigError(
-                f"{setting} is a hook of DistributedDataParallel, but data_parallel_wrapper has left the dense layers "
-                f"in a {type(ddp).__name__}; remove one of the two"
-            )
-        logger.warning("This model has no dense parameter to train, so `%s` has nothing to send.", setting)
-        return
-    if option := compat.option_that_bypasses_comm_hook(ddp):
-        raise ConfigError(f"{setting} needs every bucket to reach its hook, which {option} prevents; remove either")
-    for name, parameter in ddp.module.named_parameters():
-        if name in ddp.parameters_to_ignore or not parameter.requires_grad:
-            continue
-        if parameter.dtype not in FLOAT_DTYPES.values():
-            raise ConfigError(f"{setting} takes fp32, fp16 and bf16 parameters, but {name} is {parameter.dtype}")
-        owner = ddp.module.get_submodule(name.rpartition(".")[0])
-        if isinstance(owner, nn.Embedding | nn.EmbeddingBag) and owner.sparse:
-            raise ConfigError(f"{setting} cannot encode the sparse gradient of {name}; build it with sparse=False")
-    try:
-        ddp.register_comm_hook(None, DenseGradients(format_name, ddp.process_group).hook)
-    except RuntimeError as error:  # only DDP's reducer knows of a built-in hook
-        raise ConfigError(
-            f"{setting} is a comm hook, and DistributedDataParallel has refused it ({error}); remove the hook or the "
-            "allreduce_comm_precision of data_parallel_wrapper"
-        ) from None
-
-
-def _has_dense_parameters(module: nn.Module) -> bool:
-    if isinstance(module, ShardedModule):
-        return False
-    own = any(parameter.requires_grad for parameter in module.parameters(recurse=False))
-    return own or any(map(_has_dense_parameters, module.children()))
 
 
 def shard(
@@ -127,7 +87,7 @@ def shard(
     with quiet_torchrec():
         sharded.init_data_parallel()
     if loaded.dense_comm != "fp32":
-        distributed.all_or_none(lambda: apply_dense_comm(sharded, loaded.dense_comm), group)
+        distributed.all_or_none(lambda: _apply_dense_comm(sharded, loaded.dense_comm), group)
     if isinstance(ddp := compat.data_parallel_module(sharded), nn.parallel.DistributedDataParallel):
         sharded.no_sync = ddp.no_sync
         ddp.register_forward_pre_hook(_sync_first_backward)
@@ -138,6 +98,43 @@ def shard(
     for path, modules in collisions.items():
         keep_ids(modules, sharded.module.get_submodule(path), group)
     return sharded
+
+
+def _apply_dense_comm(model: DistributedModelParallel, format_name: str) -> None:
+    """Puts the dense layers under `dense_comm` by a comm hook, or says why it cannot. It takes no collective."""
+    ddp, setting = compat.data_parallel_module(model), f"dense_comm: {format_name}"
+    if not isinstance(ddp, nn.parallel.DistributedDataParallel):
+        if _has_dense_parameters(ddp):
+            raise ConfigError(
+                f"{setting} is a hook of DistributedDataParallel, but data_parallel_wrapper has left the dense layers "
+                f"in a {type(ddp).__name__}; remove one of the two"
+            )
+        logger.warning("This model has no dense parameter to train, so `%s` has nothing to send.", setting)
+        return
+    if option := compat.option_that_bypasses_comm_hook(ddp):
+        raise ConfigError(f"{setting} needs every bucket to reach its hook, which {option} prevents; remove either")
+    for name, parameter in ddp.module.named_parameters():
+        if name in ddp.parameters_to_ignore or not parameter.requires_grad:
+            continue
+        if parameter.dtype not in FLOAT_DTYPES.values():
+            raise ConfigError(f"{setting} takes fp32, fp16 and bf16 parameters, but {name} is {parameter.dtype}")
+        owner = ddp.module.get_submodule(name.rpartition(".")[0])
+        if isinstance(owner, nn.Embedding | nn.EmbeddingBag) and owner.sparse:
+            raise ConfigError(f"{setting} cannot encode the sparse gradient of {name}; build it with sparse=False")
+    try:
+        ddp.register_comm_hook(None, DenseGradients(format_name, ddp.process_group).hook)
+    except RuntimeError as error:  # only DDP's reducer knows of a built-in hook
+        raise ConfigError(
+            f"{setting} is a comm hook, and DistributedDataParallel has refused it ({error}); remove the hook or the "
+            "allreduce_comm_precision of data_parallel_wrapper"
+        ) from None
+
+
+def _has_dense_parameters(module: nn.Module) -> bool:
+    if isinstance(module, ShardedModule):
+        return False
+    own = any(parameter.requires_grad for parameter in module.parameters(recurse=False))
+    return own or any(map(_has_dense_parameters, module.children()))
 
 
 def _sync_first_backward(ddp: nn.parallel.DistributedDataParallel, _: Any) -> None:

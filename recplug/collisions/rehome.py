@@ -2,7 +2,8 @@
 
 It starts from a table that was cut by position: each rank has some of the slots and its own range of the old rows.
 This is also the migration of tables that stock TorchRec or an earlier recplug has trained. Their ids lie by TorchRec's
-rule, and each of their shards has trained a row for unknown ids of its own.
+rule, and each of their shards has trained a row for unknown ids of its own. `keep_ids` does the same for a
+model that admitted ids before it was sharded.
 """
 
 import zlib
@@ -191,12 +192,12 @@ def _fetch(tensors: Sequence[Tensor], old_rows: Tensor, new_rows: Tensor, bounds
             block[targets] = peers.exchange(block[sources], asking, asked)
 
 
-# MERGED: Keeps the ids that an unsharded module has admitted. TorchRec builds each shard of it empty.
-
-
 @torch.no_grad()
 def keep_ids(unsharded: Mapping[str, Any], sharded: nn.Module, group: Any) -> None:
-    """`unsharded` has the collision modules by table, and `sharded` the tables' weights by now. It is a collective."""
+    """Keeps the ids that an unsharded module has admitted, since TorchRec builds each shard of it empty.
+
+    `unsharded` has the collision modules by table, and `sharded` the tables' weights by now. It is a collective.
+    """
     shards = compat.collision_modules(sharded)
     held = {name: _is_held(module) and _is_held(shards[name]) for name, module in unsharded.items()}
     used = {name: _checksum_of_ids(unsharded[name]) for name in held if held[name]}

@@ -1,4 +1,4 @@
-"""The optimizers in plain torch, which defines what rules.py has to compute. The formulas are FBGEMM's on CUDA."""
+"""The optimizers in plain torch, which defines what cpu/optimizers.py computes. The formulas are FBGEMM's on CUDA."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

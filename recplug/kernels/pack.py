@@ -1,11 +1,11 @@
-"""Pack and unpack, by the best kernel for the tensors' device. blocks.py describes the work list.
+"""Pack and unpack by the best kernel for the tensors' device, and `encode` and `decode` for one tensor.
 
-Kernels are imported on first use, so that the CPU needs no Triton and CUDA no Numba.
+formats/blocks.py describes the work list, and formats/reference.py is the reference in plain torch. Kernels are
+imported on first use, so that the CPU needs no Triton and CUDA no Numba.
 """
 
 import math
 from collections.abc import Sequence
-from types import ModuleType
 
 import numpy as np
 import torch
@@ -25,11 +25,13 @@ def pack(matrices: Sequence[Tensor], blocks: Blocks, wire: Tensor, row_map: RowM
     work = check(matrices, blocks, wire, row_map, unpacking=False)
     kernels = devices.kernels_for(wire.device)
     if kernels == "numba":
-        from recplug.kernels.cpu import pack as launch
+        from recplug.kernels.cpu import pack as cpu
 
-        launch.run(work, True, 1.0, owners=(wire, *matrices))
+        cpu.run(work, True, 1.0, owners=(wire, *matrices))
     elif kernels == "triton":
-        _triton_kernels().pack(work, wire, row_map)
+        from recplug.kernels.cuda import pack as cuda
+
+        cuda.run(work, True, 1.0, wire, row_map)
     else:
         reference.pack(matrices, blocks, wire, row_map)
 
@@ -45,22 +47,15 @@ def unpack(
     work = check(matrices, blocks, wire, row_map, unpacking=True)
     kernels = devices.kernels_for(wire.device)
     if kernels == "numba":
-        from recplug.kernels.cpu import pack as launch
+        from recplug.kernels.cpu import pack as cpu
 
-        launch.run(work, False, float(divisor), owners=(wire, *matrices))
+        cpu.run(work, False, float(divisor), owners=(wire, *matrices))
     elif kernels == "triton":
-        _triton_kernels().unpack(work, wire, row_map, float(divisor))
+        from recplug.kernels.cuda import pack as cuda
+
+        cuda.run(work, False, float(divisor), wire, row_map)
     else:
         reference.unpack(wire, blocks, matrices, row_map, divisor)
-
-
-def _triton_kernels() -> ModuleType:
-    from recplug.kernels.cuda import pack as launch
-
-    return launch
-
-
-# MERGED: Encode and decode a tensor row by row, outside any exchange.
 
 
 def encode(x: Tensor, format: str, group_size: int = 32) -> Tensor:

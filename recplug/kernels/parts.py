@@ -1,4 +1,4 @@
-"""Splits bags into their parts, one for each range of rows that they have an id in. bucketize.py says which ranges."""
+"""Splits bags into their parts, one for each range of rows that they have an id in."""
 
 from typing import NamedTuple
 

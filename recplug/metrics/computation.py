@@ -1,4 +1,4 @@
-"""The sums behind the TWA of one task, or of several stacked."""
+"""The sums behind the TWA of one task, or of several stacked, and the checks of the tensors that go into them."""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,52 +14,8 @@ from torchrec.metrics.rec_metric import MetricComputationReport, RecMetricComput
 from recplug.errors import InputError, did_you_mean
 from recplug.utils import distributed
 
-# MERGED: A sum over the latest batches that never subtracts, so a NaN or a huge value leaves no trace once it has passed.
-
-
-class Window:
-    """A queue of two stacks. New batches are added up as they come, and old ones hold the sums of their suffixes."""
-
-    def __init__(self, max_samples: int, zero: torch.Tensor) -> None:
-        self.samples = 0
-        self._max_samples = max_samples
-        self._sizes: deque[int] = deque()
-        self._zero = zero
-        self._old = zero.new_empty(0, *zero.shape)  # row i: the sum of the i + 1 youngest old batches
-        self._old_count = 0
-        self._new = zero.new_empty(4, *zero.shape)
-        self._new_sum = zero
-
-    def add(self, totals: torch.Tensor, samples: int) -> torch.Tensor:
-        """Takes a batch, drops whole batches until the rest fit, and returns the sum of those."""
-        count = len(self._sizes) - self._old_count
-        if self._new.is_inference():  # made under inference mode, and read-only outside it
-            self._new = self._new.clone()
-        if count == len(self._new):
-            self._new = torch.cat([self._new, torch.empty_like(self._new)])
-        self._new[count] = totals
-        self._new_sum = self._new_sum + totals
-        self._sizes.append(samples)
-        self.samples += samples
-        while self.samples > self._max_samples:
-            if self._old_count == 0:
-                self._old_count = len(self._sizes)
-                self._old = self._new[: self._old_count].flip(0).cumsum(0)
-                self._new_sum = self._zero
-            self._old_count -= 1
-            self.samples -= self._sizes.popleft()
-        return self._new_sum + (self._old[self._old_count - 1] if self._old_count else self._zero)
-
-    def move(self, device: torch.device) -> None:
-        self._zero, self._old, self._new, self._new_sum = (
-            tensor.to(device) for tensor in (self._zero, self._old, self._new, self._new_sum)
-        )
-
-
-# MERGED: Finds and checks each task's tensors in the arguments of `update`.
-
-
 ByTask = Mapping[str, Tensor] | Tensor | None
+_STATES = "totals", "window_totals", "window_samples"
 
 
 class MetricInputError(InputError, RecMetricException):
@@ -69,66 +25,6 @@ class MetricInputError(InputError, RecMetricException):
 class TaskInput(NamedTuple):
     values: Tensor  # [samples]
     weights: Tensor | None  # [samples]; None: every sample counts once
-
-
-def read_inputs(
-    tasks: Sequence[RecTaskInfo], labels: ByTask, weights: ByTask, tensors: Mapping[str, Tensor], same_length: bool
-) -> dict[str, TaskInput]:
-    labels_of, weights_of = _by_task(labels, tasks, "labels"), _by_task(weights, tasks, "weights")
-    inputs: dict[str, TaskInput] = {}
-    samples = 0
-    for task in tasks:
-        if task.tensor_name not in tensors:
-            hint = f"; {did_you_mean(task.tensor_name, tensors)}" if tensors else ""
-            raise _error(task, f"is not in required_inputs{hint}")
-        values = _flat(tensors[task.tensor_name], task, "is")
-        if same_length and inputs and values.numel() != samples:
-            problem = f"has {values.numel()} values, and that of task {tasks[0].name!r} {samples}"
-            raise _error(task, f"{problem}; fused tasks need the same number")
-        samples = values.numel()
-        task_labels = labels_of.get(task.name)
-        if task_labels is not None and task_labels.numel() != samples and task_labels.shape[:1] != (samples,):
-            raise _error(task, f"has {samples} values, for labels of shape {list(task_labels.shape)}")
-        task_weights = None
-        if task.weighted and weights is not None and (samples or task.name in weights_of):
-            if task.name not in weights_of:
-                raise _error(task, "has no weights; pass them, or set weighted=False")
-            task_weights = _flat(weights_of[task.name], task, "has weights that are")
-            if task_weights.numel() != samples:
-                raise _error(task, f"has {samples} values, for {task_weights.numel()} weights")
-        inputs[task.name] = TaskInput(values, task_weights)
-    return inputs
-
-
-def _error(task: RecTaskInfo, problem: str) -> MetricInputError:
-    return MetricInputError(f"TWA task {task.name!r}: tensor {task.tensor_name!r} {problem}")
-
-
-def _flat(tensor: Tensor, task: RecTaskInfo, verb: str) -> Tensor:
-    if not isinstance(tensor, Tensor) or tensor.is_complex():
-        raise _error(task, f"{verb} not a tensor of real numbers")
-    if tensor.itemsize == 1:  # torch stacks float8 with nothing else
-        tensor = tensor.float()
-    if tensor.dim() == 1:
-        return tensor
-    # TorchRec's metric module squeezes a batch of one to a scalar.
-    if sum(size != 1 for size in tensor.shape) > 1:
-        raise _error(task, f"{verb} of shape {list(tensor.shape)}, not [B] or [B, 1]")
-    return tensor.reshape(-1)
-
-
-def _by_task(given: ByTask, tasks: Sequence[RecTaskInfo], name: str) -> Mapping[str, Tensor]:
-    if not isinstance(given, Tensor):
-        return given or {}
-    if given.numel() % len(tasks) or (given.dim() > 1 and len(tasks) > 1 and len(given) != len(tasks)):
-        raise MetricInputError(
-            f"TWA: {name} of shape {list(given.shape)} are not one row for each of {len(tasks)} tasks"
-        )
-    rows = given.reshape(len(tasks), given.numel() // len(tasks))
-    return {task.name: row for task, row in zip(tasks, rows, strict=True)}
-
-
-_STATES = "totals", "window_totals", "window_samples"
 
 
 class Name(MetricNameBase):
@@ -263,3 +159,103 @@ def _stack(rows: list[Tensor], samples: int) -> Tensor:
     """A float64 copy, made directly: torch would first promote an int64 row beside a float32 one to float32."""
     stacked = rows[0].new_empty(len(rows) * samples, dtype=torch.float64)
     return torch.cat(rows, out=stacked).view(len(rows), samples)
+
+
+class Window:
+    """A sum over the latest batches that never subtracts, so a NaN or a huge value leaves no trace once it has passed.
+
+    It is a queue of two stacks. New batches are added up as they come, and old ones hold the sums of their suffixes.
+    """
+
+    def __init__(self, max_samples: int, zero: torch.Tensor) -> None:
+        self.samples = 0
+        self._max_samples = max_samples
+        self._sizes: deque[int] = deque()
+        self._zero = zero
+        self._old = zero.new_empty(0, *zero.shape)  # row i: the sum of the i + 1 youngest old batches
+        self._old_count = 0
+        self._new = zero.new_empty(4, *zero.shape)
+        self._new_sum = zero
+
+    def add(self, totals: torch.Tensor, samples: int) -> torch.Tensor:
+        """Takes a batch, drops whole batches until the rest fit, and returns the sum of those."""
+        count = len(self._sizes) - self._old_count
+        if self._new.is_inference():  # made under inference mode, and read-only outside it
+            self._new = self._new.clone()
+        if count == len(self._new):
+            self._new = torch.cat([self._new, torch.empty_like(self._new)])
+        self._new[count] = totals
+        self._new_sum = self._new_sum + totals
+        self._sizes.append(samples)
+        self.samples += samples
+        while self.samples > self._max_samples:
+            if self._old_count == 0:
+                self._old_count = len(self._sizes)
+                self._old = self._new[: self._old_count].flip(0).cumsum(0)
+                self._new_sum = self._zero
+            self._old_count -= 1
+            self.samples -= self._sizes.popleft()
+        return self._new_sum + (self._old[self._old_count - 1] if self._old_count else self._zero)
+
+    def move(self, device: torch.device) -> None:
+        self._zero, self._old, self._new, self._new_sum = (
+            tensor.to(device) for tensor in (self._zero, self._old, self._new, self._new_sum)
+        )
+
+
+def read_inputs(
+    tasks: Sequence[RecTaskInfo], labels: ByTask, weights: ByTask, tensors: Mapping[str, Tensor], same_length: bool
+) -> dict[str, TaskInput]:
+    """Finds and checks each task's tensors in the arguments of `update`."""
+    labels_of, weights_of = _by_task(labels, tasks, "labels"), _by_task(weights, tasks, "weights")
+    inputs: dict[str, TaskInput] = {}
+    samples = 0
+    for task in tasks:
+        if task.tensor_name not in tensors:
+            hint = f"; {did_you_mean(task.tensor_name, tensors)}" if tensors else ""
+            raise _error(task, f"is not in required_inputs{hint}")
+        values = _flat(tensors[task.tensor_name], task, "is")
+        if same_length and inputs and values.numel() != samples:
+            problem = f"has {values.numel()} values, and that of task {tasks[0].name!r} {samples}"
+            raise _error(task, f"{problem}; fused tasks need the same number")
+        samples = values.numel()
+        task_labels = labels_of.get(task.name)
+        if task_labels is not None and task_labels.numel() != samples and task_labels.shape[:1] != (samples,):
+            raise _error(task, f"has {samples} values, for labels of shape {list(task_labels.shape)}")
+        task_weights = None
+        if task.weighted and weights is not None and (samples or task.name in weights_of):
+            if task.name not in weights_of:
+                raise _error(task, "has no weights; pass them, or set weighted=False")
+            task_weights = _flat(weights_of[task.name], task, "has weights that are")
+            if task_weights.numel() != samples:
+                raise _error(task, f"has {samples} values, for {task_weights.numel()} weights")
+        inputs[task.name] = TaskInput(values, task_weights)
+    return inputs
+
+
+def _error(task: RecTaskInfo, problem: str) -> MetricInputError:
+    return MetricInputError(f"TWA task {task.name!r}: tensor {task.tensor_name!r} {problem}")
+
+
+def _flat(tensor: Tensor, task: RecTaskInfo, verb: str) -> Tensor:
+    if not isinstance(tensor, Tensor) or tensor.is_complex():
+        raise _error(task, f"{verb} not a tensor of real numbers")
+    if tensor.itemsize == 1:  # torch stacks float8 with nothing else
+        tensor = tensor.float()
+    if tensor.dim() == 1:
+        return tensor
+    # TorchRec's metric module squeezes a batch of one to a scalar.
+    if sum(size != 1 for size in tensor.shape) > 1:
+        raise _error(task, f"{verb} of shape {list(tensor.shape)}, not [B] or [B, 1]")
+    return tensor.reshape(-1)
+
+
+def _by_task(given: ByTask, tasks: Sequence[RecTaskInfo], name: str) -> Mapping[str, Tensor]:
+    if not isinstance(given, Tensor):
+        return given or {}
+    if given.numel() % len(tasks) or (given.dim() > 1 and len(tasks) > 1 and len(given) != len(tasks)):
+        raise MetricInputError(
+            f"TWA: {name} of shape {list(given.shape)} are not one row for each of {len(tasks)} tasks"
+        )
+    rows = given.reshape(len(tasks), given.numel() // len(tasks))
+    return {task.name: row for task, row in zip(tasks, rows, strict=True)}

@@ -1,4 +1,7 @@
-"""What a shard costs in memory and time, with the bytes that recplug really sends."""
+"""A table's shards under each sharding: their sizes, their cost in memory and time, and the bytes that they send.
+
+It is all arithmetic, on the bytes that recplug really sends.
+"""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -14,24 +17,24 @@ from recplug.embedding.layout import alignments_of
 from recplug.embedding.tables import TWO_LEVEL, TableSpec, tbe_width
 from recplug.errors import ConfigError
 from recplug.formats.spec import WireFormat
+from recplug.planning.world import World
 from recplug.utils.arrays import Ints
-
-# MERGED: The sizes of a table's shards under each sharding, and a check of the ranks that the config names for them.
-
 
 # The planner splits columns no finer than a GPU warp reads them.
 _PLANNED_WIDTH = 128
-
-
-class World(NamedTuple):
-    """The number of ranks, in all and on each host."""
-
-    total: int
-    per_host: int
-
-    @property
-    def hosts(self) -> int:
-        return self.total // self.per_host
+# An optimizer's float32 values for each weight, and for each row.
+_STATE = {
+    "sgd": (0, 0),
+    "adagrad": (1, 0),
+    "rowwise_adagrad": (0, 1),
+    "lars_sgd": (1, 0),
+    "partial_rowwise_adam": (1, 1),
+    "partial_rowwise_lamb": (1, 1),
+}
+_MOST_STATE = (2, 0)
+_BYTES_PER_MS_IN_A_GBPS = 1e9 / 8 / 1000
+_ID_BYTES = 4
+_LONG_BAG = 1e12
 
 
 class ShardSizes(NamedTuple):
@@ -61,92 +64,6 @@ def shard_sizes(name: str, rows: int, dim: int, sharding: str, entry: Table, ran
             blocks = max((count for count in unpadded if dim // count >= _PLANNED_WIDTH), default=1)
     height = -(-rows // parts)
     return ShardSizes([max(0, min(height, rows - part * height)) for part in range(parts)], blocks, dim // blocks)
-
-
-def check_ranks(name: str, entry: Table, ranks: World) -> None:
-    placed = entry.placed_ranks or ()
-    if outside := [rank for rank in placed if rank >= ranks.total]:
-        raise ConfigError(f"table {name!r} is placed on rank {outside[0]}, but the world size is {ranks.total}")
-    hosts = [rank // ranks.per_host for rank in placed]
-    whole_hosts = tuple(host * ranks.per_host + i for host in hosts[:: ranks.per_host] for i in range(ranks.per_host))
-    need = None
-    if entry.sharding == "table_column_wise" and len(set(hosts)) > 1:
-        need = "ranks of one host"
-    elif entry.sharding == "table_row_wise" and (placed != whole_hosts or len(placed) > ranks.per_host):
-        need = "all the ranks of one host, in order"
-    elif entry.sharding == "grid_shard" and placed != whole_hosts:
-        need = "all the ranks of each of its hosts, in order"
-    if need:
-        raise ConfigError(
-            f"table {name!r} is {entry.sharding}, so `ranks` must be {need}, not {list(placed)}; "
-            f"a host has {ranks.per_host} ranks, unless cluster.hosts says otherwise"
-        )
-
-
-# MERGED: The bytes of embeddings and gradients that a plan will send, by arithmetic alone.
-
-
-def share_hit(share: Any, ids: float) -> Any:
-    """The chance that a bag has an id in that share of a table's rows, if bags have `ids` ids, drawn evenly.
-
-    A mean that is no whole number stands for a mix of the two lengths next to it.
-    """
-    return 1 - (1 - share) ** (ids // 1) * (1 - share * (ids % 1))
-
-
-def wire_bytes(tables: list[TableSpec], config: ShardingConfig, samples: Ints) -> dict[str, Ints]:
-    """For each table of a collection, what each rank sends to others in a training step. `samples` is by rank.
-
-    For sequences and row-split tables it expects `pooling_factor` ids a sample, spread evenly over the rows. For all
-    others it is exact.
-    """
-    everyone, alignments = np.arange(len(samples)), alignments_of(tables)
-    sent_by_table = {}
-    for table in tables:
-        sent = np.zeros_like(samples)
-        reduce_groups = defaultdict(list)
-        for shard in () if table.replicated else table.shards:
-            reduce_groups[shard.column].append(shard)
-        for shards in reduce_groups.values():
-            owners, width = np.array([shard.rank for shard in shards]), shards[0].width
-            rows = np.tile(samples, (len(shards), 1))  # by shard and requesting rank
-            ids = config.table(table.name).pooling_factor or 1
-            if not table.pooled or table.sparse_replies:
-                shares = np.array([shard.rows / table.rows for shard in shards])[:, None]
-                rows = np.rint(rows * (share_hit(shares, ids) if table.pooled else shares * ids)).astype(np.int64)
-            senders = np.tile(owners[:, None], len(samples))
-            if table.two_level:
-                reducers = owners[everyone % len(owners)]
-                _add(sent, senders, reducers, 4 * width * rows, 4 * width * rows)
-                senders, rows = reducers[None], np.rint(samples[None] * share_hit(1, ids)).astype(np.int64)
-            forward, backward = (
-                -(-rows * wire.row_bytes(width) // alignment) * alignment
-                for wire, alignment in zip(table.formats[:2], alignments, strict=False)
-            )
-            _add(sent, senders, everyone, forward, backward)
-        sent_by_table[table.name] = len(table.features) * sent
-    return sent_by_table
-
-
-def _add(sent: Ints, senders: Ints, receivers: Ints, forward: Ints, backward: Ints) -> None:
-    remote = senders != receivers
-    np.add.at(sent, senders[remote], forward[remote])
-    np.add.at(sent, np.broadcast_to(receivers, remote.shape)[remote], backward[remote])
-
-
-# An optimizer's float32 values for each weight, and for each row.
-_STATE = {
-    "sgd": (0, 0),
-    "adagrad": (1, 0),
-    "rowwise_adagrad": (0, 1),
-    "lars_sgd": (1, 0),
-    "partial_rowwise_adam": (1, 1),
-    "partial_rowwise_lamb": (1, 1),
-}
-_MOST_STATE = (2, 0)
-_BYTES_PER_MS_IN_A_GBPS = 1e9 / 8 / 1000
-_ID_BYTES = 4
-_LONG_BAG = 1e12
 
 
 @dataclass(frozen=True)
@@ -186,7 +103,7 @@ class Costs:
         length = load.pooling_factor or _LONG_BAG
         returned = bags if load.pooled else ids
         if load.pooled and (parts > 1 or sharding in TWO_LEVEL):  # a shard answers the bags that have an id in it
-            returned *= share_hit(1 / parts, length)
+            returned *= _share_hit(1 / parts, length)
         stored = load.stored_bytes(rows, sizes.width, replicated)
         in_flight = int(2 * 4 * returned * sizes.width + _ID_BYTES * ids)  # the lookup's output, and its gradient
 
@@ -198,7 +115,7 @@ class Costs:
         if replicated:
             forward_ms, backward_ms = 0.0, self._replica_ms(rows, sizes.width, bags * length, stored / speed)
         else:
-            sums = bags * share_hit(1, length) / parts if sharding in TWO_LEVEL else None
+            sums = bags * _share_hit(1, length) / parts if sharding in TWO_LEVEL else None
             forward_ms, backward_ms = (
                 self._exchange_ms(returned, sums, sizes.width, wire) for wire in (load.forward, load.backward)
             )
@@ -208,7 +125,7 @@ class Costs:
 
     def _replica_ms(self, rows: int, width: int, ids: float, whole_step_ms: float) -> float:
         """A rank sends the rows that it has read, then the sums of its share of all that were read, and steps those."""
-        own, of_any = (share_hit(1 / rows, ids * ranks) for ranks in (1, self.ranks.total))
+        own, of_any = (_share_hit(1 / rows, ids * ranks) for ranks in (1, self.ranks.total))
         sent = rows * min((4 * width + _ID_BYTES) * (own + of_any), 2 * 4 * width)
         return sent * (1 - 1 / self.ranks.total) / self._bandwidth(self.ranks.hosts > 1) + of_any * whole_step_ms
 
@@ -230,6 +147,54 @@ class Costs:
         return _BYTES_PER_MS_IN_A_GBPS * (
             self.cluster.inter_host_gbps if between_hosts else self.cluster.intra_host_gbps
         )
+
+
+def wire_bytes(tables: list[TableSpec], config: ShardingConfig, samples: Ints) -> dict[str, Ints]:
+    """For each table of a collection, what each rank sends to others in a training step. `samples` is by rank.
+
+    For sequences and row-split tables it expects `pooling_factor` ids a sample, spread evenly over the rows. For all
+    others it is exact.
+    """
+    everyone, alignments = np.arange(len(samples)), alignments_of(tables)
+    sent_by_table = {}
+    for table in tables:
+        sent = np.zeros_like(samples)
+        reduce_groups = defaultdict(list)
+        for shard in () if table.replicated else table.shards:
+            reduce_groups[shard.column].append(shard)
+        for shards in reduce_groups.values():
+            owners, width = np.array([shard.rank for shard in shards]), shards[0].width
+            rows = np.tile(samples, (len(shards), 1))  # by shard and requesting rank
+            ids = config.table(table.name).pooling_factor or 1
+            if not table.pooled or table.sparse_replies:
+                shares = np.array([shard.rows / table.rows for shard in shards])[:, None]
+                rows = np.rint(rows * (_share_hit(shares, ids) if table.pooled else shares * ids)).astype(np.int64)
+            senders = np.tile(owners[:, None], len(samples))
+            if table.two_level:
+                reducers = owners[everyone % len(owners)]
+                _add(sent, senders, reducers, 4 * width * rows, 4 * width * rows)
+                senders, rows = reducers[None], np.rint(samples[None] * _share_hit(1, ids)).astype(np.int64)
+            forward, backward = (
+                -(-rows * wire.row_bytes(width) // alignment) * alignment
+                for wire, alignment in zip(table.formats[:2], alignments, strict=False)
+            )
+            _add(sent, senders, everyone, forward, backward)
+        sent_by_table[table.name] = len(table.features) * sent
+    return sent_by_table
+
+
+def _add(sent: Ints, senders: Ints, receivers: Ints, forward: Ints, backward: Ints) -> None:
+    remote = senders != receivers
+    np.add.at(sent, senders[remote], forward[remote])
+    np.add.at(sent, np.broadcast_to(receivers, remote.shape)[remote], backward[remote])
+
+
+def _share_hit(share: Any, ids: float) -> Any:
+    """The chance that a bag has an id in that share of a table's rows, if bags have `ids` ids, drawn evenly.
+
+    A mean that is no whole number stands for a mix of the two lengths next to it.
+    """
+    return 1 - (1 - share) ** (ids // 1) * (1 - share * (ids % 1))
 
 
 def storage_for(device_type: str, kernel: str, stored: int, in_flight: int = 0) -> Storage:

@@ -1,4 +1,4 @@
-"""The modules of a model that some sharder takes, and their tables."""
+"""The modules of a model that some sharder takes, and the ties and subclasses that sharding would lose silently."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -16,6 +16,8 @@ from recplug.embedding.sharder import RecplugSequenceSharder, RecplugSharder, Wr
 from recplug.errors import ConfigError
 from recplug.planning.costs import Load
 from recplug.utils import compat
+
+logger = logging.getLogger("recplug")
 
 
 class Shardable(NamedTuple):
@@ -78,12 +80,6 @@ def shardable_modules(module: nn.Module, sharders: Sequence[ModuleSharder], path
         getattr(sharder, "fused_params", None),
         type(module).__name__ + (f" with {option}" if option else ""),
     )
-
-
-# MERGED: Finds what a model does to its tables that sharding would lose without a word.
-
-
-logger = logging.getLogger("recplug")
 
 
 def check_model(model: nn.Module, sharders: Sequence[ModuleSharder]) -> None:

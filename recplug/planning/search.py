@@ -27,15 +27,77 @@ from recplug.embedding.optim.arguments import optimizer_params
 from recplug.embedding.resolve import table_configs
 from recplug.embedding.tables import POOLED_SHARDINGS, SEQUENCE_SHARDINGS
 from recplug.errors import ConfigError, did_you_mean, quote
-from recplug.planning.costs import Costs, ShardSizes, check_ranks, device_bytes, gigabytes, shard_sizes
+from recplug.planning.costs import Costs, ShardSizes, device_bytes, gigabytes, shard_sizes
 from recplug.planning.modules import Shardable, shardable_modules
-from recplug.planning.world import ranks_for
+from recplug.planning.world import check_ranks, ranks_for
 from recplug.utils.log_filters import quiet_torchrec
 
-# MERGED: The ways of sharding each table that the config leaves to TorchRec's planner, each with its costs.
+# The most that one shard may take of a rank's fair share of the time, and of its memory.
+_TIME_SHARES = (float("inf"), 1, 1 / 4)
+_MEMORY_SHARES = (1, 1 / 2, 1 / 8, 1 / 64, 0)
 
 
-class Enumerator(EmbeddingEnumerator):
+class Search:
+    """A model's tables and the config, checked against each other. `within` plans them under a cap on memory."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        config: ShardingConfig,
+        world_size: int,
+        device_type: str,
+        sharders: Sequence[ModuleSharder],
+    ) -> None:
+        self.config, self.device_type = config, device_type
+        self.ranks = ranks_for(config.cluster, world_size)
+        self._model, self._sharders = model, list(sharders)
+        self.modules = list(shardable_modules(model, self._sharders))
+        if not self.modules:
+            raise ConfigError(
+                "the model has no EmbeddingBagCollection or other TorchRec module that is yet to be sharded"
+            )
+        optimizer_params(config.optimizer, device_type)  # refuses one that the device lacks
+        config.check_patterns(dict.fromkeys(name for module in self.modules for name in module.weights))
+        pooled = [table_configs(each.module) for each in self.modules if each.ours and each.pooled]
+        keys = [key for tables in pooled for names in get_embedding_names_by_table(tables) for key in names]
+        if unknown := [key for key in config.output_order if key not in keys]:
+            hint = did_you_mean(unknown[0], keys) if keys else "recplug shards no pooled collection here, so remove it"
+            raise ConfigError(f"output_order: no pooled output has {quote(unknown[0])}; {hint}")
+
+    def within(self, cap_bytes: float) -> ShardingPlan:
+        """The fastest plan in which no rank's tables and lookups take more than this of its device's memory."""
+        config, ranks = self.config, self.ranks
+        topology = Topology(
+            world_size=ranks.total,
+            local_world_size=ranks.per_host,
+            compute_device=self.device_type,
+            **{"hbm_cap" if self.device_type == "cuda" else "ddr_cap": max(int(cap_bytes), 1)},  # 0 means its default
+            created_by_factory=True,  # or it logs that the job will fail
+        )
+        partitioner = _Partitioner(config)
+        planner = EmbeddingShardingPlanner(
+            topology=topology,
+            batch_size=config.cluster.batch_size_per_rank,
+            enumerator=_Enumerator(self.modules, config, Costs(topology, config.cluster, ranks)),
+            storage_reservation=FixedPercentageStorageReservation(0),
+            proposer=_CappedProposer(topology),
+            partitioner=partitioner,
+            stats=[],
+        )
+        try:
+            with quiet_torchrec():
+                return planner.plan(self._model, self._sharders)
+        except PlannerError:
+            raise ConfigError(
+                f"no plan fits {ranks.total} ranks with {gigabytes(cap_bytes)} each for tables: "
+                f"{partitioner.last_problem}; add ranks, "
+                "place fewer tables by hand, or raise cluster.memory_per_rank_gb"
+            ) from None
+
+
+class _Enumerator(EmbeddingEnumerator):
+    """The ways of sharding each table that the config leaves open, each with its costs."""
+
     def __init__(self, modules: Sequence[Shardable], config: ShardingConfig, costs: Costs) -> None:
         self._shardables = {module.path: module for module in modules}
         self._config = config
@@ -175,54 +237,11 @@ def _simplest(option: ShardingOption) -> tuple[int, str]:
     return POOLED_SHARDINGS.index(option.sharding_type), option.compute_kernel
 
 
-# MERGED: Puts shards on the ranks that the config names, and lets TorchRec balance the others around them.
+class _CappedProposer(Proposer):
+    """Gives each table its fastest option under a cap on the size of a shard. Tighter caps split more tables.
 
-
-class Partitioner(GreedyPerfPartitioner):
-    def __init__(self, config: ShardingConfig) -> None:
-        super().__init__()
-        self._config = config
-        self.last_problem = ""
-
-    def partition(self, proposal: list[ShardingOption], storage_constraint: Topology) -> list[ShardingOption]:
-        topology = copy.deepcopy(storage_constraint)
-        free = []
-        for option in proposal:
-            ranks = self._config.table(option.name).placed_ranks
-            if ranks is None:
-                free.append(option)
-                continue
-            for shard, rank in zip(option.shards, ranks, strict=True):
-                device = topology.devices[rank]
-                if not shard.storage.fits_in(device.storage):
-                    self.last_problem = f"table {option.name!r} does not fit in the memory left on rank {rank}"
-                    raise PlannerError(error_type=PlannerErrorType.PARTITION, message=self.last_problem)
-                shard.rank = rank
-                device.storage -= shard.storage
-                device.perf += shard.perf
-        try:
-            super().partition(free, topology)
-        except PlannerError:
-            sizes = {option.name: device_bytes(option.total_storage, topology) for option in proposal}
-            left = [option.name for option in free if any(shard.rank is None for shard in option.shards)] or sizes
-            self.last_problem = (
-                f"the tables need {gigabytes(sum(sizes.values()))} in all, "
-                f"and table {max(left, key=sizes.__getitem__)!r} finds no memory"
-            )
-            raise
-        return proposal
-
-
-# MERGED: A handful of candidate plans. TorchRec's proposers change one table at a time, and take too long for many tables.
-
-
-# The most that one shard may take of a rank's fair share of the time, and of its memory.
-_TIME_SHARES = (float("inf"), 1, 1 / 4)
-_MEMORY_SHARES = (1, 1 / 2, 1 / 8, 1 / 64, 0)
-
-
-class CappedProposer(Proposer):
-    """Gives each table its fastest option under a cap on the size of a shard. Tighter caps split more tables."""
+    That makes a handful of plans. TorchRec's proposers change one table at a time, and take too long for many tables.
+    """
 
     def __init__(self, topology: Topology) -> None:
         self._topology = topology
@@ -260,57 +279,38 @@ class CappedProposer(Proposer):
             self._proposals = [each for each in self._proposals if each[0] == memory_share]
 
 
-class Search:
-    def __init__(
-        self,
-        model: nn.Module,
-        config: ShardingConfig,
-        world_size: int,
-        device_type: str,
-        sharders: Sequence[ModuleSharder],
-    ) -> None:
-        self.config, self.device_type = config, device_type
-        self.ranks = ranks_for(config.cluster, world_size)
-        self._model, self._sharders = model, list(sharders)
-        self.modules = list(shardable_modules(model, self._sharders))
-        if not self.modules:
-            raise ConfigError(
-                "the model has no EmbeddingBagCollection or other TorchRec module that is yet to be sharded"
-            )
-        optimizer_params(config.optimizer, device_type)  # refuses one that the device lacks
-        config.check_patterns(dict.fromkeys(name for module in self.modules for name in module.weights))
-        pooled = [table_configs(each.module) for each in self.modules if each.ours and each.pooled]
-        keys = [key for tables in pooled for names in get_embedding_names_by_table(tables) for key in names]
-        if unknown := [key for key in config.output_order if key not in keys]:
-            hint = did_you_mean(unknown[0], keys) if keys else "recplug shards no pooled collection here, so remove it"
-            raise ConfigError(f"output_order: no pooled output has {quote(unknown[0])}; {hint}")
+class _Partitioner(GreedyPerfPartitioner):
+    """Puts shards on the ranks that the config names, and lets TorchRec balance the others around them."""
 
-    def within(self, cap_bytes: float) -> ShardingPlan:
-        """The fastest plan in which no rank's tables and lookups take more than this of its device's memory."""
-        config, ranks = self.config, self.ranks
-        topology = Topology(
-            world_size=ranks.total,
-            local_world_size=ranks.per_host,
-            compute_device=self.device_type,
-            **{"hbm_cap" if self.device_type == "cuda" else "ddr_cap": max(int(cap_bytes), 1)},  # 0 means its default
-            created_by_factory=True,  # or it logs that the job will fail
-        )
-        partitioner = Partitioner(config)
-        planner = EmbeddingShardingPlanner(
-            topology=topology,
-            batch_size=config.cluster.batch_size_per_rank,
-            enumerator=Enumerator(self.modules, config, Costs(topology, config.cluster, ranks)),
-            storage_reservation=FixedPercentageStorageReservation(0),
-            proposer=CappedProposer(topology),
-            partitioner=partitioner,
-            stats=[],
-        )
+    def __init__(self, config: ShardingConfig) -> None:
+        super().__init__()
+        self._config = config
+        self.last_problem = ""
+
+    def partition(self, proposal: list[ShardingOption], storage_constraint: Topology) -> list[ShardingOption]:
+        topology = copy.deepcopy(storage_constraint)
+        free = []
+        for option in proposal:
+            ranks = self._config.table(option.name).placed_ranks
+            if ranks is None:
+                free.append(option)
+                continue
+            for shard, rank in zip(option.shards, ranks, strict=True):
+                device = topology.devices[rank]
+                if not shard.storage.fits_in(device.storage):
+                    self.last_problem = f"table {option.name!r} does not fit in the memory left on rank {rank}"
+                    raise PlannerError(error_type=PlannerErrorType.PARTITION, message=self.last_problem)
+                shard.rank = rank
+                device.storage -= shard.storage
+                device.perf += shard.perf
         try:
-            with quiet_torchrec():
-                return planner.plan(self._model, self._sharders)
+            super().partition(free, topology)
         except PlannerError:
-            raise ConfigError(
-                f"no plan fits {ranks.total} ranks with {gigabytes(cap_bytes)} each for tables: "
-                f"{partitioner.last_problem}; add ranks, "
-                "place fewer tables by hand, or raise cluster.memory_per_rank_gb"
-            ) from None
+            sizes = {option.name: device_bytes(option.total_storage, topology) for option in proposal}
+            left = [option.name for option in free if any(shard.rank is None for shard in option.shards)] or sizes
+            self.last_problem = (
+                f"the tables need {gigabytes(sum(sizes.values()))} in all, "
+                f"and table {max(left, key=sizes.__getitem__)!r} finds no memory"
+            )
+            raise
+        return proposal

@@ -3,17 +3,28 @@
 import atexit
 import logging
 import os
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
-from recplug.config import Cluster
+from recplug.config import Cluster, Table
 from recplug.errors import ConfigError
-from recplug.planning.costs import World
 from recplug.utils.devices import own_gpu
 
 logger = logging.getLogger("recplug")
+
+
+class World(NamedTuple):
+    """The number of ranks, in all and on each host."""
+
+    total: int
+    per_host: int
+
+    @property
+    def hosts(self) -> int:
+        return self.total // self.per_host
 
 
 def device_for(model: nn.Module, group: dist.ProcessGroup | None = None) -> torch.device:
@@ -36,6 +47,27 @@ def ranks_for(cluster: Cluster, world_size: int) -> World:
     if world_size % cluster.hosts:
         raise ConfigError(f"cluster.hosts is {cluster.hosts}, which does not divide the world size of {world_size}")
     return World(world_size, world_size // cluster.hosts)
+
+
+def check_ranks(name: str, entry: Table, ranks: World) -> None:
+    """Refuses a table whose entry names ranks that its sharding cannot have in this world."""
+    placed = entry.placed_ranks or ()
+    if outside := [rank for rank in placed if rank >= ranks.total]:
+        raise ConfigError(f"table {name!r} is placed on rank {outside[0]}, but the world size is {ranks.total}")
+    hosts = [rank // ranks.per_host for rank in placed]
+    whole_hosts = tuple(host * ranks.per_host + i for host in hosts[:: ranks.per_host] for i in range(ranks.per_host))
+    need = None
+    if entry.sharding == "table_column_wise" and len(set(hosts)) > 1:
+        need = "ranks of one host"
+    elif entry.sharding == "table_row_wise" and (placed != whole_hosts or len(placed) > ranks.per_host):
+        need = "all the ranks of one host, in order"
+    elif entry.sharding == "grid_shard" and placed != whole_hosts:
+        need = "all the ranks of each of its hosts, in order"
+    if need:
+        raise ConfigError(
+            f"table {name!r} is {entry.sharding}, so `ranks` must be {need}, not {list(placed)}; "
+            f"a host has {ranks.per_host} ranks, unless cluster.hosts says otherwise"
+        )
 
 
 def join(device: torch.device) -> None:

@@ -16,10 +16,92 @@ import yaml
 from recplug.errors import ConfigError, clip, quote
 from recplug.shipped import advice_on_missing, find_config
 
-# MERGED: A dict that remembers the file and line of each key, for errors.
+# How large a config may be. docs/config.md states these limits.
+_MAX_BYTES = 16_000_000
+_MAX_VALUES = 500_000
+_MAX_DEPTH = 32
+_MAX_TEXT = 10_000
+
+_Parser = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_WORDS = {"true": True, "false": False} | dict.fromkeys(("", "~", "null", "Null", "NULL"))
+_TAGS = {None, "!", *(f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "null", "seq", "map"))}
+_NUMBER = re.compile(r"-?[0-9]{1,30}(\.[0-9]+)?")
+
+# Hints for the mistakes that people and word processors commonly make in YAML.
+NO_SPACE = "write a colon and a space after each key, as in `key: value`"
+NO_COMMA = "write numbers with no comma, as in 0.05 or 100_000"
+
+_ODD_SPACE = "[\u00a0\u2000-\u200d\u202f\u205f\u2060\u3000\ufeff]"
+_IN_WORD = {
+    f"^{_ODD_SPACE}|{_ODD_SPACE}$|:{_ODD_SPACE}": "has a non-breaking or invisible space; retype the line's spaces",
+    "^[\u2018-\u201f\u00ab\u00bb]": "has curly quotes; use straight ones",
+}
+_IN_LINE = {
+    r"^ *\t": "this line is indented with a tab; use spaces",
+    f"^[^#]*{_ODD_SPACE}": "this line has a non-breaking or invisible space; retype its spaces",
+    "^[^#]*[\u2018-\u201f]": "this line has curly quotes; use straight ones",
+    r"^\s*\w+(:[^\s]|\s*=)|[{,]\s*\w+:[{\[]": NO_SPACE,
+    r"(^\s*|[{,]\s*|:\s+)\*(\W|\w*[*?.\[])": "`*` starts an alias; put a glob in quotes",
+    r'"[^"\\]*\\[^tn"\\]': "a backslash starts an escape in double quotes; use single ones",
+    r":\s+[,%@`?:-]\s*($|[,}])": "put a value that is a punctuation mark in quotes",
+    r"^\s*(;|/[/*])|^[^#]*\s//": "a comment starts with `#`",
+    "^```": "remove the lines of backticks around the config",
+}
+
+
+def read_yaml(source: str | os.PathLike[str]) -> Any:
+    """The content of a YAML or JSON file, or of a shipped config; an empty file is an empty block."""
+    path = find_config(source)
+    try:
+        with path.open("rb") as file:
+            raw = file.read(_MAX_BYTES + 1)
+    except (OSError, ValueError) as error:  # the second for a name that no file can have
+        problem = getattr(error, "strerror", error)
+        if isinstance(error, FileNotFoundError | IsADirectoryError):
+            problem = f"{problem}; {advice_on_missing(path)}"
+        raise ConfigError(f"cannot read config {clip(os.fspath(source))}: {problem}") from None
+    if len(raw) > _MAX_BYTES:
+        raise ConfigError(f"{source} passes the {_MAX_BYTES // 10**6} MB that a config may have; is it a data file?")
+    try:
+        text = raw.decode(json.detect_encoding(raw))  # UTF-8, UTF-16 or UTF-32
+    except UnicodeDecodeError as error:
+        line = len(error.object[: error.start + 1].splitlines())
+        raise ConfigError(f"{source}, line {line} is not {error.encoding} text; save the config as UTF-8") from None
+    content = parse_yaml(text, lambda line: f"{source}, line {line}")
+    return {} if content is None else content
+
+
+def parse_yaml(text: str, place_of: Callable[[int], str]) -> Any:
+    """`place_of` names a line, counted from 1. A key is always a string, exactly as written."""
+    if control := yaml.reader.Reader.NON_PRINTABLE.search(text):
+        line = len(text[: control.end()].splitlines())
+        raise ConfigError(f"{place_of(line)}: not valid YAML: {control[0]!r} is no text; save the config as UTF-8")
+    try:
+        return _Builder(text, place_of).only_document()
+    except yaml.MarkedYAMLError as error:
+        marks = [mark.line for mark in (error.problem_mark, error.context_mark) if mark]
+        if "nesting depth" in str(error.problem):  # libyaml reads ahead, and may meet a limit of its own first
+            raise ConfigError(f"{place_of(marks[0] + 1)}: {_passed_limit(depth=_MAX_DEPTH + 1)}") from None
+        # A mistake often derails the parser on the next line only.
+        line, hint = _hint_for_lines(text.splitlines(), [marks[0], marks[0] - 1, *marks[1:], 0]) or (marks[0], None)
+        context = f", {error.context} from line {marks[-1] + 1}" if marks[-1] != marks[0] else ""
+        problem = hint or clip(f"{error.problem}{context}; check the indentation, brackets and quotes")
+        raise ConfigError(f"{place_of(line + 1)}: not valid YAML: {problem}") from None
+
+
+def unquoted_value(text: str) -> Any:
+    """Converts to a number only if it prints as the same text, so that a name such as `010` is not lost."""
+    if text in _WORDS:
+        return _WORDS[text]
+    if found := _NUMBER.fullmatch(text):
+        number = float(text) if found[1] else int(text)
+        return number if str(number) == text else text
+    return text
 
 
 class LocatedDict(dict[str, Any]):
+    """A dict that remembers the file and line of each key, for errors."""
+
     def __init__(self, content: Mapping[str, Any] | None = None) -> None:
         super().__init__()
         self.places: dict[str, str] = {}
@@ -48,137 +130,6 @@ def locate(block: Any, path: Iterable[Any], origin: str) -> tuple[str, list[str]
             block = found[0]
             steps.append(str(step))
     return place, steps
-
-
-# MERGED: How large a config may be. docs/config.md states these limits.
-
-
-MAX_BYTES = 16_000_000
-MAX_VALUES = 500_000
-MAX_DEPTH = 32
-MAX_TEXT = 10_000
-
-
-def passed_limit(values: int = 0, depth: int = 0, text: str = "") -> str | None:
-    if values > MAX_VALUES:
-        return f"a config may hold {MAX_VALUES:,} keys and values, counted at each use, and this one holds more"
-    if depth > MAX_DEPTH:
-        return f"a config may nest {MAX_DEPTH} deep, and this one goes deeper, or contains itself"
-    if len(text) > MAX_TEXT:
-        return f"a key or value may have {MAX_TEXT:,} characters, and one has {len(text):,}"
-    return None
-
-
-def check_size(block: Any, origin: str) -> None:
-    """Raises a ConfigError for a block past a limit. It stops there, so a block may even contain itself."""
-    values = 0
-
-    def walk(value: Any, depth: int) -> None:
-        nonlocal values
-        values += 1
-        if problem := passed_limit(values, depth, value if isinstance(value, str) else ""):
-            raise ConfigError(f"{origin}: {problem}")
-        if isinstance(value, Mapping | list | tuple | range):
-            for each in chain(value, value.values()) if isinstance(value, Mapping) else value:
-                walk(each, depth + 1)
-
-    walk(block, 0)
-
-
-# MERGED: Hints for the mistakes that people and word processors commonly make in YAML.
-
-
-NO_SPACE = "write a colon and a space after each key, as in `key: value`"
-NO_COMMA = "write numbers with no comma, as in 0.05 or 100_000"
-
-_ODD_SPACE = "[\u00a0\u2000-\u200d\u202f\u205f\u2060\u3000\ufeff]"
-_IN_WORD = {
-    f"^{_ODD_SPACE}|{_ODD_SPACE}$|:{_ODD_SPACE}": "has a non-breaking or invisible space; retype the line's spaces",
-    "^[\u2018-\u201f\u00ab\u00bb]": "has curly quotes; use straight ones",
-}
-_IN_LINE = {
-    r"^ *\t": "this line is indented with a tab; use spaces",
-    f"^[^#]*{_ODD_SPACE}": "this line has a non-breaking or invisible space; retype its spaces",
-    "^[^#]*[\u2018-\u201f]": "this line has curly quotes; use straight ones",
-    r"^\s*\w+(:[^\s]|\s*=)|[{,]\s*\w+:[{\[]": NO_SPACE,
-    r"(^\s*|[{,]\s*|:\s+)\*(\W|\w*[*?.\[])": "`*` starts an alias; put a glob in quotes",
-    r'"[^"\\]*\\[^tn"\\]': "a backslash starts an escape in double quotes; use single ones",
-    r":\s+[,%@`?:-]\s*($|[,}])": "put a value that is a punctuation mark in quotes",
-    r"^\s*(;|/[/*])|^[^#]*\s//": "a comment starts with `#`",
-    "^```": "remove the lines of backticks around the config",
-}
-
-
-def hint_for_word(text: str) -> str | None:
-    """The hint for an unquoted key or value that YAML would accept with its mistake in it."""
-    if text.isascii():
-        return None
-    return next((f"{quote(text)} {fix}" for pattern, fix in _IN_WORD.items() if re.search(pattern, text)), None)
-
-
-def hint_for_lines(lines: Sequence[str], suspects: Iterable[int]) -> tuple[int, str] | None:
-    """For text that does not parse: the first of the suspect lines that has a known mistake, and its hint."""
-    for number in suspects:
-        for pattern, fix in _IN_LINE.items():
-            if 0 <= number < len(lines) and re.search(pattern, lines[number][:500]):
-                return number, fix
-    return None
-
-
-_Parser = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-_WORDS = {"true": True, "false": False} | dict.fromkeys(("", "~", "null", "Null", "NULL"))
-_TAGS = {None, "!", *(f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "null", "seq", "map"))}
-_NUMBER = re.compile(r"-?[0-9]{1,30}(\.[0-9]+)?")
-
-
-def read_yaml(source: str | os.PathLike[str]) -> Any:
-    """The content of a YAML or JSON file, or of a shipped config; an empty file is an empty block."""
-    path = find_config(source)
-    try:
-        with path.open("rb") as file:
-            raw = file.read(MAX_BYTES + 1)
-    except (OSError, ValueError) as error:  # the second for a name that no file can have
-        problem = getattr(error, "strerror", error)
-        if isinstance(error, FileNotFoundError | IsADirectoryError):
-            problem = f"{problem}; {advice_on_missing(path)}"
-        raise ConfigError(f"cannot read config {clip(os.fspath(source))}: {problem}") from None
-    if len(raw) > MAX_BYTES:
-        raise ConfigError(f"{source} passes the {MAX_BYTES // 10**6} MB that a config may have; is it a data file?")
-    try:
-        text = raw.decode(json.detect_encoding(raw))  # UTF-8, UTF-16 or UTF-32
-    except UnicodeDecodeError as error:
-        line = len(error.object[: error.start + 1].splitlines())
-        raise ConfigError(f"{source}, line {line} is not {error.encoding} text; save the config as UTF-8") from None
-    content = parse_yaml(text, lambda line: f"{source}, line {line}")
-    return {} if content is None else content
-
-
-def parse_yaml(text: str, place_of: Callable[[int], str]) -> Any:
-    """`place_of` names a line, counted from 1. A key is always a string, exactly as written."""
-    if control := yaml.reader.Reader.NON_PRINTABLE.search(text):
-        line = len(text[: control.end()].splitlines())
-        raise ConfigError(f"{place_of(line)}: not valid YAML: {control[0]!r} is no text; save the config as UTF-8")
-    try:
-        return _Builder(text, place_of).only_document()
-    except yaml.MarkedYAMLError as error:
-        marks = [mark.line for mark in (error.problem_mark, error.context_mark) if mark]
-        if "nesting depth" in str(error.problem):  # libyaml reads ahead, and may meet a limit of its own first
-            raise ConfigError(f"{place_of(marks[0] + 1)}: {passed_limit(depth=MAX_DEPTH + 1)}") from None
-        # A mistake often derails the parser on the next line only.
-        line, hint = hint_for_lines(text.splitlines(), [marks[0], marks[0] - 1, *marks[1:], 0]) or (marks[0], None)
-        context = f", {error.context} from line {marks[-1] + 1}" if marks[-1] != marks[0] else ""
-        problem = hint or clip(f"{error.problem}{context}; check the indentation, brackets and quotes")
-        raise ConfigError(f"{place_of(line + 1)}: not valid YAML: {problem}") from None
-
-
-def unquoted_value(text: str) -> Any:
-    """Converts to a number only if it prints as the same text, so that a name such as `010` is not lost."""
-    if text in _WORDS:
-        return _WORDS[text]
-    if found := _NUMBER.fullmatch(text):
-        number = float(text) if found[1] else int(text)
-        return number if str(number) == text else text
-    return text
 
 
 class _Builder:
@@ -229,7 +180,7 @@ class _Builder:
     def _scalar(self, event: Any) -> Any:
         if event.style or event.tag == "tag:yaml.org,2002:str":
             return event.value
-        if hint := hint_for_word(event.value):
+        if hint := _hint_for_word(event.value):
             raise self._error(event, hint)
         return unquoted_value(event.value)
 
@@ -258,8 +209,50 @@ class _Builder:
 
     def _count(self, event: Any, values: int, depth: int) -> None:
         self._values += values
-        if problem := passed_limit(self._values, depth, getattr(event, "value", "")):
+        if problem := _passed_limit(self._values, depth, getattr(event, "value", "")):
             raise self._error(event, problem)
 
     def _error(self, event: Any, problem: str) -> ConfigError:
         return ConfigError(f"{self._place_of(event.start_mark.line + 1)}: {problem}")
+
+
+def _passed_limit(values: int = 0, depth: int = 0, text: str = "") -> str | None:
+    if values > _MAX_VALUES:
+        return f"a config may hold {_MAX_VALUES:,} keys and values, counted at each use, and this one holds more"
+    if depth > _MAX_DEPTH:
+        return f"a config may nest {_MAX_DEPTH} deep, and this one goes deeper, or contains itself"
+    if len(text) > _MAX_TEXT:
+        return f"a key or value may have {_MAX_TEXT:,} characters, and one has {len(text):,}"
+    return None
+
+
+def check_size(block: Any, origin: str) -> None:
+    """Raises a ConfigError for a block past a limit. It stops there, so a block may even contain itself."""
+    values = 0
+
+    def walk(value: Any, depth: int) -> None:
+        nonlocal values
+        values += 1
+        if problem := _passed_limit(values, depth, value if isinstance(value, str) else ""):
+            raise ConfigError(f"{origin}: {problem}")
+        if isinstance(value, Mapping | list | tuple | range):
+            for each in chain(value, value.values()) if isinstance(value, Mapping) else value:
+                walk(each, depth + 1)
+
+    walk(block, 0)
+
+
+def _hint_for_word(text: str) -> str | None:
+    """The hint for an unquoted key or value that YAML would accept with its mistake in it."""
+    if text.isascii():
+        return None
+    return next((f"{quote(text)} {fix}" for pattern, fix in _IN_WORD.items() if re.search(pattern, text)), None)
+
+
+def _hint_for_lines(lines: Sequence[str], suspects: Iterable[int]) -> tuple[int, str] | None:
+    """For text that does not parse: the first of the suspect lines that has a known mistake, and its hint."""
+    for number in suspects:
+        for pattern, fix in _IN_LINE.items():
+            if 0 <= number < len(lines) and re.search(pattern, lines[number][:500]):
+                return number, fix
+    return None

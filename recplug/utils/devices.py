@@ -1,4 +1,4 @@
-"""Which kernels serve a device. Every branch between the host's code and a GPU's asks here, so tests can force it."""
+"""A rank's device: which kernels serve it, which GPU it is, and how tensors pass between its streams."""
 
 import os
 import shutil
@@ -16,7 +16,10 @@ from recplug.errors import ConfigError
 
 
 def kernels_for(device: torch.device) -> Literal["numba", "triton", "torch"]:
-    """The plain-torch references serve any device that has no kernels of its own, and CUDA where Triton cannot run."""
+    """Every branch between the host's code and a GPU's asks here, so tests can force it.
+
+    The plain-torch references serve any device that has no kernels of its own, and CUDA where Triton cannot run.
+    """
     if device.type == "cpu":
         return "numba"
     return _cuda_kernels() if device.type == "cuda" else "torch"
@@ -47,9 +50,6 @@ def _cuda_kernels() -> Literal["triton", "torch"]:
     return "triton"
 
 
-# MERGED: Which GPU a rank takes.
-
-
 def own_gpu() -> torch.device:
     """The GPU that the program has made current, or the only one that it sees, or else that of its local rank."""
     current, visible = torch.cuda.current_device(), torch.cuda.device_count()
@@ -63,9 +63,6 @@ def own_gpu() -> torch.device:
     return torch.device("cuda", local_rank)
 
 
-# MERGED: Hands tensors from one stream to another. TorchRec's pipelines run the stages of a step on up to three.
-
-
 def current_stream(device: torch.device) -> torch.Stream | None:
     """None on the host, where work is done when its call returns."""
     return None if kernels_for(device) == "numba" else torch.get_device_module(device).current_stream()
@@ -75,6 +72,7 @@ def take_over(holders: Iterable[Any], made_on: torch.Stream | None, device: torc
     """Makes tensors, or holders with a `record_stream`, safe to use on the current stream.
 
     It waits for the stream that they were made on, and the allocator will not reuse their memory before it is done.
+    TorchRec's pipelines run the stages of a step on up to three streams.
     """
     stream = current_stream(device)
     if stream is not None and made_on is not None and stream != made_on:

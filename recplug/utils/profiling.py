@@ -1,4 +1,4 @@
-"""Names for the phases of a step in torch.profiler."""
+"""Where a step's time goes: names for its phases in torch.profiler, and the wait for other ranks."""
 
 import time
 from contextlib import AbstractContextManager, nullcontext
@@ -13,9 +13,6 @@ _UNNAMED = nullcontext()
 def phase(name: str) -> AbstractContextManager[object]:
     """A `record_function` while a profiler runs, and otherwise nothing, since an unused one takes time too."""
     return torch.profiler.record_function(name) if is_profiling() else _UNNAMED
-
-
-# MERGED: The time that this process has spent blocked until other ranks' messages arrived.
 
 
 class Stopwatch:
@@ -33,5 +30,6 @@ class Stopwatch:
     __enter__, __exit__ = start, stop
 
 
+# The time that this process has spent blocked until other ranks' messages arrived.
 # On CUDA, waiting for a collective holds up a stream and not the host, so this says nothing there.
 waiting_for_ranks = Stopwatch()

@@ -1,4 +1,4 @@
-"""TWA's entries in a state dict, which the metric and checkpoints both read. docs/metrics.md describes the format."""
+"""TWA's entries in a state dict, which the metric and checkpoints both read."""
 
 import logging
 import re

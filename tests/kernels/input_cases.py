@@ -9,7 +9,7 @@ from unittest import mock
 import numpy as np
 import torch
 
-from recplug.kernels import dedup, parts, segments
+from recplug.kernels import cuda, dedup, parts, segments
 from recplug.kernels.bags import Bags
 from recplug.kernels.scan import scan
 from recplug.utils import devices
@@ -171,11 +171,11 @@ CASES = {
 
 
 def kernels():
-    """Every kernel of the two packages, by name. A function that kernels call returns a value, and a kernel none."""
+    """Every kernel that is not pack's, by name. A function that kernels call returns a value, and a kernel none."""
     modules = [
-        importlib.import_module(module.name)
-        for package in ("recplug.utils.cuda", "recplug.embedding.input.cuda")
-        for module in pkgutil.iter_modules(importlib.import_module(package).__path__, f"{package}.")
+        importlib.import_module(f"{cuda.__name__}.{module.name}")
+        for module in pkgutil.iter_modules(cuda.__path__)
+        if module.name not in ("pack", "formats", "long_rows", "schedule")
     ]
     return {
         f"{module.__name__.rpartition('.')[2]}.{name}": value

@@ -1,7 +1,11 @@
 """The cache of compiled kernels: warmed by one command, and no obstacle where it cannot be written."""
 
+import ast
 import errno
+import importlib
+import inspect
 import os
+import re
 import runpy
 import subprocess
 import sys
@@ -55,6 +59,23 @@ def test_an_edit_after_import_does_not_store_old_code_as_new(folder, tmp_path):
     path.write_text("def kernel(value):\n    return value + 100\n")
     native._digest.cache_clear()
     assert (old(1), native.native(runpy.run_path(str(path))["kernel"])(1)) == (2, 101)
+
+
+def test_the_cache_watches_every_source_that_a_kernel_reads():
+    checked = set()
+    for path in native._PACKAGE.rglob("*.py"):
+        if not re.search(r"import .*\bnative", source := path.read_text()):
+            continue
+        module = importlib.import_module(".".join(path.relative_to(native._PACKAGE.parent).with_suffix("").parts))
+        kernels = [each.py_func for each in vars(module).values() if hasattr(each, "py_func")]
+        read = {name for kernel in kernels for name in kernel.__code__.co_names}
+        for node in ast.walk(ast.parse(source)):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("recplug"):
+                for name in read & {alias.asname or alias.name for alias in node.names}:
+                    origin = value if inspect.ismodule(value := getattr(module, name)) else sys.modules[node.module]
+                    assert Path(origin.__file__).parent in (path.parent, *native._SHARED), f"{path} reads {name}"
+                    checked.add(path.parent.name)
+    assert {"cpu", "cuda", "kernels"} <= checked
 
 
 def test_a_read_only_install_uses_the_home_folder(tmp_path, monkeypatch):

@@ -56,12 +56,10 @@ def test_kernels_queue_on_the_current_stream_without_waiting_for_it():
 
 
 def _launched(unpacking, matrices, table, wire, row_map=None, divisor=2.0):
-    from recplug.kernels.cuda import pack as launch
+    from recplug.kernels.cuda import pack as cuda
 
     work = check(matrices, np.array(table), wire, row_map, unpacking)
-    if unpacking:
-        return launches_of(lambda: launch.unpack(work, wire, row_map, divisor))
-    return launches_of(lambda: launch.pack(work, wire, row_map))
+    return launches_of(lambda: cuda.run(work, not unpacking, divisor, wire, row_map))
 
 
 def _compiled(call, capability):

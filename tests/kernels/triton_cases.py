@@ -24,15 +24,15 @@ class Interpreted:
 
     @staticmethod
     def pack(matrices, blocks, wire, row_map=None):
-        from recplug.kernels.cuda import pack as launch
+        from recplug.kernels.cuda import pack as cuda
 
-        launch.pack(check(matrices, blocks, wire, row_map, unpacking=False), wire, row_map)
+        cuda.run(check(matrices, blocks, wire, row_map, unpacking=False), True, 1.0, wire, row_map)
 
     @staticmethod
     def unpack(wire, blocks, matrices, row_map=None, divisor=1.0):
-        from recplug.kernels.cuda import pack as launch
+        from recplug.kernels.cuda import pack as cuda
 
-        launch.unpack(check(matrices, blocks, wire, row_map, unpacking=True), wire, row_map, divisor)
+        cuda.run(check(matrices, blocks, wire, row_map, unpacking=True), False, divisor, wire, row_map)
 
 
 def triton_on(device):
@@ -200,18 +200,18 @@ def far_rows(device):
 
 def bad_members_are_skipped(device):
     """The host does not read a row map on a device, so the kernel has to keep within the matrix by itself."""
-    from recplug.kernels.cuda import pack as launch
+    from recplug.kernels.cuda import pack as cuda
 
     whole, blocks = torch.zeros(4, 1, device=device), np.array([block(FP32, 1, 1, map=0)])
     wire = torch.ones(1, device=device).view(torch.uint8)
     good = RowMap(*(torch.tensor(each, device=device) for each in ([0, 1], [0], [1.0])))
     bad = good._replace(starts=torch.tensor([-2, 9], device=device), members=torch.tensor([-1, 1, 2], device=device))
-    launch.unpack(check([whole[1:3]], blocks, wire, good, unpacking=True), wire, bad, 1.0)
+    cuda.run(check([whole[1:3]], blocks, wire, good, unpacking=True), False, 1.0, wire, bad)
     assert whole.flatten().tolist() == [0, 0, 1, 0]
     whole = torch.zeros(102, 1, device=device)
     members = torch.tensor([0, -1, *range(1, 101)], device=device)
     bad = bad._replace(starts=torch.tensor([-2, 900], device=device), members=members)
-    launch.unpack(check([whole[1:-1]], blocks, wire, good, unpacking=True), wire, bad, 1.0)
+    cuda.run(check([whole[1:-1]], blocks, wire, good, unpacking=True), False, 1.0, wire, bad)
     assert whole.flatten().tolist() == [0, *[1] * 100, 0]
 
 

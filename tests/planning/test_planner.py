@@ -10,7 +10,8 @@ import recplug
 from recplug.config import Cluster, Optimizer
 from recplug.embedding.optim.arguments import optimizer_params
 from recplug.formats.spec import WireFormat
-from recplug.planning.costs import Costs, Load, ShardSizes, World
+from recplug.planning.costs import Costs, Load, ShardSizes
+from recplug.planning.world import World
 from tests.embedding.twins import T, collection
 from tests.ranks import on_ranks
 

@@ -1,7 +1,7 @@
 """Numba intrinsics that convert rows between fp32 and a format. Addresses are int64, and nothing is checked.
 
 Strides are in bytes. Each format has an encoder and a decoder of its own, which compile only if a config uses them, and
-which the loops call by address.
+which the loops call by address. formats/reference.py defines the results.
 """
 
 from collections.abc import Callable, Iterator
@@ -29,13 +29,74 @@ from recplug.kernels.cpu.lanes import (
 )
 from recplug.kernels.cpu.native import address_of
 
-# MERGED: Each format's arithmetic on one vector of values. reference.py defines the results.
-
-
 _INF_BITS = 0x7F800000
 _NAN_BITS = 0x7FC00000
 _NAN_SCALE = 255
 _FP16_REBIAS = (127 - 15) << 23
+# The way from a group's values to its scale is one long chain of instructions, which several groups can share.
+_GROUPS_AT_ONCE = 4
+
+
+@cache
+def encoder(name: str, group: int) -> int:
+    """The address of the function that `encode_rows` calls for a format."""
+    emit = partial(_encode_groups, _MX[name], group) if name in _MX else partial(_encode_floats, FLOATS[name])
+    body = callable_from_numba(emit)
+
+    def encode(matrix: int, stride: int, wire: int, row_bytes: int, rows: int, width: int) -> None:
+        body(matrix, stride, wire, row_bytes, rows, width)
+
+    encode.__qualname__ += f"_{name}_{group}"
+    return address_of(encode, signature_of(emit))
+
+
+@cache
+def decoder(name: str, group: int) -> int:
+    """The address of the function that `decode_rows` calls for a format."""
+    emit = partial(_decode_groups, _MX[name], group) if name in _MX else partial(_decode_floats, FLOATS[name])
+    body = callable_from_numba(emit)
+
+    def decode(
+        wire: int, row_bytes: int, matrix: int, stride: int, rows: int, width: int, divisor: float, add: int
+    ) -> None:
+        body(wire, row_bytes, matrix, stride, rows, width, divisor, add)
+
+    decode.__qualname__ += f"_{name}_{group}"
+    return address_of(decode, signature_of(emit))
+
+
+@callable_from_numba
+def encode_rows(
+    function: Lanes, matrix: Lanes, stride: Lanes, wire: Lanes, row_bytes: Lanes, rows: Lanes, width: Lanes
+) -> None:
+    """fp32 to a format."""
+    call_address(function, matrix, stride, wire, row_bytes, rows, width)
+
+
+@callable_from_numba
+def decode_rows(
+    function: Lanes,
+    wire: Lanes,
+    row_bytes: Lanes,
+    matrix: Lanes,
+    stride: Lanes,
+    rows: Lanes,
+    width: Lanes,
+    divisor: Lanes,
+    add: Lanes,
+) -> None:
+    """A format to fp32, which is divided and then written or added."""
+    call_address(function, wire, row_bytes, matrix, stride, rows, width, divisor, add)
+
+
+@callable_from_numba
+def clear(address: Lanes, width: Lanes) -> None:
+    """Writes a row of fp32 zeros."""
+    builder = address.builder
+    cgutils.memset(builder, builder.inttoptr(address.value, I8.as_pointer()), (width * 4).value, 0)
+
+
+prefetch = callable_from_numba(prefetch_bytes)
 
 
 class FloatSteps(NamedTuple):
@@ -44,7 +105,7 @@ class FloatSteps(NamedTuple):
     decode: Callable[[Lanes], Lanes]
 
 
-class MxSteps(NamedTuple):
+class _MxSteps(NamedTuple):
     code_bits: int
     scale: Callable[[Lanes], Lanes]  # the bits of a group's largest magnitude, if finite, to its scale byte
     encode: Callable[[Lanes], Lanes]  # fp32 values, already divided by the scale, to code bytes
@@ -126,10 +187,13 @@ FLOATS = {
     "fp16": FloatSteps(I16, _encode_fp16, _decode_fp16),
     "bf16": FloatSteps(I16, _encode_bf16, lambda bits: (bits.to(I32) << 16).view(F32)),
 }
-MX = {"mx4": MxSteps(4, _scale_mx4, _encode_mx4, _decode_mx4), "mx8": MxSteps(8, _scale_mx8, _encode_mx8, _decode_mx8)}
+_MX = {
+    "mx4": _MxSteps(4, _scale_mx4, _encode_mx4, _decode_mx4),
+    "mx8": _MxSteps(8, _scale_mx8, _encode_mx8, _decode_mx8),
+}
 
 
-def largest_bits(values: Lanes, groups: int = 1) -> Lanes:
+def _largest_bits(values: Lanes, groups: int = 1) -> Lanes:
     """The bits of each group's largest magnitude. Magnitudes order as their bits do, with Inf and NaN on top."""
     bits = values.view(I32) & 0x7FFFFFFF
     while bits.count > groups:
@@ -139,11 +203,11 @@ def largest_bits(values: Lanes, groups: int = 1) -> Lanes:
     return bits
 
 
-def scale_byte(steps: MxSteps, largest: Lanes) -> Lanes:
+def _scale_byte(steps: _MxSteps, largest: Lanes) -> Lanes:
     return largest.like(_NAN_SCALE).where(largest >= _INF_BITS, steps.scale(largest))
 
 
-def encode_group(steps: MxSteps, values: Lanes, scales: Lanes, index: int = 0) -> Lanes:
+def _encode_group(steps: _MxSteps, values: Lanes, scales: Lanes, index: int = 0) -> Lanes:
     """The code bytes of values in the group whose scale byte is lane `index` of `scales`."""
     inverses = ((scales.like(254) - scales) << 23).at_least(1 << 22).view(F32)  # 2**-127 is a subnormal
     code_bytes = steps.encode(values * inverses.pick([index] * values.count))
@@ -151,15 +215,11 @@ def encode_group(steps: MxSteps, values: Lanes, scales: Lanes, index: int = 0) -
     return code_bytes & finite.pick([4 * index] * code_bytes.count)
 
 
-def decode_group(steps: MxSteps, code_bytes: Lanes, scale: Lanes) -> Lanes:
+def _decode_group(steps: _MxSteps, code_bytes: Lanes, scale: Lanes) -> Lanes:
     # Scale byte 0, which every all-zero group has, is the subnormal 2**-127, and many CPUs multiply by a subnormal
     # in microcode. Halved values times 2**-126 are the same.
     factor = (scale.at_least(1) << 23).where(scale.differs(_NAN_SCALE), _NAN_BITS).view(F32)
     return steps.decode(code_bytes, scale.differs(0)) * factor
-
-
-# The way from a group's values to its scale is one long chain of instructions, which several groups can share.
-_GROUPS_AT_ONCE = 4
 
 
 def _put(address: Lanes, values: Lanes, divisor: Lanes, add: Lanes) -> None:
@@ -172,7 +232,7 @@ def _put(address: Lanes, values: Lanes, divisor: Lanes, add: Lanes) -> None:
     address.store(result.get())
 
 
-def _code_bytes(steps: MxSteps, values: Any) -> Any:
+def _code_bytes(steps: _MxSteps, values: Any) -> Any:
     return (values * steps.code_bits + 7) // 8
 
 
@@ -224,7 +284,7 @@ def _decode_floats(
 
 
 def _encode_groups(
-    steps: MxSteps, size: int, matrix: Lanes, stride: Lanes, wire: Lanes, row_bytes: Lanes, rows: Lanes, width: Lanes
+    steps: _MxSteps, size: int, matrix: Lanes, stride: Lanes, wire: Lanes, row_bytes: Lanes, rows: Lanes, width: Lanes
 ) -> None:
     ahead = _look_ahead(stride, width)
     groups, rest, group_bytes = width // size, width & (size - 1), _code_bytes(steps, size) + 1
@@ -237,24 +297,26 @@ def _encode_groups(
             _encode_short_group(steps, size, first, rest, codes, target + row_bytes - 1)
 
 
-def _encode_whole_groups(steps: MxSteps, size: int, count: int, source: Lanes, target: Lanes, ahead: Lanes) -> None:
+def _encode_whole_groups(steps: _MxSteps, size: int, count: int, source: Lanes, target: Lanes, ahead: Lanes) -> None:
     code_bytes = _code_bytes(steps, size)
-    scales = scale_byte(steps, largest_bits(source.load(F32, count * size), count))
+    scales = _scale_byte(steps, _largest_bits(source.load(F32, count * size), count))
     for index in range(count):
         values, codes = source + index * size * 4, target + index * (code_bytes + 1)
         _touch(values + ahead, size)
-        codes.store(encode_group(steps, values.load(F32, size), scales, index))
+        codes.store(_encode_group(steps, values.load(F32, size), scales, index))
         (codes + code_bytes).store(scales.pick([index]).to(I8))
 
 
-def _encode_short_group(steps: MxSteps, size: int, source: Lanes, count: Lanes, codes: Lanes, last_byte: Lanes) -> None:
+def _encode_short_group(
+    steps: _MxSteps, size: int, source: Lanes, count: Lanes, codes: Lanes, last_byte: Lanes
+) -> None:
     largest = Variable(Lanes(source.builder, ir.VectorType(I32, 1)(None)))
     for start, lanes in pieces(count, size):
-        largest.set(largest.get().at_least(largest_bits((source + start * 4).load(F32, lanes))))
-    scale = scale_byte(steps, largest.get())
+        largest.set(largest.get().at_least(_largest_bits((source + start * 4).load(F32, lanes))))
+    scale = _scale_byte(steps, largest.get())
     for start, lanes in pieces(count, size):
         values = (source + start * 4).load(F32, lanes)
-        (codes + _code_bytes(steps, start)).store(encode_group(steps, values, scale))
+        (codes + _code_bytes(steps, start)).store(_encode_group(steps, values, scale))
     padding = codes + _code_bytes(steps, count)
     with padding.differs(last_byte).then():
         for start, lanes in pieces(last_byte - padding, _code_bytes(steps, size)):
@@ -263,7 +325,7 @@ def _encode_short_group(steps: MxSteps, size: int, source: Lanes, count: Lanes, 
 
 
 def _decode_groups(
-    steps: MxSteps,
+    steps: _MxSteps,
     size: int,
     wire: Lanes,
     row_bytes: Lanes,
@@ -281,74 +343,12 @@ def _decode_groups(
             _touch(target + index * (size * 4) + ahead, size)
             codes = source + index * group_bytes
             scale = (codes + (group_bytes - 1)).load(I8).to(I32)
-            values = decode_group(steps, codes.load(I8, group_bytes - 1), scale)
+            values = _decode_group(steps, codes.load(I8, group_bytes - 1), scale)
             _put(target + index * (size * 4), values, divisor, add)
         with rest.differs(0).then():
             _touch(target + groups * (size * 4) + ahead, size)
             scale = (source + row_bytes - 1).load(I8).to(I32)
             for start, lanes in pieces(rest, size):
                 codes = source + groups * group_bytes + _code_bytes(steps, start)
-                values = decode_group(steps, codes.load(I8, _code_bytes(steps, lanes)), scale)
+                values = _decode_group(steps, codes.load(I8, _code_bytes(steps, lanes)), scale)
                 _put(target + (groups * size + start) * 4, values.pick(list(range(lanes))), divisor, add)
-
-
-@cache
-def encoder(name: str, group: int) -> int:
-    """The address of the function that `encode_rows` calls for a format."""
-    emit = partial(_encode_groups, MX[name], group) if name in MX else partial(_encode_floats, FLOATS[name])
-    body = callable_from_numba(emit)
-
-    def encode(matrix: int, stride: int, wire: int, row_bytes: int, rows: int, width: int) -> None:
-        body(matrix, stride, wire, row_bytes, rows, width)
-
-    encode.__qualname__ += f"_{name}_{group}"
-    return address_of(encode, signature_of(emit))
-
-
-@cache
-def decoder(name: str, group: int) -> int:
-    """The address of the function that `decode_rows` calls for a format."""
-    emit = partial(_decode_groups, MX[name], group) if name in MX else partial(_decode_floats, FLOATS[name])
-    body = callable_from_numba(emit)
-
-    def decode(
-        wire: int, row_bytes: int, matrix: int, stride: int, rows: int, width: int, divisor: float, add: int
-    ) -> None:
-        body(wire, row_bytes, matrix, stride, rows, width, divisor, add)
-
-    decode.__qualname__ += f"_{name}_{group}"
-    return address_of(decode, signature_of(emit))
-
-
-@callable_from_numba
-def encode_rows(
-    function: Lanes, matrix: Lanes, stride: Lanes, wire: Lanes, row_bytes: Lanes, rows: Lanes, width: Lanes
-) -> None:
-    """fp32 to a format."""
-    call_address(function, matrix, stride, wire, row_bytes, rows, width)
-
-
-@callable_from_numba
-def decode_rows(
-    function: Lanes,
-    wire: Lanes,
-    row_bytes: Lanes,
-    matrix: Lanes,
-    stride: Lanes,
-    rows: Lanes,
-    width: Lanes,
-    divisor: Lanes,
-    add: Lanes,
-) -> None:
-    """A format to fp32, which is divided and then written or added."""
-    call_address(function, wire, row_bytes, matrix, stride, rows, width, divisor, add)
-
-
-@callable_from_numba
-def clear(address: Lanes, width: Lanes) -> None:
-    """Writes a row of fp32 zeros."""
-    builder = address.builder
-    cgutils.memset(builder, builder.inttoptr(address.value, I8.as_pointer()), (width * 4).value, 0)
-
-
-prefetch = callable_from_numba(prefetch_bytes)

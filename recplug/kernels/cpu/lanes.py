@@ -1,4 +1,7 @@
-"""Operators over LLVM values, so that the code which emits vector instructions reads like the arithmetic it does."""
+"""Operators over LLVM values, so that the code which emits vector instructions reads like the arithmetic it does.
+
+`callable_from_numba` turns a function that emits instructions on `Lanes` into one that a Numba kernel can call.
+"""
 
 import inspect
 from collections.abc import Callable, Iterator
@@ -12,6 +15,8 @@ from numba.extending import intrinsic
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F32 = ir.FloatType()
+LINE_BYTES = 64
+_TYPES = {"divisor": types.float32}
 
 
 def _operator(on_integers: str, on_floats: str = "") -> Callable[["Lanes", "Lanes | float"], "Lanes"]:
@@ -154,13 +159,6 @@ class Variable:
 
 def _bits(element: ir.Type) -> int:
     return int(element.width) if isinstance(element, ir.IntType) else 32
-
-
-# MERGED: From code that emits instructions on `Lanes` to something that Python or Numba can call.
-
-
-LINE_BYTES = 64
-_TYPES = {"divisor": types.float32}
 
 
 def signature_of(emit: Callable[..., None]) -> Any:

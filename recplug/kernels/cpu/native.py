@@ -24,7 +24,7 @@ from recplug.kernels.cpu import numba_compat
 logger = logging.getLogger("recplug")
 
 _PACKAGE = Path(__file__).parents[2]
-# The sources whose constants and intrinsics end up in the kernels of other folders.
+# A kernel may take constants and intrinsics from its own folder and from these. The cache watches no other source.
 _SHARED = [_PACKAGE / folder for folder in ("formats", "kernels", "kernels/cpu", "utils")]
 
 
@@ -48,7 +48,7 @@ def address_of(function: Callable[..., Any], signature: Any) -> int:
 _called_by_address: list[Any] = []
 
 
-def cache_folders() -> list[Path]:
+def _cache_folders() -> list[Path]:
     """Kernels are read from any of these, and written to the first that takes them."""
     if chosen := os.environ.get("NUMBA_CACHE_DIR"):
         return [Path(chosen) / "recplug"]
@@ -68,7 +68,7 @@ class _DiskCache:
     def load_overload(self, signature: Any, context: Any) -> Any:
         context.refresh()
         name = self._file_name(signature, context.codegen())
-        for folder in cache_folders():
+        for folder in _cache_folders():
             with suppress(OSError):
                 content = (folder / name).read_bytes()
                 if hashlib.sha256(content[32:]).digest() == content[:32]:  # or a crash has cut it short
@@ -78,7 +78,7 @@ class _DiskCache:
 
     def save_overload(self, signature: Any, result: Any) -> None:
         name, content = self._file_name(signature, result.codegen), serialize.dumps(numba_compat.reduced(result))
-        for folder in cache_folders():
+        for folder in _cache_folders():
             draft = folder / f"{name}.{uuid.uuid4().hex}"
             try:
                 folder.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""Each optimizer's step on one row, as vector instructions. reference.py defines the results."""
+"""Each optimizer's step on one row, as vector instructions. kernels/optimizers.py defines the results."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple

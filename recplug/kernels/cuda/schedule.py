@@ -1,6 +1,6 @@
 """Cuts a work list into tiles of equal size, and sorts them into one launch for each format. Pure index arithmetic.
 
-A unit is a run of values in one row: a group in an MX format, and `FLOAT_UNIT` values in the others. A tile is
+A unit is a run of values in one row: a group in an MX format, and `_FLOAT_UNIT` values in the others. A tile is
 `TILE_VALUES` values' worth of units, `2**SHIFT` of them across, so narrow blocks get tall tiles. One program takes one
 tile.
 
@@ -19,16 +19,16 @@ from recplug.utils.arrays import Ints
 # Four warps then hold 16 values a thread. With twice as many, a kernel with a row map takes over 128 registers.
 TILE_VALUES = 2048
 WARPS = 4
-FLOAT_UNIT = 8
+_FLOAT_UNIT = 8
 # 16 bytes, the widest access, of the narrowest matrix element.
 WIDEST_VECTOR = 8
 
 # The table's copy of a block has these further columns. ORDINAL counts the blocks with a MAP that come before it.
-FIRST_TILE, TILES_ACROSS, SHIFT, ORDINAL, TILED_FIELDS = range(FIELDS, FIELDS + 5)
+FIRST_TILE, TILES_ACROSS, SHIFT, ORDINAL, _TILED_FIELDS = range(FIELDS, FIELDS + 5)
 
 
 def unit_values(wire_format: WireFormat) -> int:
-    return wire_format.group_size if wire_format.grouped else FLOAT_UNIT
+    return wire_format.group_size if wire_format.grouped else _FLOAT_UNIT
 
 
 # Each of these may have a launch. A float format is the same whatever its GROUP.
@@ -76,7 +76,7 @@ class Schedule(NamedTuple):
 def schedule(work: Work) -> Schedule:
     findings, tilings = np.zeros((len(_FORMATS), _FINDINGS), np.int64), np.empty((len(work.blocks), 5), np.int64)
     count, mapped, widest, tallest = _survey(work.matrices, work.blocks, findings, tilings)
-    mapped_start = work.matrices.size + count * TILED_FIELDS
+    mapped_start = work.matrices.size + count * _TILED_FIELDS
     end, launches, starts = mapped_start + mapped, [], np.zeros(len(_FORMATS), np.int64)
     for index, (tiles, sizes, elements, has_map, has_divisor) in enumerate(findings.tolist()):
         if tiles:
@@ -138,4 +138,4 @@ def _fill(table: Any, blocks: Any, tilings: Any, starts: Any, place: int, mapped
         if blocks[index, MAP] != NONE:
             table[mapped_start + ordinal] = place
             ordinal += 1
-        place += TILED_FIELDS
+        place += _TILED_FIELDS

@@ -1,4 +1,9 @@
-"""The Triton kernels of utils/segments.py. A `table` has a row of the runs' ends, and then rows of their values."""
+"""The Triton kernels on runs, and the tiling that dedup.py, parts.py and scan.py share with them.
+
+They share out elements, and not runs or bags, so that no program gets more work than another. A program takes a tile of
+consecutive elements, and finds each one's run by a search in the runs' ends. A `table` has a row of the runs' ends, and
+then rows of their values.
+"""
 
 import inspect
 from collections.abc import Callable
@@ -8,11 +13,6 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
-
-# MERGED: Kernels that share out elements, and not runs or bags, so that no program gets more work than another.
-#
-# A program takes a tile of consecutive elements, and finds each one's run by a search in the runs' ends.
-
 
 TILE = tl.constexpr(1024)
 _PROBES = tl.constexpr(128)
