@@ -81,7 +81,7 @@ def parse_yaml(text: str, place_of: Callable[[int], str]) -> Any:
     except yaml.MarkedYAMLError as error:
         marks = [mark.line for mark in (error.problem_mark, error.context_mark) if mark]
         if "nesting depth" in str(error.problem):  # libyaml reads ahead, and may meet a limit of its own first
-            raise ConfigError(f"{place_of(marks[0] + 1)}: {_passed_limit(depth=_MAX_DEPTH + 1)}") from None
+            raise ConfigError(f"{place_of(marks[0] + 1)}: {passed_limit(depth=_MAX_DEPTH + 1)}") from None
         # A mistake often derails the parser on the next line only.
         line, hint = _hint_for_lines(text.splitlines(), [marks[0], marks[0] - 1, *marks[1:], 0]) or (marks[0], None)
         context = f", {error.context} from line {marks[-1] + 1}" if marks[-1] != marks[0] else ""
@@ -209,14 +209,14 @@ class _Builder:
 
     def _count(self, event: Any, values: int, depth: int) -> None:
         self._values += values
-        if problem := _passed_limit(self._values, depth, getattr(event, "value", "")):
+        if problem := passed_limit(self._values, depth, getattr(event, "value", "")):
             raise self._error(event, problem)
 
     def _error(self, event: Any, problem: str) -> ConfigError:
         return ConfigError(f"{self._place_of(event.start_mark.line + 1)}: {problem}")
 
 
-def _passed_limit(values: int = 0, depth: int = 0, text: str = "") -> str | None:
+def passed_limit(values: int = 0, depth: int = 0, text: str = "") -> str | None:
     if values > _MAX_VALUES:
         return f"a config may hold {_MAX_VALUES:,} keys and values, counted at each use, and this one holds more"
     if depth > _MAX_DEPTH:
@@ -233,7 +233,7 @@ def check_size(block: Any, origin: str) -> None:
     def walk(value: Any, depth: int) -> None:
         nonlocal values
         values += 1
-        if problem := _passed_limit(values, depth, value if isinstance(value, str) else ""):
+        if problem := passed_limit(values, depth, value if isinstance(value, str) else ""):
             raise ConfigError(f"{origin}: {problem}")
         if isinstance(value, Mapping | list | tuple | range):
             for each in chain(value, value.values()) if isinstance(value, Mapping) else value:
