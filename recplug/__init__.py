@@ -29,9 +29,10 @@ if TYPE_CHECKING:
     from recplug.planning.planner import plan as plan
     from recplug.registration import register as register
     from recplug.registration import unregister as unregister
-    from recplug.shard import shard as shard
+    from recplug.sharding import shard as shard
 
 # Names load on first use: importing TorchRec takes seconds, and `recplug --help` has to work without it.
+# No module at the root may have one of these names, since importing it would put the module in their place.
 _MODULE_OF = {
     "ConfigError": "errors",
     "InputError": "errors",
@@ -54,7 +55,7 @@ _MODULE_OF = {
     "register": "registration",
     "row_lookup": "app.data.row_lookup",
     "save_checkpoint": "checkpoint.api",
-    "shard": "shard",
+    "shard": "sharding",
     "sharders": "embedding.sharder",
     "unregister": "registration",
     "wire_errors": "embedding.stats",
