@@ -21,6 +21,10 @@ def _serve(rank, world_size, backend, store, pipe):
     import torch
     import torch.distributed as dist
 
+    if os.environ.get("TRITON_INTERPRET") == "1":
+        from tests.triton_tools import speed_up_the_interpreter
+
+        speed_up_the_interpreter()
     torch.set_num_threads(1)
     os.environ.update(LOCAL_WORLD_SIZE=str(world_size), LOCAL_RANK=str(rank))
     timeout = datetime.timedelta(seconds=TIMEOUT_SECONDS)

@@ -15,7 +15,7 @@ import recplug
 ROOT = Path(recplug.__file__).parent
 # Each may import those after it. "recplug" is the package's own list of public names.
 PROGRAMS = ["__main__", "app.cli", "app.doctor", "app.warm", "app.bench", "app.dlrm", "app.runner"]
-LAYERS = [*PROGRAMS, "recplug", "app.data", "registration", "shard", "planning", "embedding", "exchange"]
+LAYERS = [*PROGRAMS, "recplug", "app.data", "registration", "sharding", "planning", "embedding", "exchange"]
 # The layers may import these, which import no layer and not each other.
 ALONE = ["checkpoint", "metrics"]
 # Every other part, `formats` among them, is shared: it imports only shared parts.
@@ -125,3 +125,7 @@ def test_a_class_name_means_one_thing():
 def test_no_test_imports_another():
     tests = Path(__file__).parent.rglob("*.py")
     assert [path.name for path in tests if re.search(r"^(from|import) tests\S*\.test_", path.read_text(), re.M)] == []
+
+
+def test_no_module_hides_a_public_name():
+    assert [name for name in recplug.__all__ if f"recplug.{name}" in SOURCES] == []

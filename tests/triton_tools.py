@@ -17,7 +17,27 @@ sys.modules.update(dict.fromkeys(blocked))
 import torch
 torch.set_num_threads(1)
 warnings.simplefilter("ignore", RuntimeWarning)
+from tests.triton_tools import speed_up_the_interpreter
+speed_up_the_interpreter()
 """
+
+
+def speed_up_the_interpreter():
+    """It patches all of Triton's language again whenever a kernel calls a helper. Once a launch and module will do."""
+    from triton.runtime import interpreter
+
+    patch_language, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, {}
+
+    def patch_once(function):
+        if function.__module__ not in patched:
+            patched[function.__module__] = patch_language(function)
+        return patched[function.__module__]
+
+    def launch_afresh(*args, **kwargs):
+        patched.clear()
+        return launch(*args, **kwargs)
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
 
 
 def interpreter_without(*packages):

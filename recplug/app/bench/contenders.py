@@ -19,7 +19,7 @@ from recplug.embedding.optim.arguments import optimizer_params
 from recplug.embedding.sharder import RecplugSharder
 from recplug.errors import ConfigError, did_you_mean
 from recplug.planning.planner import plan
-from recplug.shard import shard
+from recplug.sharding import shard
 from recplug.utils.log_filters import quiet_torchrec
 
 OPTIMIZER = Optimizer(name="rowwise_adagrad", lr=0.01)

@@ -26,7 +26,7 @@ from recplug.embedding.optim.arguments import optimizer_params
 from recplug.errors import ConfigError
 from recplug.planning.planner import plan
 from recplug.planning.world import ranks_for
-from recplug.shard import shard
+from recplug.sharding import shard
 from recplug.utils import compat
 from recplug.utils.log_filters import hide_routine_warnings, quiet_torchrec
 

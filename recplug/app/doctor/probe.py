@@ -56,7 +56,7 @@ _IMPORTS = (
     "fbgemm_gpu",
     "torchrec",
     "torchrec.metrics.metric_module",
-    "recplug.shard",
+    "recplug.sharding",
     "recplug.app.dlrm.loop",
     "recplug.app.data.sources",
     "recplug.app.dlrm.compare",
