@@ -1,4 +1,4 @@
-"""Memory and network traffic, as the system counts them."""
+"""What a benchmark measures, which is time, memory and network traffic, and the memory that it needs for that."""
 
 import ctypes
 import os
@@ -17,11 +17,10 @@ from recplug.errors import ConfigError
 from recplug.planning.costs import storage_for
 from recplug.planning.memory import gather_limits, overflow
 
-# MERGED: Times contenders in turns, so that a noisy machine slows them all alike.
-
-
 _WARM_UP_STEPS = 3
 _STEPS_IN_A_TURN = 3
+_BYTES_TO_DRAW_IDS = 32  # for each row of one table, on every rank
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # glibc's
 
 
 @dataclass(frozen=True)
@@ -49,9 +48,10 @@ def take_turns(
     together: bool = False,
     clock: Callable[[], float] = time.perf_counter,
 ) -> dict[str, Timing]:
-    """Each step is called with a count, from which it picks its batch.
+    """Times contenders in turns, so that a noisy machine slows them all alike.
 
-    With `together` all ranks start a turn at once, and a turn takes as long as its slowest rank.
+    Each step is called with a count, from which it picks its batch. With `together` all ranks start a turn at once,
+    and a turn takes as long as its slowest rank.
     """
     for step in steps.values():
         for count in range(_WARM_UP_STEPS):
@@ -133,13 +133,6 @@ def _sent(interface: str | None) -> int | None:
         if name.strip() == interface:
             return int(counters.split()[8])
     return None
-
-
-# MERGED: A benchmark's memory: how malloc treats it, and whether there is enough.
-
-
-_BYTES_TO_DRAW_IDS = 32  # for each row of one table, on every rank
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # glibc's
 
 
 def keep_freed_memory() -> None:

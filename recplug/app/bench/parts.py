@@ -1,4 +1,4 @@
-"""The backward alone, recplug's beside FBGEMM's, on bags of 8. Each runs in its own layout, after its own lookup."""
+"""The sections that time one part on one rank. Those of the step take what one of two ranks looks up in it."""
 
 import time
 from collections.abc import Callable
@@ -26,12 +26,18 @@ from recplug.utils import compat
 from recplug.utils.arrays import bounds_of, ints
 from recplug.utils.buffers import BufferPool
 
-# MERGED: MX encode plus decode, beside FBGEMM's MX4 and a plain copy.
+_TASKS = 32
+_SAMPLES = 4096
+_MODES = {"fused": RecComputeMode.FUSED_TASKS_COMPUTATION, "per task": RecComputeMode.UNFUSED_TASKS_COMPUTATION}
+_BAG_SIZE = 8
+
+# It looks a batch up, and returns that lookup's backward.
+Lookup = Callable[[torch.Tensor], Callable[[], object]]
 
 
 def bench_codec(workload: Workload, rounds: int, device: torch.device) -> list[Result]:
-    # What one of two ranks looks up in a step, in whole groups, which FBGEMM needs.
-    width = -(-workload.width // 64) * 32
+    """MX encode plus decode, beside FBGEMM's MX4 and a plain copy."""
+    width = -(-workload.width // 64) * 32  # in whole groups, which FBGEMM needs
     values = torch.randn(2 * workload.batch_size, width, device=device)
     steps = {
         "x.clone()": lambda _: values.clone(),
@@ -43,11 +49,8 @@ def bench_codec(workload: Workload, rounds: int, device: torch.device) -> list[R
     return [Result("codec", name, timing, not name.startswith("recplug")) for name, timing in timings.items()]
 
 
-# MERGED: FBGEMM's TBE alone, forward and backward, with int32 ids beside int64.
-
-
 def bench_tbe(workload: Workload, rounds: int, device: torch.device) -> list[Result]:
-    # What one of two ranks looks up in a step.
+    """FBGEMM's TBE alone, forward and backward, with int32 ids beside int64."""
     tables = dict(list(workload.dataset.table_rows.items())[::2])
     share, dim = replace(workload, batch_size=2 * workload.batch_size), workload.model.embedding_dim
     gradient = torch.randn(share.batch_size, len(tables) * dim, device=device) / share.batch_size
@@ -68,16 +71,10 @@ def bench_tbe(workload: Workload, rounds: int, device: torch.device) -> list[Res
     return [Result("tbe", name, timing, name == "int64") for name, timing in timings.items()]
 
 
-_BAG_SIZE = 8
-
-# It looks a batch up, and returns that lookup's backward.
-Lookup = Callable[[torch.Tensor], Callable[[], object]]
-
-
 def bench_backward(workload: Workload, rounds: int, device: torch.device) -> list[Result]:
+    """The backward alone, recplug's beside FBGEMM's. Each runs in its own layout, after its own lookup."""
     if device.type != "cpu":
         return []
-    # What one of two ranks looks up in a step.
     tables = dict(list(workload.dataset.table_rows.items())[::2])
     bags, dim = 2 * workload.batch_size, workload.model.embedding_dim
     columns = made_up(tables, BATCHES * bags, "zipf", _BAG_SIZE).samples.sparse.values()
@@ -132,15 +129,8 @@ def _own(tbe: Any, offsets: torch.Tensor, gradient: torch.Tensor) -> Lookup:
     return look_up
 
 
-# MERGED: One update of 32 TWA tasks, beside TorchRec's TensorWeightedAvgMetric.
-
-
-_TASKS = 32
-_SAMPLES = 4096
-_MODES = {"fused": RecComputeMode.FUSED_TASKS_COMPUTATION, "per task": RecComputeMode.UNFUSED_TASKS_COMPUTATION}
-
-
 def bench_twa(workload: Workload, rounds: int, device: torch.device) -> list[Result]:
+    """One update of many TWA tasks, beside TorchRec's TensorWeightedAvgMetric."""
     tasks = [RecTaskInfo(name=f"task{index}", tensor_name=f"task{index}") for index in range(_TASKS)]
     predictions, labels, weights, tensors = (
         {task.name: torch.rand(_SAMPLES, device=device) for task in tasks} for _ in range(4)

@@ -12,29 +12,26 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from recplug.app.bench import parts, steps
 from recplug.app.bench.contenders import built_in_contenders, contender_names
 from recplug.app.bench.meters import Result, check_memory, keep_freed_memory
-from recplug.app.bench.parts import bench_backward, bench_codec, bench_tbe, bench_twa
-from recplug.app.bench.steps import (
-    bench_dlrm,
-    bench_embedding,
-    bench_managed,
-    bench_multi_hot,
-    bench_positions,
-    bench_weighted,
-)
 from recplug.app.bench.workload import Reference, workload_of
 from recplug.app.dlrm.config import Job
 from recplug.app.runner.environment import rank_device
 
-_ON_ONE_RANK = {"codec": bench_codec, "tbe": bench_tbe, "backward": bench_backward, "twa": bench_twa}
+_ON_ONE_RANK = {
+    "codec": parts.bench_codec,
+    "tbe": parts.bench_tbe,
+    "backward": parts.bench_backward,
+    "twa": parts.bench_twa,
+}
 _ON_ALL_RANKS = {
-    "embedding": bench_embedding,
-    "multi-hot": bench_multi_hot,
-    "weighted": bench_weighted,
-    "positions": bench_positions,
-    "managed": bench_managed,
-    "dlrm": bench_dlrm,
+    "embedding": steps.bench_embedding,
+    "multi-hot": steps.bench_multi_hot,
+    "weighted": steps.bench_weighted,
+    "positions": steps.bench_positions,
+    "managed": steps.bench_managed,
+    "dlrm": steps.bench_dlrm,
 }
 
 
@@ -55,11 +52,11 @@ def run_bench(
 ) -> BenchReport:
     if tune_malloc:
         keep_freed_memory()
-    device = rank_device()
+    device, ranks = rank_device(), dist.get_world_size()
     if isinstance(source, Reference):  # first, since making up its ids takes memory for every row
         rows, drawn_rows = source.tables * source.rows, 0 if source.data else source.rows
         check_memory(sections, built_in_contenders(without), rows, source.dim, device, drawn_rows)
-    workload = workload_of(source, dist.get_world_size())
+    workload = workload_of(source, ranks)
     names = contender_names(workload, without)
     if isinstance(source, Job):
         rows = sum(workload.dataset.table_rows.values())
@@ -73,13 +70,7 @@ def run_bench(
         gc.collect()  # the section's tables
         dist.barrier()
     return BenchReport(
-        hardware(device),
-        dist.get_world_size(),
-        torch.get_num_threads(),
-        versions(),
-        workload.describe(),
-        results,
-        tune_malloc,
+        hardware(device), ranks, torch.get_num_threads(), versions(), workload.describe(), results, tune_malloc
     )
 
 

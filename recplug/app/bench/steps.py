@@ -1,4 +1,4 @@
-"""Training steps on all ranks: a sharded collection's forward and backward alone, and in a DLRM."""
+"""The sections that time training steps on all ranks: each kind of sharded collection alone, and a DLRM."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -31,29 +31,71 @@ from recplug.embedding.stats import wire_stats
 from recplug.embedding.step import ShardedCollection
 from recplug.planning.planner import plan
 
+_WRAPPED_CONTENDERS = ("stock fp32", "recplug fp32", "recplug fp32 dedup", "recplug mx4", "recplug balanced")
+_BAG_LENGTH = 8
+_EVICTION_INTERVAL = 3  # a turn times as many steps, so each has one round of evictions
+
 Step = Callable[[int], object]
 Maker = Callable[[str, Workload, torch.device], tuple[nn.Module, Step]]
 
 
 def bench_embedding(names: Sequence[str], workload: Workload, rounds: int, device: torch.device) -> list[Result]:
-    return bench_steps("embedding", _embedding_step, names, workload, rounds, device)
+    return _measure("embedding", _embedding_step, names, workload, rounds, device)
 
 
 def bench_multi_hot(names: Sequence[str], workload: Workload, rounds: int, device: torch.device) -> list[Result]:
-    return (
-        bench_steps("multi-hot", _embedding_step, names, workload.multi_hot(), rounds, device)
-        if workload.bag_sizes
-        else []
-    )
+    if not workload.bag_sizes:
+        return []
+    return _measure("multi-hot", _embedding_step, names, workload.multi_hot(), rounds, device)
 
 
 def bench_weighted(names: Sequence[str], workload: Workload, rounds: int, device: torch.device) -> list[Result]:
-    lossless = [name for name in names if name in ("stock fp32", "recplug fp32")]
-    return bench_steps("weighted", _embedding_step, lossless, workload.with_weighted_bags(8), rounds, device)
+    lossless = _among(names, ("stock fp32", "recplug fp32"))
+    return _measure("weighted", _embedding_step, lossless, workload.with_weighted_bags(_BAG_LENGTH), rounds, device)
 
 
 def bench_dlrm(names: Sequence[str], workload: Workload, rounds: int, device: torch.device) -> list[Result]:
-    return bench_steps("dlrm", _dlrm_step, names, workload, rounds, device)
+    return _measure("dlrm", _dlrm_step, names, workload, rounds, device)
+
+
+def bench_positions(names: Sequence[str], workload: Workload, rounds: int, device: torch.device) -> list[Result]:
+    workload = replace(workload.with_weighted_bags(_BAG_LENGTH), weighted=False)
+    return _measure("positions", _positions_step, _among(names, _WRAPPED_CONTENDERS), workload, rounds, device)
+
+
+def bench_managed(names: Sequence[str], workload: Workload, rounds: int, device: torch.device) -> list[Result]:
+    return _measure("managed", _managed_step, _among(names, _WRAPPED_CONTENDERS), workload, rounds, device)
+
+
+def _among(names: Sequence[str], allowed: Sequence[str]) -> list[str]:
+    return [name for name in names if name in allowed]
+
+
+def _measure(
+    section: str, make: Maker, names: Sequence[str], workload: Workload, rounds: int, device: torch.device
+) -> list[Result]:
+    steps, measured = {}, {}
+    for name in names:
+        # A small twin loads the code and compiles the kernels, which would otherwise count as memory.
+        _every_batch(make(name, _small(workload), device)[1])()
+        model, steps[name] = make(name, workload, device)
+        peak = meters.peak_bytes(_every_batch(steps[name]), device)
+        wire = None if name.startswith("stock") else meters.total(wire_stats(model).wire_bytes, device) // BATCHES
+        link = meters.link_bytes(_every_batch(steps[name]), device)
+        measured[name] = wire, link and link // BATCHES, peak
+    timings = take_turns(steps, rounds, device, together=True)
+    return [Result(section, name, timings[name], name.startswith("stock"), *measured[name]) for name in names]
+
+
+def _every_batch(step: Step) -> Callable[[], object]:
+    return lambda: [step(count) for count in range(BATCHES)]
+
+
+def _small(workload: Workload) -> Workload:
+    rows, samples = 8, workload.dataset.samples.take(np.arange(min(len(workload.dataset.samples), 64)))
+    sparse = {name: replace(bags, ids=bags.ids % rows) for name, bags in samples.sparse.items()}
+    dataset = replace(workload.dataset, samples=replace(samples, sparse=sparse), table_rows=dict.fromkeys(sparse, rows))
+    return replace(workload, dataset=dataset, batch_size=32)
 
 
 def _embedding_step(name: str, workload: Workload, device: torch.device) -> tuple[nn.Module, Step]:
@@ -93,41 +135,6 @@ def dlrm_step(model: DistributedModelParallel, workload: Workload, device: torch
     return lambda _: pipeline.progress(stream)
 
 
-def bench_steps(
-    section: str, make: Maker, names: Sequence[str], workload: Workload, rounds: int, device: torch.device
-) -> list[Result]:
-    steps, measured = {}, {}
-    for name in names:
-        # A small twin loads the code and compiles the kernels, which would otherwise count as memory.
-        _every_batch(make(name, _small(workload), device)[1])()
-        model, steps[name] = make(name, workload, device)
-        peak = meters.peak_bytes(_every_batch(steps[name]), device)
-        wire = None if name.startswith("stock") else meters.total(wire_stats(model).wire_bytes, device) // BATCHES
-        link = meters.link_bytes(_every_batch(steps[name]), device)
-        measured[name] = wire, link and link // BATCHES, peak
-    timings = take_turns(steps, rounds, device, together=True)
-    return [Result(section, name, timings[name], name.startswith("stock"), *measured[name]) for name in names]
-
-
-def _every_batch(step: Step) -> Callable[[], object]:
-    return lambda: [step(count) for count in range(BATCHES)]
-
-
-def _small(workload: Workload) -> Workload:
-    rows, samples = 8, workload.dataset.samples.take(np.arange(min(len(workload.dataset.samples), 64)))
-    sparse = {name: replace(bags, ids=bags.ids % rows) for name, bags in samples.sparse.items()}
-    dataset = replace(workload.dataset, samples=replace(samples, sparse=sparse), table_rows=dict.fromkeys(sparse, rows))
-    return replace(workload, dataset=dataset, batch_size=32)
-
-
-# MERGED: The embedding step of a position-weighted collection, and of one with managed collisions.
-
-
-CONTENDERS = ("stock fp32", "recplug fp32", "recplug fp32 dedup", "recplug mx4", "recplug balanced")
-_BAG_LENGTH = 8
-_EVICTION_INTERVAL = 3  # a turn times as many steps, so each has one round of evictions
-
-
 class _Pooled(nn.Module):
     """Its result holds a tensor, which DDP needs to find."""
 
@@ -138,19 +145,6 @@ class _Pooled(nn.Module):
     def forward(self, features: KeyedJaggedTensor) -> KeyedTensor:
         result = self.collection(features)
         return (result[0] if isinstance(result, tuple) else result).wait()
-
-
-def bench_positions(names: Sequence[str], workload: Workload, rounds: int, device: torch.device) -> list[Result]:
-    workload = replace(workload.with_weighted_bags(_BAG_LENGTH), weighted=False)
-    return bench_steps("positions", _positions_step, _chosen(names), workload, rounds, device)
-
-
-def bench_managed(names: Sequence[str], workload: Workload, rounds: int, device: torch.device) -> list[Result]:
-    return bench_steps("managed", _managed_step, _chosen(names), workload, rounds, device)
-
-
-def _chosen(names: Sequence[str]) -> list[str]:
-    return [name for name in names if name in CONTENDERS]
 
 
 def _positions_step(name: str, workload: Workload, device: torch.device) -> tuple[nn.Module, Step]:

@@ -1,4 +1,4 @@
-"""The tables and batches that every contender gets."""
+"""The tables and batches that every contender gets, from the reference workload's settings or from a job."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -24,7 +24,18 @@ from recplug.errors import ConfigError
 _DENSE_FEATURES = 13
 BATCHES = 4
 # The sizes of the bags in MLPerf's DLRM-DCNv2.
-MULTI_HOT = (3, 2, 1, 2, 6, 1, 1, 1, 1, 7, 3, 8, 1, 6, 9, 5, 1, 1, 1, 12, 100, 27, 10, 3, 1, 1)
+_MULTI_HOT = (3, 2, 1, 2, 6, 1, 1, 1, 1, 7, 3, 8, 1, 6, 9, 5, 1, 1, 1, 12, 100, 27, 10, 3, 1, 1)
+
+
+@dataclass(frozen=True)
+class Reference:
+    tables: int = 26
+    rows: int = 100_000
+    dim: int = 128
+    batch_size: int = 2048
+    ids: str = "zipf"
+    bag_size: int | None = None  # in the multi-hot section, in place of MLPerf's sizes
+    data: Path | None = None  # a Criteo log, in place of `tables` and `ids`
 
 
 @dataclass(frozen=True)
@@ -78,6 +89,34 @@ class Workload:
         return replace(self, dataset=made_up(self.dataset.table_rows, samples, "zipf", length), weighted=True)
 
 
+def workload_of(source: Reference | Job, world_size: int) -> Workload:
+    if isinstance(source, Job):
+        source.check_trainable()
+        batch_size = -(-source.train.batch_size // world_size)
+        dataset = _enough(source.data, world_size * batch_size)
+        workload = Workload(dataset, source.model, batch_size, source.sharding_for(world_size))
+    else:
+        if source.data:
+            dataset = _enough(
+                Data(source="criteo", path=source.data, hash_rows=(source.rows,)), world_size * source.batch_size
+            )
+        else:
+            tables = {f"t{index}": source.rows for index in range(source.tables)}
+            dataset = made_up(tables, BATCHES * world_size * source.batch_size, source.ids)
+        model = Model(embedding_dim=source.dim, dense_layers=(256,), over_layers=(256, 64))
+        workload = Workload(
+            dataset, model, source.batch_size, bag_sizes=(source.bag_size,) if source.bag_size else _MULTI_HOT
+        )
+    if workload.model.embedding_dim % 4:
+        raise ConfigError(f"stock TorchRec needs a dim that is a multiple of 4, not {workload.model.embedding_dim}")
+    return workload
+
+
+def _enough(config: Data, batch_size: int) -> InMemory:
+    source = open_source(config)
+    return source if isinstance(source, InMemory) else source.head(BATCHES * batch_size)
+
+
 def made_up(table_rows: dict[str, int], samples: int, ids: str, bag_length: int = 1) -> InMemory:
     """`ids` is "zipf", or "distinct" for ids that repeat only when a table's rows run out."""
     generator, sparse = np.random.default_rng(0), {}
@@ -98,45 +137,3 @@ def fresh(batch: Batch) -> Batch:
     """The batch without the offsets that it has cached, as a data loader would give it."""
     ids = batch.sparse
     return replace(batch, sparse=KeyedJaggedTensor(ids.keys(), ids.values(), ids.weights_or_none(), ids.lengths()))
-
-
-# MERGED: From the reference workload's settings, or a job, to a workload.
-
-
-@dataclass(frozen=True)
-class Reference:
-    tables: int = 26
-    rows: int = 100_000
-    dim: int = 128
-    batch_size: int = 2048
-    ids: str = "zipf"
-    bag_size: int | None = None  # in the multi-hot section, in place of MLPerf's sizes
-    data: Path | None = None  # a Criteo log, in place of `tables` and `ids`
-
-
-def workload_of(source: Reference | Job, world_size: int) -> Workload:
-    if isinstance(source, Job):
-        source.check_trainable()
-        batch_size = -(-source.train.batch_size // world_size)
-        dataset = _enough(source.data, world_size * batch_size)
-        workload = Workload(dataset, source.model, batch_size, source.sharding_for(world_size))
-    else:
-        if source.data:
-            dataset = _enough(
-                Data(source="criteo", path=source.data, hash_rows=(source.rows,)), world_size * source.batch_size
-            )
-        else:
-            tables = {f"t{index}": source.rows for index in range(source.tables)}
-            dataset = made_up(tables, BATCHES * world_size * source.batch_size, source.ids)
-        model = Model(embedding_dim=source.dim, dense_layers=(256,), over_layers=(256, 64))
-        workload = Workload(
-            dataset, model, source.batch_size, bag_sizes=(source.bag_size,) if source.bag_size else MULTI_HOT
-        )
-    if workload.model.embedding_dim % 4:
-        raise ConfigError(f"stock TorchRec needs a dim that is a multiple of 4, not {workload.model.embedding_dim}")
-    return workload
-
-
-def _enough(config: Data, batch_size: int) -> InMemory:
-    source = open_source(config)
-    return source if isinstance(source, InMemory) else source.head(BATCHES * batch_size)

@@ -5,11 +5,10 @@ import sys
 import typer
 
 from recplug.app.cli.bench import bench
-from recplug.app.cli.doctor import doctor, warm
+from recplug.app.cli.doctor import InstallError, doctor, guarded, warm
 from recplug.app.cli.plan import plan
 from recplug.app.cli.score import evaluate, export, predict
 from recplug.app.cli.train import compare, train
-from recplug.app.doctor.guard import InstallError, guarded
 from recplug.app.runner.errors import EXPLAINED_ERRORS, explaining_shortages
 from recplug.utils.log_filters import hide_import_warnings
 

@@ -1,18 +1,27 @@
-"""`recplug doctor`."""
+"""`recplug doctor`, the guard that points the other commands to it, and `recplug warm`."""
 
+import functools
 import os
 import shlex
 import subprocess
 import sys
 import textwrap
-from typing import Annotated
+from collections.abc import Callable
+from typing import Annotated, ParamSpec
 
 import typer
 
 from recplug.app.cli.console import console
-from recplug.app.doctor.diagnosis import Command, Facts, diagnose, gather, needs_mending, release_of, remedy
-from recplug.app.doctor.guard import InstallError
-from recplug.app.doctor.packages import TITLES
+from recplug.app.doctor.diagnosis import Command, diagnose, needs_mending, read_from_disk, release_of, remedy
+from recplug.app.doctor.facts import TITLES, Facts, find_packages, gather
+from recplug.app.doctor.probe import try_imports
+from recplug.app.runner.errors import EXPLAINED_ERRORS, RankCrash
+
+Arguments = ParamSpec("Arguments")
+
+
+class InstallError(RuntimeError):
+    """An install that cannot run, or that the doctor's commands have not mended."""
 
 
 def doctor(
@@ -70,7 +79,44 @@ def _run(command: Command) -> None:
         raise InstallError(f"`{shlex.join(command)}` failed with status {status}; its output above says why")
 
 
-# MERGED: `recplug warm`.
+def guarded(command: Callable[Arguments, None]) -> Callable[Arguments, None]:
+    """Makes a command on a broken install point to the doctor. A healthy start only reads three versions."""
+
+    @functools.wraps(command)
+    def run(*args: Arguments.args, **kwargs: Arguments.kwargs) -> None:
+        # Mismatched libraries can crash the process that loads them, so they are tried in another one first.
+        if any(read_from_disk(find_packages())):
+            _require_imports()
+        try:
+            command(*args, **kwargs)
+        except Exception as error:
+            if isinstance(error, ImportError) and (module := (error.name or "").partition(".")[0]) in TITLES:
+                raise _broken(module, str(error)) from None
+            if _may_come_from_an_import(error):
+                _require_imports()
+            raise
+
+    return run
+
+
+def _may_come_from_an_import(error: Exception) -> bool:
+    if isinstance(error, EXPLAINED_ERRORS):
+        return isinstance(error, RankCrash)
+    return isinstance(error, ImportError) or not sys.modules.get("torchrec")
+
+
+def _require_imports() -> None:
+    imports = try_imports()
+    if imports.failed:
+        raise _broken(imports.failed, imports.error) from None
+
+
+def _broken(module: str, error: str) -> InstallError:
+    first_line = error.partition("\n")[0]
+    return InstallError(
+        f"{TITLES.get(module, module)} will not import: {first_line}\n"
+        "Run `recplug doctor` for the cause, or `recplug doctor --fix` to mend it."
+    )
 
 
 def warm() -> None:

@@ -11,11 +11,11 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemaining
 from rich.text import Text
 
 from recplug.app.cli.console import console
+from recplug.app.dlrm.outputs import Report
 
 if TYPE_CHECKING:
     from recplug.app.data.dataset import Dataset
     from recplug.app.data.log import ReaderGroup
-    from recplug.app.dlrm.outputs import Report
 
 _LINES_IN_A_LOG = 5
 _SECONDS_BETWEEN_LINES = 10
@@ -66,14 +66,14 @@ class _TrainingBar(Progress):
 
 
 @contextmanager
-def progress_bar() -> Iterator[Callable[["Report"], None]]:
+def progress_bar() -> Iterator[Callable[[Report], None]]:
     """Gives a function that shows the training loop's reports."""
     columns = "Training", BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
     bar = _TrainingBar(*columns, console=console, disable=not console.is_interactive)
     task = bar.add_task("", total=None)
     bad_ids = 0  # of all reports, or one in a report that is never shown would be missed
 
-    def show(report: "Report") -> None:
+    def show(report: Report) -> None:
         nonlocal bad_ids
         heading = f"Step {report.step}/{report.total_steps}  {report.phase}"
         scores = [f"{name} {value:.4f}" for name, value in report.values.items()]

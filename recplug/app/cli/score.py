@@ -1,4 +1,4 @@
-"""`recplug eval` and `recplug predict`."""
+"""The commands that use a trained run: `recplug eval`, `recplug predict` and `recplug export`."""
 
 from contextlib import suppress
 from functools import partial
@@ -121,9 +121,9 @@ def predict(
 
 def _predict_on_rank(run: "TrainedRun", source: "Log", out: Path) -> int:
     from recplug.app.data.log import scan
+    from recplug.app.dlrm.evaluation import predictions
     from recplug.app.dlrm.model import load_model
     from recplug.app.dlrm.prediction_file import PredictionFile
-    from recplug.app.dlrm.predictions import predictions
     from recplug.app.runner.errors import cleaning_up
     from recplug.utils import distributed
 
@@ -137,24 +137,6 @@ def _predict_on_rank(run: "TrainedRun", source: "Log", out: Path) -> int:
             show((done := done + sum(map(len, tables))) / log.stats.count)
         distributed.on_rank_0(file.finish)
     return done
-
-
-def _spare_inputs(out: Path | None, run: "TrainedRun", *data: Path | None) -> None:
-    """Refuses an --out that would replace data, or a file of the run."""
-    from recplug.app.data.files.reader import find_files
-    from recplug.app.data.sources import expanded
-    from recplug.app.dlrm.run_folder import OUTPUTS
-
-    if not (out and out.exists()):
-        return
-    own = [run.folder / name for name in OUTPUTS] if isinstance(run.folder, Path) else []
-    for path in (*own, *map(expanded, filter(None, data))):
-        with suppress(InputError):  # it names no file
-            if any(each.exists() and out.samefile(each) for each in find_files(path)[0]):
-                raise ConfigError(f"--out {out} would replace a file of the data or of the run; choose another")
-
-
-# MERGED: `recplug export`.
 
 
 def export(
@@ -186,3 +168,18 @@ def export(
     console.print(f"Model: {run}")
     write_export(run, features, target, vectors or ())
     console.print(f"Wrote {', '.join(sorted(path.name for path in target.iterdir()))} to {target}")
+
+
+def _spare_inputs(out: Path | None, run: "TrainedRun", *data: Path | None) -> None:
+    """Refuses an --out that would replace data, or a file of the run."""
+    from recplug.app.data.files.reader import find_files
+    from recplug.app.data.sources import expanded
+    from recplug.app.dlrm.run_folder import OUTPUTS
+
+    if not (out and out.exists()):
+        return
+    own = [run.folder / name for name in OUTPUTS] if isinstance(run.folder, Path) else []
+    for path in (*own, *map(expanded, filter(None, data))):
+        with suppress(InputError):  # it names no file
+            if any(each.exists() and out.samefile(each) for each in find_files(path)[0]):
+                raise ConfigError(f"--out {out} would replace a file of the data or of the run; choose another")

@@ -1,4 +1,4 @@
-"""`recplug train`."""
+"""The commands that train: `recplug train` and `recplug compare`."""
 
 import math
 from contextlib import nullcontext
@@ -20,12 +20,16 @@ from recplug.app.cli.console import (
 )
 from recplug.app.cli.progress import progress_bar
 from recplug.app.cli.start import Start, prepare
-from recplug.app.dlrm.outputs import SUMMARY_FILE
+from recplug.app.dlrm.outputs import PLOT_FILE, SUMMARY_FILE, Comparison, Summary
 from recplug.checkpoint.store import Location
 from recplug.errors import ConfigError
 
 if TYPE_CHECKING:
-    from recplug.app.dlrm.outputs import Summary
+    from recplug.app.dlrm.compare import Pair
+
+
+# The exit status of a comparison. 1 is an error, and 2 a mistake on the command line.
+_STATUS = {"within": 0, "over": 3, "undecided": 4}
 
 
 def train(
@@ -50,7 +54,7 @@ def train(
         _print_summary(*result)
 
 
-def _train_on_rank(start: Start) -> tuple["Summary", Location]:
+def _train_on_rank(start: Start) -> tuple[Summary, Location]:
     from recplug.app.dlrm.loop import run_job
     from recplug.app.runner.environment import is_main_process
 
@@ -58,7 +62,7 @@ def _train_on_rank(start: Start) -> tuple["Summary", Location]:
         return run_job(start.job, dataset, out, show, lock, start.parent.checkpoint if start.parent else None), out
 
 
-def _print_summary(summary: "Summary", out: Location) -> None:
+def _print_summary(summary: Summary, out: Location) -> None:
     wire = f"{summary.wire_bytes / 1e6:,.2f} MB"
     if 0 < summary.wire_bytes < summary.fp32_wire_bytes:
         wire += f", {summary.fp32_wire_bytes / summary.wire_bytes:.1f} times fewer than fp32"
@@ -72,16 +76,6 @@ def _print_summary(summary: "Summary", out: Location) -> None:
     table.add_row("Wire", wire)
     console.print(table)
     console.print(f"Wrote summary.json and TensorBoard logs to {out}")
-
-
-# MERGED: `recplug compare`.
-
-
-if TYPE_CHECKING:
-    from recplug.app.dlrm.compare import Comparison, Pair
-
-# 1 is an error, and 2 a mistake on the command line.
-_STATUS = {"within": 0, "over": 3, "undecided": 4}
 
 
 def compare(
@@ -100,17 +94,16 @@ def compare(
         raise ConfigError(f"--budget must be a number, not {budget}")
     start = prepare("compare", job_file, data, sharding, overrides, out, overwrite)
 
-    from recplug.app.dlrm.compare import PLOT_FILE
     from recplug.app.runner.run import run_on_ranks
 
     if result := run_on_ranks(_compare_on_rank, (start, seeds, budget), nproc, start.job.train.timeout_seconds):
         comparison, folder = result
-        _print(comparison)
+        _print_comparison(comparison)
         console.print(f"Wrote {SUMMARY_FILE} and {PLOT_FILE} to {folder}")
         raise typer.Exit(_STATUS[comparison.verdict])
 
 
-def _compare_on_rank(start: Start, seeds: int, budget: float) -> tuple["Comparison", Location]:
+def _compare_on_rank(start: Start, seeds: int, budget: float) -> tuple[Comparison, Location]:
     from recplug.app.dlrm.compare import summarize, train_pairs, write
     from recplug.utils import distributed
 
@@ -126,7 +119,7 @@ def _compare_on_rank(start: Start, seeds: int, budget: float) -> tuple["Comparis
         return comparison, out
 
 
-def _print(result: "Comparison") -> None:
+def _print_comparison(result: Comparison) -> None:
     console.print(
         "NE gap   {:+.4f}%, 95% interval {:+.4f}% to {:+.4f}%".format(result.ne_gap_percent, *result.ne_gap_interval)
     )

@@ -1,10 +1,10 @@
-"""Trains a job and its fp32 twin, seed by seed."""
+"""Trains a job and its fp32 twin seed by seed, and turns their differences into an interval and a verdict."""
 
 import io
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
-from typing import Any, Literal, NamedTuple
+from dataclasses import asdict
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch.distributed as dist
@@ -15,11 +15,14 @@ from recplug.app.data.dataset import Dataset
 from recplug.app.dlrm.config import Job
 from recplug.app.dlrm.loop import run_job
 from recplug.app.dlrm.model import plan_job
-from recplug.app.dlrm.outputs import SUMMARY_FILE, Report, Summary, write_json
+from recplug.app.dlrm.outputs import PLOT_FILE, SUMMARY_FILE, Comparison, Report, Summary, write_json
 from recplug.app.runner.environment import rank_device
 from recplug.checkpoint.store import Location, write_whole
 from recplug.config import ShardingConfig
 from recplug.errors import ConfigError
+
+_CONFIDENCE = 0.95
+_MOST_SEEDS = 100_000
 
 
 class Run(NamedTuple):
@@ -80,11 +83,32 @@ def _run(job: Job, dataset: Dataset, out: Location) -> Run:
     return Run(summary, {report.step: report.values["loss"] for report in reports if report.phase == "train"})
 
 
-# MERGED: From paired differences to an interval, and from that to a verdict.
+def summarize(pairs: Sequence[Pair], budget_percent: float) -> Comparison:
+    gaps = [pair.ne_gap_percent for pair in pairs]
+    verdict, ne, auc = judge(gaps, budget_percent), estimate(gaps), estimate([pair.auc_gap for pair in pairs])
+    jobs, twins = [pair.job.summary for pair in pairs], [pair.fp32.summary for pair in pairs]
+    return Comparison(
+        verdict=verdict.outcome,
+        more_seeds=verdict.more_seeds,
+        budget_percent=budget_percent,
+        ne_gap_percent=ne.mean,
+        ne_gap_interval=(ne.low, ne.high),
+        auc_gap=auc.mean,
+        auc_gap_interval=(auc.low, auc.high),
+        wire_bytes=sum(each.wire_bytes for each in jobs) // len(pairs),
+        fp32_wire_bytes=sum(each.wire_bytes for each in twins) // len(pairs),
+        samples_per_second=float(np.median([each.samples_per_second for each in jobs])),
+        fp32_samples_per_second=float(np.median([each.samples_per_second for each in twins])),
+        seeds=[
+            {"seed": pair.seed, "ne": job.ne, "fp32_ne": twin.ne, "auc": job.auc, "fp32_auc": twin.auc}
+            for pair, job, twin in zip(pairs, jobs, twins, strict=True)
+        ],
+    )
 
 
-_CONFIDENCE = 0.95
-_MOST_SEEDS = 100_000
+def write(comparison: Comparison, pairs: Sequence[Pair], out: Location) -> None:
+    write_json(asdict(comparison), out / SUMMARY_FILE)
+    write_whole(out / PLOT_FILE, _plot_curves(pairs))
 
 
 class Estimate(NamedTuple):
@@ -120,11 +144,8 @@ def _margin(gaps: Sequence[float], count: int | np.ndarray) -> np.ndarray:
     return stats.t.ppf((1 + _CONFIDENCE) / 2, count - 1) * np.std(gaps, ddof=1) / np.sqrt(count)
 
 
-# MERGED: The learning curves of a job and its twin.
-
-
-def plot_curves(pairs: Sequence[Pair]) -> bytes:
-    """A PNG file's content."""
+def _plot_curves(pairs: Sequence[Pair]) -> bytes:
+    """The learning curves of the job and its twin, as a PNG file's content."""
     steps = list(pairs[0].job.losses)
     job, twin = (np.array([list(getattr(pair, name).losses.values()) for pair in pairs]) for name in ("job", "fp32"))
     figure = Figure(figsize=(7, 6), layout="constrained")
@@ -141,55 +162,3 @@ def plot_curves(pairs: Sequence[Pair]) -> bytes:
     gaps.set(xlabel="step", ylabel="job over fp32, %, with 95% interval")
     figure.savefig(image := io.BytesIO(), format="png", dpi=120)
     return image.getvalue()
-
-
-# MERGED: A comparison's summary, and the files that it leaves.
-
-
-PLOT_FILE = "curves.png"
-
-
-@dataclass(frozen=True)
-class Comparison:
-    """The content of summary.json. docs/accuracy.md describes every key."""
-
-    verdict: str
-    more_seeds: int | None
-    budget_percent: float
-    ne_gap_percent: float
-    ne_gap_interval: tuple[float, float]
-    auc_gap: float
-    auc_gap_interval: tuple[float, float]
-    wire_bytes: int
-    fp32_wire_bytes: int
-    samples_per_second: float
-    fp32_samples_per_second: float
-    seeds: list[dict[str, Any]]
-
-
-def summarize(pairs: Sequence[Pair], budget_percent: float) -> Comparison:
-    gaps = [pair.ne_gap_percent for pair in pairs]
-    verdict, ne, auc = judge(gaps, budget_percent), estimate(gaps), estimate([pair.auc_gap for pair in pairs])
-    jobs, twins = [pair.job.summary for pair in pairs], [pair.fp32.summary for pair in pairs]
-    return Comparison(
-        verdict=verdict.outcome,
-        more_seeds=verdict.more_seeds,
-        budget_percent=budget_percent,
-        ne_gap_percent=ne.mean,
-        ne_gap_interval=(ne.low, ne.high),
-        auc_gap=auc.mean,
-        auc_gap_interval=(auc.low, auc.high),
-        wire_bytes=sum(each.wire_bytes for each in jobs) // len(pairs),
-        fp32_wire_bytes=sum(each.wire_bytes for each in twins) // len(pairs),
-        samples_per_second=float(np.median([each.samples_per_second for each in jobs])),
-        fp32_samples_per_second=float(np.median([each.samples_per_second for each in twins])),
-        seeds=[
-            {"seed": pair.seed, "ne": job.ne, "fp32_ne": twin.ne, "auc": job.auc, "fp32_auc": twin.auc}
-            for pair, job, twin in zip(pairs, jobs, twins, strict=True)
-        ],
-    )
-
-
-def write(comparison: Comparison, pairs: Sequence[Pair], out: Location) -> None:
-    write_json(asdict(comparison), out / SUMMARY_FILE)
-    write_whole(out / PLOT_FILE, plot_curves(pairs))

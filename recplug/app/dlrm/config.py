@@ -1,4 +1,4 @@
-"""The job config. docs/jobs.md describes every key."""
+"""The job config, and how a file and the command line's changes become one. docs/config.md describes every key."""
 
 import glob
 import os
@@ -15,6 +15,7 @@ from recplug.errors import ConfigError, clip, did_you_mean, quote
 from recplug.schema import Section, read_yaml
 from recplug.schema.syntax import NO_SPACE, LocatedDict, parse_yaml, passed_limit, unquoted_value
 
+DEFAULT_JOB = shipped.FOLDER / "synthetic.yaml"
 Width = Annotated[int, Field(gt=0, le=2**16)]
 _PLACEMENT_KEYS = {"sharding", "rank", "ranks"}
 
@@ -164,12 +165,6 @@ class Job(Section):
             name: entry.model_copy(update={"pooling_factor": entry.pooling_factor or float(size)})
             for (name, entry), size in zip(entries.items(), self.data.bag_sizes, strict=True)
         }
-
-
-# MERGED: From a job's file and the command line's changes to a job.
-
-
-DEFAULT_JOB = shipped.FOLDER / "synthetic.yaml"
 
 
 def load_job(

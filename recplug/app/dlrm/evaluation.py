@@ -1,34 +1,140 @@
-"""A model's scores on labelled rows."""
+"""A model on rows that it does not train on: its scores on labelled ones, and its prediction for each."""
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
+import pyarrow as pa
 import torch
 import torch.distributed as dist
+from torch import nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 from torchrec.metrics.rec_metric import RecComputeMode, RecTaskInfo
 
-from recplug.app.data.dataset import Dataset, EpochSpec
-from recplug.app.dlrm.batches import Batch, batches
+from recplug.app.data.dataset import Dataset, EpochSpec, Samples
+from recplug.app.data.log import StreamedLog
+from recplug.app.dlrm.batches import Batch, as_batch, batches
 from recplug.app.dlrm.config import Job
 from recplug.app.dlrm.outputs import Evaluation
+from recplug.app.dlrm.prediction_file import PREDICTION
 from recplug.app.dlrm.step import STEPS_PER_CHECK, Stepper
+from recplug.app.runner.environment import rank_device
 from recplug.app.runner.errors import JobError
 from recplug.metrics.twa import TWAMetric
-
-# MERGED: The area under the ROC curve, in bounded memory. TorchRec's AUC keeps every prediction, on every rank.
-
+from recplug.utils import distributed
 
 _MAX_BINS = 1 << 18
+# Scores are counted on the host. Reading waits for the device, so it is done for several batches at once.
+_BATCHES_PER_READ = 32
+_MODES = {"fused": RecComputeMode.FUSED_TASKS_COMPUTATION, "per_task": RecComputeMode.UNFUSED_TASKS_COMPUTATION}
+
+
+@torch.no_grad()
+def evaluate_rows(
+    stepper: Stepper,
+    job: Job,
+    dataset: Dataset,
+    rows: range,
+    check: Callable[[], object] = lambda: None,
+    if_diverged: str = "",
+) -> Evaluation:
+    """A collective, which calls `check` every few steps. `if_diverged` ends the error for a loss that is not finite."""
+    stepper.model.eval()
+    scores, averages = Scores(), Averages(job, stepper.device)
+    spec = EpochSpec(rows, job.train.batch_size, dist.get_rank(), dist.get_world_size())
+    steps = stepper.steps(batches(dataset, spec, job.train.micro_batches), dataset.no_samples)
+    for step, (_, logits, batch) in enumerate(itertools.chain.from_iterable(steps), 1):
+        if step % STEPS_PER_CHECK == 0:
+            check()
+        scores.update(logits, batch.labels, batch.weights)
+        averages.update(logits, batch)
+    values = scores.compute()
+    if not math.isfinite(values["loss"]):
+        raise JobError(f"the evaluation loss is {values['loss']}{if_diverged}")
+    means = averages.compute("lifetime")
+    # JSON has no NaN, which is the mean of a task whose weights are all 0.
+    twa = {name: None if math.isnan(mean := means[f"twa/{name}"]) else mean for name in job.twa_tasks}
+    count = int(values.pop("eval_samples"))
+    return Evaluation(**values, twa=twa, eval_samples=count)
+
+
+def predictions(model: nn.Module, log: StreamedLog, batch_size: int) -> Iterator[list[pa.Table]]:
+    """A collective. The ranks take the log's blocks in turn, and rank 0 gets each round's, in order."""
+    rank, world_size = dist.get_rank(), dist.get_world_size()
+    rows_per_forward, block_rows = -(-batch_size // world_size), log.block_rows
+    model.eval()
+    reads = (log.read_block(index) for index in range(rank, len(block_rows), world_size))
+    pending = next(reads, None)
+    for first in range(0, len(block_rows), world_size):
+        kept, samples = distributed.all_or_none(pending.result if pending else lambda: (None, log.no_samples))
+        pending = next(reads, None)  # read while this one is scored
+        # Every rank runs as many forwards as the longest block needs, so its last ones may be empty.
+        starts = range(0, max(block_rows[first : first + world_size]), rows_per_forward)
+        scores = _probabilities(model, (samples.take(slice(start, start + rows_per_forward)) for start in starts))
+        own = None if kept is None else pa.table(kept | {PREDICTION: scores})
+        tables: list[pa.Table | None] = [None] * world_size if rank == 0 else []
+        dist.gather_object(own, tables or None)
+        yield [table for table in tables if table is not None]
+
+
+@torch.no_grad()
+def _probabilities(model: nn.Module, parts: Iterator[Samples]) -> np.ndarray:
+    """In float64, so that different logits stay different: in float32, the sigmoid of any over 17 is exactly 1."""
+    outputs = (model(as_batch(samples, 0.0).to(rank_device()))[1] for samples in parts)
+    return torch.cat([logits for _, logits, _ in outputs]).double().sigmoid().cpu().numpy()
+
+
+class Scores:
+    """The metrics of samples that are spread over the ranks in any way. Each counts once, by its weight.
+
+    TorchRec's NE takes probabilities, and clamps them. Here it comes from the logits, so it agrees with the loss.
+    """
+
+    def __init__(self) -> None:
+        self._auc = Auc()
+        self._sums = torch.zeros(5, dtype=torch.float64)  # by weight: loss, prediction, label and 1; then the count
+        self._unread: list[torch.Tensor] = []  # each [3, samples]: logits, labels and weights
+
+    def update(self, logits: torch.Tensor, labels: torch.Tensor, weights: torch.Tensor) -> None:
+        self._unread.append(torch.stack([logits, labels, weights]))
+        if len(self._unread) == _BATCHES_PER_READ:
+            self._read()
+
+    def _read(self) -> None:
+        if self._unread:
+            logits, labels, weights = columns = torch.cat(self._unread, dim=1).cpu().double()
+            losses = binary_cross_entropy_with_logits(logits, labels, reduction="none")
+            self._sums[:4] += torch.stack([losses, logits.sigmoid(), labels, torch.ones_like(labels)]) @ weights
+            self._sums[4] += len(labels)
+            self._auc.update(*columns.numpy())
+            self._unread = []
+
+    def compute(self) -> dict[str, float]:
+        """A collective, which gives every rank the values over all ranks. Both labels have to have weight."""
+        self._read()
+        auc, sums = Auc(), torch.zeros_like(self._sums)
+        for rank in range(dist.get_world_size()):  # one at a time, so that memory does not grow with the ranks
+            theirs = [(self._auc, self._sums.tolist())]
+            dist.broadcast_object_list(theirs, rank)
+            auc.merge(theirs[0][0])
+            sums += sums.new_tensor(theirs[0][1])
+        loss, predicted, positive, weight, count = sums.tolist()
+        entropy = -sum(each * math.log(each / weight) for each in (positive, weight - positive) if each > 0)
+        return {
+            "loss": loss / weight,
+            "ne": loss / entropy,
+            "auc": auc.compute(),
+            "calibration": predicted / positive,
+            "eval_samples": count,
+        }
 
 
 class Auc:
-    """The weight of each label at each distinct score.
+    """The area under the ROC curve, in bounded memory. TorchRec's AUC keeps every prediction, on every rank.
 
-    Past `_MAX_BINS` distinct scores, it drops as few of their last bits as bring them back under it. Samples that
-    share a score count as half in order.
+    It holds the weight of each label at each distinct score. Past `_MAX_BINS` distinct scores, it drops as few of
+    their last bits as bring them back under it. Samples that share a score count as half in order.
     """
 
     def __init__(self) -> None:
@@ -74,65 +180,9 @@ class Auc:
         self._pending, self._pending_count = [], 0
 
 
-# MERGED: The scores of a whole evaluation, with every sample counted once, by its weight.
-
-
-# Scores are counted on the host. Reading waits for the device, so it is done for several batches at once.
-_BATCHES_PER_READ = 32
-
-
-class Scores:
-    """The metrics of samples that are spread over the ranks in any way.
-
-    TorchRec's NE takes probabilities, and clamps them. Here it comes from the logits, so it agrees with the loss.
-    """
-
-    def __init__(self) -> None:
-        self._auc = Auc()
-        self._sums = torch.zeros(5, dtype=torch.float64)  # by weight: loss, prediction, label and 1; then the count
-        self._unread: list[torch.Tensor] = []  # each [3, samples]: logits, labels and weights
-
-    def update(self, logits: torch.Tensor, labels: torch.Tensor, weights: torch.Tensor) -> None:
-        self._unread.append(torch.stack([logits, labels, weights]))
-        if len(self._unread) == _BATCHES_PER_READ:
-            self._read()
-
-    def _read(self) -> None:
-        if self._unread:
-            logits, labels, weights = columns = torch.cat(self._unread, dim=1).cpu().double()
-            losses = binary_cross_entropy_with_logits(logits, labels, reduction="none")
-            self._sums[:4] += torch.stack([losses, logits.sigmoid(), labels, torch.ones_like(labels)]) @ weights
-            self._sums[4] += len(labels)
-            self._auc.update(*columns.numpy())
-            self._unread = []
-
-    def compute(self) -> dict[str, float]:
-        """A collective, which gives every rank the values over all ranks. Both labels have to have weight."""
-        self._read()
-        auc, sums = Auc(), torch.zeros_like(self._sums)
-        for rank in range(dist.get_world_size()):  # one at a time, so that memory does not grow with the ranks
-            theirs = [(self._auc, self._sums.tolist())]
-            dist.broadcast_object_list(theirs, rank)
-            auc.merge(theirs[0][0])
-            sums += sums.new_tensor(theirs[0][1])
-        loss, predicted, positive, weight, count = sums.tolist()
-        entropy = -sum(each * math.log(each / weight) for each in (positive, weight - positive) if each > 0)
-        return {
-            "loss": loss / weight,
-            "ne": loss / entropy,
-            "auc": auc.compute(),
-            "calibration": predicted / positive,
-            "eval_samples": count,
-        }
-
-
-# MERGED: The TWA tasks of a job.
-
-
-_MODES = {"fused": RecComputeMode.FUSED_TASKS_COMPUTATION, "per_task": RecComputeMode.UNFUSED_TASKS_COMPUTATION}
-
-
 class Averages:
+    """The TWA tasks of a job."""
+
     def __init__(self, job: Job, device: torch.device) -> None:
         self._tasks = job.twa_tasks
         # A sample that lacks a column's value is left out, by a weight of 0.
@@ -161,7 +211,7 @@ class Averages:
             "label": batch.labels,
             "weight": batch.weights,
             "prediction": logits.sigmoid(),
-            "loss": torch.nn.functional.binary_cross_entropy_with_logits(logits, batch.labels, reduction="none"),
+            "loss": binary_cross_entropy_with_logits(logits, batch.labels, reduction="none"),
         }
         weights = {}
         for name in self._weighted:
@@ -188,32 +238,3 @@ class Averages:
     def restore(self, state: dict[str, torch.Tensor]) -> None:
         if self._metric is not None:
             self._metric.load_state_dict(state)
-
-
-@torch.no_grad()
-def evaluate_rows(
-    stepper: Stepper,
-    job: Job,
-    dataset: Dataset,
-    rows: range,
-    check: Callable[[], object] = lambda: None,
-    if_diverged: str = "",
-) -> Evaluation:
-    """A collective, which calls `check` every few steps. `if_diverged` ends the error for a loss that is not finite."""
-    stepper.model.eval()
-    scores, averages = Scores(), Averages(job, stepper.device)
-    spec = EpochSpec(rows, job.train.batch_size, dist.get_rank(), dist.get_world_size())
-    steps = stepper.steps(batches(dataset, spec, job.train.micro_batches), dataset.no_samples)
-    for step, (_, logits, batch) in enumerate(itertools.chain.from_iterable(steps), 1):
-        if step % STEPS_PER_CHECK == 0:
-            check()
-        scores.update(logits, batch.labels, batch.weights)
-        averages.update(logits, batch)
-    values = scores.compute()
-    if not math.isfinite(values["loss"]):
-        raise JobError(f"the evaluation loss is {values['loss']}{if_diverged}")
-    means = averages.compute("lifetime")
-    # JSON has no NaN, which is the mean of a task whose weights are all 0.
-    twa = {name: None if math.isnan(mean := means[f"twa/{name}"]) else mean for name in job.twa_tasks}
-    count = int(values.pop("eval_samples"))
-    return Evaluation(**values, twa=twa, eval_samples=count)

@@ -1,4 +1,4 @@
-"""Writes the files of an export."""
+"""Writes an export: a run's model in torch's own operators, as a `torch.export` program, and the files beside it."""
 
 import io
 from collections.abc import Sequence
@@ -26,10 +26,34 @@ from recplug.collisions.slots import EMPTY, Slots, mch_tables
 from recplug.errors import InputError
 from recplug.utils import compat
 
-# MERGED: A run's model in one process and in torch's own operators, and its `torch.export` program.
-
+_PROGRAM_FILE = "model.pt2"
+_WEIGHTS_FILE = "weights.safetensors"
+_VALUES_PER_GROUP = 1 << 22  # of a Parquet file's rows
 
 ManagedIds = dict[str, tuple[Tensor, Tensor]]  # by table, its ids' hashes in ascending order, and the row of each
+
+
+def write_export(run: TrainedRun, features: Features, out: Path, vectors: Sequence[str]) -> None:
+    """`vectors` names the tables that also go into Parquet files."""
+    vector_files = {name: f"vectors-{quote(name, safe='')}.parquet" for name in vectors}
+    try:
+        with replacing(out) as draft:
+            model, managed = _load_serving_model(run, features)
+            tables = {name: weight.detach() for name, weight in zip(features.tables, model.tables, strict=True)}
+            layers = {key: value for key, value in model.state_dict().items() if not key.startswith("tables.")}
+            save_file({f"tables.{name}": weight for name, weight in tables.items()} | layers, draft / _WEIGHTS_FILE)
+            _save_program(_export_program(model, features), draft / _PROGRAM_FILE)
+            if managed:
+                hashes = {f"{name}.hashes": each for name, (each, _) in managed.items()}
+                save_file(hashes | {f"{name}.rows": each for name, (_, each) in managed.items()}, draft / MANAGED_FILE)
+            if run.vocabulary:
+                write_vocabulary(draft, run.vocabulary)
+            for name, file_name in vector_files.items():
+                _write_vectors(draft / file_name, tables[name].numpy(), _keys(run, name, len(tables[name]), managed))
+            about = {"checkpoint": run.checkpoint.name, "torch": torch.__version__, "vectors": vector_files}
+            write_features(draft, features, about | {"model": run.job.model.model_dump(exclude={"tables"})})
+    except (OSError, SafetensorError) as error:
+        raise InputError(f"cannot export to {out}: {error}") from None
 
 
 class ServingModel(nn.Module):
@@ -85,7 +109,7 @@ def _pooled(weight: Tensor, rows: Tensor, lengths: Tensor | None, place: int) ->
     )
 
 
-def load_serving_model(run: TrainedRun, features: Features) -> tuple[ServingModel, ManagedIds]:
+def _load_serving_model(run: TrainedRun, features: Features) -> tuple[ServingModel, ManagedIds]:
     """The checkpoint is read into the one copy of each table. On one rank, a managed table has room for all its ids."""
     managed, given = run.job.data.managed, run.job.sharding.output_order
     places = {name: place for place, name in enumerate(given)}
@@ -103,7 +127,7 @@ def load_serving_model(run: TrainedRun, features: Features) -> tuple[ServingMode
     return ServingModel(model, features, order).eval().requires_grad_(False), ids
 
 
-def export_program(model: ServingModel, features: Features) -> ExportedProgram:
+def _export_program(model: ServingModel, features: Features) -> ExportedProgram:
     multi_hot, batch = [feature.multi_hot for feature in features.tables.values()], Dim("batch")
     # torch would take a size of 0 or 1 for a constant.
     example = (
@@ -117,34 +141,6 @@ def export_program(model: ServingModel, features: Features) -> ExportedProgram:
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)  # which has the paths of this install
     return program
-
-
-PROGRAM_FILE = "model.pt2"
-WEIGHTS_FILE = "weights.safetensors"
-_VALUES_PER_GROUP = 1 << 22  # of a Parquet file's rows
-
-
-def write_export(run: TrainedRun, features: Features, out: Path, vectors: Sequence[str]) -> None:
-    """`vectors` names the tables that also go into Parquet files."""
-    vector_files = {name: f"vectors-{quote(name, safe='')}.parquet" for name in vectors}
-    try:
-        with replacing(out) as draft:
-            model, managed = load_serving_model(run, features)
-            tables = {name: weight.detach() for name, weight in zip(features.tables, model.tables, strict=True)}
-            layers = {key: value for key, value in model.state_dict().items() if not key.startswith("tables.")}
-            save_file({f"tables.{name}": weight for name, weight in tables.items()} | layers, draft / WEIGHTS_FILE)
-            _save_program(export_program(model, features), draft / PROGRAM_FILE)
-            if managed:
-                hashes = {f"{name}.hashes": each for name, (each, _) in managed.items()}
-                save_file(hashes | {f"{name}.rows": each for name, (_, each) in managed.items()}, draft / MANAGED_FILE)
-            if run.vocabulary:
-                write_vocabulary(draft, run.vocabulary)
-            for name, file_name in vector_files.items():
-                _write_vectors(draft / file_name, tables[name].numpy(), _keys(run, name, len(tables[name]), managed))
-            about = {"checkpoint": run.checkpoint.name, "torch": torch.__version__, "vectors": vector_files}
-            write_features(draft, features, about | {"model": run.job.model.model_dump(exclude={"tables"})})
-    except (OSError, SafetensorError) as error:
-        raise InputError(f"cannot export to {out}: {error}") from None
 
 
 class _ProgramFile(io.BufferedWriter):

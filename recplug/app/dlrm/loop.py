@@ -1,4 +1,4 @@
-"""A whole job on one rank: resume, train and evaluate, save, log, and write the summary."""
+"""A whole job on one rank: resume, train and evaluate, save, log to TensorBoard, and write the summary."""
 
 import logging
 import math
@@ -26,56 +26,9 @@ from recplug.checkpoint.lock import WriterLock
 from recplug.checkpoint.store import Location, Url, write_whole
 from recplug.utils import distributed
 
-# MERGED: A run's TensorBoard logs.
-
-
 logger = logging.getLogger("recplug")
 
 _SECONDS_BETWEEN_UPLOADS = 30
-
-
-@contextmanager
-def curves(folder: Location, first_step: int) -> Iterator[Callable[[Report], None]]:
-    """Gives a function that logs a report. What an earlier attempt logged from `first_step` on is hidden."""
-    if isinstance(folder, Path):
-        with SummaryWriter(str(folder.absolute()), purge_step=first_step) as writer:
-            yield lambda report: _log(writer, report)
-        return
-    # An object cannot be appended to, so the log is written locally, and uploaded whole from time to time.
-    with tempfile.TemporaryDirectory(prefix="recplug-") as local, SummaryWriter(local, purge_step=first_step) as writer:
-        uploaded_at = time.monotonic()
-
-        def log(report: Report) -> None:
-            nonlocal uploaded_at
-            _log(writer, report)
-            if time.monotonic() - uploaded_at > _SECONDS_BETWEEN_UPLOADS:
-                _upload(writer, folder)
-                uploaded_at = time.monotonic()
-
-        try:
-            yield log
-        finally:
-            _upload(writer, folder)
-
-
-def _log(writer: SummaryWriter, report: Report) -> None:
-    """As one event, since `add_scalar` for each value would slow a small model's steps."""
-    summary = summary_pb2.Summary()
-    for name, value in (report.values | report.watched).items():
-        summary.value.add(tag=f"{report.phase}/{name}", simple_value=value)
-    assert writer.file_writer is not None
-    writer.file_writer.add_summary(summary, report.step)
-
-
-def _upload(writer: SummaryWriter, folder: Url) -> None:
-    """A failure does not end the job, whose next upload has all that this one had."""
-    writer.flush()
-    try:
-        folder.mkdir()
-        for file in Path(writer.get_logdir()).iterdir():
-            write_whole(folder / file.name, file.read_bytes())
-    except OSError as error:
-        logger.warning("The TensorBoard log in %s is out of date: %s", folder, error)
 
 
 def run_job(
@@ -200,7 +153,7 @@ def _reporter(out: Location, show: Callable[[Report], None] | None, step: int) -
         yield lambda report: None
         return
     (out / SUMMARY_FILE).unlink(missing_ok=True)  # an earlier attempt must not pass for this one
-    with curves(out / run_folder.CURVES, step + 1) as log:
+    with _curves(out / run_folder.CURVES, step + 1) as log:
 
         def publish(report: Report) -> None:
             log(report)
@@ -208,3 +161,47 @@ def _reporter(out: Location, show: Callable[[Report], None] | None, step: int) -
                 show(report)
 
         yield publish
+
+
+@contextmanager
+def _curves(folder: Location, first_step: int) -> Iterator[Callable[[Report], None]]:
+    """Gives a function that logs a report. What an earlier attempt logged from `first_step` on is hidden."""
+    if isinstance(folder, Path):
+        with SummaryWriter(str(folder.absolute()), purge_step=first_step) as writer:
+            yield lambda report: _log(writer, report)
+        return
+    # An object cannot be appended to, so the log is written locally, and uploaded whole from time to time.
+    with tempfile.TemporaryDirectory(prefix="recplug-") as local, SummaryWriter(local, purge_step=first_step) as writer:
+        uploaded_at = time.monotonic()
+
+        def log(report: Report) -> None:
+            nonlocal uploaded_at
+            _log(writer, report)
+            if time.monotonic() - uploaded_at > _SECONDS_BETWEEN_UPLOADS:
+                _upload(writer, folder)
+                uploaded_at = time.monotonic()
+
+        try:
+            yield log
+        finally:
+            _upload(writer, folder)
+
+
+def _log(writer: SummaryWriter, report: Report) -> None:
+    """As one event, since `add_scalar` for each value would slow a small model's steps."""
+    summary = summary_pb2.Summary()
+    for name, value in (report.values | report.watched).items():
+        summary.value.add(tag=f"{report.phase}/{name}", simple_value=value)
+    assert writer.file_writer is not None
+    writer.file_writer.add_summary(summary, report.step)
+
+
+def _upload(writer: SummaryWriter, folder: Url) -> None:
+    """A failure does not end the job, whose next upload has all that this one had."""
+    writer.flush()
+    try:
+        folder.mkdir()
+        for file in Path(writer.get_logdir()).iterdir():
+            write_whole(folder / file.name, file.read_bytes())
+    except OSError as error:
+        logger.warning("The TensorBoard log in %s is out of date: %s", folder, error)

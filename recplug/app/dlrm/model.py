@@ -1,4 +1,4 @@
-"""The job's model: TorchRec's DLRM or DLRM_DCN with its loss, sharded and seeded."""
+"""The job's model: TorchRec's DLRM or DLRM_DCN with its loss, planned, sharded and seeded."""
 
 import copy
 import gc
@@ -80,6 +80,16 @@ class ClickModel(nn.Module):
         return loss_sum * batch.loss_scale, (loss_sum.detach(), logits.detach(), batch)
 
 
+def plan_job(job: Job, world_size: int, device_type: str, rows: dict[str, int] | None = None) -> PlanReport:
+    """The plan that the job would train under. `rows` spares reading the data again for its tables' sizes."""
+    dim = job.model.embedding_dim
+    shapes = {name: (table.rows, table.dim or dim) for name, table in job.model.tables.items()}
+    shapes = shapes or {name: (count, dim) for name, count in (rows or table_rows(job.data)).items()}
+    samples = job.train.batch_size // world_size + (np.arange(world_size) < job.train.batch_size % world_size)
+    tables = nn.ModuleList(each for each in hashed_and_managed(shapes, job.managed) if each is not None)
+    return report_plan(tables, job.sharding_for(world_size), samples, device_type)
+
+
 def check_dense_layers_fit(job: Job, dataset: Dataset) -> None:
     """A collective. Every rank holds the dense layers, their gradients and their optimizer's state."""
     model, tables, device = job.model, len(dataset.table_rows), rank_device()
@@ -141,16 +151,3 @@ def _fill(shard: torch.Tensor, first_row: int, first_column: int, table_width: i
     for block in shard.split(_ROWS_PER_DRAW):
         values = np.random.Generator(stream).uniform(-INITIAL_BOUND, INITIAL_BOUND, (len(block), table_width))
         block.copy_(torch.from_numpy(values[:, first_column : first_column + block.shape[1]]))
-
-
-# MERGED: The plan that a job would train under.
-
-
-def plan_job(job: Job, world_size: int, device_type: str, rows: dict[str, int] | None = None) -> PlanReport:
-    """`rows` spares reading the data again for its tables' sizes."""
-    dim = job.model.embedding_dim
-    shapes = {name: (table.rows, table.dim or dim) for name, table in job.model.tables.items()}
-    shapes = shapes or {name: (count, dim) for name, count in (rows or table_rows(job.data)).items()}
-    samples = job.train.batch_size // world_size + (np.arange(world_size) < job.train.batch_size % world_size)
-    tables = nn.ModuleList(each for each in hashed_and_managed(shapes, job.managed) if each is not None)
-    return report_plan(tables, job.sharding_for(world_size), samples, device_type)

@@ -1,4 +1,4 @@
-"""What a run produces: reports as it goes, and a summary at the end."""
+"""What a run produces: reports as it goes, and a summary at the end. It imports no torch."""
 
 import json
 import math
@@ -9,6 +9,7 @@ from recplug.checkpoint.store import Location, write_whole
 from recplug.errors import InputError
 
 SUMMARY_FILE = "summary.json"
+PLOT_FILE = "curves.png"
 _FORMAT_VERSION = 1
 
 
@@ -20,7 +21,7 @@ class Report:
     step: int
     total_steps: int
     values: dict[str, float]  # scores
-    watched: dict[str, float] = field(default_factory=dict)  # see watch.py
+    watched: dict[str, float] = field(default_factory=dict)  # speed, waits, traffic, rates and calibration
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,24 @@ class Summary:
     def content(self) -> dict[str, Any]:
         content = {key: value for key, value in asdict(self).items() if key != "managed_tables" or value}
         return content if self.eval_samples else content | {"ne": None, "auc": None}
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The content of a comparison's summary.json."""
+
+    verdict: str
+    more_seeds: int | None
+    budget_percent: float
+    ne_gap_percent: float
+    ne_gap_interval: tuple[float, float]
+    auc_gap: float
+    auc_gap_interval: tuple[float, float]
+    wire_bytes: int
+    fp32_wire_bytes: int
+    samples_per_second: float
+    fp32_samples_per_second: float
+    seeds: list[dict[str, Any]]
 
 
 def read_json(path: Location) -> dict[str, Any]:

@@ -1,67 +1,17 @@
-"""From facts to causes. Pure functions."""
+"""From the facts of an install to the causes of its faults, and from those to the commands that mend them.
 
-import importlib.util
+All of it is pure functions.
+"""
+
 import re
-import shutil
-import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
-from importlib import metadata
 
-from packaging.requirements import Requirement
-
-from recplug.app.doctor.packages import TITLES, Package, count_lost_files, find_packages, installed_version
-from recplug.app.doctor.probe import Imports, run_module, try_imports
+from recplug.app.doctor.facts import TITLES, Facts, Package
 from recplug.app.doctor.releases import DEFAULT, FBGEMM_BUILDS, TESTED, TORCHREC_NEEDS, Release, series
 
-# MERGED: Gathers all that a diagnosis rests on.
-
-
-@dataclass(frozen=True)
-class Facts:
-    python: str
-    has_pip: bool
-    uv: str | None
-    packages: Mapping[str, Package]
-    imports: Imports
-    lost_files: int = 0  # of the package that does not import
-    unmet_needs: tuple[str, ...] = ()  # of TORCHREC_NEEDS
-    unmet_own_needs: tuple[str, ...] = ()  # of recplug's dependencies
-    check_error: str | None = None  # the check runs only if everything imports
-
-    @property
-    def works(self) -> bool:
-        return not self.imports.failed and not self.check_error
-
-
-def gather(timeout_seconds: float) -> Facts:
-    packages, imports = find_packages(), try_imports(timeout_seconds)
-    return Facts(
-        python=sys.executable,
-        has_pip=importlib.util.find_spec("pip") is not None,
-        uv=shutil.which("uv"),
-        packages=packages,
-        imports=imports,
-        lost_files=count_lost_files(packages[imports.failed]) if imports.failed in packages else 0,
-        unmet_needs=_unmet(TORCHREC_NEEDS),
-        unmet_own_needs=_unmet(metadata.requires("recplug") or ()) if installed_version("recplug") else (),
-        check_error=None if imports.failed else _check(timeout_seconds),
-    )
-
-
-def _unmet(needs: Iterable[str]) -> tuple[str, ...]:
-    return tuple(str(need) for need in map(Requirement, needs) if not need.marker and not _is_met(need))
-
-
-def _is_met(need: Requirement) -> bool:
-    version = installed_version(need.name)
-    return version is not None and need.specifier.contains(version, prereleases=True)
-
-
-def _check(timeout_seconds: float) -> str | None:
-    outcome = run_module("recplug.app.doctor.two_ranks", timeout_seconds, {"OMP_NUM_THREADS": "1"})
-    return outcome.failure and "\n".join([outcome.failure, *outcome.output.splitlines()[-12:]])
+Command = tuple[str, ...]
 
 
 class Cause(Enum):
@@ -108,6 +58,40 @@ def needs_mending(facts: Facts, findings: list[Finding]) -> bool:
         return True
     keeps_torch = release_of(facts.packages, "torch") is not None
     return keeps_torch and any(each.cause not in (Cause.UNTESTED, Cause.NO_TRITON) for each in findings)
+
+
+def remedy(facts: Facts, findings: list[Finding]) -> list[Command]:
+    """Commands that lead to a tested release. They keep a torch of a tested series, and all else that is sound."""
+
+    def modules_with(*causes: Cause) -> set[str]:
+        return {each.module for each in findings if each.cause in causes}
+
+    wanted = _wanted(facts, rebuild=bool(modules_with(Cause.WRONG_BUILD, Cause.BOTH_BUILDS)))
+    owners = {module: package.owners for module, package in facts.packages.items()}
+    pins = {module: f"{name}=={version}" for module, (name, version) in wanted.items()}
+    changed = {module for module, (name, version) in wanted.items() if owners[module] != {name: version}}
+    # Two distributions of one module share its files, so all of them have to go before one comes.
+    unwanted = [name for module in TITLES if set(owners[module]) != {wanted[module][0]} for name in owners[module]]
+    damaged = modules_with(Cause.LEFTOVER, Cause.IMPORT_ERROR, Cause.WRONG_BUILD) - changed
+    lacking = modules_with(Cause.DEPENDENCY)
+
+    install, uninstall = _installer(facts)
+    commands = []
+    if unwanted:
+        commands.append((*uninstall, *unwanted))
+    if again := [pins[module] for module in TITLES if module in damaged]:
+        commands.append((*install, "--force-reinstall", "--no-deps", *again))
+    needs = TORCHREC_NEEDS if "torchrec" in lacking else facts.unmet_needs if "torchrec" in changed | damaged else ()
+    if "recplug" in lacking:
+        needs += facts.unmet_own_needs
+    if needs or (changed | lacking) & {"torch", "fbgemm_gpu"}:
+        # torch is named even where it stays, so that no other package moves it.
+        commands.append((*install, pins["torch"], pins["fbgemm_gpu"], *needs))
+    if "torchrec" in changed:
+        commands.append((*install, "--no-deps", pins["torchrec"]))
+    if commands and not facts.has_pip and not facts.uv:
+        commands.insert(0, (facts.python, "-m", "ensurepip"))
+    return commands
 
 
 def release_of(packages: Mapping[str, Package], module: str) -> Release | None:
@@ -198,46 +182,6 @@ def _untested(packages: Mapping[str, Package], named: set[str]) -> Iterator[Find
             tested = " and ".join(series(getattr(release, module)) for release in TESTED.values())
             version = package.version or "of no recorded version"
             yield Finding(Cause.UNTESTED, module, f"{TITLES[module]} {version} is untested; {tested} are tested.")
-
-
-# MERGED: From causes to the commands that mend them. Pure functions.
-
-
-Command = tuple[str, ...]
-
-
-def remedy(facts: Facts, findings: list[Finding]) -> list[Command]:
-    """Commands that lead to a tested release. They keep a torch of a tested series, and all else that is sound."""
-
-    def modules_with(*causes: Cause) -> set[str]:
-        return {each.module for each in findings if each.cause in causes}
-
-    wanted = _wanted(facts, rebuild=bool(modules_with(Cause.WRONG_BUILD, Cause.BOTH_BUILDS)))
-    owners = {module: package.owners for module, package in facts.packages.items()}
-    pins = {module: f"{name}=={version}" for module, (name, version) in wanted.items()}
-    changed = {module for module, (name, version) in wanted.items() if owners[module] != {name: version}}
-    # Two distributions of one module share its files, so all of them have to go before one comes.
-    unwanted = [name for module in TITLES if set(owners[module]) != {wanted[module][0]} for name in owners[module]]
-    damaged = modules_with(Cause.LEFTOVER, Cause.IMPORT_ERROR, Cause.WRONG_BUILD) - changed
-    lacking = modules_with(Cause.DEPENDENCY)
-
-    install, uninstall = _installer(facts)
-    commands = []
-    if unwanted:
-        commands.append((*uninstall, *unwanted))
-    if again := [pins[module] for module in TITLES if module in damaged]:
-        commands.append((*install, "--force-reinstall", "--no-deps", *again))
-    needs = TORCHREC_NEEDS if "torchrec" in lacking else facts.unmet_needs if "torchrec" in changed | damaged else ()
-    if "recplug" in lacking:
-        needs += facts.unmet_own_needs
-    if needs or (changed | lacking) & {"torch", "fbgemm_gpu"}:
-        # torch is named even where it stays, so that no other package moves it.
-        commands.append((*install, pins["torch"], pins["fbgemm_gpu"], *needs))
-    if "torchrec" in changed:
-        commands.append((*install, "--no-deps", pins["torchrec"]))
-    if commands and not facts.has_pip and not facts.uv:
-        commands.insert(0, (facts.python, "-m", "ensurepip"))
-    return commands
 
 
 def _wanted(facts: Facts, rebuild: bool) -> dict[str, tuple[str, str]]:

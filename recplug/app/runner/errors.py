@@ -1,4 +1,7 @@
-"""How a job fails."""
+"""How a job fails or is stopped.
+
+Training answers Ctrl-C and SIGTERM at its next check, and the other commands remove their drafts. It imports no torch.
+"""
 
 import errno
 import re
@@ -7,6 +10,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from recplug.errors import ConfigError, InputError
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 class JobError(RuntimeError):
@@ -48,12 +53,6 @@ def explaining_shortages() -> Iterator[None]:
             raise
         cause = found[0] if found else str(error) or "an allocation failed"
         raise JobError(f"out of memory ({cause}); lower train.batch_size, or use a smaller model") from None
-
-
-# MERGED: What Ctrl-C and SIGTERM do: training answers them at its next check, and other commands remove their drafts.
-
-
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 @contextmanager

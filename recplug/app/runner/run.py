@@ -31,46 +31,53 @@ from recplug.errors import ConfigError
 from recplug.utils.devices import own_gpu
 from recplug.utils.log_filters import hide_routine_warnings
 
-# MERGED: Keeps a restart's ranks from the addresses that the last attempt left in torchrun's store.
+Result = TypeVar("Result")
 
-
+_DEFAULT_CPU_RANKS = 2
 _POLL_SECONDS = 0.02
-
-
-def fresh_store(store: dist.Store, rank: int, world_size: int, timeout: timedelta) -> dist.Store:
-    """A part of the store that only this attempt's ranks use.
-
-    Each node counts its own restarts, so that count cannot name the attempt. Rank 0 makes a name up, and gives it to
-    whoever asks. What a rank of an earlier attempt asked is answered too, and harms nothing.
-    """
-    own = uuid.uuid4().hex
-    if rank > 0:
-        store.set(f"recplug/asks/{rank}", own)
-        name = store.get(f"recplug/answers/{own}").decode()
-        store.set(f"recplug/joined/{name}/{rank}", "")
-        return dist.PrefixStore(name, store)
-    deadline = time.monotonic() + timeout.total_seconds()
-    for peer in range(1, world_size):
-        while not store.check([f"recplug/joined/{own}/{peer}"]):
-            if time.monotonic() > deadline:
-                raise RuntimeError(f"timed out waiting for rank {peer}")
-            store.set(f"recplug/answers/{store.get(f'recplug/asks/{peer}').decode()}", own)
-            time.sleep(_POLL_SECONDS)
-    return dist.PrefixStore(own, store)
-
-
-# MERGED: A rank's process group, from the launcher's environment, and what its failures mean.
-
-
 # Of the timeout, the share for which a rank waits on the others. The rest is for ending them all.
 _WAITING_SHARE = 0.75
 _LOST_PEER = re.compile(
     r"Connection (closed|reset) by peer|Broken pipe|Read error|(?P<late>[Tt]imed out|Application timeout)"
 )
+_CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGILL, signal.SIGBUS)
+_FEWER_RANKS = "use fewer ranks, or set CUDA_VISIBLE_DEVICES='' to run on CPU"
+
+
+def run_on_ranks(
+    function: Callable[..., Result], args: Sequence[Any] = (), nproc: int | None = None, timeout_seconds: float = 1800
+) -> Result | None:
+    """Calls `function(*args)` on each rank of a new process group, and returns rank 0's result.
+
+    Starts `nproc` local ranks: by default one per GPU, or two on CPU. The call and its result must pickle. A rank's
+    ConfigError, InputError or JobError is raised here as it is, and any other failure as a JobError.
+    Under torchrun this process is one of the ranks, and all but rank 0 get None.
+    If a rank dies or freezes, the others give up within `timeout_seconds`.
+    """
+    if not under_launcher():
+        if nproc is None:
+            nproc = torch.cuda.device_count() if torch.cuda.is_available() else _DEFAULT_CPU_RANKS
+        _check_gpus(nproc)
+        return _start_ranks(function, args, nproc, timeout_seconds)
+    started = int(os.environ["LOCAL_WORLD_SIZE"])
+    if nproc not in (None, started):
+        raise ConfigError(f"--nproc is {nproc}, but the launcher started {started} on this node; leave --nproc out")
+    if torch.cuda.device_count() != 1:  # a scheduler may show each rank only its own; see _refuse_shared_gpus
+        _check_gpus(started)
+    hide_routine_warnings()
+    with process_group(timeout_seconds):
+        result = function(*args)
+    return result if is_main_process() else None
+
+
+def _check_gpus(nproc: int) -> None:
+    if torch.cuda.is_available() and nproc > (gpus := torch.cuda.device_count()):
+        raise ConfigError(f"{nproc} ranks need a GPU each, and this node has {gpus}; {_FEWER_RANKS}")
 
 
 @contextmanager
 def process_group(timeout_seconds: float) -> Iterator[None]:
+    """This rank's process group, from the launcher's environment. A lost peer becomes a JobError."""
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, torch.get_num_threads() // int(os.environ["LOCAL_WORLD_SIZE"])))
     timeout = timedelta(seconds=_WAITING_SHARE * timeout_seconds)
@@ -102,27 +109,39 @@ def process_group(timeout_seconds: float) -> Iterator[None]:
     dist.destroy_process_group()
 
 
+def fresh_store(store: dist.Store, rank: int, world_size: int, timeout: timedelta) -> dist.Store:
+    """A part of the store that only this attempt's ranks use, since torchrun's has the last attempt's addresses.
+
+    Each node counts its own restarts, so that count cannot name the attempt. Rank 0 makes a name up, and gives it to
+    whoever asks. What a rank of an earlier attempt asked is answered too, and harms nothing.
+    """
+    own = uuid.uuid4().hex
+    if rank > 0:
+        store.set(f"recplug/asks/{rank}", own)
+        name = store.get(f"recplug/answers/{own}").decode()
+        store.set(f"recplug/joined/{name}/{rank}", "")
+        return dist.PrefixStore(name, store)
+    deadline = time.monotonic() + timeout.total_seconds()
+    for peer in range(1, world_size):
+        while not store.check([f"recplug/joined/{own}/{peer}"]):
+            if time.monotonic() > deadline:
+                raise RuntimeError(f"timed out waiting for rank {peer}")
+            store.set(f"recplug/answers/{store.get(f'recplug/asks/{peer}').decode()}", own)
+            time.sleep(_POLL_SECONDS)
+    return dist.PrefixStore(own, store)
+
+
 def _refuse_shared_gpus(store: dist.Store, rank: int, world_size: int, device: torch.device) -> None:
     """Ranks that each see one GPU all call it cuda:0, whether or not it is the same one."""
     store.set(f"recplug/gpu/{rank}", str(torch.cuda.get_device_properties(device).uuid))
     owners: dict[bytes, int] = {}
     for peer, gpu in enumerate(store.multi_get([f"recplug/gpu/{peer}" for peer in range(world_size)])):
         if owners.setdefault(gpu, peer) != peer:
-            raise ConfigError(
-                f"ranks {owners[gpu]} and {peer} need a GPU each, and have the same one; "
-                "use fewer ranks, or set CUDA_VISIBLE_DEVICES='' to run on CPU"
-            )
+            raise ConfigError(f"ranks {owners[gpu]} and {peer} need a GPU each, and have the same one; {_FEWER_RANKS}")
 
 
-# MERGED: The built-in launcher: starts ranks on this machine, and reports the first cause of their failure once.
-
-
-Result = TypeVar("Result")
-
-_CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGILL, signal.SIGBUS)
-
-
-def start_ranks(function: Callable[..., Result], args: Sequence[Any], nproc: int, timeout_seconds: float) -> Result:
+def _start_ranks(function: Callable[..., Result], args: Sequence[Any], nproc: int, timeout_seconds: float) -> Result:
+    """The built-in launcher: starts ranks on this machine, and reports the first cause of their failure once."""
     with tempfile.TemporaryDirectory(prefix="recplug-") as name, _launcher_contained():
         folder = Path(name)
         # Through a file, because the launcher expands `$` in its arguments, and feeds large ones to one rank at a time.
@@ -225,40 +244,3 @@ def _first_cause(folder: Path, error: ChildFailedError) -> Exception:
         kind = RankCrash if -failure.exitcode in _CRASHES else JobError
         return kind(f"rank {rank} was killed by {failure.signal_name()}")
     return reported or RankCrash(f"rank {rank} exited with status {failure.exitcode}")
-
-
-_DEFAULT_CPU_RANKS = 2
-
-
-def run_on_ranks(
-    function: Callable[..., Result], args: Sequence[Any] = (), nproc: int | None = None, timeout_seconds: float = 1800
-) -> Result | None:
-    """Calls `function(*args)` on each rank of a new process group, and returns rank 0's result.
-
-    Starts `nproc` local ranks: by default one per GPU, or two on CPU. The call and its result must pickle. A rank's
-    ConfigError, InputError or JobError is raised here as it is, and any other failure as a JobError.
-    Under torchrun this process is one of the ranks, and all but rank 0 get None.
-    If a rank dies or freezes, the others give up within `timeout_seconds`.
-    """
-    if not under_launcher():
-        if nproc is None:
-            nproc = torch.cuda.device_count() if torch.cuda.is_available() else _DEFAULT_CPU_RANKS
-        _check_gpus(nproc)
-        return start_ranks(function, args, nproc, timeout_seconds)
-    started = int(os.environ["LOCAL_WORLD_SIZE"])
-    if nproc not in (None, started):
-        raise ConfigError(f"--nproc is {nproc}, but the launcher started {started} on this node; leave --nproc out")
-    if torch.cuda.device_count() != 1:  # a scheduler may show each rank only its own; see process_group.py
-        _check_gpus(started)
-    hide_routine_warnings()
-    with process_group(timeout_seconds):
-        result = function(*args)
-    return result if is_main_process() else None
-
-
-def _check_gpus(nproc: int) -> None:
-    if torch.cuda.is_available() and nproc > (gpus := torch.cuda.device_count()):
-        raise ConfigError(
-            f"{nproc} ranks need a GPU each, and this node has {gpus}; "
-            "use fewer ranks, or set CUDA_VISIBLE_DEVICES='' to run on CPU"
-        )

@@ -251,7 +251,7 @@ def _terminated(command, folder, out):
         os.kill(os.getpid(), signal.SIGTERM)
 
     if command == "export":
-        with mock.patch("recplug.app.dlrm.export.load_serving_model", terminate):
+        with mock.patch("recplug.app.dlrm.export._load_serving_model", terminate):
             export(str(folder / "run"), str(out))
     torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
     trained = open_run(str(folder / "run"))

@@ -14,7 +14,7 @@ from tests.app.dlrm.runs import train
 
 
 def test_help_needs_no_torch(tmp_path):
-    code = "import sys; sys.modules['torch'] = None; from recplug.cli import main; main()"
+    code = "import sys; sys.modules['torch'] = None; from recplug.app.cli import main; main()"
     result = run_command(sys.executable, "-c", code, "train", "--help", cwd=tmp_path)
     assert result.returncode == 0, result.stderr
     assert "nproc" in result.stdout

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import recplug
-from recplug.app.doctor.guard import InstallError, guarded
+from recplug.app.cli.doctor import InstallError, guarded
 from tests.app.cli.commands import run_command
 
 RAISES = "raise OSError('libgone.so: cannot open shared object file')"
@@ -118,7 +118,7 @@ def test_a_name_that_this_torchrec_lacks_points_to_the_doctor():
 
 def test_a_healthy_start_tries_no_import(tmp_path):
     code = (
-        "import sys; from recplug.doctor.guard import guarded; "
+        "import sys; from recplug.app.cli.doctor import guarded; "
         "sys.addaudithook(lambda event, _: event == 'subprocess.Popen' and sys.exit('it started a process')); "
         "guarded(print)('torch' in sys.modules)"
     )

@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from recplug.app.doctor.diagnosis import Cause, Facts, diagnose, needs_mending, remedy
-from recplug.app.doctor.packages import Package
+from recplug.app.doctor.diagnosis import Cause, diagnose, needs_mending, remedy
+from recplug.app.doctor.facts import Facts, Package
 from recplug.app.doctor.probe import Imports
 from recplug.app.doctor.releases import DEFAULT, TESTED
 

@@ -7,18 +7,17 @@ import torch
 
 from recplug.app.cli.console import console
 from recplug.app.cli.doctor import _examine
-from recplug.app.doctor import diagnosis as gathering
-from recplug.app.doctor import probe, two_ranks
-from recplug.app.doctor.packages import Package
+from recplug.app.doctor import facts, probe, two_ranks
+from recplug.app.doctor.facts import Package
 from recplug.app.doctor.probe import Imports, Outcome
 from tests.ranks import on_ranks
 
 
 @pytest.mark.parametrize(("gpus", "ranks"), [(0, 2), (1, 1), (8, 2)])
 def test_the_check_takes_the_gpus_that_there_are(monkeypatch, gpus, ranks):
-    monkeypatch.setattr(gathering, "try_imports", lambda _: Imports(gpus=gpus))
-    with mock.patch.object(gathering, "run_module", return_value=Outcome("", None)) as child:
-        gathering.gather(1)
+    monkeypatch.setattr(facts, "try_imports", lambda _: Imports(gpus=gpus))
+    with mock.patch.object(facts, "run_module", return_value=Outcome("", None)) as child:
+        facts.gather(1)
     assert "CUDA_VISIBLE_DEVICES" not in child.call_args.args[2]
     monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
     with mock.patch.object(two_ranks, "run_on_ranks") as run:
@@ -39,7 +38,7 @@ def test_a_missing_compiler_is_a_note(monkeypatch, capsys):
     owners = {"torch": {"torch": "2.13.0"}, "fbgemm_gpu": {"fbgemm-gpu": "1.8.0"}, "torchrec": {"torchrec": "1.8.0"}}
     packages = {module: Package(each, "/env/site/package") for module, each in owners.items()}
     with mock.patch.object(console, "print") as shown:
-        assert _examine(gathering.Facts("py", True, None, packages, probe.try_imports())) is None
+        assert _examine(facts.Facts("py", True, None, packages, probe.try_imports())) is None
     *_, note, verdict = (call.args[0] for call in shown.call_args_list)
     assert note.startswith("Note: recplug will run plain torch") and "needs a C compiler" in note
     assert verdict.startswith("The one-rank check passed on cuda")
