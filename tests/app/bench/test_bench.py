@@ -1,19 +1,17 @@
 import json
-import subprocess
-import sys
 
 import torch
 
 from recplug.app.bench.run import run_bench
 from recplug.app.bench.workload import Reference, made_up, workload_of
 from recplug.app.dlrm.config import load_job
+from tests.app.cli.forked import run_forked
 from tests.ranks import on_ranks
 
 
 def test_bench_reports_every_contender(tmp_path):
     small = ["--tables=2", "--rows=50", "--dim=32", "--batch-size=8", "--rounds=1"]
-    command = [sys.executable, "-m", "recplug", "bench", *small, "--out", tmp_path / "bench.json"]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    done = run_forked("bench", *small, "--out", tmp_path / "bench.json")
     assert done.returncode == 0, done.stderr
     report = json.loads((tmp_path / "bench.json").read_text())
     results = {(result["section"], result["name"]): result for result in report["results"]}

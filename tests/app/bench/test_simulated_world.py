@@ -1,8 +1,6 @@
 """A simulated world's byte counts, against hand calculations and against real ranks."""
 
 import json
-import subprocess
-import sys
 from unittest import mock
 
 import pytest
@@ -11,12 +9,13 @@ import torch.distributed as dist
 from torchrec import KeyedJaggedTensor
 
 import recplug
+from recplug import ConfigError
 from recplug.app.bench.simulate import shard_by_stock, simulate
 from recplug.app.bench.simulated_world import simulated_world
 from recplug.app.dlrm.config import load_job
 from recplug.app.dlrm.tables import collection
 from recplug.config import load_config
-from recplug.errors import ConfigError
+from tests.app.cli.forked import run_forked
 from tests.ranks import on_ranks
 
 ROWS, DIM, IDS = 50_000, 64, 1024
@@ -89,8 +88,7 @@ def test_a_job_with_every_sharding_is_counted_by_kind():
 
 def test_the_command_writes_json(tmp_path):
     small = ["--tables=2", "--rows=50", "--dim=32", "--batch-size=8", "--rounds=1", "--simulate-ranks=4"]
-    command = [sys.executable, "-m", "recplug", "bench", *small, "--out", tmp_path / "bench.json"]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    done = run_forked("bench", *small, "--out", tmp_path / "bench.json")
     assert done.returncode == 0, done.stderr
     assert "Simulated: rank 0 of 4" in done.stdout
     report = json.loads((tmp_path / "bench.json").read_text())

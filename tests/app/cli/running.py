@@ -1,14 +1,10 @@
 """A small job in a process of its own, for tests that act on it while it runs."""
 
-import os
-import signal
-import subprocess
-import sys
 import time
-from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from recplug.app.dlrm import run_folder
+from tests.app.cli.forked import command, forked, under_torchrun
 
 JOB = [
     "data.samples=6400",
@@ -17,39 +13,23 @@ JOB = [
 ]
 
 
-@contextmanager
-def started(out, *overrides, launcher=()):
-    command = [sys.executable, *launcher, "-m", "recplug", "train", f"--out={out}"]
-    command += [f"--set={each}" for each in (*JOB, *overrides)]
-    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
-    job = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, env=environment)
-    try:
-        yield job
-    finally:
-        if job.poll() is None:
-            for pid in (*ranks_of(job), job.pid):
-                with suppress(ProcessLookupError):
-                    os.kill(pid, signal.SIGKILL)
-            job.communicate()
-
-
-def ranks_of(job):
-    tasks = Path(f"/proc/{job.pid}/task").glob("*/children")
-    children = [int(pid) for task in tasks for pid in task.read_text().split()]
-    return sorted(pid for pid in children if b"resource_tracker" not in Path(f"/proc/{pid}/cmdline").read_bytes())
+def started(out, *overrides, torchrun=None):
+    """`torchrun` has the options of that launcher, in place of the built-in one."""
+    arguments = "train", f"--out={out}", *(f"--set={each}" for each in (*JOB, *overrides))
+    return forked(under_torchrun, torchrun, *arguments) if torchrun else forked(command, *arguments)
 
 
 def after_a_new_checkpoint(job, out):
     """The job's ranks, once it has saved."""
     before = run_folder.checkpoints(out)
     while run_folder.checkpoints(out) == before:
-        assert job.poll() is None, job.communicate()
+        assert job.process.is_alive(), job.wait()
         time.sleep(0.02)
-    return ranks_of(job)
+    return job.ranks()
 
 
 def failure_of(job, ranks):
-    output, errors = job.communicate(timeout=120)
-    assert job.returncode == 1 and "Traceback" not in errors, errors
+    done = job.wait()
+    assert done.returncode == 1 and "Traceback" not in done.stderr, done.stderr
     assert not any(Path(f"/proc/{pid}").exists() for pid in ranks)
-    return output + errors
+    return done.stdout + done.stderr

@@ -35,16 +35,16 @@ def test_an_interrupted_run_ends_like_an_unbroken_one(tmp_path):
 
     with started(out) as job:
         ranks = after_a_new_checkpoint(job, out)
-        job.send_signal(signal.SIGINT)
+        os.kill(job.process.pid, signal.SIGINT)
         text = failure_of(job, ranks)
         step = int(re.search(r"stopped by SIGINT at step (\d+)", text)[1])
         assert "resumed" in text and run_folder.checkpoints(out)[-1] == run_folder.checkpoint_at(out, step)
 
-    torchrun = "-m torch.distributed.run --nproc-per-node=2 --max-restarts=1 --local-addr=127.0.0.1 --rdzv-backend=c10d"
-    with started(out, launcher=[*torchrun.split(), "--rdzv-endpoint=127.0.0.1:0"]) as job:
+    torchrun = "--nproc-per-node=2 --max-restarts=1 --local-addr=127.0.0.1 --rdzv-backend=c10d"
+    with started(out, torchrun=[*torchrun.split(), "--rdzv-endpoint=127.0.0.1:0"]) as job:
         os.kill(after_a_new_checkpoint(job, out)[0], signal.SIGKILL)
-        output, errors = job.communicate(timeout=200)
-        assert (job.returncode, output.count("resumed")) == (0, 2), errors
+        done = job.wait()
+        assert (done.returncode, done.stdout.count("resumed")) == (0, 2), done.stderr
 
     on_ranks(2, run, load_job(overrides=JOB), tmp_path / "unbroken")
     torch.testing.assert_close(final_weights(out), final_weights(tmp_path / "unbroken"), rtol=0, atol=0)

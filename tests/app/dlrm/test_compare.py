@@ -1,6 +1,4 @@
 import json
-import subprocess
-import sys
 
 import pytest
 from scipy import stats
@@ -9,6 +7,7 @@ from recplug import ConfigError
 from recplug.app.data.sources import load_dataset
 from recplug.app.dlrm.compare import estimate, judge, train_pairs
 from recplug.app.dlrm.config import load_job
+from tests.app.cli.forked import run_forked
 from tests.app.data.files import CONFIGS
 from tests.ranks import on_ranks
 
@@ -61,8 +60,7 @@ def test_a_format_that_no_table_uses_gets_no_verdict(tmp_path):
 
 def test_the_command_tells_an_undecided_result_by_its_status(tmp_path):
     arguments = ["--seeds=2", "--budget=0", "--set=data.samples=3000", "--sharding", CONFIGS / "smallest.yaml"]
-    command = [sys.executable, "-m", "recplug", "compare", *arguments, "--nproc=1", "--out", tmp_path]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    done = run_forked("compare", *arguments, "--nproc=1", "--out", tmp_path)
     summary = json.loads((tmp_path / "summary.json").read_text())
     gaps = [100 * (each["ne"] - each["fp32_ne"]) / each["fp32_ne"] for each in summary["seeds"]]
     assert summary["ne_gap_percent"] == pytest.approx(sum(gaps) / 2)

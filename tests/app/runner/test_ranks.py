@@ -8,6 +8,7 @@ import torch.distributed as dist
 from recplug import ConfigError, InputError
 from recplug.app.runner.errors import JobError
 from recplug.app.runner.run import run_on_ranks
+from tests.app.cli.forked import forked
 
 
 def gather(text):
@@ -22,6 +23,11 @@ def fail_on_rank_one(how):
             os.kill(os.getpid(), signal.SIGKILL)
         raise how("the cause")
     dist.barrier()
+
+
+def expect_failure(how, error, message):
+    with pytest.raises(error, match=message):
+        run_on_ranks(fail_on_rank_one, (how,), 2)
 
 
 @pytest.fixture(autouse=True)
@@ -47,10 +53,10 @@ def test_rank_zero_answers():
         ("kill", JobError, "^rank 1 was killed by SIGKILL$"),
     ],
 )
-def test_the_first_failure_is_reported_once(capfd, how, error, message):
-    with pytest.raises(error, match=message):
-        run_on_ranks(fail_on_rank_one, (how,), 2)
-    assert "Traceback" not in capfd.readouterr().err
+def test_the_first_failure_is_reported_once(how, error, message):
+    with forked(expect_failure, how, error, message) as job:
+        done = job.wait()
+    assert done.returncode == 0 and "Traceback" not in done.stderr, done.stderr
 
 
 def test_nproc_must_agree_with_a_launcher(monkeypatch):
