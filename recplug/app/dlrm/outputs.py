@@ -68,7 +68,7 @@ class Summary:
 
 @dataclass(frozen=True)
 class Comparison:
-    """The content of a comparison's summary.json."""
+    """The content of a comparison's summary.json. docs/performance.md describes every key."""
 
     verdict: str
     more_seeds: int | None
