@@ -1,6 +1,7 @@
-"""The sharded EmbeddingBagCollection. Its step is in base.py, and this file adds what is particular to pooling."""
+"""The sharded EmbeddingBagCollection and EmbeddingCollection: what each adds to the step of step.py."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -74,17 +75,31 @@ class _PlacedSharding(CwPooledEmbeddingSharding):
         return tables_per_rank
 
 
-# MERGED: The sharded EmbeddingCollection. It runs the step in base.py, with each id as a bag of its own.
+@dataclass
+class SequenceContext(StepContext):
+    kept: tuple[torch.Tensor, ...] = ()  # the lengths and the ids that the result repeats
+    samples: Sequence[int] = ()  # each output's number of lengths
+
+    def record_stream(self, stream: torch.Stream) -> None:
+        super().record_stream(stream)
+        for tensor in self.kept:
+            tensor.record_stream(stream)
 
 
 class RecplugEmbeddingCollection(ShardedCollection, ShardedEmbeddingCollection):
-    """Takes a KeyedJaggedTensor, and returns for each feature a JaggedTensor whose values are [ids, dim]."""
+    """Takes a KeyedJaggedTensor, and returns for each feature a JaggedTensor whose values are [ids, dim].
+
+    In the step, each id is a bag of its own.
+    """
+
+    context_type: type[StepContext] = SequenceContext
 
     def __init__(self, config: ShardingConfig, module: EmbeddingCollection, *args: Any, **options: Any) -> None:
         super().__init__(config, module, *args, **options)
         self.returns_ids = compat.wrapped_collection(module).need_indices()
 
     def _one_row_a_bag(self, ctx: StepContext, batch: LocalBatch) -> LocalBatch:
+        assert isinstance(ctx, SequenceContext)
         bags = batch.bags
         ctx.samples = batch.result_rows.tolist()
         singles = Bags.of_one(bags.ids, bags.id_counts)
@@ -102,6 +117,7 @@ class RecplugEmbeddingCollection(ShardedCollection, ShardedEmbeddingCollection):
         return LocalBatch(singles, np.diff(bounds), inverse, batch.mapped)
 
     def _result(self, ctx: StepContext, rows: Awaitable) -> LazyAwaitable:
+        assert isinstance(ctx, SequenceContext)
         lengths, ids = ctx.kept
         return _SequenceAwaitable(
             rows, self.layout.names, lengths.split(ctx.samples), ids if self.returns_ids else None

@@ -50,7 +50,7 @@ class Resolved:
                 "the index type": self.index_types[name].name,
                 "the dtypes": (table.dtype, table.output_dtype),
                 "the freezing": "frozen" if table.frozen else "trained",
-                "the optimizer": table.tbe_key,
+                "the optimizer": table.settings,
                 "the dedup": table.managed and table.dedup,  # which changes what arrives
             }
             facts |= {f"{what} of table {name!r}": str(value) for what, value in found.items()}
@@ -76,7 +76,7 @@ class Resolved:
             **({} if table.optimizer_problem else table.tbe_params),  # only a frozen table may have a problem
             **({"optimizer": EmbOptimType.EXACT_SGD} if table.frozen else {}),  # SGD has no state
             # Shards without rows get their own TBE, since FBGEMM's CPU backward takes one for a part of the next table.
-            compat.TBE_GROUP_KEY: (table.tbe_key, index_type, table.rows_on(rank) > 0, table.by_row and widths),
+            compat.TBE_GROUP_KEY: (table.settings, index_type, table.rows_on(rank) > 0, table.row_width and widths),
             # With these the TBE takes ids in the type that they have. Told int32, it would log a cast at every forward.
             "embedding_table_index_type": torch.int64,
             "embedding_table_offset_type": torch.int64,

@@ -2,7 +2,7 @@
 
 import copy
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn, Self
@@ -17,13 +17,12 @@ from torchrec.distributed.types import EnumerableShardingSpec, ParameterSharding
 from torchrec.optim.fused import EmptyFusedOptimizer
 
 from recplug.embedding.layout import Layout
-from recplug.embedding.lookup import initial_weights, padding
-from recplug.embedding.lookup.padding import Padding, resized
+from recplug.embedding.lookup import initial_weights
+from recplug.embedding.lookup.padding import Padding, resized, with_dense_shards
 from recplug.embedding.lookup.parameters import PartParameter, TableHolder, TableParameter
-from recplug.embedding.lookup.tbe import StackedTbe, Tbe
+from recplug.embedding.lookup.tbe import FbgemmTbe, NumbaTbe, Tbe
 from recplug.embedding.optim import updaters
 from recplug.embedding.optim.fused_optimizer import CollectionOptimizer
-from recplug.embedding.optim.gradients import ReplicatedLookup
 from recplug.embedding.optim.table_optimizer import TableOptimizer
 from recplug.embedding.resolve import Module, Resolved, holder_name, table_configs
 from recplug.embedding.tables import TableSpec
@@ -32,102 +31,7 @@ from recplug.utils import compat, distributed
 from recplug.utils.compat import ShardMetadata
 from recplug.utils.log_filters import quiet_torchrec
 
-# MERGED: What TorchRec is asked to build for a collection, and how its tables get their parameters and first weights.
-
-
 _META = torch.device("meta")
-
-
-def stand_in(module: Module, tables: Mapping[str, TableSpec]) -> Module:
-    """A copy of the collection on the meta device, with the padded dims and the pooling that its TBEs have to have."""
-    configs = [copy.copy(config) for config in table_configs(module)]
-    for config in configs:
-        config.init_fn, config.data_type = None, tables[config.name].data_type
-    if isinstance(module, EmbeddingBagCollection):
-        built = EmbeddingBagCollection(configs, module.is_weighted(), _META)
-    else:
-        built = EmbeddingCollection(configs, _META, module.need_indices())
-    # Changed afterwards, because an EmbeddingCollection refuses tables of different dims.
-    for config in configs:
-        table = tables[config.name]
-        config.embedding_dim = table.dim // table.width * table.padded_width if table.padded else table.dim
-        config.pooling = table.tbe_pooling
-        holder = built.get_submodule(holder_name(module))[config.name]
-        holder.weight = nn.Parameter(holder.weight.new_empty(table.rows, config.embedding_dim))
-    return built
-
-
-def real_placement(placement: ParameterSharding, table: TableSpec, devices: Sequence[str]) -> ParameterSharding:
-    """The table's placement with padded shards. `devices` has each rank's global rank and device, as `rank:3/cpu`."""
-    if table.replicated:
-        return placement
-    shards = [
-        ShardMetadata(shard.shard_offsets, shard.shard_sizes, devices[rank])
-        for rank, shard in zip(placement.ranks, placement.sharding_spec.shards, strict=True)
-    ]
-    if table.padded:
-        shards = [resized(shard, table.width, table.padded_width) for shard in shards]
-    return replace(placement, sharding_spec=EnumerableShardingSpec(shards))
-
-
-def take_over_parameters(
-    sharded: Any, prefix: str, padding: Padding, on_requires_grad: Callable[[str, bool], None], group: dist.ProcessGroup
-) -> list[TableOptimizer]:
-    """Replaces TorchRec's parameters by recplug's, hides their padding, and returns an optimizer for each TBE."""
-    holders, weights = sharded.get_submodule(prefix), {}
-    for table in sharded.layout.tables:
-        memory = holders[table.name].weight.detach()
-        if memory.dim() != 2:  # this rank has no shard
-            memory = torch.empty(0, dtype=table.dtype, device=sharded.device)
-        is_whole = table.replicated or len(table.shards) == group.size() == 1
-        weights[table.name] = weight = (TableParameter if is_whole else PartParameter)(memory.data, not table.frozen)
-        weight.table, weight.on_requires_grad = table.name, on_requires_grad
-        weight.refuse_other_gradients()
-        if not table.external:
-            compat.mark_stepped_in_backward(weight, EmptyFusedOptimizer())
-        if table.padded and memory.dim() == 2:
-            weight.aliases = weakref.WeakValueDictionary()
-            padding.track(weight, memory, table.width)
-        if table.padded and not table.replicated:
-            compat.map_state_entry(sharded, table.name, partial(padding.narrowed, table=table, group=group))
-        holders[table.name] = TableHolder(weight)
-    optimizers = [TableOptimizer(tbe, weights, prefix, padding, group) for tbe in sharded.tbes]
-    for optimizer in optimizers:
-        for table in optimizer.tbe.tables:
-            if not table.external:
-                compat.mark_stepped_in_backward(weights[table.name], optimizer)
-    return optimizers
-
-
-@torch.no_grad()
-def fill_tables(
-    tables: Sequence[TableSpec], tbes: Sequence[Tbe], sources: Mapping[str, Any], group: dist.ProcessGroup
-) -> None:
-    """Gives each table its first weights. Its source is its unsharded weights, or else its `init_fn`."""
-    shards: dict[str, list[Any]] = {table.name: [] for table in tables}
-    for tbe in tbes:
-        tbe.empty_cache()
-        for table, shard, padded in zip(tbe.tables, tbe.shards, tbe.module.split_embedding_weights(), strict=True):
-            padded[:, shard.width :] = 0
-            shards[table.name].append((shard, padded[:, : shard.width]))
-    seed = 0
-    if not all(isinstance(source, torch.Tensor) for source in sources.values()):
-        seed = distributed.from_rank_0(int(torch.randint(2**31, (), device="cpu")), group)
-
-    def fill() -> None:
-        first_seed = seed
-        for table in tables:
-            if isinstance(source := sources[table.name], torch.Tensor):
-                for shard, weights in shards[table.name]:
-                    weights.copy_(source[shard.row : shard.row + shard.rows, shard.column : shard.column + shard.width])
-            else:
-                initial_weights.fill(table, source, shards[table.name], first_seed)
-            first_seed += initial_weights.block_count(table)
-
-    distributed.all_or_none(fill, group)
-    for tbe in tbes:
-        if tbe.tables[0].replicated:
-            dist.broadcast(compat.tbe_storage(tbe.module).data, group=group, group_src=0)
 
 
 class ShardedTables(ShardedEmbeddingModule):
@@ -144,21 +48,21 @@ class ShardedTables(ShardedEmbeddingModule):
         tables, group, device, prefix = self.resolved.tables, self.group, self.device, holder_name(module)
         ranks = zip(dist.get_process_group_ranks(group), distributed.gather(str(device), group), strict=True)
         devices = [f"rank:{rank}/{name}" for rank, name in ranks]
-        placements = {name: real_placement(plan[name], table, devices) for name, table in tables.items()}
+        placements = {name: _real_placement(plan[name], table, devices) for name, table in tables.items()}
         per_host = next((table.ranks_per_host for table in tables.values() if table.two_level), None)
         self._init_fns: dict[str, Any] = {}
 
         def build() -> None:
-            super(ShardedTables, self).__init__(stand_in(module, tables), placements, env, device=device, **options)
+            super(ShardedTables, self).__init__(_stand_in(module, tables), placements, env, device=device, **options)
             if not hasattr(self, prefix):  # TorchRec leaves this out under the fake backend
                 self._initialize_torch_state()
-            incoming = self.layout.incoming(group.rank())
+            rank, self.padding = group.rank(), Padding()
+            incoming = self.layout.incoming(rank)
             self.tbes: list[Tbe] = []
             for kernel in compat.kernels(self):
-                kind = StackedTbe if tables[kernel.config.embedding_tables[0].name].own_kernel else Tbe
-                self.tbes.append(kind(kernel, self.layout, incoming, group.rank(), self.resolved.index_types))
-            self.padding = padding.Padding(self.tbes)
-            self.optimizers = take_over_parameters(self, prefix, self.padding, self._set_trained, group)
+                kind = NumbaTbe if tables[kernel.config.embedding_tables[0].name].own_kernel else FbgemmTbe
+                self.tbes.append(kind(kernel, self.layout, incoming, rank, self.resolved.index_types, self.padding))
+            self.optimizers = _take_over_parameters(self, prefix, self.padding, self._set_trained, group)
 
         # The TBEs draw weights of their own, as many as the plan gives this rank.
         with (
@@ -199,7 +103,7 @@ class ShardedTables(ShardedEmbeddingModule):
     def _fill(self, sources: dict[str, Any]) -> None:
         if self.device.type != "meta":
             self.padding.restore()
-            fill_tables(self.layout.tables, self.tbes, sources, self.group)
+            _fill_tables(self.layout.tables, self.tbes, sources, self.group)
 
     def _set_trained(self, name: str, trained: bool) -> None:
         if trained:
@@ -235,15 +139,13 @@ class ShardedTables(ShardedEmbeddingModule):
         lookups = compat.lookups(self)
         for index, lookup in enumerate(lookups):
             if any(group.compute_kernel.value == "dense" for group in getattr(lookup, "grouped_configs", ())):
-                lookups[index] = ReplicatedLookup(lookup)
+                lookups[index] = _ReplicatedLookup(lookup)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         for optimizer in self.optimizers:  # TorchRec drops every cache, also those of tables that are not loaded
             if any(prefix + key not in state_dict for key in optimizer.table_keys):
                 optimizer.tbe.empty_cache()
-        state_dict |= {
-            key: padding.with_dense_shards(each) for key, each in state_dict.items() if key.startswith(prefix)
-        }
+        state_dict |= {key: with_dense_shards(each) for key, each in state_dict.items() if key.startswith(prefix)}
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     def extra_repr(self) -> str:
@@ -277,3 +179,113 @@ def _before_state_dict(module: ShardedTables, prefix: str, keep_vars: bool) -> N
         tbe.empty_cache()
     if not keep_vars:
         module.padding.hide()
+
+
+def _stand_in(module: Module, tables: Mapping[str, TableSpec]) -> Module:
+    """A copy of the collection on the meta device, with the padded dims and the pooling that its TBEs have to have."""
+    configs = [copy.copy(config) for config in table_configs(module)]
+    for config in configs:
+        config.init_fn, config.data_type = None, tables[config.name].data_type
+    if isinstance(module, EmbeddingBagCollection):
+        built = EmbeddingBagCollection(configs, module.is_weighted(), _META)
+    else:
+        built = EmbeddingCollection(configs, _META, module.need_indices())
+    # Changed afterwards, because an EmbeddingCollection refuses tables of different dims.
+    for config in configs:
+        table = tables[config.name]
+        config.embedding_dim = table.dim // table.width * table.padded_width if table.padded else table.dim
+        config.pooling = table.tbe_pooling
+        holder = built.get_submodule(holder_name(module))[config.name]
+        holder.weight = nn.Parameter(holder.weight.new_empty(table.rows, config.embedding_dim))
+    return built
+
+
+def _real_placement(placement: ParameterSharding, table: TableSpec, devices: Sequence[str]) -> ParameterSharding:
+    """The table's placement with padded shards. `devices` has each rank's global rank and device, as `rank:3/cpu`."""
+    if table.replicated:
+        return placement
+    shards = [
+        ShardMetadata(shard.shard_offsets, shard.shard_sizes, devices[rank])
+        for rank, shard in zip(placement.ranks, placement.sharding_spec.shards, strict=True)
+    ]
+    if table.padded:
+        shards = [resized(shard, table.width, table.padded_width) for shard in shards]
+    return replace(placement, sharding_spec=EnumerableShardingSpec(shards))
+
+
+def _take_over_parameters(
+    sharded: Any, prefix: str, padding: Padding, on_requires_grad: Callable[[str, bool], None], group: dist.ProcessGroup
+) -> list[TableOptimizer]:
+    """Replaces TorchRec's parameters by recplug's, hides their padding, and returns an optimizer for each TBE."""
+    holders, weights = sharded.get_submodule(prefix), {}
+    for table in sharded.layout.tables:
+        memory = holders[table.name].weight.detach()
+        if memory.dim() != 2:  # this rank has no shard
+            memory = torch.empty(0, dtype=table.dtype, device=sharded.device)
+        is_whole = table.replicated or len(table.shards) == group.size() == 1
+        weights[table.name] = weight = (TableParameter if is_whole else PartParameter)(memory.data, not table.frozen)
+        weight.table, weight.on_requires_grad = table.name, on_requires_grad
+        weight.refuse_other_gradients()
+        if not table.external:
+            compat.mark_stepped_in_backward(weight, EmptyFusedOptimizer())
+        if table.padded and memory.dim() == 2:
+            weight.aliases = weakref.WeakValueDictionary()
+            padding.track(weight, memory, table.width)
+        if table.padded and not table.replicated:
+            compat.map_state_entry(sharded, table.name, partial(padding.narrowed, table=table, group=group))
+        holders[table.name] = TableHolder(weight)
+    optimizers = [TableOptimizer(tbe, weights, prefix, group) for tbe in sharded.tbes]
+    for optimizer in optimizers:
+        for table in optimizer.tbe.tables:
+            if not table.external:
+                compat.mark_stepped_in_backward(weights[table.name], optimizer)
+    return optimizers
+
+
+@torch.no_grad()
+def _fill_tables(
+    tables: Sequence[TableSpec], tbes: Sequence[Tbe], sources: Mapping[str, Any], group: dist.ProcessGroup
+) -> None:
+    """Gives each table its first weights. Its source is its unsharded weights, or else its `init_fn`."""
+    shards: dict[str, list[Any]] = {table.name: [] for table in tables}
+    for tbe in tbes:
+        tbe.empty_cache()
+        for table, shard, padded in zip(tbe.tables, tbe.shards, tbe.module.split_embedding_weights(), strict=True):
+            padded[:, shard.width :] = 0
+            shards[table.name].append((shard, padded[:, : shard.width]))
+    seed = 0
+    if not all(isinstance(source, torch.Tensor) for source in sources.values()):
+        seed = distributed.from_rank_0(int(torch.randint(2**31, (), device="cpu")), group)
+
+    def fill() -> None:
+        first_seed = seed
+        for table in tables:
+            if isinstance(source := sources[table.name], torch.Tensor):
+                for shard, weights in shards[table.name]:
+                    weights.copy_(source[shard.row : shard.row + shard.rows, shard.column : shard.column + shard.width])
+            else:
+                initial_weights.fill(table, source, shards[table.name], first_seed)
+            first_seed += initial_weights.block_count(table)
+
+    distributed.all_or_none(fill, group)
+    for tbe in tbes:
+        if tbe.settings.replicated:
+            dist.broadcast(compat.tbe_storage(tbe.module).data, group=group, group_src=0)
+
+
+class _ReplicatedLookup(nn.Module):
+    """Replaces the DistributedDataParallel around TorchRec's dense lookup, whose all-reduce would end too late."""
+
+    def __init__(self, lookup: Any) -> None:
+        super().__init__()
+        self.module = lookup
+
+    def named_parameters_by_table(self) -> Iterator[tuple[str, nn.Parameter]]:
+        """TorchRec 1.8 looks inside any wrapper for these, and 1.9 only inside its own."""
+        return self.module.named_parameters_by_table()
+
+    def flush(self) -> None:
+        """TorchRec calls this before it saves. A replica has no cache to flush."""
+
+    def purge(self) -> None:
+        """TorchRec calls this before it loads."""

@@ -1,7 +1,8 @@
 """A step of a sharded collection, from top to bottom: `input_dist`, `compute` and `output_dist`.
 
-The mixin here replaces what runs in a step, for the EmbeddingBagCollection (embeddingbag.py) and the
-EmbeddingCollection (sequence.py) alike. sharded_tables.py builds the tables that it runs on.
+The mixin here replaces what runs in a step, for both collections of collections.py. sharded_tables.py builds the tables
+that it runs on. Backward has no method here: autograd sends the gradients back through the output dist's exchange, and
+each lookup's node (lookup/tbe.py) hands its own to the tables' optimizer (optim/table_optimizer.py).
 
 A *slot* is one feature's share of one shard, and a *link* is a slot's traffic between two ranks; see layout.py.
 """
@@ -63,31 +64,22 @@ class StepContext(EmbeddingBagCollectionContext):
     learned_weights: torch.Tensor | None = None
     reply_bytes: int = 0  # of all ranks together
     anchor: Any = None  # see ShardedTables.anchor
-    # For sequences: the lengths and ids that the result repeats, and each output's number of lengths.
-    kept: tuple[torch.Tensor, ...] = ()
-    samples: Sequence[int] = ()
-    # For remapped ids: the batch; the raw ids that were sent, and the rows of those received, with each link's number.
-    batch: LocalBatch | None = None
-    sent_ids: tuple[torch.Tensor, Ints] | None = None
-    remapped: tuple[torch.Tensor, Ints] | None = None
 
     def record_stream(self, stream: torch.Stream) -> None:
         blocks = (self.expected, *(self.partial[1:] if self.partial else ()))
-        for tensor in (*self.kept, *(tensor for rows in blocks if rows for tensor in rows.row_map or ())):
+        for tensor in (tensor for rows in blocks if rows for tensor in rows.row_map or ()):
             tensor.record_stream(stream)
-        if self.batch and self.sent_ids:
-            bags = self.batch.bags
-            for each in (self.sent_ids[0], self.batch.inverse, bags.lengths, bags.ids, bags.weights):
-                if each is not None:
-                    each.record_stream(stream)
 
 
 class StepHooks:
-    """The three places where a module of wrappers/ adds to its collection's step."""
+    """The places where a module of wrappers/ adds to its collection's step."""
 
     def read(self, validator: BatchValidator, features: KeyedJaggedTensor) -> LocalBatch:
         """The checked batch that is sent. An InputError is raised on all ranks."""
         return validator.read(features)
+
+    def on_sent(self, ctx: StepContext, batch: LocalBatch, sent_ids: tuple[torch.Tensor, Ints]) -> None:
+        """Gets the ids that were sent, with each link's number, if `route_raw_ids` has asked to keep them."""
 
     def on_arrival(self, ctx: StepContext, received: ReceivedBags) -> ReceivedBags:
         return received
@@ -100,6 +92,8 @@ class StepHooks:
 
 class ShardedCollection(ShardedTables):
     """Mixin that overrides `input_dist`, `compute` and `output_dist`. List it before TorchRec's class."""
+
+    context_type: type[StepContext] = StepContext  # sequences and managed tables add fields of their own
 
     def __init__(
         self,
@@ -155,7 +149,7 @@ class ShardedCollection(ShardedTables):
         self.ids_all_to_all.keeps_sent_ids = keep_sent
 
     def create_context(self) -> StepContext:
-        return StepContext()
+        return self.context_type()
 
     def input_dist(self, ctx: StepContext, features: KeyedJaggedTensor) -> KJTListSplitsAwaitable:
         """Checks the batch, and starts to send its bags to the ranks that own their shards."""
@@ -171,7 +165,7 @@ class ShardedCollection(ShardedTables):
             whole, batch = batch, self._one_row_a_bag(ctx, batch)
             header, ctx.expected, ctx.partial = self._input_dist.start(batch, problem)
             if header.sent_ids:
-                ctx.batch, ctx.sent_ids = whole, header.sent_ids
+                self.hooks.on_sent(ctx, whole, header.sent_ids)
             ctx.result_rows, ctx.input_stream = batch.result_rows, devices.current_stream(self.device)
         return KJTListSplitsAwaitable([header], ctx)
 
@@ -197,7 +191,7 @@ class ShardedCollection(ShardedTables):
             for tbe, optimizer in zip(self.tbes, self.optimizers, strict=True):
                 bags, first_rows[tbe.links] = tbe.arrange(received)
                 bags = self.hooks.before_lookup(ctx, received, optimizer, bags)
-                outputs.append(optimizer.look_up(bags, ctx.anchor))
+                outputs.append(tbe.look_up(bags, ctx.anchor, optimizer))
         ctx.looked_up = BlockRows(received.bag_counts, first_rows, received.plain_bag_counts)
         if reducer := self._output_dist.reducer:
             ctx.reduction = reducer.plan(received, ctx.looked_up)

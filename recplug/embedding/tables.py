@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -27,6 +28,7 @@ from recplug.embedding.optim.arguments import (
 from recplug.errors import ConfigError
 from recplug.formats.reference import FLOAT_DTYPES
 from recplug.formats.spec import WireFormat
+from recplug.utils import devices
 
 SEQUENCE_SHARDINGS = ("table_wise", "column_wise", "row_wise", "data_parallel")
 TWO_LEVEL = ("table_row_wise", "grid_shard")  # the shardings that split rows inside a host
@@ -51,8 +53,60 @@ class TableShard:
 
 
 @dataclass(frozen=True)
-class TableSpec:
-    """Everything that decides how one table runs. Every rank has the same."""
+class TbeSettings:
+    """What the tables of one TBE have in common. On a rank, the shards with equal settings share a TBE."""
+
+    sharding: str
+    compute_kernel: str  # TorchRec would put tables in the GPU's memory and in the host's into one TBE of two storages
+    data_type: DataType
+    tbe_pooling: PoolingType
+    row_width: int | None  # of all its tables, if its rows are handled one by one. Otherwise their widths may differ
+    own_kernel: bool  # recplug's lookup and backward run on the TBE's memory, in place of FBGEMM's
+    frozen: bool  # when they were sharded
+    manual: bool  # they step in the fused optimizer's `step`, and not in backward
+    external: bool  # they have a `.grad`, for the user's own optimizer
+    max_gradient: float | None  # the config's, which bounds each value of a row's summed gradient
+    max_output_gradient: float | None  # FBGEMM's gradient_clipping, which bounds each value of a bag's gradient
+    gradient_scale: float  # see `padding_correction`
+    # Some of FBGEMM's arguments are objects that have no hash, or no equality across ranks, so their text is compared.
+    fused_params: Mapping[str, Any] = field(compare=False, repr=False)
+    fused_params_text: str
+
+    @property
+    def tbe_params(self) -> dict[str, Any]:
+        """FBGEMM builds no TBE with Adam on CPU."""
+        is_own = self.own_kernel and self.fused_params.get("optimizer") in ADAMS
+        return {**self.fused_params, **({"optimizer": SGD} if is_own else {})}
+
+    @property
+    def replicated(self) -> bool:
+        return self.sharding == "data_parallel"
+
+    @property
+    def two_level(self) -> bool:
+        return self.sharding in TWO_LEVEL
+
+    @property
+    def pooled(self) -> bool:
+        return self.tbe_pooling != PoolingType.NONE
+
+    @property
+    def padded(self) -> bool:
+        return self.row_width is not None and self.row_width != tbe_width(self.row_width)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return _WEIGHT_DTYPES[self.data_type]
+
+    def is_rounded_here(self, device: torch.device) -> bool:
+        """FBGEMM rounds stochastically only on CUDA, and there by each rank's generator, so replicas would differ."""
+        is_wanted = self.dtype == torch.float16 and self.fused_params.get("stochastic_rounding", True)
+        return bool(is_wanted and not self.external and (self.replicated or devices.kernels_for(device) == "numba"))
+
+
+@dataclass(frozen=True)
+class TableSpec(TbeSettings):
+    """Everything that decides how one table runs: its TBE's settings, and these of its own. Every rank has the same."""
 
     name: str
     rows: int
@@ -61,29 +115,20 @@ class TableSpec:
     outputs: tuple[str, ...]  # its keys in the output, one for each feature
     weighted: bool
     mean: bool
-    tbe_pooling: PoolingType
-    sharding: str
     shards: tuple[TableShard, ...]
     forward: WireFormat
     backward: WireFormat
     eval: WireFormat  # the forward format under model.eval()
-    data_type: DataType
     output_dtype: torch.dtype
-    fused_params: Mapping[str, Any]
-    max_output_gradient: float | None  # FBGEMM's gradient_clipping, which bounds each value of a bag's gradient
-    max_gradient: float | None  # the config's, which bounds each value of a row's summed gradient
-    manual: bool  # it steps in the fused optimizer's `step`, and not in backward
-    external: bool  # it has a `.grad`, for the user's own optimizer
     optimizer_problem: str | None
     warnings: tuple[str, ...]  # each continues "Table 'name' "
     dedup: bool
     managed: bool  # its ids are raw, and their owner gives them rows
     kernel: Kernel
-    own_kernel: bool  # recplug's lookup and backward run on its TBE's memory, in place of FBGEMM's
-    frozen: bool  # when it was sharded
-    gradient_scale: float  # see optimizers.padding_correction
-    by_row: bool  # its TBE's gradient may be handled row by row, for which all its tables have one width
-    tbe_key: str  # on a rank, the shards with equal keys share a TBE
+
+    @cached_property
+    def settings(self) -> TbeSettings:
+        return TbeSettings(**{each.name: getattr(self, each.name) for each in fields(TbeSettings)})
 
     def check_trainable(self) -> None:
         if self.optimizer_problem:
@@ -96,23 +141,9 @@ class TableSpec:
         return sum(shard.rows for shard in self.shards_on(rank))
 
     @property
-    def tbe_params(self) -> dict[str, Any]:
-        """FBGEMM builds no TBE with Adam on CPU."""
-        is_own = self.own_kernel and self.fused_params.get("optimizer") in ADAMS
-        return {**self.fused_params, **({"optimizer": SGD} if is_own else {})}
-
-    @property
     def formats(self) -> tuple[WireFormat, WireFormat, WireFormat]:
         """In the order of the exchange's passes."""
         return self.forward, self.backward, self.eval
-
-    @property
-    def replicated(self) -> bool:
-        return self.sharding == "data_parallel"
-
-    @property
-    def two_level(self) -> bool:
-        return self.sharding in TWO_LEVEL
 
     @property
     def row_split(self) -> bool:
@@ -124,10 +155,6 @@ class TableSpec:
         return self.two_level or (self.pooled and self.row_split and len(self.shards) > 1)
 
     @property
-    def pooled(self) -> bool:
-        return self.tbe_pooling != PoolingType.NONE
-
-    @property
     def width(self) -> int:
         """Of its first shard. If it is padded, all have this width."""
         return self.shards[0].width
@@ -135,14 +162,6 @@ class TableSpec:
     @property
     def padded_width(self) -> int:
         return tbe_width(self.width)
-
-    @property
-    def padded(self) -> bool:
-        return self.width != self.padded_width
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return _WEIGHT_DTYPES[self.data_type]
 
     @property
     def ranks_per_host(self) -> int | None:
@@ -218,11 +237,7 @@ def describe_table(info: EmbeddingShardingInfo, config: ShardingConfig, device_t
     gradient_scale, fused_params = padding_correction(fused_params, width, width if own_kernel else tbe_width(width))
     # Tables share a TBE whatever their widths, unless its rows are handled one by one.
     by_row = bool(width % 4 or not pooled or table.is_weighted or replicated or manual or max_gradient or own_kernel)
-    by_row |= data_type == DataType.FP16 and device_type == "cpu"  # see rounding.py
-    stepping = own_kernel, frozen, manual, external, max_gradient, max_output_gradient
-    # TorchRec would put tables in the GPU's memory and in the host's into one TBE, which then has two storages.
-    place = placement.sharding_type, placement.compute_kernel
-    shared = *place, data_type, tbe_pooling, *stepping, sorted(fused_params.items())
+    by_row |= data_type == DataType.FP16 and device_type == "cpu"  # see RoundingUpdater
     return TableSpec(
         name=table.name,
         rows=table.num_embeddings,
@@ -233,6 +248,7 @@ def describe_table(info: EmbeddingShardingInfo, config: ShardingConfig, device_t
         mean=mean,
         tbe_pooling=tbe_pooling,
         sharding=placement.sharding_type,
+        compute_kernel=placement.compute_kernel,
         shards=tuple(shards),
         forward=comm.forward_format,
         backward=comm.backward_format,
@@ -245,15 +261,15 @@ def describe_table(info: EmbeddingShardingInfo, config: ShardingConfig, device_t
         external=external,
         optimizer_problem=problem,
         warnings=tuple(warnings),
-        by_row=by_row,
+        row_width=width if by_row else None,
         fused_params=fused_params,
+        fused_params_text=re.sub(" at 0x[0-9a-f]+", "", repr(sorted(fused_params.items()))),
         dedup=config.dedup_of(table.name),
         managed=managed,
         kernel=kernel,
         own_kernel=own_kernel,
         frozen=frozen,
         gradient_scale=gradient_scale,
-        tbe_key=re.sub(" at 0x[0-9a-f]+", "", repr((*shared, by_row and width))),  # ranks compare it
     )
 
 

@@ -20,7 +20,7 @@ import recplug
 from recplug.embedding.input import input_dist
 from recplug.embedding.input.ids_all_to_all import ReceivedBags
 from recplug.embedding.input.validate import BatchValidator
-from recplug.embedding.lookup.tbe import Tbe
+from recplug.embedding.lookup.tbe import FbgemmTbe, Tbe
 from recplug.embedding.step import StepContext
 from recplug.exchange import all_to_all
 from recplug.utils.arrays import on_device
@@ -195,13 +195,13 @@ def _stepped_outside_backward(sharding):
     """The update runs on the default stream, between a backward and a lookup that both run on another."""
     tables, reads = [T("a", rows=6)], []
     config = {"tables": {"*": {"sharding": sharding}}, "optimizer": {"step": "manual"}} | FBGEMM
-    module, batches, look_up = Model(tables), [make_batch(tables, 99, step) for step in range(3)], Tbe.forward
+    module, batches, look_up = Model(tables), [make_batch(tables, 99, step) for step in range(3)], FbgemmTbe.forward
 
     def through_the_table(tbe, bags):  # FBGEMM's own reads and writes are hidden from the streams
         reads.append(tbe.module.split_embedding_weights()[0].data.mul_(1))
         return look_up(tbe, bags)
 
-    with as_device("torch") as device, patch.object(Tbe, "forward", through_the_table):
+    with as_device("torch") as device, patch.object(FbgemmTbe, "forward", through_the_table):
         model, streams = recplug.shard(module, config), device.streams
         optimizer = dense_optimizer(model)
         optimizer.step = lambda: (recplug.clip_grad_norm_(model, 1.0), model.fused_optimizer.step())

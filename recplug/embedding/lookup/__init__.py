@@ -1,1 +1,1 @@
-"""The second stage of a step: look the ids up in FBGEMM's table-batched embeddings (TBEs), and train those."""
+"""The second stage of a step: look the ids up in table-batched embeddings (TBEs). Start with tbe.py."""

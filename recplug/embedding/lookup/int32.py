@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from recplug.embedding.tables import TableSpec, tbe_width
+from recplug.embedding.tables import TableSpec, TbeSettings, tbe_width
 from recplug.errors import ConfigError
 from recplug.utils.arrays import INT32_MAX
 
@@ -39,11 +39,11 @@ def choose_index_types(tables: Sequence[TableSpec], setting: str, device_type: s
             unsafe.setdefault(table.name, f"a shard's {values:,} values pass what FBGEMM's v2 forward reaches by int32")
     # FBGEMM's backward holds a table's offset in its TBE plus the id in the index type. Tables that take int64 have
     # TBEs of their own, and do not count.
-    rows_in_tbe: dict[tuple[int | None, str], list[tuple[str, int]]] = defaultdict(list)
+    rows_in_tbe: dict[tuple[int | None, TbeSettings], list[tuple[str, int]]] = defaultdict(list)
     for table in tables:
         if table.name not in unsafe:
             for shard in table.shards:
-                rows_in_tbe[shard.rank, table.tbe_key].append((table.name, shard.rows))
+                rows_in_tbe[shard.rank, table.settings].append((table.name, shard.rows))
     for (rank, _), members in rows_in_tbe.items():
         if (rows := sum(rows for _, rows in members)) > INT32_MAX:
             where = "every rank" if rank is None else f"rank {rank}"

@@ -1,13 +1,12 @@
 """Tables of any dim. FBGEMM takes only multiples of 4, so a TBE holds padded rows, and users see them without."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from recplug.embedding.lookup.tbe import Tbe
 from recplug.embedding.tables import TableSpec
 from recplug.utils import compat
 from recplug.utils.compat import Shard, ShardedTensor, ShardMetadata
@@ -21,8 +20,8 @@ class Padding:
     `restore` copies them back, before the next lookup or update.
     """
 
-    def __init__(self, tbes: Sequence[Tbe]) -> None:
-        self._tbes = [tbe for tbe in tbes if tbe.tables[0].padded]
+    def __init__(self) -> None:
+        self.before_hiding: list[Callable[[], None]] = []  # each padded TBE's `empty_cache`
         # Each run of padded rows, as a view, and the tensors that show a range of its rows.
         self._regions: list[tuple[torch.Tensor, list[tuple[torch.Tensor, slice]]]] = []
         self._copies: list[torch.Tensor] = []
@@ -63,8 +62,8 @@ class Padding:
     def hide(self) -> None:
         if not self._copies:
             with torch.inference_mode(False):
-                for tbe in self._tbes:
-                    tbe.empty_cache()
+                for empty_cache in self.before_hiding:
+                    empty_cache()
                 self._copies = [_contiguous_copy(view) for view, _ in self._regions]
                 self._show(self._copies)
 

@@ -2,6 +2,9 @@
 
 `apply_optimizer_in_backward` overrides the sharder's fused parameters, as in TorchRec. The config's `optimizer`
 replaces what those two gave, and a table's own block changes only the keys that it has.
+
+FBGEMM's TBE takes every argument, and ignores those that it has no use for. What is said here of that is checked by
+tests/embedding/optim/test_tbe_arguments.py on CPU, and for CUDA is from the source of FBGEMM's kernels.
 """
 
 import inspect
@@ -19,11 +22,6 @@ from torchrec.distributed.utils import optimizer_type_to_emb_opt_type
 from recplug.config import Optimizer, OwnOptimizer, ShardingConfig
 from recplug.errors import ConfigError
 from recplug.utils import compat
-
-# MERGED: What FBGEMM's TBE does with each of its arguments. It takes them all, and ignores those that it has no use for.
-#
-# tests/embedding/optim/test_tbe_arguments.py runs the TBE to check this. What holds on CUDA is from FBGEMM's kernels' source.
-
 
 SGD, ADAGRAD, ROWWISE = EmbOptimType.EXACT_SGD, EmbOptimType.EXACT_ADAGRAD, EmbOptimType.EXACT_ROWWISE_ADAGRAD
 KINDS = {

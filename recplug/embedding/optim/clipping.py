@@ -62,7 +62,7 @@ def clip_grad_norm_(model: nn.Module, max_norm: float) -> torch.Tensor:
             return torch.tensor(math.inf, device=device)
     for optimizer in (optimizer for each in collections for optimizer in each.optimizers):
         if (gradient := optimizer.accumulated.by_row()) is not None:
-            (replicated if optimizer.tbe.tables[0].replicated else sharded).append(gradient.values)
+            (replicated if optimizer.tbe.settings.replicated else sharded).append(gradient.values)
     # The mean over ranks counts a replica once, and gives all of them the same bits.
     squares = _squared_norm(sharded, device) + _squared_norm(replicated, device) / group.size()
     with waiting_for_ranks:

@@ -55,7 +55,7 @@ class CollectionOptimizer(CombinedOptimizer):
         for part in parts:
             part.param_groups = [group_of.get(part.tbe.tables[0].name, part.param_groups[0])]
         self._groups = list(groups.values())
-        self.scaling: Any = None  # that of the last backward; see embedding/scaling.py
+        self.scaling: Any = None  # that of the last backward; see scaling.py
         self.attached_scaler: torch.amp.GradScaler | None = None  # by `attach_scaler`
         self.created = time.monotonic()  # what a scaler has scaled before is not this model's
         self._has_gradients = self._has_stepped = self._others_stepped = False

@@ -1,7 +1,10 @@
-"""The two forms of a TBE's gradient, and the arithmetic on them in plain torch. Neither is as large as the tables."""
+"""A TBE's gradient: the arithmetic on it in plain torch, its accumulation, and its sum over replicas.
+
+It has two forms, `BagGradient` and `RowGradient`, whose memory grows with the rows read and not with the tables.
+"""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -10,7 +13,7 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import nn
 
-from recplug.embedding.lookup.tbe import StackedTbe, Tbe, TbeInput
+from recplug.embedding.lookup.tbe import BagGradient, NumbaTbe, Tbe, TbeInput
 from recplug.exchange.message import Message
 from recplug.kernels import segments
 from recplug.utils import compat, devices
@@ -18,19 +21,8 @@ from recplug.utils.arrays import Ints, on_device, starts_of
 from recplug.utils.profiling import waiting_for_ranks
 
 _SHORTEST_PIECE = 64
-
-
-class BagGradient(NamedTuple):
-    """The gradient of one lookup's output. Where a bag is empty, its values may be anything."""
-
-    bags: TbeInput
-    values: torch.Tensor  # fp32, in the shape of the TBE's output
-    graph: Any = None  # what the updater kept of that lookup
-
-    def record_stream(self, stream: torch.Stream) -> None:
-        for tensor in (self.bags.ids, self.bags.offsets, self.bags.weights, self.values):
-            if tensor is not None:
-                tensor.record_stream(stream)
+# Replicas of up to this many values together are all-reduced whole, since more collectives would take longer.
+SMALL_VALUES = 2**14
 
 
 class RowGradient(NamedTuple):
@@ -53,18 +45,18 @@ def by_row(tbe: Tbe, gradients: Sequence[BagGradient | RowGradient]) -> RowGradi
     if len(parts) == 1:
         return parts[0]
     rows, values = (torch.cat(each) for each in zip(*parts, strict=True))
-    return summed(rows, values)
+    return _summed_by_row(rows, values)
 
 
 def _rows_of(tbe: Tbe, gradient: BagGradient) -> RowGradient:
     bags = gradient.bags
-    if isinstance(tbe, StackedTbe):
+    if isinstance(tbe, NumbaTbe):
         return RowGradient(*tbe.sum_by_row(bags, gradient.values))
     sources, factors = None, bags.weights
     if tbe.pooled:
         sources, lengths = _sources(tbe, bags)
         factors = lengths.reciprocal() if tbe.mean else factors
-    return summed(_rows(tbe, bags), gradient.values.view(-1, tbe.width), sources, factors)
+    return _summed_by_row(_rows(tbe, bags), gradient.values.view(-1, tbe.width), sources, factors)
 
 
 def _rows(tbe: Tbe, bags: TbeInput) -> torch.Tensor:
@@ -79,7 +71,7 @@ def _sources(tbe: Tbe, bags: TbeInput) -> tuple[torch.Tensor, torch.Tensor]:
     return bag % rows * features + bag // rows if tbe.side_by_side else bag, lengths[bag]
 
 
-def summed(
+def _summed_by_row(
     rows: torch.Tensor, values: torch.Tensor, sources: torch.Tensor | None = None, factors: torch.Tensor | None = None
 ) -> RowGradient:
     """Adds `factors[i] * values[sources[i]]` to row `rows[i]`, in a fixed order, without a copy for each `i`."""
@@ -173,11 +165,11 @@ def _by_feature(counts: Sequence[Ints], features: NDArray[np.bool_], device: tor
     return segments.positions(starts.ravel(), kept.ravel(), device), kept.sum(axis=1)
 
 
-# MERGED: A TBE's gradient between backward and a later step, in memory that grows with the rows read.
-
-
 class Accumulator:
-    """One backward's gradient is kept as it came, which costs no pass. From the second on, they are summed by row."""
+    """Holds a TBE's gradient between backward and the step.
+
+    One backward's gradient is kept as it came, which costs no pass. From the second on, they are summed by row.
+    """
 
     def __init__(self, tbe: Tbe, group: dist.ProcessGroup) -> None:
         self._tbe, self._group = tbe, group
@@ -190,7 +182,7 @@ class Accumulator:
         self._take_over()
         if self._own is None:
             self._own = gradient
-        elif tbe.tables[0].by_row:
+        elif tbe.settings.row_width:
             self._own = by_row(tbe, [self._own, gradient])
         else:  # tables of several widths, which wait only for the end of a backward
             assert isinstance(self._own, BagGradient)
@@ -201,16 +193,16 @@ class Accumulator:
         self._take_over()
         if self._own is not None:
             new, self._own = by_row(self._tbe, [self._own]), None
-            if self._tbe.tables[0].replicated:
+            if self._tbe.settings.replicated:
                 new = sum_over_ranks(self._tbe, new, self._group)
             self._summed = new if self._summed is None else by_row(self._tbe, [self._summed, new])
         return self._summed
 
     def take(self) -> BagGradient | RowGradient | None:
         """The whole gradient in the cheapest form that a step can use. It is forgotten here."""
-        table = self._tbe.tables[0]
+        settings = self._tbe.settings
         self._take_over()
-        as_it_came = self._summed is None and not table.replicated and table.max_gradient is None
+        as_it_came = self._summed is None and not settings.replicated and settings.max_gradient is None
         gradient = self._own if as_it_came else self.by_row()
         self.clear()
         return gradient
@@ -237,15 +229,8 @@ class Accumulator:
         self._summed = self._summed and of_tables(self._tbe, self._summed, tables)
 
 
-# MERGED: Data-parallel tables. Each rank looks up its own replica, and all take one step in the rows that any has read.
-
-
-# Tables of up to this many values together are all-reduced whole, since more collectives would take longer.
-SMALL_VALUES = 2**14
-
-
 def sum_over_ranks(tbe: Tbe, gradient: RowGradient, group: dist.ProcessGroup) -> RowGradient:
-    """The same bits on every rank. It is a sum, since the exchange has divided by the world size already.
+    """The gradient of data-parallel tables, with the same bits on every rank. The exchange has divided it already.
 
     Each row goes with its number to one rank, which sums it and sends the sum to all. Where so many rows were read that
     this could send more than an all-reduce of the whole tables, the ranks take that all-reduce.
@@ -259,7 +244,7 @@ def sum_over_ranks(tbe: Tbe, gradient: RowGradient, group: dist.ProcessGroup) ->
         counts, arriving, read = _counts(bounds.diff(), group)
         if (read / ranks + min(read, rows)) * (4 * width + tbe.index_type.itemsize) < 2 * rows * (4 * width + 1):
             received = _sent(_as_words(gradient, tbe.index_type)[order], counts, arriving, group)
-            sums = _as_words(summed(*_from_words(received, tbe)), tbe.index_type)
+            sums = _as_words(_summed_by_row(*_from_words(received, tbe)), tbe.index_type)
             counts, arriving, _ = _counts(bounds.new_full((ranks,), len(sums)), group)
             found, values = _from_words(_sent(sums.repeat(ranks, 1), counts, arriving, group), tbe)
             found, order = found.sort()
@@ -306,21 +291,3 @@ def _all_reduced(gradient: RowGradient, rows: int, group: dist.ProcessGroup) -> 
         marking.wait()
     read = is_read.nonzero().squeeze(1)
     return RowGradient(read, dense[read])
-
-
-class ReplicatedLookup(nn.Module):
-    """Replaces the DistributedDataParallel around TorchRec's dense lookup, whose all-reduce would end too late."""
-
-    def __init__(self, lookup: Any) -> None:
-        super().__init__()
-        self.module = lookup
-
-    def named_parameters_by_table(self) -> Iterator[tuple[str, nn.Parameter]]:
-        """TorchRec 1.8 looks inside any wrapper for these, and 1.9 only inside its own."""
-        return self.module.named_parameters_by_table()
-
-    def flush(self) -> None:
-        """TorchRec calls this before it saves. A replica has no cache to flush."""
-
-    def purge(self) -> None:
-        """TorchRec calls this before it loads."""

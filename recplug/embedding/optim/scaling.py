@@ -170,7 +170,7 @@ class Scaling:
         self._reached: dict[CollectionOptimizer, None] = {}  # by it, in an order that all ranks share
         self.overflowed = False  # on any rank, since the last `update` or `zero_grad`
         self.dense_unscaled = self.awaits_update = False
-        self._scaler_update, scaler.update = scaler.update, self._update
+        self._scaler_update, vars(scaler)["update"] = scaler.update, self._update
         self._scaler_unscale = compat.replace_unscaling(scaler, self._unscale_optimizer)
 
     def unscale(self, values: torch.Tensor) -> None:
@@ -196,8 +196,8 @@ class Scaling:
         self._agree(self._found + ~largest.isfinite().to(self._device))
         self._found.zero_()
         for part in (part for optimizer in reached for part in optimizer.parts):
-            if not part.tbe.tables[0].manual:
-                part.apply()
+            if not part.tbe.settings.manual:
+                part.step()
 
     def _agree(self, found: torch.Tensor) -> None:
         dist.all_reduce(found, group=self.group)

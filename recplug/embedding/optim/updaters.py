@@ -1,20 +1,22 @@
-"""Updates a TBE's rows by FBGEMM's own fused backward."""
+"""The three ways to update a TBE's rows by a gradient, which have the same methods.
+
+`NumbaUpdater` serves a `NumbaTbe`, and `FbgemmUpdater` an `FbgemmTbe`. `RoundingUpdater` serves one of FP16 tables that
+FBGEMM would not round stochastically, without which a step below half the spacing of a weight would never move it.
+"""
 
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from fbgemm_gpu.split_table_batched_embeddings_ops_common import PoolingMode
 from fbgemm_gpu.split_table_batched_embeddings_ops_training import WeightDecayMode
-from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from recplug.embedding.lookup.tbe import StackedTbe, Tbe, TbeInput
+from recplug.embedding.lookup.tbe import BagGradient, FbgemmTbe, NumbaTbe, Tbe, TbeInput
 from recplug.embedding.optim import gradients
 from recplug.embedding.optim.arguments import SGD, name_of
-from recplug.embedding.optim.gradients import BagGradient, RowGradient
+from recplug.embedding.optim.gradients import RowGradient
 from recplug.embedding.tables import TableSpec
 from recplug.errors import ConfigError
 from recplug.kernels import segments
@@ -25,21 +27,64 @@ from recplug.utils.arrays import ints, on_device
 from recplug.utils.profiling import phase
 
 
-class _Graph(NamedTuple):
-    """A lookup's autograd node. FBGEMM has fixed the learning rate and the step's number in it."""
+def updater_for(tbe: Tbe) -> "NumbaUpdater | FbgemmUpdater":
+    if isinstance(tbe, NumbaTbe):
+        return NumbaUpdater(tbe)
+    assert isinstance(tbe, FbgemmTbe)
+    return RoundingUpdater(tbe) if tbe.is_rounded_here else FbgemmUpdater(tbe)
 
-    edge: GradientEdge
-    settings: tuple[Any, ...]
+
+class NumbaUpdater:
+    """Steps by recplug's kernel, which sums each row's gradient and updates the row in one pass."""
+
+    def __init__(self, tbe: NumbaTbe) -> None:
+        self._tbe = tbe
+        self._name = name_of(tbe.settings.fused_params.get("optimizer", SGD))
+        self._state: list[torch.Tensor] = []
+
+    def allocate_state(self) -> None:
+        """Adagrad's is the TBE's own. FBGEMM builds no Adam on CPU, so that state lies here."""
+        tbe, kinds = self._tbe, STATE[self._name].values()
+        shapes = [(int(tbe.row_bounds[-1]), *([] if per_row else [tbe.width])) for per_row in kinds]
+        if "adagrad" in self._name:
+            self._state = [tbe.module.momentum1_host.detach().view(shapes[0])]
+        else:
+            self._state = [torch.zeros(shape, dtype=torch.float32, device=tbe.device) for shape in shapes]
+
+    def states(self) -> list[dict[str, torch.Tensor]]:
+        """For each of the TBE's tables, its optimizer state."""
+        parts = [each.split(np.diff(self._tbe.row_bounds).tolist()) for each in self._state]
+        return [dict(zip(STATE[self._name], own, strict=True)) for own in zip(*parts, strict=True)]
+
+    def update(self, gradient: BagGradient | RowGradient, lr: float, steps: int) -> None:
+        """Takes one step of the optimizer, after `steps` earlier ones."""
+        tbe = self._tbe
+        if isinstance(gradient, RowGradient):
+            rows, each = gradient.rows, torch.arange(len(gradient.rows) + 1, dtype=tbe.index_type)
+            readers = IndexedBags(each[:-1], each, None, np.array([[0, len(rows), 0]]))
+        else:
+            with phase("recplug.sort"):
+                rows, readers = tbe.readers(gradient.bags)
+        values = gradient.values.contiguous()
+        seeds = _row_seeds(tbe, rows, steps) if tbe.is_rounded_here else None
+        step_rows(self._name, readers, values, rows, tbe.weights, self._state, self._settings(lr, steps + 1), seeds)
+
+    def _settings(self, lr: float, step: int) -> Settings:
+        given = self._tbe.module.optimizer_args  # which follow `update_hyper_parameters`
+        l2 = given.weight_decay * ("adam" not in self._name and given.weight_decay_mode == WeightDecayMode.L2.value)
+        corrections = 1 - given.beta1**step, 1 - given.beta2**step
+        width = self._tbe.shards[0].width
+        return Settings(lr, given.eps, given.beta1, given.beta2, l2, given.weight_decay - l2, *corrections, width)
 
 
 class FbgemmUpdater:
-    """FBGEMM steps only in the backward of a lookup. So this keeps a lookup's graph, or else looks the ids up again."""
+    """FBGEMM steps only in the backward of a lookup. So this uses a lookup's graph, or else looks the ids up again."""
 
-    def __init__(self, tbe: Tbe) -> None:
+    def __init__(self, tbe: FbgemmTbe) -> None:
         self._tbe = tbe
-        self._scale = tbe.tables[0].gradient_scale
+        self._scale = tbe.settings.gradient_scale
         # FBGEMM has global weight decay only in its pooled kernels.
-        self._decays_globally = tbe.tables[0].fused_params.get("weight_decay_mode") == WeightDecayMode.DECOUPLE_GLOBAL
+        self._decays_globally = tbe.settings.fused_params.get("weight_decay_mode") == WeightDecayMode.DECOUPLE_GLOBAL
 
     def allocate_state(self) -> None:
         """The TBE has all of it."""
@@ -47,16 +92,6 @@ class FbgemmUpdater:
     def states(self) -> list[dict[str, torch.Tensor]]:
         """For each of the TBE's tables, its optimizer state."""
         return self._tbe.module.get_optimizer_state()
-
-    def forward(self, bags: TbeInput, lr: float, steps: int) -> tuple[torch.Tensor, _Graph | None]:
-        """The lookup's output, and what `update` can use of it if it is given the same rate and count of steps."""
-        module = self._tbe.module
-        module.set_learning_rate(lr / self._scale)
-        compat.set_step_count(module, steps)  # FBGEMM counts forwards, even those of an evaluation
-        with torch.enable_grad():
-            output = self._tbe.forward(bags)
-        graph = _Graph(get_gradient_edge(output), self._settings(lr, steps)) if output.requires_grad else None
-        return output.detach(), graph
 
     def update(self, gradient: BagGradient | RowGradient, lr: float, steps: int) -> None:
         """Takes one step of the optimizer, after `steps` earlier ones."""
@@ -66,7 +101,7 @@ class FbgemmUpdater:
             with self._as_sequence_tbe():
                 return self.update(self._as_lookup(gradient), lr, steps)
         graph = gradient.graph
-        if graph is None or graph.settings != self._settings(lr, steps):
+        if graph is None or graph.key != self._tbe.graph_key(lr, steps):
             if not len(gradient.bags.ids):
                 return
             if self._tbe.prefetches:  # a second lookup would take the next batch's places in the cache
@@ -74,17 +109,10 @@ class FbgemmUpdater:
                     f"table {self._tbe.tables[0].name!r} has prefetch_pipeline, so it can only step once after each "
                     "forward, before the next, and at that forward's learning rate; turn prefetch_pipeline off"
                 )
-            _, graph = self.forward(gradient.bags, lr, steps)
+            _, graph = self._tbe.forward_to_train(gradient.bags, lr, steps)
         if graph:
             self._tbe.module.set_learning_rate(lr / self._scale)
             torch.autograd.backward(graph.edge, gradient.values if self._scale == 1 else gradient.values * self._scale)
-
-    def _settings(self, lr: float, steps: int) -> tuple[Any, ...]:
-        tbe, module = self._tbe, self._tbe.module
-        # A graph has its rows' places in the GPU's cache, which they may lose in a later lookup (`step`) or when the
-        # cache is emptied (`timestep`). Under a prefetch pipeline, backward finds those of the last lookup anew.
-        cache = tbe.cached and (module.step, tbe.prefetches or module.timestep)
-        return module.uuid, lr, steps, cache
 
     def _as_lookup(self, gradient: RowGradient) -> BagGradient:
         """The rows as the ids of their table's first feature."""
@@ -116,21 +144,27 @@ class FbgemmUpdater:
             module.pooling_mode = before
 
 
-# MERGED: Stochastic rounding of FP16 tables, without which a step below half the spacing of a weight would never move it.
-#
-# A weight's random number is a hash of its table, its place in the whole table and the count of steps. So it is the same
-# on every replica, after a resume and under any plan, and there is no generator to save.
+class RoundingUpdater(FbgemmUpdater):
+    """Has FBGEMM step an FP32 copy of the rows that were read, and rounds that back into the table."""
 
+    def __init__(self, tbe: FbgemmTbe) -> None:
+        super().__init__(tbe)
+        self._in_fp32 = FbgemmUpdater(tbe)
 
-def is_rounded_here(table: TableSpec, device: torch.device) -> bool:
-    """FBGEMM rounds stochastically only on CUDA, and there by each rank's own generator, so replicas would differ."""
-    is_wanted = table.dtype == torch.float16 and table.fused_params.get("stochastic_rounding", True)
-    return bool(is_wanted and not table.external and (table.replicated or devices.kernels_for(device) == "numba"))
+    def update(self, gradient: BagGradient | RowGradient, lr: float, steps: int) -> None:
+        tbe = self._tbe
+        gradient = gradients.by_row(tbe, [gradient])
+        rows, table = gradient.rows, compat.tbe_storage(tbe.module).data.view(-1, tbe.width)
+        with compat.with_empty_fp32_weights(tbe.module):  # of which only the rows that were read are ever touched
+            copy = compat.tbe_storage(tbe.module).data.view(-1, tbe.width)
+            copy[rows] = table[rows].float()
+            self._in_fp32.update(gradient, lr, steps)
+        table[rows] = round_stochastically(copy[rows], _row_seeds(tbe, rows, steps))
 
 
 def check_rounding(table: TableSpec, device: torch.device) -> None:
     """Refuses the few optimizers that `RoundingUpdater` cannot run on an FP32 copy of the rows that were read."""
-    if table.own_kernel or not is_rounded_here(table, device):
+    if table.own_kernel or not table.is_rounded_here(device):
         return
     params = table.fused_params
     kind, mode = (getattr(params.get(key), "name", "") for key in ("optimizer", "weight_decay_mode"))
@@ -146,8 +180,12 @@ def check_rounding(table: TableSpec, device: torch.device) -> None:
     )
 
 
-def row_seeds(tbe: Tbe, rows: torch.Tensor, steps: int) -> torch.Tensor:
-    """[rows] int64: the seed of the first weight in each of these rows of the TBE's tables, laid end to end."""
+def _row_seeds(tbe: Tbe, rows: torch.Tensor, steps: int) -> torch.Tensor:
+    """[rows] int64: the seed of the first weight in each of these rows of the TBE's tables, laid end to end.
+
+    A weight's random number is a hash of its table, its place in the whole table and the count of steps. So it is the
+    same on every replica, after a resume and under any plan, and there is no generator to save.
+    """
     firsts = ints(
         zlib.crc32(f"{table.name} {steps}".encode()) + (shard.row - int(start)) * table.dim + shard.column
         for table, shard, start in zip(tbe.tables, tbe.shards, tbe.row_bounds, strict=False)
@@ -156,72 +194,3 @@ def row_seeds(tbe: Tbe, rows: torch.Tensor, steps: int) -> torch.Tensor:
     ends, first_seeds, dims = on_device(per_table, tbe.device).view(3, -1)
     tables = torch.bucketize(rows, ends, right=True)
     return first_seeds[tables] + rows * dims[tables]
-
-
-class RoundingUpdater(FbgemmUpdater):
-    """Has FBGEMM step an FP32 copy of the rows that were read, and rounds that back into the table."""
-
-    def __init__(self, tbe: Tbe) -> None:
-        super().__init__(tbe)
-        self._in_fp32 = FbgemmUpdater(tbe)
-
-    def forward(self, bags: TbeInput, lr: float, steps: int) -> tuple[torch.Tensor, None]:
-        return self._in_fp32.forward(bags, lr, steps)[0], None  # its graph would step the FP16 weights
-
-    def update(self, gradient: BagGradient | RowGradient, lr: float, steps: int) -> None:
-        tbe = self._tbe
-        gradient = gradients.by_row(tbe, [gradient])
-        rows, table = gradient.rows, compat.tbe_storage(tbe.module).data.view(-1, tbe.width)
-        with compat.with_empty_fp32_weights(tbe.module):  # of which only the rows that were read are ever touched
-            copy = compat.tbe_storage(tbe.module).data.view(-1, tbe.width)
-            copy[rows] = table[rows].float()
-            self._in_fp32.update(gradient, lr, steps)
-        table[rows] = round_stochastically(copy[rows], row_seeds(tbe, rows, steps))
-
-
-# MERGED: Updates a TBE's rows by recplug's own kernel. It has the methods of `FbgemmUpdater`.
-
-
-class NumbaUpdater:
-    def __init__(self, tbe: StackedTbe) -> None:
-        self._tbe = tbe
-        self._name = name_of(tbe.tables[0].fused_params.get("optimizer", SGD))
-        self._state: list[torch.Tensor] = []
-        self._is_stochastic = is_rounded_here(tbe.tables[0], tbe.device)
-
-    def allocate_state(self) -> None:
-        """Adagrad's is the TBE's own. FBGEMM builds no Adam on CPU, so that state lies here."""
-        tbe, kinds = self._tbe, STATE[self._name].values()
-        shapes = [(int(tbe.row_bounds[-1]), *([] if per_row else [tbe.width])) for per_row in kinds]
-        if "adagrad" in self._name:
-            self._state = [tbe.module.momentum1_host.detach().view(shapes[0])]
-        else:
-            self._state = [torch.zeros(shape, dtype=torch.float32, device=tbe.device) for shape in shapes]
-
-    def states(self) -> list[dict[str, torch.Tensor]]:
-        """For each of the TBE's tables, its optimizer state."""
-        parts = [each.split(np.diff(self._tbe.row_bounds).tolist()) for each in self._state]
-        return [dict(zip(STATE[self._name], own, strict=True)) for own in zip(*parts, strict=True)]
-
-    def forward(self, bags: TbeInput, lr: float, steps: int) -> tuple[torch.Tensor, None]:
-        return self._tbe.forward(bags), None
-
-    def update(self, gradient: BagGradient | RowGradient, lr: float, steps: int) -> None:
-        """Takes one step of the optimizer, after `steps` earlier ones."""
-        tbe = self._tbe
-        if isinstance(gradient, RowGradient):
-            rows, each = gradient.rows, torch.arange(len(gradient.rows) + 1, dtype=tbe.index_type)
-            readers = IndexedBags(each[:-1], each, None, np.array([[0, len(rows), 0]]))
-        else:
-            with phase("recplug.sort"):
-                rows, readers = tbe.readers(gradient.bags)
-        values = gradient.values.contiguous()
-        seeds = row_seeds(tbe, rows, steps) if self._is_stochastic else None
-        step_rows(self._name, readers, values, rows, tbe.weights, self._state, self._settings(lr, steps + 1), seeds)
-
-    def _settings(self, lr: float, step: int) -> Settings:
-        given = self._tbe.module.optimizer_args  # which follow `update_hyper_parameters`
-        l2 = given.weight_decay * ("adam" not in self._name and given.weight_decay_mode == WeightDecayMode.L2.value)
-        corrections = 1 - given.beta1**step, 1 - given.beta2**step
-        width = self._tbe.shards[0].width
-        return Settings(lr, given.eps, given.beta1, given.beta2, l2, given.weight_decay - l2, *corrections, width)

@@ -1,6 +1,6 @@
 """The sharded managed-collision collections. Raw ids travel to their owner, whose shard of the module remaps them."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -14,6 +14,7 @@ from torchrec.distributed.types import NoWait, ParameterSharding, ShardingEnv
 from torchrec.modules.mc_embedding_modules import BaseManagedCollisionEmbeddingCollection
 
 from recplug.collisions.rehome import keep_ids
+from recplug.embedding.collections import SequenceContext
 from recplug.embedding.conventions import LazyResult
 from recplug.embedding.input.ids_all_to_all import ReceivedBags
 from recplug.embedding.input.validate import BatchValidator
@@ -30,15 +31,158 @@ from recplug.utils import compat, distributed
 from recplug.utils.arrays import Ints, bounds_of, ints, starts_of, sums_between
 from recplug.utils.profiling import phase
 
-# MERGED: Brings the rows that owners have given to raw ids back to the rank that sent those ids.
+
+class ShardedManagedCollection(ShardedWrapper):
+    """Its result is a pair, as TorchRec's is: the collection's, and the remapped ids if the module returns them."""
+
+    def __init__(
+        self,
+        module: BaseManagedCollisionEmbeddingCollection,
+        collection: ShardedCollection,
+        plan: dict[str, ParameterSharding],
+        env: ShardingEnv,
+    ) -> None:
+        for table in collection.layout.tables:
+            if min(shard.rows for shard in table.shards) < 2:  # one of them is for unknown ids
+                raise ConfigError(f"managed table {table.name!r} has too few rows to give two to every rank")
+            if table.fused_params.get("prefetch_pipeline"):
+                raise ConfigError(f"managed table {table.name!r} is remapped too late for prefetch_pipeline")
+        sharders = sharder_that_gives(collection), ManagedCollisionCollectionSharder()
+        super().__init__(module, plan, *sharders, env, collection.device)
+        collisions = self._managed_collision_collection
+        compat.mark_input_dist_ready(collisions)
+        self.train(module.training)
+        modules = compat.collision_modules(collisions)
+        self.managed_tables = {
+            name: ManagedTable(collection, name, modules[name]) for name in collection.resolved.tables
+        }
+        distributed.agree(
+            {f"the collision module of {n!r}": t.facts() for n, t in self.managed_tables.items()}, collection.group
+        )
+        keep_ids(compat.collision_modules(module), self, collection.group)
+        for tbe in collection.tbes if collection.device.type != "meta" else ():
+            # As in the unsharded module, unknown ids start with the table's last row.
+            with sharing_unknown_rows(self.managed_tables, tbe, collection.group, collection.group.size() - 1):
+                pass
+        self._returns_ids = self._return_remapped_features or getattr(collection, "returns_ids", False)
+        collection.context_type = _ManagedContext if collection.layout.pooled else _ManagedSequenceContext
+        collection.hooks = _RawIds(collection, self.managed_tables, collisions.need_preprocess, self._returns_ids)
+        collection.route_raw_ids(
+            [self.managed_tables[each.table.name].owners for each in collection.layout.outputs], self._returns_ids
+        )
+
+    def output_dist(self, ctx: StepContext, output: list[torch.Tensor]) -> tuple[Any, Any]:
+        result = super().output_dist(ctx, output)
+        if not self._returns_ids:
+            return result, NoWait(None)
+        remapped = _RemappedIds(self.collection, ctx)
+        if getattr(self.collection, "returns_ids", False):
+            result.callbacks.append(remapped.in_sequences)
+        return result, remapped if self._return_remapped_features else NoWait(None)
 
 
-class RemappedIds(LazyResult):
-    """Its all-to-all starts at once. Waiting gives the batch as the unsharded module returns it, with rows for ids."""
+class RecplugManagedBagCollection(ShardedManagedCollection, ShardedManagedCollisionEmbeddingBagCollection):
+    pass
+
+
+class RecplugManagedSequenceCollection(ShardedManagedCollection, ShardedManagedCollisionEmbeddingCollection):
+    pass
+
+
+@dataclass
+class _ManagedContext(StepContext):
+    """What it takes to return the remapped ids. The pairs have each link's number of ids."""
+
+    batch: LocalBatch | None = None
+    sent_ids: tuple[torch.Tensor, Ints] | None = None  # the raw ids that were sent
+    remapped: tuple[torch.Tensor, Ints] | None = None  # the rows of those that were received
+
+    def record_stream(self, stream: torch.Stream) -> None:
+        super().record_stream(stream)
+        if self.batch and self.sent_ids:
+            bags = self.batch.bags
+            for each in (self.sent_ids[0], self.batch.inverse, bags.lengths, bags.ids, bags.weights):
+                if each is not None:
+                    each.record_stream(stream)
+
+
+@dataclass
+class _ManagedSequenceContext(_ManagedContext, SequenceContext):
+    pass
+
+
+class _RawIds(StepHooks):
+    def __init__(
+        self, collection: ShardedCollection, tables: dict[str, ManagedTable], preprocesses: bool, returns_ids: bool
+    ) -> None:
+        self._tables, self._returns_ids, self._rank = tables, returns_ids, collection.group.rank()
+        self._pooled, self._group = collection.layout.pooled, collection.group
+        self._feature_bounds = bounds_of(np.array([len(table.spec.features) for table in tables.values()]))
+        self._preprocesses = preprocesses and any(table.preprocesses for table in tables.values())
+
+    def read(self, validator: BatchValidator, features: KeyedJaggedTensor) -> LocalBatch:
+        for table in self._tables.values():
+            table.settle()
+        batch = validator.read(features)
+        bags = replace(batch.bags, ids=batch.bags.ids.long())
+        if self._preprocesses:
+            bags = replace(bags, ids=self._preprocessed(bags))
+        return replace(batch, bags=bags)
+
+    def on_sent(self, ctx: StepContext, batch: LocalBatch, sent_ids: tuple[torch.Tensor, Ints]) -> None:
+        assert isinstance(ctx, _ManagedContext)
+        ctx.batch, ctx.sent_ids = batch, sent_ids
+
+    def _by_table(self, values: torch.Tensor, counts: Ints) -> tuple[torch.Tensor, ...]:
+        return values.split(sums_between(counts, self._feature_bounds).tolist())
+
+    def _preprocessed(self, bags: Bags) -> torch.Tensor:
+        parts = []
+        ids, lengths = self._by_table(bags.ids, bags.id_counts), self._by_table(bags.lengths, bags.bag_counts)
+        for (name, table), own_ids, own_lengths in zip(self._tables.items(), ids, lengths, strict=True):
+            try:
+                hashed = table.module.preprocess({name: JaggedTensor(own_ids, lengths=own_lengths)})[name].values()
+                parts.append(hashed.long().reshape(own_ids.shape))
+            except Exception as error:  # whatever it is, the other ranks have to hear of it
+                problem = f"the collision module of table {name!r} could not preprocess it: {clip(repr(error))}"
+                raise InputError(f"the batch on rank {self._rank}: {problem}") from error
+        return torch.cat(parts)
+
+    def before_lookup(
+        self, ctx: StepContext, received: ReceivedBags, optimizer: TableOptimizer, bags: TbeInput
+    ) -> TbeInput:
+        tbe, links = optimizer.tbe, optimizer.tbe.links
+        bounds = np.searchsorted(tbe.table_of_feature, np.arange(len(tbe.tables) + 1))
+        ends = bounds_of(bags.id_counts)[bounds[1:]]
+        copies = received.copies_of_ids(links, self._pooled)
+        rows, id_counts = [], np.split(bags.id_counts, bounds[1:-1])
+        sharing = sharing_unknown_rows(self._tables, tbe, self._group)
+        with phase("recplug.remap"), torch.inference_mode(False), torch.no_grad(), sharing:
+            for index, (table, end) in enumerate(zip(tbe.tables, ends, strict=True)):
+                own = slice(end - id_counts[index].sum(), end)
+                own_copies = None if copies is None else copies[own]
+                rows.append(
+                    self._tables[table.name].remap(bags.ids[own], own_copies, id_counts[index], optimizer, index)
+                )
+        if self._returns_ids:
+            assert isinstance(ctx, _ManagedContext)
+            counts = received.id_counts[links]
+            whole = torch.cat([each + shard.row for each, shard in zip(rows, tbe.shards, strict=True)])
+            runs = segments.Runs(starts_of(counts), counts, starts_of(received.id_counts)[links])
+            placed = runs.of(whole, int(received.id_counts.sum()))
+            ctx.remapped = (placed if ctx.remapped is None else placed + ctx.remapped[0]), received.id_counts
+        return bags._replace(ids=torch.cat(rows).to(tbe.index_type))
+
+
+class _RemappedIds(LazyResult):
+    """Brings the rows that owners have given to raw ids back to the rank that sent those ids.
+
+    Its all-to-all starts at once. Waiting gives the batch as the unsharded module returns it, with rows for ids.
+    """
 
     def __init__(self, collection: ShardedCollection, ctx: StepContext) -> None:
         super().__init__()
-        assert ctx.remapped and ctx.sent_ids and ctx.batch
+        assert isinstance(ctx, _ManagedContext) and ctx.remapped and ctx.sent_ids and ctx.batch
         (rows, counts), (self._sent, self._sent_counts), self._batch = ctx.remapped, ctx.sent_ids, ctx.batch
         links, self._layout = collection.ids_all_to_all, collection.layout
         self._message = Message(
@@ -84,117 +228,3 @@ class RemappedIds(LazyResult):
             length_per_key=bags.id_counts.tolist(),
             inverse_indices=None if inverse is None else (keys, inverse.view(len(keys), -1)),
         )
-
-
-class ShardedManagedCollection(ShardedWrapper):
-    """Its result is a pair, as TorchRec's is: the collection's, and the remapped ids if the module returns them."""
-
-    def __init__(
-        self,
-        module: BaseManagedCollisionEmbeddingCollection,
-        collection: ShardedCollection,
-        plan: dict[str, ParameterSharding],
-        env: ShardingEnv,
-    ) -> None:
-        for table in collection.layout.tables:
-            if min(shard.rows for shard in table.shards) < 2:  # one of them is for unknown ids
-                raise ConfigError(f"managed table {table.name!r} has too few rows to give two to every rank")
-            if table.fused_params.get("prefetch_pipeline"):
-                raise ConfigError(f"managed table {table.name!r} is remapped too late for prefetch_pipeline")
-        sharders = sharder_that_gives(collection), ManagedCollisionCollectionSharder()
-        super().__init__(module, plan, *sharders, env, collection.device)
-        collisions = self._managed_collision_collection
-        compat.mark_input_dist_ready(collisions)
-        self.train(module.training)
-        modules = compat.collision_modules(collisions)
-        self.managed_tables = {
-            name: ManagedTable(collection, name, modules[name]) for name in collection.resolved.tables
-        }
-        distributed.agree(
-            {f"the collision module of {n!r}": t.facts() for n, t in self.managed_tables.items()}, collection.group
-        )
-        keep_ids(compat.collision_modules(module), self, collection.group)
-        for optimizer in collection.optimizers if collection.device.type != "meta" else ():
-            # As in the unsharded module, unknown ids start with the table's last row.
-            with sharing_unknown_rows(self.managed_tables, optimizer, collection.group, collection.group.size() - 1):
-                pass
-        self._returns_ids = self._return_remapped_features or getattr(collection, "returns_ids", False)
-        collection.hooks = _RawIds(collection, self.managed_tables, collisions.need_preprocess, self._returns_ids)
-        collection.route_raw_ids(
-            [self.managed_tables[each.table.name].owners for each in collection.layout.outputs], self._returns_ids
-        )
-
-    def output_dist(self, ctx: StepContext, output: list[torch.Tensor]) -> tuple[Any, Any]:
-        result = super().output_dist(ctx, output)
-        if not self._returns_ids:
-            return result, NoWait(None)
-        remapped = RemappedIds(self.collection, ctx)
-        if getattr(self.collection, "returns_ids", False):
-            result.callbacks.append(remapped.in_sequences)
-        return result, remapped if self._return_remapped_features else NoWait(None)
-
-
-class RecplugManagedBagCollection(ShardedManagedCollection, ShardedManagedCollisionEmbeddingBagCollection):
-    pass
-
-
-class RecplugManagedSequenceCollection(ShardedManagedCollection, ShardedManagedCollisionEmbeddingCollection):
-    pass
-
-
-class _RawIds(StepHooks):
-    def __init__(
-        self, collection: ShardedCollection, tables: dict[str, ManagedTable], preprocesses: bool, returns_ids: bool
-    ) -> None:
-        self._tables, self._returns_ids, self._rank = tables, returns_ids, collection.group.rank()
-        self._pooled, self._group = collection.layout.pooled, collection.group
-        self._feature_bounds = bounds_of(np.array([len(table.spec.features) for table in tables.values()]))
-        self._preprocesses = preprocesses and any(table.preprocesses for table in tables.values())
-
-    def read(self, validator: BatchValidator, features: KeyedJaggedTensor) -> LocalBatch:
-        for table in self._tables.values():
-            table.settle()
-        batch = validator.read(features)
-        bags = replace(batch.bags, ids=batch.bags.ids.long())
-        if self._preprocesses:
-            bags = replace(bags, ids=self._preprocessed(bags))
-        return replace(batch, bags=bags)
-
-    def _by_table(self, values: torch.Tensor, counts: Ints) -> tuple[torch.Tensor, ...]:
-        return values.split(sums_between(counts, self._feature_bounds).tolist())
-
-    def _preprocessed(self, bags: Bags) -> torch.Tensor:
-        parts = []
-        ids, lengths = self._by_table(bags.ids, bags.id_counts), self._by_table(bags.lengths, bags.bag_counts)
-        for (name, table), own_ids, own_lengths in zip(self._tables.items(), ids, lengths, strict=True):
-            try:
-                hashed = table.module.preprocess({name: JaggedTensor(own_ids, lengths=own_lengths)})[name].values()
-                parts.append(hashed.long().reshape(own_ids.shape))
-            except Exception as error:  # whatever it is, the other ranks have to hear of it
-                problem = f"the collision module of table {name!r} could not preprocess it: {clip(repr(error))}"
-                raise InputError(f"the batch on rank {self._rank}: {problem}") from error
-        return torch.cat(parts)
-
-    def before_lookup(
-        self, ctx: StepContext, received: ReceivedBags, optimizer: TableOptimizer, bags: TbeInput
-    ) -> TbeInput:
-        tbe, links = optimizer.tbe, optimizer.tbe.links
-        bounds = np.searchsorted(tbe.table_of_feature, np.arange(len(tbe.tables) + 1))
-        ends = bounds_of(bags.id_counts)[bounds[1:]]
-        copies = received.copies_of_ids(links, self._pooled)
-        rows, id_counts = [], np.split(bags.id_counts, bounds[1:-1])
-        sharing = sharing_unknown_rows(self._tables, optimizer, self._group)
-        with phase("recplug.remap"), torch.inference_mode(False), torch.no_grad(), sharing:
-            for index, (table, end) in enumerate(zip(tbe.tables, ends, strict=True)):
-                own = slice(end - id_counts[index].sum(), end)
-                own_copies = None if copies is None else copies[own]
-                rows.append(
-                    self._tables[table.name].remap(bags.ids[own], own_copies, id_counts[index], optimizer, index)
-                )
-        if self._returns_ids:
-            counts = received.id_counts[links]
-            whole = torch.cat([each + shard.row for each, shard in zip(rows, tbe.shards, strict=True)])
-            runs = segments.Runs(starts_of(counts), counts, starts_of(received.id_counts)[links])
-            placed = runs.of(whole, int(received.id_counts.sum()))
-            ctx.remapped = (placed if ctx.remapped is None else placed + ctx.remapped[0]), received.id_counts
-        return bags._replace(ids=torch.cat(rows).to(tbe.index_type))

@@ -15,6 +15,7 @@ from torchrec.modules.mc_modules import ManagedCollisionModule, MCHManagedCollis
 from recplug.collisions.rehome import mean_of, rehome, weighed
 from recplug.collisions.slots import EMPTY, MchTable, Slots, owners_by, signed
 from recplug.embedding.lookup import initial_weights
+from recplug.embedding.lookup.tbe import Tbe
 from recplug.embedding.optim.table_optimizer import TableOptimizer
 from recplug.embedding.step import ShardedCollection
 from recplug.kernels import segments
@@ -57,7 +58,7 @@ class ManagedTable:
         optimizer = next(each for each in self._collection.optimizers if name in (t.name for t in each.tbe.tables))
         state = {key: each for own in optimizer.state.values() for key, each in own.items()}
         keys = sorted(key for key in state if key.startswith(f"{name}.") and key != f"{name}.{compat.STEP_COUNT}")
-        with torch.inference_mode(False), _edited_weights(optimizer) as weights:
+        with torch.inference_mode(False), optimizer.tbe.edited_weights() as weights:
             shards = [shard.tensor.data for key in keys for shard in state[key].local_shards()]
             tensors = [weights[name], *(each if each.dim() == 2 else each[:, None] for each in shards)]
             rehome(MchTable(name, self.module, self._collection.group, True), slots, tensors)
@@ -132,17 +133,17 @@ class ManagedTable:
 
 @contextmanager
 def sharing_unknown_rows(
-    tables: Mapping[str, ManagedTable], optimizer: TableOptimizer, group: Any, source: int | None = None
+    tables: Mapping[str, ManagedTable], tbe: Tbe, group: Any, source: int | None = None
 ) -> Iterator[None]:
     """Gives all shards of the TBE's tables the same row for unknown ids: their mean, or else that of rank `source`.
 
     Each rank has stepped its own, and a prediction must not depend on an id's owner. The all-reduce runs meanwhile.
     """
-    shared = [tables[each.name] for each in optimizer.tbe.tables if tables[each.name].is_mch]
+    shared = [tables[each.name] for each in tbe.tables if tables[each.name].is_mch]
     if group.size() == 1 or not shared:
         yield
         return
-    with _edited_weights(optimizer) as weights:
+    with tbe.edited_weights() as weights:
         rows, parts = [weights[table.spec.name][-1] for table in shared], []
         for table, row in zip(shared, rows, strict=True):
             ids = table.module.output_size() - 1 - table.module.open_slots()
@@ -153,16 +154,6 @@ def sharing_unknown_rows(
         work.wait()
         for row, part in zip(rows, total.split([len(each) for each in parts]), strict=True):
             row.copy_(mean_of(part))
-
-
-@contextmanager
-def _edited_weights(optimizer: TableOptimizer) -> Iterator[dict[str, torch.Tensor]]:
-    """This rank's shard of each of the TBE's tables, with any padding."""
-    tbe = optimizer.tbe
-    optimizer.padding.restore()
-    tbe.kernel.flush()
-    yield {table.name: each.data for table, each in zip(tbe.tables, tbe.module.split_embedding_weights(), strict=True)}
-    tbe.kernel.purge()
 
 
 def _after_load(module: MCHManagedCollisionModule) -> None:
