@@ -1,4 +1,16 @@
-"""Which rank looks up which shard of which feature. It is computed once from the plan, without a process group."""
+"""Which rank looks up which shard of which feature. It is computed once from the plan, without a process group.
+
+The step uses four words beside TorchRec's:
+
+- A *slot* is one feature's share of one shard, and one feature of the TBE that holds the shard. A table that two
+  features read, cut into three shards, has six slots.
+- A *link* is a slot and the rank at its other end. Bags go along it from the requesting rank to the slot's owner, and
+  rows come back. A rank's *outgoing* links carry its own batch, and its *incoming* links the bags that it looks up.
+- A *block* is a rectangle of a matrix that is encoded in one format, such as the rows that answer one link. The pack
+  and unpack kernels take a list of blocks.
+- A *route* is the blocks that one rank sends and receives in one all-to-all. Their peers, columns and formats are
+  fixed, and only their rows change from step to step.
+"""
 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -15,18 +27,16 @@ class Output(NamedTuple):
 
 
 class Slot(NamedTuple):
-    """One shard of one output. It is one feature of the TBE that holds the shard."""
-
     output: int  # an index into Layout.outputs
     table: TableSpec
     shard: TableShard
 
 
 class Link(NamedTuple):
-    """A slot and the rank at its other end. Bags go from the requesting rank to the slot's owner, and rows return.
+    """A slot of a two-level table has a second link, to the intra-host reducer.
 
-    A slot of a two-level table has a second link, to the intra-host reducer that adds its rows to those of the host's
-    other shards. In place of ids, that one carries the number of the sum to which each of those rows belongs.
+    The reducer adds the slot's rows to those of the host's other shards. In place of ids, its link carries the number
+    of the sum to which each of those rows belongs.
     """
 
     peer: int

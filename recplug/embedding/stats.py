@@ -42,12 +42,11 @@ def wire_stats(model: nn.Module) -> WireStats:
         print(f"{stats.wire_bytes} bytes in place of {stats.fp32_wire_bytes}")
     """
     collections = collections_of(model)
-    exchanges = [exchange for each in collections for exchange in each.exchanges]
     return WireStats(
-        wire_bytes=sum(each.wire_bytes for each in exchanges),
-        fp32_wire_bytes=sum(each.fp32_wire_bytes for each in exchanges),
-        id_bytes=sum(each.ids_all_to_all.id_bytes for each in collections),
-        int64_id_bytes=sum(each.ids_all_to_all.int64_id_bytes for each in collections),
+        wire_bytes=sum(exchange.wire_bytes for each in collections for exchange in each.exchanges),
+        fp32_wire_bytes=sum(each.byte_counter.fp32_wire_bytes for each in collections),
+        id_bytes=sum(each.byte_counter.id_bytes for each in collections),
+        int64_id_bytes=sum(each.byte_counter.int64_id_bytes for each in collections),
     )
 
 

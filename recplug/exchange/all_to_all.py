@@ -1,4 +1,8 @@
-"""The one collective: pack, all_to_all_single, unpack, and the same in reverse for gradients."""
+"""The all-to-all of embeddings: pack, all_to_all_single, unpack, and the same in reverse for gradients.
+
+`Exchange.start` packs and sends, in the autograd node `_Send`. `AllToAllRequest.wait` unpacks, in `_Receive`. In
+backward the two swap their work: `_Receive` sends the gradients, and `_Send` unpacks them.
+"""
 
 import itertools
 import weakref
@@ -10,13 +14,17 @@ import torch.distributed as dist
 from torch.autograd.function import once_differentiable
 
 from recplug.exchange.meter import ErrorMeter
-from recplug.exchange.route import BACKWARD, EVAL, FORWARD, BlockRows, Route, Transfer
+from recplug.exchange.route import BACKWARD, EVAL, FORWARD, BlockRows, Route, WireLayout
 from recplug.kernels.pack import pack, unpack
 from recplug.utils import compat, devices
 from recplug.utils.buffers import BufferPool
 from recplug.utils.profiling import phase, waiting_for_ranks
 
-Layouts = Sequence[tuple[Sequence[int], torch.dtype]]  # the shape and dtype of each matrix
+# Below this many bytes between two ranks, a send and a receive for each peer take longer than they save.
+SMALLEST_MESSAGE = 2**17
+_TAG = 0x7EC9_1065  # apart from those that a program would choose for its own sends
+
+_ShapesAndTypes = Sequence[tuple[Sequence[int], torch.dtype]]  # of each matrix
 
 
 class Exchange:
@@ -27,7 +35,6 @@ class Exchange:
         self.group = group
         self.device = device
         self.wire_bytes = 0
-        self.fp32_wire_bytes = 0
         self.training = True  # whether forward sends in the training formats, or else in those for evaluation
         self.message_bytes = 0.0  # about what two ranks will send each other; all ranks have to set the same
         self.may_go_pairwise = is_available(group, device)
@@ -60,14 +67,14 @@ class Exchange:
             after: Tensors whose autograd nodes have to run on every rank, even one whose sources do not depend on them.
             more_collectives: Whether the backward of the sources takes collectives of its own.
         """
-        layouts = [(source.shape, source.dtype) for source in sources], [(shape, dtype) for shape in shapes]
-        transit = _Transit(self, (source_rows, target_rows), layouts, gradient_divisor, more_collectives)
+        both = [(source.shape, source.dtype) for source in sources], [(shape, dtype) for shape in shapes]
+        all_to_all = _AllToAll(self, (source_rows, target_rows), both, gradient_divisor, more_collectives)
         self.matrices.hold(2 * (len(sources) + len(shapes)))
-        return AllToAllRequest(transit, _Send.apply(transit, len(sources), *sources, *(after or [self._anchor])))
+        return AllToAllRequest(all_to_all, _Send.apply(all_to_all, len(sources), *sources, *(after or [self._anchor])))
 
 
 class AllToAllRequest(NamedTuple):
-    transit: "_Transit"
+    all_to_all: "_AllToAll"
     token: torch.Tensor  # an empty tensor, by which the autograd node of `wait` follows that of `start`
 
     def wait(self) -> tuple[torch.Tensor, ...]:
@@ -76,11 +83,11 @@ class AllToAllRequest(NamedTuple):
         They carry gradients if the sources did, whatever the mode in which they are first read.
         """
         with torch.inference_mode(False), torch.set_grad_enabled(self.token.requires_grad):
-            return _Receive.apply(self.transit, self.token)
+            return _Receive.apply(self.all_to_all, self.token)
 
 
-class _Transit:
-    """One step's exchange, from `Exchange.start` to the end of backward.
+class _AllToAll:
+    """One step's all-to-all and that of its gradients, from `Exchange.start` to the end of backward.
 
     All ranks have to start their collectives in one order, whenever each of them has read a result. That order is the
     reverse of the order of `start`, which is that in which autograd runs the `_Send` nodes. Gradients leave earlier,
@@ -94,22 +101,22 @@ class _Transit:
         self,
         exchange: Exchange,
         rows: tuple[BlockRows, BlockRows],
-        layouts: tuple[Layouts, Layouts],
+        shapes: tuple[_ShapesAndTypes, _ShapesAndTypes],
         divisor: float,
         more_collectives: bool,
     ) -> None:
-        """`rows` and `layouts` are pairs: that of the source matrices, and that of the target matrices."""
+        """`rows` and `shapes` are pairs: that of the source matrices, and that of the target matrices."""
         self.exchange, self.number, self.more_collectives = exchange, next(self._numbers), more_collectives
         self.gradients: Sequence[torch.Tensor] | None = None  # that have yet to be sent
         self.gradients_stream: torch.Stream | None = None
         self.sent_back_in = -1  # a call of backward
-        self._rows, self._layouts, self._gradient_divisor = rows, layouts, divisor
+        self._rows, self._shapes, self._gradient_divisor = rows, shapes, divisor
         self._pairwise = exchange.may_go_pairwise and exchange.message_bytes >= SMALLEST_MESSAGE
-        self._pending: tuple[Transfer, torch.Tensor, Any, torch.Stream | None] | None = None
+        self._pending: tuple[WireLayout, torch.Tensor, Any, torch.Stream | None] | None = None
 
     def may_send_back(self) -> bool:
         backward = compat.current_backward()
-        others = (node.transit for node in self.nodes if node.transit is not self and compat.will_run(node))
+        others = (node.all_to_all for node in self.nodes if node.all_to_all is not self and compat.will_run(node))
         return all(
             other.exchange is not self.exchange
             and (other.number < self.number or (other.sent_back_in == backward and not other.more_collectives))
@@ -124,32 +131,30 @@ class _Transit:
 
     def send(self, matrices: Sequence[torch.Tensor], direction: int) -> None:
         exchange, backward = self.exchange, direction == BACKWARD
-        route = exchange.route
-        transfer = route.transfer(*self._rows, direction)
-        wire = exchange.wires.empty((transfer.receive.stop,), torch.uint8, exchange.device)
-        sender, rows = route.target if backward else route.source, self._rows[backward]
+        rows, layout = self._rows[backward], exchange.route.lay_out(*self._rows, direction)
+        wire = exchange.wires.empty((layout.receive.stop,), torch.uint8, exchange.device)
         with phase("recplug.pack"):
             matrices = [with_dense_rows(matrix) for matrix in matrices]
-            pack(matrices, transfer.pack, wire, rows.row_map)
+            pack(matrices, layout.pack, wire, rows.row_map)
         if exchange.meter:
-            exchange.meter.add(matrices, transfer.pack, sender.labels(rows.counts), wire, rows.row_map, backward)
+            labels = exchange.route.labels(rows, direction)
+            exchange.meter.add(matrices, layout.pack, labels, wire, rows.row_map, backward)
         work: Any = None
         if exchange.group.size() > 1:
-            messages = wire[transfer.receive], wire[transfer.send], transfer.receive_splits, transfer.send_splits
+            messages = wire[layout.receive], wire[layout.send], layout.receive_splits, layout.send_splits
             if self._pairwise:
-                work = PairwiseAllToAll(*messages, exchange.group)
+                work = _PairwiseAllToAll(*messages, exchange.group)
             else:
                 work = dist.all_to_all_single(*messages, group=exchange.group, async_op=True)
-        self._pending = transfer, wire, work, devices.current_stream(exchange.device)
-        exchange.wire_bytes += transfer.payload_bytes
-        exchange.fp32_wire_bytes += sender.fp32_bytes(rows.plain_counts)
+        self._pending = layout, wire, work, devices.current_stream(exchange.device)
+        exchange.wire_bytes += layout.payload_bytes
 
     def receive(self, backward: bool) -> tuple[torch.Tensor, ...]:
         assert self._pending is not None
-        (transfer, wire, work, packed_on), self._pending = self._pending, None
+        (layout, wire, work, packed_on), self._pending = self._pending, None
         exchange = self.exchange
         devices.take_over([wire], packed_on, exchange.device)
-        matrices = [exchange.matrices.empty(*layout, exchange.device) for layout in self._layouts[not backward]]
+        matrices = [exchange.matrices.empty(*each, exchange.device) for each in self._shapes[not backward]]
         if backward and torch.is_anomaly_enabled():  # it looks at padding too, which no block writes
             matrices = [matrix.zero_() for matrix in matrices]
         if work is not None:
@@ -157,7 +162,7 @@ class _Transit:
                 work.wait()
         with phase("recplug.unpack"):
             divisor = self._gradient_divisor if backward else 1.0
-            unpack(wire, transfer.unpack, matrices, self._rows[not backward].row_map, divisor)
+            unpack(wire, layout.unpack, matrices, self._rows[not backward].row_map, divisor)
         return tuple(matrices)
 
 
@@ -172,54 +177,48 @@ def with_dense_rows(matrix: torch.Tensor) -> torch.Tensor:
 # Two nodes, so that whatever the model computes between them overlaps with the collective, in backward too.
 class _Send(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, transit: _Transit, sources: int, *tensors: torch.Tensor) -> torch.Tensor:
-        ctx.transit, ctx.others = transit, len(tensors) - sources
-        _Transit.nodes.add(ctx)
-        transit.send(tensors[:sources], FORWARD if transit.exchange.training else EVAL)
-        return torch.empty(0, device=transit.exchange.device)
+    def forward(ctx: Any, all_to_all: _AllToAll, sources: int, *tensors: torch.Tensor) -> torch.Tensor:
+        ctx.all_to_all, ctx.others = all_to_all, len(tensors) - sources
+        _AllToAll.nodes.add(ctx)
+        all_to_all.send(tensors[:sources], FORWARD if all_to_all.exchange.training else EVAL)
+        return torch.empty(0, device=all_to_all.exchange.device)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, _: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        ctx.transit.send_back()
-        return None, None, *ctx.transit.receive(backward=True), *[None] * ctx.others
+        ctx.all_to_all.send_back()
+        return None, None, *ctx.all_to_all.receive(backward=True), *[None] * ctx.others
 
 
 class _Receive(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, transit: _Transit, token: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        ctx.transit = transit
+    def forward(ctx: Any, all_to_all: _AllToAll, token: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        ctx.all_to_all = all_to_all
         ctx.token_gradient = torch.empty_like(token)
-        compat.run_as_soon_as_ready(ctx, transit.number)
-        return transit.receive(backward=False)
+        compat.run_as_soon_as_ready(ctx, all_to_all.number)
+        return all_to_all.receive(backward=False)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[None, torch.Tensor]:
-        ctx.transit.gradients = gradients
-        ctx.transit.gradients_stream = devices.current_stream(ctx.transit.exchange.device)
-        if ctx.transit.may_send_back():
-            ctx.transit.send_back()
+        ctx.all_to_all.gradients = gradients
+        ctx.all_to_all.gradients_stream = devices.current_stream(ctx.all_to_all.exchange.device)
+        if ctx.all_to_all.may_send_back():
+            ctx.all_to_all.send_back()
         return None, ctx.token_gradient
 
 
-# MERGED: An all-to-all as a receive and a send for each peer, for CPU tensors on gloo.
-#
-# gloo's own often uses a link one way at a time. With every receive posted before any send, both directions run at once.
-
-
-# Below this many bytes between two ranks, the calls for each peer take longer than they save.
-SMALLEST_MESSAGE = 2**17
-_TAG = 0x7EC9_1065  # apart from those that a program would choose for its own sends
-
-
 def is_available(group: dist.ProcessGroup, device: torch.device) -> bool:
-    """gloo's send and receive take host pointers."""
+    """Whether an all-to-all may go pairwise: gloo's send and receive take host pointers."""
     return device.type == "cpu" and "cpu:gloo" in dist.get_backend_config(group).split(",")
 
 
-class PairwiseAllToAll:
-    """It starts at once. The splits count elements for each peer, and are 0 for this rank."""
+class _PairwiseAllToAll:
+    """An all-to-all as a receive and a send for each peer, for CPU tensors on gloo. It starts at once.
+
+    gloo's own often uses a connection one way at a time. With every receive posted before any send, both directions
+    run at once. The splits count elements for each peer, and are 0 for this rank.
+    """
 
     def __init__(
         self,

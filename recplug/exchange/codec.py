@@ -58,8 +58,8 @@ class _Registry(Mapping[str, QuantizedCommCodecs]):
         self._comm = comm
 
     def __getitem__(self, name: str) -> QuantizedCommCodecs:
-        exchange = _Exchange(self._comm, CommOp[name])
-        return QuantizedCommCodecs(forward=Codec(exchange, is_forward=True), backward=Codec(exchange, is_forward=False))
+        pair = _CodecPair(self._comm, CommOp[name])
+        return QuantizedCommCodecs(forward=_Codec(pair, is_forward=True), backward=_Codec(pair, is_forward=False))
 
     def __iter__(self) -> Iterator[str]:
         return (op.name for op in CommOp)
@@ -69,7 +69,7 @@ class _Registry(Mapping[str, QuantizedCommCodecs]):
 
 
 @dataclass
-class _Exchange:
+class _CodecPair:
     """What a forward codec and its backward codec share."""
 
     comm: Comm
@@ -83,7 +83,7 @@ class _Exchange:
 
 
 @dataclass
-class Context:
+class _Context:
     """The state of one message."""
 
     has_layout: bool = False
@@ -93,40 +93,40 @@ class Context:
     padded_dim_sum_per_rank: None = field(default=None, init=False)
 
 
-class Codec:
+class _Codec:
     """One direction of an exchange, as TorchRec's `QuantizedCommCodec`."""
 
-    def __init__(self, exchange: _Exchange, is_forward: bool) -> None:
-        self._exchange, self._is_forward = exchange, is_forward
-        self._format = exchange.comm.forward_format if is_forward else exchange.comm.backward_format
+    def __init__(self, pair: _CodecPair, is_forward: bool) -> None:
+        self._pair, self._is_forward = pair, is_forward
+        self._format = pair.comm.forward_format if is_forward else pair.comm.backward_format
 
     @property
     def quantized_dtype(self) -> torch.dtype:
         return torch.uint8 if self._format.grouped else FLOAT_DTYPES[self._format.name]
 
-    def create_context(self) -> Context:
-        return Context(has_layout=not self._is_forward and bool(self._exchange.width_per_rank))
+    def create_context(self) -> _Context:
+        return _Context(has_layout=not self._is_forward and bool(self._pair.width_per_rank))
 
     def padded_size(
-        self, input_tensor: Tensor, dim_per_rank: list[int], my_rank: int, qcomm_ctx: Context | None
+        self, input_tensor: Tensor, dim_per_rank: list[int], my_rank: int, qcomm_ctx: _Context | None
     ) -> tuple[int, int]:
         """Records the layout, and asks for no padding, because `encode` pads each row as it goes.
 
         TorchRec's padding would cost a copy, covers forward only, and fails on a batch of 0.
         """
-        exchange, layout = self._exchange, (tuple(dim_per_rank), my_rank)
-        if exchange.mx_name and exchange.width_per_rank and layout != (exchange.width_per_rank, exchange.rank):
+        pair, layout = self._pair, (tuple(dim_per_rank), my_rank)
+        if pair.mx_name and pair.width_per_rank and layout != (pair.width_per_rank, pair.rank):
             raise ConfigError(
-                f"one {exchange.mx_name} codec serves two exchanges, of widths {list(exchange.width_per_rank)} and "
+                f"one {pair.mx_name} codec serves two exchanges, of widths {list(pair.width_per_rank)} and "
                 f"{list(dim_per_rank)}, which backward cannot tell apart; give the sharder the mapping that "
                 "recplug.codec_registry returned, not a copy of its entries"
             )
-        exchange.width_per_rank, exchange.rank = layout
+        pair.width_per_rank, pair.rank = layout
         if qcomm_ctx is not None:
             qcomm_ctx.has_layout = True
         return input_tensor.shape[-1], 0
 
-    def encode(self, input_tensor: Tensor, ctx: Context | None = None) -> Tensor:
+    def encode(self, input_tensor: Tensor, ctx: _Context | None = None) -> Tensor:
         # Forward also answers for backward, so that a refusal comes before any table has been stepped.
         self._check_layout(ctx)
         self._check_backward_is_called()
@@ -138,7 +138,7 @@ class Codec:
         pack.pack(*self._blocks(input_tensor.detach().contiguous(), rows, widths), wire)
         return wire
 
-    def decode(self, input_grad: Tensor, ctx: Context | None = None) -> Tensor:
+    def decode(self, input_grad: Tensor, ctx: _Context | None = None) -> Tensor:
         if not self._format.grouped:
             return input_grad.float()
         self._check_layout(ctx)
@@ -149,31 +149,31 @@ class Codec:
         pack.unpack(input_grad, blocks, matrices)
         return values
 
-    def calc_quantized_size(self, input_len: int, ctx: Context | None = None) -> int:
+    def calc_quantized_size(self, input_len: int, ctx: _Context | None = None) -> int:
         if not self._format.grouped:
             return input_len
         self._check_layout(ctx)
         assert ctx is not None
         # A count does not say how wide its rows are, but its turn does. In both directions, TorchRec asks first about
         # this rank's samples at each rank's width, and then about each rank's samples at this rank's width.
-        widths, turn = self._exchange.width_per_rank, ctx.sizes_given
+        widths, turn = self._pair.width_per_rank, ctx.sizes_given
         if turn == 2 * len(widths):
             raise ConfigError(f"the {self._format.name} codec gives {turn} sizes for a message; create a new context")
         ctx.sizes_given += 1
-        width = widths[turn if turn < len(widths) else self._exchange.rank]
+        width = widths[turn if turn < len(widths) else self._pair.rank]
         return self._rows(input_len, width) * self._format.row_bytes(width)
 
     def _widths(self, own: bool) -> tuple[int, ...]:
         """A message holds either all samples at this rank's width, or this rank's samples at each rank's in turn."""
-        widths = self._exchange.width_per_rank
-        return (widths[self._exchange.rank],) if own else widths
+        widths = self._pair.width_per_rank
+        return (widths[self._pair.rank],) if own else widths
 
     def _rows(self, size: int, row_size: int) -> int:
         rows = size // max(row_size, 1)
         if rows * row_size != size:
             raise ConfigError(
                 f"the {self._format.name} codec was given a size of {size}, which is not whole rows of {row_size}; "
-                f"padded_size announced the widths {list(self._exchange.width_per_rank)}"
+                f"padded_size announced the widths {list(self._pair.width_per_rank)}"
             )
         return rows
 
@@ -185,8 +185,8 @@ class Codec:
             offset += rows * self._format.row_bytes(widths[index])
         return matrices, work_list(blocks)
 
-    def _check_layout(self, ctx: Context | None) -> None:
-        name, op = self._exchange.mx_name, self._exchange.op
+    def _check_layout(self, ctx: _Context | None) -> None:
+        name, op = self._pair.mx_name, self._pair.op
         if name is None:
             return
         if op == CommOp.POOLED_EMBEDDINGS_REDUCE_SCATTER:
@@ -206,8 +206,8 @@ class Codec:
             )
 
     def _check_backward_is_called(self) -> None:
-        comm = self._exchange.comm
-        autograd_is_right = comm.forward == comm.backward and not self._exchange.mx_name
+        comm = self._pair.comm
+        autograd_is_right = comm.forward == comm.backward and not self._pair.mx_name
         if get_use_sync_collectives() and torch.is_grad_enabled() and not autograd_is_right:
             raise ConfigError(
                 f"TorchRec's synchronous collectives never call the backward codec, so they cannot train with "

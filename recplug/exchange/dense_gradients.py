@@ -2,6 +2,10 @@
 
 An all-to-all brings each rank all parts of its chunk. It averages them and encodes the mean, and an all-gather hands
 that to everyone. All ranks decode the same bytes, so their gradients are bit-equal.
+
+Each parameter is cut into groups of `_GROUP_SIZE` values, and its last group is padded with zeros. A group is one row
+of the wire, so none spans two parameters. Each rank sums an equal share of those rows, its chunk, which is padded to a
+multiple of 16 bytes.
 """
 
 from collections.abc import Sequence
@@ -19,58 +23,7 @@ from recplug.utils.buffers import BufferPool
 from recplug.utils.log_filters import allow_all_gather_into_tensor
 from recplug.utils.profiling import phase, waiting_for_ranks
 
-# MERGED: Where a DDP bucket's values lie on the wire: index arithmetic, with no process group.
-#
-# Each parameter is cut into groups of `GROUP_SIZE` values, and its last group is padded with zeros. A group is one row of
-# the wire, so none spans two parameters. Each rank sums an equal run of those rows, its chunk, which
-# is padded to a multiple of 16 bytes.
-
-
-GROUP_SIZE = 32
-
-
-class Chunks(NamedTuple):
-    """A bucket's work lists, which are the same on every rank.
-
-    In `bucket_blocks`, matrix 0 is the bucket as one row. Matrix `1 + i` is the bucket from value `shifts[i]` on, as
-    rows of `GROUP_SIZE`. The other two lists have one fp32 matrix of that width.
-    """
-
-    groups: int  # in a chunk
-    chunk_bytes: int
-    shifts: list[int]
-    bucket_blocks: b.Blocks  # between the bucket and all chunks
-    part_blocks: b.Blocks  # decodes every rank's part of one chunk, one below another
-    chunk_blocks: b.Blocks  # encodes their sum
-
-
-def plan_chunks(sizes: Sequence[int], format_name: str, world_size: int) -> Chunks:
-    """`sizes` has the number of values in each parameter, in the bucket's order."""
-    wire_format = WireFormat(format_name, GROUP_SIZE)
-    group_bytes = wire_format.row_bytes(GROUP_SIZE)
-    per_rank = max(-(-sum(-(-size // GROUP_SIZE) for size in sizes) // world_size), 1)
-    chunk_bytes = b.aligned(per_rank * group_bytes)
-
-    def offset_of(group: int) -> int:
-        return group // per_rank * chunk_bytes + group % per_rank * group_bytes
-
-    matrix_of_shift: dict[int, int] = {}
-    blocks, start, group = [], 0, 0
-    for size in sizes:
-        end = start + size
-        while whole := min((end - start) // GROUP_SIZE, per_rank - group % per_rank):  # up to the end of a chunk
-            row, shift = divmod(start, GROUP_SIZE)
-            matrix = matrix_of_shift.setdefault(shift, 1 + len(matrix_of_shift))
-            blocks.append(b.block(wire_format, whole, GROUP_SIZE, matrix=matrix, row=row, offset=offset_of(group)))
-            start, group = start + whole * GROUP_SIZE, group + whole
-        if start < end:
-            blocks.append(b.block(wire_format, 1, end - start, column=start, offset=offset_of(group), padded=True))
-            start, group = end, group + 1
-    parts = b.work_list(
-        b.block(wire_format, per_rank, GROUP_SIZE, row=rank * per_rank, offset=rank * chunk_bytes)
-        for rank in range(world_size)
-    )
-    return Chunks(per_rank, chunk_bytes, list(matrix_of_shift), b.work_list(blocks), parts, parts[:1])
+_GROUP_SIZE = 32
 
 
 class DenseGradients:
@@ -123,13 +76,16 @@ class _Bucket:
     def __init__(self, values: torch.Tensor, sizes: list[int], format_name: str, group: dist.ProcessGroup) -> None:
         self.values, self._group = values, group
         self._chunks = chunks = plan_chunks(sizes, format_name, group.size())
-        self._matrices = [values[None], *(values[shift:].unfold(0, GROUP_SIZE, GROUP_SIZE) for shift in chunks.shifts)]
+        self._matrices = [
+            values[None],
+            *(values[shift:].unfold(0, _GROUP_SIZE, _GROUP_SIZE) for shift in chunks.shifts),
+        ]
         # No block writes the padding, which has to decode to zeros.
         self._wire = values.new_zeros(group.size() * chunks.chunk_bytes, dtype=torch.uint8)
         alone = group.size() == 1
         self._parts = self._wire if alone else torch.zeros_like(self._wire)
         self._chunk = self._wire if alone else self._wire.new_zeros(chunks.chunk_bytes)
-        self._mean = values.new_empty(chunks.groups, GROUP_SIZE, dtype=torch.float32)
+        self._mean = values.new_empty(chunks.groups, _GROUP_SIZE, dtype=torch.float32)
         self._work: Any = None
 
     def scatter(self) -> torch.futures.Future[torch.Tensor]:
@@ -165,3 +121,47 @@ class _Bucket:
         if work is not None:
             with phase("recplug.wait"), waiting_for_ranks:
                 work.wait()
+
+
+class _Chunks(NamedTuple):
+    """A bucket's work lists, which are the same on every rank.
+
+    In `bucket_blocks`, matrix 0 is the bucket as one row. Matrix `1 + i` is the bucket from value `shifts[i]` on, as
+    rows of `_GROUP_SIZE`. The other two lists have one fp32 matrix of that width.
+    """
+
+    groups: int  # in a chunk
+    chunk_bytes: int
+    shifts: list[int]
+    bucket_blocks: b.Blocks  # between the bucket and all chunks
+    part_blocks: b.Blocks  # decodes every rank's part of one chunk, one below another
+    chunk_blocks: b.Blocks  # encodes their sum
+
+
+def plan_chunks(sizes: Sequence[int], format_name: str, world_size: int) -> _Chunks:
+    """`sizes` has the number of values in each parameter, in the bucket's order. It needs no process group."""
+    wire_format = WireFormat(format_name, _GROUP_SIZE)
+    group_bytes = wire_format.row_bytes(_GROUP_SIZE)
+    per_rank = max(-(-sum(-(-size // _GROUP_SIZE) for size in sizes) // world_size), 1)
+    chunk_bytes = b.aligned(per_rank * group_bytes)
+
+    def offset_of(group: int) -> int:
+        return group // per_rank * chunk_bytes + group % per_rank * group_bytes
+
+    matrix_of_shift: dict[int, int] = {}
+    blocks, start, group = [], 0, 0
+    for size in sizes:
+        end = start + size
+        while whole := min((end - start) // _GROUP_SIZE, per_rank - group % per_rank):  # up to the end of a chunk
+            row, shift = divmod(start, _GROUP_SIZE)
+            matrix = matrix_of_shift.setdefault(shift, 1 + len(matrix_of_shift))
+            blocks.append(b.block(wire_format, whole, _GROUP_SIZE, matrix=matrix, row=row, offset=offset_of(group)))
+            start, group = start + whole * _GROUP_SIZE, group + whole
+        if start < end:
+            blocks.append(b.block(wire_format, 1, end - start, column=start, offset=offset_of(group), padded=True))
+            start, group = end, group + 1
+    parts = b.work_list(
+        b.block(wire_format, per_rank, _GROUP_SIZE, row=rank * per_rank, offset=rank * chunk_bytes)
+        for rank in range(world_size)
+    )
+    return _Chunks(per_rank, chunk_bytes, list(matrix_of_shift), b.work_list(blocks), parts, parts[:1])

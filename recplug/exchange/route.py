@@ -1,4 +1,7 @@
-"""Which blocks of rows travel between which ranks: index arithmetic, with no process group."""
+"""Where a route's blocks lie in the buffer of an all-to-all: index arithmetic, with no process group.
+
+embedding/layout.py defines *block* and *route*.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -36,57 +39,88 @@ class BlockRows(NamedTuple):
 
     counts: Ints
     first: Ints  # in the block's matrix
-    plain_counts: Ints  # what the counts would be without dedup
-    # Where each block's entries start in the row map. blocks.py explains them.
+    # Where each block's entries start in the row map. `RowMap` explains them.
     maps: Ints | None = None
     divisors: Ints | None = None
     row_map: b.RowMap | None = None
 
-    @classmethod
-    def of(cls, counts: Ints, first: Ints) -> "BlockRows":
-        return cls(counts, first, counts)
 
+class WireLayout(NamedTuple):
+    """One direction of one step, in a buffer of three sections: own blocks, bytes to send, bytes received.
 
-class _LaidOut(NamedTuple):
-    blocks: b.Blocks
-    splits: list[int]  # the bytes of each peer's message
-    messages: slice  # where they lie in the buffer
-    payload_bytes: int  # of all messages, without their padding
-
-
-class Endpoint:
-    """The blocks that a rank sends in forward, or those that it receives, ordered by peer.
-
-    Two ranks list the blocks that they share in the same order.
+    A rank's own blocks are encoded like any other, and unpacked from where they were packed.
     """
 
+    pack: b.Blocks
+    unpack: b.Blocks
+    send: slice
+    receive: slice
+    send_splits: list[int]
+    receive_splits: list[int]
+    payload_bytes: int  # those sent, without the messages' padding
+
+
+class Route:
+    """Forward sends the `sources` and receives the `targets`, and backward does the opposite.
+
+    Both lists are ordered by peer, and two ranks list the blocks that they share in the same order. `alignments` has,
+    for each pass, what every block's size is rounded up to, so that formats can follow each other. All ranks have the
+    same, and the default suits fp32.
+    """
+
+    def __init__(
+        self,
+        sources: Sequence[Block],
+        targets: Sequence[Block],
+        rank: int,
+        world_size: int,
+        alignments: Sequence[int] = (4, 4, 4),
+    ) -> None:
+        self._blocks = _BlockList(sources, rank, world_size), _BlockList(targets, rank, world_size)
+        self._alignments = alignments
+
+    def lay_out(self, source_rows: BlockRows, target_rows: BlockRows, direction: int) -> WireLayout:
+        """Places the blocks that have rows. Each peer's message is padded to a multiple of 16 bytes."""
+        blocks, rows, alignment = self._blocks, (source_rows, target_rows), self._alignments[direction]
+        sent, received = (1, 0) if direction == BACKWARD else (0, 1)
+        pack, send, send_splits, payload_bytes = blocks[sent].place(rows[sent], direction, alignment, 0)
+        unpack, receive, receive_splits, _ = blocks[received].place(rows[received], direction, alignment, send.stop)
+        return WireLayout(pack, unpack, send, receive, send_splits, receive_splits, payload_bytes)
+
+    def labels(self, sent_rows: BlockRows, direction: int) -> list[str]:
+        """Those of the blocks in `WireLayout.pack`."""
+        sent = self._blocks[direction == BACKWARD]
+        return list(compress(sent.labels, sent_rows.counts[sent.entries]))
+
+
+class _BlockList:
+    """A route's sources or its targets as arrays, with a work list for each pass that lacks only rows and offsets."""
+
     def __init__(self, blocks: Sequence[Block], rank: int, world_size: int) -> None:
+        self.entries, self.labels = ints(block.entry for block in blocks), [block.label for block in blocks]
         self._peers, self._rank, self._world_size = ints(block.peer for block in blocks), rank, world_size
-        self._fp32_row_bytes = ints(4 * block.width * (block.peer != rank) for block in blocks)
-        self._entries = ints(block.entry for block in blocks)
-        self._labels = [block.label for block in blocks]
-        self._tables = [_table(blocks, direction) for direction in (FORWARD, BACKWARD, EVAL)]
+        self._templates = [
+            b.work_list(
+                b.block(each.formats[direction], 0, each.width, matrix=each.matrix, column=each.column)
+                for each in blocks
+            )
+            for direction in (FORWARD, BACKWARD, EVAL)
+        ]
 
-    def labels(self, counts: Ints) -> list[str]:
-        """Those of the blocks that `lay_out` gives."""
-        return list(compress(self._labels, counts[self._entries]))
+    def place(
+        self, rows: BlockRows, direction: int, alignment: int, start: int
+    ) -> tuple[b.Blocks, slice, list[int], int]:
+        """This rank's own blocks open the buffer. The others follow from `start`, or after those if that is later.
 
-    def fp32_bytes(self, counts: Ints) -> int:
-        """What the blocks of other ranks would take in fp32."""
-        return int(counts[self._entries] @ self._fp32_row_bytes)
-
-    def lay_out(self, rows: BlockRows, direction: int, alignment: int, start: int) -> "_LaidOut":
-        """Places the blocks that have rows.
-
-        This rank's own blocks open the buffer, and those of other ranks follow from `start`, or from the end of the
-        own blocks if that is later. Each peer's message is padded to a multiple of 16 bytes.
+        Returns:
+            The work list, where the messages lie, the bytes of each peer's, and the bytes of all without their padding.
         """
         maps = (_NO_ENTRIES, _NO_ENTRIES) if rows.maps is None or rows.divisors is None else (rows.maps, rows.divisors)
-        template, splits = self._tables[direction], np.zeros(self._world_size, np.int64)
-        table, places = np.empty_like(template), (self._entries, self._peers, self._rank)
+        template, splits = self._templates[direction], np.zeros(self._world_size, np.int64)
+        table, places = np.empty_like(template), (self.entries, self._peers, self._rank)
         sizes = splits, alignment, start
         count, begin, end, payload = _place(template, table, *places, rows.counts, rows.first, *maps, *sizes)
-        return _LaidOut(table[:count], splits.tolist(), slice(begin, end), payload)
+        return table[:count], slice(begin, end), splits.tolist(), payload
 
 
 # Compiled, because this runs four times a step, over as many blocks as there are ranks times tables.
@@ -138,46 +172,3 @@ def _place(
     for peer in range(len(splits)):
         splits[peer] += -splits[peer] % b.ALIGNMENT
     return count, begin, end + -end % b.ALIGNMENT, payload
-
-
-def _table(blocks: Sequence[Block], direction: int) -> b.Blocks:
-    """Each step fills in the rows and offsets."""
-    return b.work_list(
-        b.block(each.formats[direction], 0, each.width, matrix=each.matrix, column=each.column) for each in blocks
-    )
-
-
-class Transfer(NamedTuple):
-    """One direction of one step, in a buffer of three sections: own blocks, bytes to send, bytes received.
-
-    A rank's own blocks are encoded like any other, and unpacked from where they were packed.
-    """
-
-    pack: b.Blocks
-    unpack: b.Blocks
-    send: slice
-    receive: slice
-    send_splits: list[int]
-    receive_splits: list[int]
-    payload_bytes: int  # those sent, without the messages' padding
-
-
-@dataclass(frozen=True)
-class Route:
-    """One rank's part in an exchange. Backward runs it from `target` to `source`."""
-
-    source: Endpoint
-    target: Endpoint
-    # For each pass, what every block's size is rounded up to, so that formats can follow each other.
-    # All ranks have the same.
-    alignments: Sequence[int]
-
-    def transfer(self, source_rows: BlockRows, target_rows: BlockRows, direction: int) -> Transfer:
-        ends = [(self.source, source_rows), (self.target, target_rows)]
-        (sender, sent_rows), (receiver, received_rows) = reversed(ends) if direction == BACKWARD else ends
-        alignment = self.alignments[direction]
-        sent = sender.lay_out(sent_rows, direction, alignment, 0)
-        got = receiver.lay_out(received_rows, direction, alignment, sent.messages.stop)
-        return Transfer(
-            sent.blocks, got.blocks, sent.messages, got.messages, sent.splits, got.splits, sent.payload_bytes
-        )

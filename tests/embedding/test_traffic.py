@@ -128,13 +128,15 @@ def _two_level_bytes():
     model = recplug.shard(collection(tables), config | {"optimizer": {}})
     batch = make_batch(tables, 50, rank)
     model(batch).values().sum().backward()
-    return recplug.wire_stats(model).wire_bytes, [set((bag // 15).tolist()) for bag in batch["t"].to_dense()]
+    return recplug.wire_stats(model), [set((bag // 15).tolist()) for bag in batch["t"].to_dense()]
 
 
 def test_a_reducer_gets_only_the_parts_that_exist_and_returns_no_empty_bag():
-    sent, shards = zip(*on_ranks(4, _two_level_bytes), strict=True)
+    stats, shards = zip(*on_ranks(4, _two_level_bytes), strict=True)
     assert set() in shards[2]
     # Ranks 0 and 1 reduce for themselves, and for ranks 2 and 3 of the other host.
     parts = sum(1 - rank % 2 in each for rank in range(4) for each in shards[rank])
     sums = [sum(map(bool, shards[rank])) for rank in (2, 3)]
-    assert list(sent) == [8 * 4 * rows for rows in (parts + sums[0], parts + sums[1], *sums)]
+    assert [each.wire_bytes for each in stats] == [8 * 4 * rows for rows in (parts + sums[0], parts + sums[1], *sums)]
+    # With a row for every bag, a reducer would send 2 batches of parts, 1 of sums, and 2 of the parts' gradients.
+    assert [each.fp32_wire_bytes for each in stats] == [8 * 4 * 50 * batches for batches in (5, 5, 1, 1)]

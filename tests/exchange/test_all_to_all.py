@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 
 from recplug.exchange.all_to_all import Exchange
-from recplug.exchange.route import Block, BlockRows, Endpoint, Route
+from recplug.exchange.route import Block, BlockRows, Route
 from recplug.formats.spec import WireFormat
 from recplug.utils.arrays import ints
 from recplug.utils.buffers import BufferPool
@@ -17,19 +17,19 @@ ROWS, WIDTH = 8192, 256
 
 def _bytes_allocated_by_a_step(name):
     wire, rank = WireFormat(name), dist.get_rank()
-    source = Endpoint([Block(peer, 0, 0, WIDTH, 3 * [wire], peer) for peer in (0, 1)], rank, 2)
-    target = Endpoint([Block(peer, 0, WIDTH * (1 - peer), WIDTH, 3 * [wire], peer) for peer in (0, 1)], rank, 2)
+    source = [Block(peer, 0, 0, WIDTH, 3 * [wire], peer) for peer in (0, 1)]
+    target = [Block(peer, 0, WIDTH * (1 - peer), WIDTH, 3 * [wire], peer) for peer in (0, 1)]
     looked_up, gradient = torch.ones(2 * ROWS, WIDTH, requires_grad=True), torch.ones(ROWS, 2 * WIDTH)
     rows = ints([ROWS, ROWS])
 
     def step():
-        exchange = Exchange(Route(source, target, (4, 4)), dist.group.WORLD, CPU)
+        exchange = Exchange(Route(source, target, rank, 2), dist.group.WORLD, CPU)
         request = exchange.start(
             [looked_up],
-            BlockRows.of(rows, ints([0, ROWS])),
+            BlockRows(rows, ints([0, ROWS])),
             [(ROWS, 2 * WIDTH)],
             torch.float32,
-            BlockRows.of(rows, ints([0, 0])),
+            BlockRows(rows, ints([0, 0])),
         )
         return torch.autograd.grad(request.wait(), looked_up, gradient)
 

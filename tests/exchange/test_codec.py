@@ -32,7 +32,7 @@ def _collection(tables):
 
 
 def _matrix(name, dim, seed):
-    """BlockRows whose scales differ so much that a group across two of them would erase one."""
+    """Rows whose scales differ so much that a group across two of them would erase one."""
     generator = torch.Generator().manual_seed(seed + ord(name))
     return torch.randn(ROWS, dim, generator=generator) * 100.0 ** (torch.arange(ROWS) % 2)[:, None]
 

@@ -13,7 +13,7 @@ from torch import nn
 from recplug.exchange.all_to_all import Exchange
 from recplug.exchange.dense_gradients import DenseGradients
 from recplug.exchange.message import Message
-from recplug.exchange.route import Block, BlockRows, Endpoint, Route
+from recplug.exchange.route import Block, BlockRows, Route
 from recplug.formats import reference
 from recplug.formats.blocks import NONE, RowMap, block, work_list
 from recplug.formats.spec import FORMAT_NAMES, WireFormat
@@ -53,7 +53,7 @@ def _route(forward, backward):
     formats, own = [WireFormat(name) for name in (forward, backward, forward)], len(_held_by(rank))
     sent = [Block(entry // own, 0, 0, DIM, formats, entry) for entry in range(size * own)]
     received = [Block(peer, 0, each * DIM, DIM, formats, each) for peer in range(size) for each in _held_by(peer)]
-    return Route(Endpoint(sent, rank, size), Endpoint(received, rank, size), [each.alignment for each in formats])
+    return Route(sent, received, rank, size, [each.alignment for each in formats])
 
 
 def _look_up(bags, weights):
@@ -98,9 +98,9 @@ def _partial_sums(exchange, batch, weights):
     filled = part >= 0
     starts, order = segments.group(part[filled], len(bag_of_part))
     row_map = RowMap(starts, filled.nonzero()[order, 0], torch.empty(0, device=device))
-    rows = BlockRows.of(bags.bag_counts, 0 * bags.bag_counts)
+    rows = BlockRows(bags.bag_counts, 0 * bags.bag_counts)
     rows = rows._replace(maps=starts_of(bags.bag_counts), divisors=np.full(BUCKETS, NONE), row_map=row_map)
-    sent, shapes = BlockRows.of(counts, starts_of(counts)), [(samples, BUCKETS * DIM)]
+    sent, shapes = BlockRows(counts, starts_of(counts)), [(samples, BUCKETS * DIM)]
     (result,) = exchange.start([sums], sent, shapes, torch.float32, rows, dist.get_world_size()).wait()
     return torch.where(filled[..., None], result.view(samples, BUCKETS, DIM), 0)
 

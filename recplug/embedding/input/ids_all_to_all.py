@@ -15,11 +15,11 @@ import torch.distributed as dist
 from torchrec.distributed.types import Awaitable
 from torchrec.streamable import Multistreamable
 
+from recplug.embedding.byte_counter import ByteCounter, Fp32Bytes
 from recplug.embedding.conventions import BareAwaitable, gradient_divisor
 from recplug.embedding.layout import Layout, Link
 from recplug.errors import InputError
 from recplug.exchange.message import Message
-from recplug.exchange.route import BlockRows
 from recplug.formats.blocks import aligned
 from recplug.kernels import segments
 from recplug.kernels.bags import Bags
@@ -41,23 +41,25 @@ class _Status(NamedTuple):
 class _Links:
     """A rank's outgoing or incoming links, and where their counts stand in the header."""
 
-    def __init__(self, links: Sequence[Link], layout: Layout, index_words: Ints, rank: int) -> None:
+    def __init__(
+        self, links: Sequence[Link], layout: Layout, index_words: Ints, rank: int, counter: ByteCounter
+    ) -> None:
         peers, world_size = ints(link.peer for link in links), layout.world_size
         self.slots = ints(link.slot for link in links)
-        self.to_owner = ints(not link.to_reducer for link in links)
-        self.length_words = self.to_owner * layout.pooled  # in a sequence every bag has one id
+        to_owner = ints(not link.to_reducer for link in links)
+        self.length_words = to_owner * layout.pooled  # in a sequence every bag has one id
         managed = layout.tables[0].managed
-        self.id_words = np.where(self.to_owner, 2 if managed else index_words[self.slots], 1)
+        self.id_words = np.where(to_owner, 2 if managed else index_words[self.slots], 1)
         self.has_int32_offsets = index_words[self.slots] == 1
         self.copy_words = int(managed and any(table.dedup for table in layout.tables))
         self.remote = (peers != rank).astype(np.int64)
         self.peer_bounds = np.searchsorted(peers, np.arange(world_size + 1))
-        # Each peer's header: the sender's status, then three counts for each link.
-        fields = len(_Status._fields)
-        header_sizes = aligned(fields + 3 * np.diff(self.peer_bounds), 8)
-        self.header_splits = header_sizes.tolist()
-        self.status_at = starts_of(header_sizes)[:, None] + np.arange(fields)
-        self.counts_at = starts_of(header_sizes)[peers] + fields + 3 * (np.arange(len(links)) - self.peer_bounds[peers])
+        # Each peer's header: the sender's status, the byte counter's note, then each link's numbers of bags and ids.
+        fields = len(_Status._fields) + counter.header_fields
+        header_sizes = aligned(fields + 2 * np.diff(self.peer_bounds), 8)
+        self.header_splits, starts = header_sizes.tolist(), starts_of(header_sizes)
+        self.status_at, self.note_at = np.hsplit(starts[:, None] + np.arange(fields), [len(_Status._fields)])
+        self.counts_at = starts[peers] + fields + 2 * (np.arange(len(links)) - self.peer_bounds[peers])
         self._linked_peers = np.unique(peers)
         self._last_links = self.peer_bounds[self._linked_peers + 1] - 1
 
@@ -80,7 +82,6 @@ class ReceivedBags(Multistreamable):
     bag_counts: Ints
     id_counts: Ints
     starts: Ints  # where the link starts in `words`
-    plain_bag_counts: Ints  # what `bag_counts` would be without dedup
     has_copies: bool
 
     def copies_of_ids(self, links: Ints, pooled: bool) -> torch.Tensor | None:
@@ -110,32 +111,30 @@ class RefusedBags(Multistreamable):
 
 
 class IdsAllToAll:
-    """Sends each link's bags to the rank that owns its shard, and counts the bytes that go to other ranks."""
+    """Sends each link's bags to the rank that owns its shard."""
 
     def __init__(
         self, layout: Layout, index_types: Mapping[str, torch.dtype], group: dist.ProcessGroup, device: torch.device
     ) -> None:
         rank, id_words = group.rank(), ints(index_types[slot.table.name].itemsize // 4 for slot in layout.slots)
-        self.outgoing = _Links(outgoing := layout.outgoing(rank), layout, id_words, rank)
-        self.incoming = _Links(layout.incoming(rank), layout, id_words, rank)
+        self.byte_counter = counter = ByteCounter(layout, rank)
+        self.outgoing = _Links(outgoing := layout.outgoing(rank), layout, id_words, rank, counter)
+        self.incoming = _Links(layout.incoming(rank), layout, id_words, rank, counter)
         row_bytes = ints(slot.table.forward.row_bytes(slot.shard.width) for slot in layout.slots)
         returns_rows = ints(layout.returns_rows(link, rank) for link in outgoing)
         self._reply_row_bytes = row_bytes[self.outgoing.slots] * self.outgoing.remote * returns_rows
         self.group = group
         self.device = device
         self.settings: Mapping[str, str] = {}
-        self.id_bytes = 0
-        self.int64_id_bytes = 0
         self.sends_copies, self.keeps_sent_ids = bool(self.outgoing.copy_words), False
         self._has_wide_ids = bool((self.outgoing.id_words == 2).any())
         self._spare_words = torch.zeros(3, dtype=torch.int32, device=device)
 
     def start(
-        self, bags: Bags, run_of_link: Ints, expected: BlockRows, plain_id_counts: Ints, problem: InputError | None
+        self, bags: Bags, run_of_link: Ints, bag_counts: Ints, fp32_bytes: Fp32Bytes, problem: InputError | None
     ) -> "HeaderAwaitable":
-        """Sends one run of the bags along each outgoing link. The plain counts are a link's without dedup."""
+        """Sends one run of the bags along each outgoing link. `bag_counts` are the rows that each link asks for."""
         links, id_counts = self.outgoing, bags.id_counts[run_of_link]
-        bag_counts, plain_bag_counts = expected.counts, expected.plain_counts
         first_ids = starts_of(bags.id_counts)[run_of_link]
 
         # Ids are narrowed to int32 here. That wraps the ids of int64 tables, but their links read the second copy.
@@ -168,16 +167,14 @@ class IdsAllToAll:
         )
         header[links.counts_at] = bag_counts
         header[links.counts_at + 1] = id_counts
-        header[links.counts_at + 2] = plain_bag_counts
-        self.id_bytes += 4 * int(sizes @ links.remote)
-        plain_sizes = 4 * links.length_words * plain_bag_counts + 8 * links.to_owner * plain_id_counts
-        self.int64_id_bytes += int(plain_sizes @ links.remote)
+        header[links.note_at] = fp32_bytes.asked_of_peers
+        self.byte_counter.id_bytes += 4 * int(sizes @ links.remote)
         (on_its_device,) = segments.upload(self.device, [word_runs, *[weight_runs] * (weights is not None)], header)
         messages = [(word_runs.of(torch.cat(sources)), links.splits(counts.sum(axis=1)))]
         if weights is not None:
             messages.append((weight_runs.of(weights), links.splits(id_counts)))
         sent_ids = (weight_runs.of(bags.ids.long()), id_counts) if self.keeps_sent_ids else None
-        return HeaderAwaitable(self, on_its_device, messages, problem, sent_ids)
+        return HeaderAwaitable(self, on_its_device, messages, problem, sent_ids, fp32_bytes)
 
 
 class HeaderAwaitable(BareAwaitable):
@@ -190,8 +187,10 @@ class HeaderAwaitable(BareAwaitable):
         messages: list[tuple[torch.Tensor, list[int]]],
         problem: InputError | None,
         sent_ids: tuple[torch.Tensor, Ints] | None,
+        fp32_bytes: Fp32Bytes,
     ) -> None:
         super().__init__()
+        self.fp32_bytes = fp32_bytes
         self.sent_ids = sent_ids  # link by link, with each one's number
         self._owner = owner
         self._messages = messages
@@ -214,6 +213,7 @@ class HeaderAwaitable(BareAwaitable):
                 "use smaller batches, or set indices: int64"
             )
             return _ErrorAwaitable(problem if group.rank() == 0 else None, group)
+        self.fp32_bytes.asked_by_peers = header[links.note_at]
         bag_counts, id_counts = header[links.counts_at], header[links.counts_at + 1]
         sizes = bag_counts * (links.length_words + links.copy_words) + id_counts * links.id_words
         links.pad(sizes, sizes)
@@ -221,9 +221,7 @@ class HeaderAwaitable(BareAwaitable):
             Message(sent, splits, links.splits(received), group)
             for (sent, splits), received in zip(self._messages, (sizes, id_counts), strict=False)
         ]
-        return _BagsAwaitable(
-            self._owner, status, messages, bag_counts, id_counts, starts_of(sizes), header[links.counts_at + 2]
-        )
+        return _BagsAwaitable(self._owner, status, messages, bag_counts, id_counts, starts_of(sizes))
 
 
 class _BagsAwaitable(BareAwaitable):

@@ -1,4 +1,7 @@
-"""The input dist: dedups and bucketizes a checked batch, sends it, and notes which rows will come back."""
+"""The input dist: dedups and bucketizes a checked batch, sends it, and notes which rows will come back.
+
+To bucketize is to sort the ids of a table that is split by rows by the shard that holds their row.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -20,87 +23,6 @@ from recplug.kernels.parts import RowRanges, locate, split
 from recplug.utils.arrays import Ints, bounds_of, ints, on_device, starts_of
 from recplug.utils.profiling import phase
 
-# MERGED: Bucketizes ids: sorts those of a table that is split by rows by the shard that holds their row.
-
-
-class Buckets(NamedTuple):
-    """The runs that a pooled collection's row-split tables send, and the partial sums that will come back."""
-
-    bags: Bags
-    row_counts: Ints  # [runs]: the rows that answer each
-    first_rows: Ints  # [runs]: where those will stand in the matrix of partial sums
-    bag_of_row: torch.Tensor  # [rows of that matrix] int64
-
-
-class Bucketizer:
-    """Turns an output's run of bags into a run for each of its buckets, with ids that start at 0 in each.
-
-    A bucket is a range of a table's rows. A table that is not split by rows has one.
-    """
-
-    def __init__(self, outputs: Sequence[Output], chosen: Sequence[int], device: torch.device) -> None:
-        """`chosen` are the outputs whose runs it is given."""
-        self.outputs, tables = ints(chosen), [outputs[index].table for index in chosen]
-        ranges = sorted({(i, shard.row, shard.rows) for i, table in enumerate(tables) for shard in table.shards})
-        self._run_of = {(chosen[i], row, rows): run for run, (i, row, rows) in enumerate(ranges)}
-        self._run_count = len(ranges)
-        self._output_of_run = ints(output for output, _, _ in ranges)
-        self._two_level = np.array([table.two_level for table in tables])
-        self.split = np.bincount(self._output_of_run) > 1
-        table_starts = starts_of(ints(table.rows for table in tables))
-        edges = table_starts[self._output_of_run] + ints(row for _, row, _ in ranges)
-        self._ranges = RowRanges(on_device(table_starts, device), on_device(edges, device))
-        self.owners: Sequence[Callable[[torch.Tensor], torch.Tensor]] = ()  # of each output's raw ids
-
-    def run_of(self, slot: Slot, to_reducer: bool) -> int:
-        return self._run_of[slot.output, slot.shard.row, slot.shard.rows] + self._run_count * to_reducer
-
-    def split_bags(self, bags: Bags) -> Buckets:
-        """For pooled tables: a bucket gets only its parts of the bags that have an id in it."""
-        parts, bag_of_part = split(bags, *self._locate(bags), self._run_count)
-        if bags.copies is not None:
-            parts = replace(parts, copies=bags.copies[bag_of_part])
-        buckets = Buckets(parts, parts.bag_counts, starts_of(parts.bag_counts), bag_of_part)
-        return self._with_reducers(bags, buckets) if self._two_level.any() else buckets
-
-    def _with_reducers(self, bags: Bags, buckets: Buckets) -> Buckets:
-        """A two-level table returns a sum for each bag that is not empty. Its reducer is told each part's sum."""
-        parts, part_counts, first_parts, bag_of_part = buckets
-        filled, outputs = bags.lengths > 0, self._output_of_run
-        number = segments.offsets(filled)
-        bounds = segments.read(number, bounds_of(bags.bag_counts))
-        sum_of_part = segments.shifted(number[bag_of_part], -bounds[outputs], part_counts)
-        weights = None if bags.weights is None else bags.weights.new_zeros(len(sum_of_part))
-        for_reducers = Bags(parts.lengths[:0], sum_of_part, weights, 0 * part_counts, part_counts)
-
-        direct, sums = part_counts * ~self._two_level[outputs], np.diff(bounds) * self._two_level
-        bag_of_row = [
-            segments.gather(bag_of_part, first_parts, direct),
-            segments.gather(filled.nonzero().flatten(), bounds[:-1], sums),
-        ]
-        return Buckets(
-            Bags.joined([parts, for_reducers]),
-            np.concatenate([part_counts, sums[outputs]]),
-            np.concatenate([starts_of(direct), direct.sum() + starts_of(sums)[outputs]]),
-            torch.cat(bag_of_row),
-        )
-
-    def split_ids(self, batch: LocalBatch) -> LocalBatch:
-        """For sequences, whose bags have one id: each goes to its own bucket alone."""
-        runs, local_ids = self._locate(batch.bags)
-        offsets, order = segments.group(runs, self._run_count)
-        place = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
-        bags, copies = Bags.of_one(local_ids[order], offsets.diff().cpu().numpy()), batch.bags.copies
-        return batch.with_bags(bags if copies is None else replace(bags, copies=copies[order]), place, self.split)
-
-    def _locate(self, bags: Bags) -> tuple[torch.Tensor, torch.Tensor]:
-        """Each id's bucket, and what is sent there. A managed table has a bucket on each rank, and its ids stay raw."""
-        if not self.owners:
-            return locate(bags, self._ranges)
-        found = [of(ids) for of, ids in zip(self.owners, bags.ids.split(bags.id_counts.tolist()), strict=True)]
-        first_buckets = np.searchsorted(self._output_of_run, np.arange(len(found)))
-        return segments.shifted(torch.cat(found), first_buckets, bags.id_counts), bags.ids
-
 
 class PartialRows(NamedTuple):
     """How the partial sums of row-split tables add up. There is a block for each of their outputs."""
@@ -111,6 +33,8 @@ class PartialRows(NamedTuple):
 
 
 class InputDist:
+    """The requesting rank's side of a step. Links that carry the same bags, as column-wise shards do, share a run."""
+
     def __init__(
         self, layout: Layout, index_types: Mapping[str, torch.dtype], group: dist.ProcessGroup, device: torch.device
     ) -> None:
@@ -161,7 +85,6 @@ class InputDist:
             batch = bucketizer.split_ids(batch)
         bags, row_map = batch.bags, self._row_map(batch)
         expected = self._result_rows(batch, row_map, outputs if self._pooled else self._run_of_link, outputs)
-        plain_bags = expected.counts
         if self._weighted_means.any():
             bags = bags.with_mean_weights(self._weighted_means)
         if self._pooled and bucketizer:
@@ -169,14 +92,8 @@ class InputDist:
             partial = self._partial_rows(batch, row_map, bucketizer.outputs, buckets.bag_of_row)
             expected = self._as_partial_sums(expected, buckets)
             bags = Bags.joined([bags, buckets.bags]) if self._first_bucket else buckets.bags
-
-        # What each link would carry with every bag and without dedup, for wire_stats.
-        plain_ids = bags.id_counts[self._run_of_link]
-        if distinct is not whole:  # exact, except that the copies of ids count as spread evenly over row-wise shards
-            plain_bags = plain_bags * whole.bag_counts[outputs] // np.maximum(distinct.bag_counts[outputs], 1)
-            plain_ids = plain_ids * whole.id_counts[outputs] // np.maximum(distinct.id_counts[outputs], 1)
-        expected = expected._replace(plain_counts=plain_bags)
-        return self.all_to_all.start(bags, self._run_of_link, expected, plain_ids, problem), expected, partial
+        fp32_bytes = self.all_to_all.byte_counter.count_batch(whole, distinct, bags.id_counts[self._run_of_link])
+        return self.all_to_all.start(bags, self._run_of_link, expected.counts, fp32_bytes, problem), expected, partial
 
     def _row_map(self, batch: LocalBatch) -> RowMap:
         """Which result rows each bag fills, and what a mean is divided by."""
@@ -191,7 +108,7 @@ class InputDist:
     def _result_rows(self, batch: LocalBatch, row_map: RowMap, runs: Ints, outputs: Ints) -> BlockRows:
         """A block for each of the runs, which belong to these outputs, with a row for each of its bags."""
         bag_counts, mapped, divided = batch.bags.bag_counts, batch.mapped[outputs], self._divided[outputs]
-        rows = BlockRows.of(bag_counts[runs], np.zeros_like(runs))
+        rows = BlockRows(bag_counts[runs], np.zeros_like(runs))
         if not (mapped.any() or divided.any()):
             return rows
         first_bags = starts_of(bag_counts)[runs]
@@ -202,10 +119,10 @@ class InputDist:
         results = self._result_rows(batch, row_map, outputs, outputs)
         counts = results.counts
         parts = RowMap(*segments.group(bag_of_row, int(counts.sum())), self._no_map.divisors)
-        by_bag = BlockRows(counts, 0 * counts, counts, starts_of(counts), np.full_like(counts, NONE), parts)
+        by_bag = BlockRows(counts, 0 * counts, starts_of(counts), np.full_like(counts, NONE), parts)
         return PartialRows(len(bag_of_row), by_bag, results)
 
-    def _as_partial_sums(self, expected: BlockRows, buckets: Buckets) -> BlockRows:
+    def _as_partial_sums(self, expected: BlockRows, buckets: "_Buckets") -> BlockRows:
         """The rows of a row-split table go as they are into the matrix of partial sums."""
         sparse, runs = self._sparse_links, np.maximum(self._run_of_link - self._first_bucket, 0)
         expected = expected._replace(
@@ -216,3 +133,82 @@ class InputDist:
         return expected._replace(
             maps=np.where(sparse, NONE, expected.maps), divisors=np.where(sparse, NONE, expected.divisors)
         )
+
+
+class _Buckets(NamedTuple):
+    """The runs that a pooled collection's row-split tables send, and the partial sums that will come back."""
+
+    bags: Bags
+    row_counts: Ints  # [runs]: the rows that answer each
+    first_rows: Ints  # [runs]: where those will stand in the matrix of partial sums
+    bag_of_row: torch.Tensor  # [rows of that matrix] int64
+
+
+class Bucketizer:
+    """Turns an output's run of bags into a run for each of its buckets, with ids that start at 0 in each.
+
+    A bucket is a range of a table's rows. A table that is not split by rows has one.
+    """
+
+    def __init__(self, outputs: Sequence[Output], chosen: Sequence[int], device: torch.device) -> None:
+        """`chosen` are the outputs whose runs it is given."""
+        self.outputs, tables = ints(chosen), [outputs[index].table for index in chosen]
+        ranges = sorted({(i, shard.row, shard.rows) for i, table in enumerate(tables) for shard in table.shards})
+        self._run_of = {(chosen[i], row, rows): run for run, (i, row, rows) in enumerate(ranges)}
+        self._run_count = len(ranges)
+        self._output_of_run = ints(output for output, _, _ in ranges)
+        self._two_level = np.array([table.two_level for table in tables])
+        self.split = np.bincount(self._output_of_run) > 1
+        table_starts = starts_of(ints(table.rows for table in tables))
+        edges = table_starts[self._output_of_run] + ints(row for _, row, _ in ranges)
+        self._ranges = RowRanges(on_device(table_starts, device), on_device(edges, device))
+        self.owners: Sequence[Callable[[torch.Tensor], torch.Tensor]] = ()  # of each output's raw ids
+
+    def run_of(self, slot: Slot, to_reducer: bool) -> int:
+        return self._run_of[slot.output, slot.shard.row, slot.shard.rows] + self._run_count * to_reducer
+
+    def split_bags(self, bags: Bags) -> _Buckets:
+        """For pooled tables: a bucket gets only its parts of the bags that have an id in it."""
+        parts, bag_of_part = split(bags, *self._locate(bags), self._run_count)
+        if bags.copies is not None:
+            parts = replace(parts, copies=bags.copies[bag_of_part])
+        buckets = _Buckets(parts, parts.bag_counts, starts_of(parts.bag_counts), bag_of_part)
+        return self._with_reducers(bags, buckets) if self._two_level.any() else buckets
+
+    def _with_reducers(self, bags: Bags, buckets: _Buckets) -> _Buckets:
+        """A two-level table returns a sum for each bag that is not empty. Its reducer is told each part's sum."""
+        parts, part_counts, first_parts, bag_of_part = buckets
+        filled, outputs = bags.lengths > 0, self._output_of_run
+        number = segments.offsets(filled)
+        bounds = segments.read(number, bounds_of(bags.bag_counts))
+        sum_of_part = segments.shifted(number[bag_of_part], -bounds[outputs], part_counts)
+        weights = None if bags.weights is None else bags.weights.new_zeros(len(sum_of_part))
+        for_reducers = Bags(parts.lengths[:0], sum_of_part, weights, 0 * part_counts, part_counts)
+
+        direct, sums = part_counts * ~self._two_level[outputs], np.diff(bounds) * self._two_level
+        bag_of_row = [
+            segments.gather(bag_of_part, first_parts, direct),
+            segments.gather(filled.nonzero().flatten(), bounds[:-1], sums),
+        ]
+        return _Buckets(
+            Bags.joined([parts, for_reducers]),
+            np.concatenate([part_counts, sums[outputs]]),
+            np.concatenate([starts_of(direct), direct.sum() + starts_of(sums)[outputs]]),
+            torch.cat(bag_of_row),
+        )
+
+    def split_ids(self, batch: LocalBatch) -> LocalBatch:
+        """For sequences, whose bags have one id: each goes to its own bucket alone."""
+        runs, local_ids = self._locate(batch.bags)
+        offsets, order = segments.group(runs, self._run_count)
+        place = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
+        bags, copies = Bags.of_one(local_ids[order], offsets.diff().cpu().numpy()), batch.bags.copies
+        return batch.with_bags(bags if copies is None else replace(bags, copies=copies[order]), place, self.split)
+
+    def _locate(self, bags: Bags) -> tuple[torch.Tensor, torch.Tensor]:
+        """Each id's bucket, and what is sent there. A managed table has a bucket on each rank, and its ids stay raw."""
+        if not self.owners:
+            return locate(bags, self._ranges)
+        found = [of(ids) for of, ids in zip(self.owners, bags.ids.split(bags.id_counts.tolist()), strict=True)]
+        first_buckets = np.searchsorted(self._output_of_run, np.arange(len(found)))
+        return segments.shifted(torch.cat(found), first_buckets, bags.id_counts), bags.ids

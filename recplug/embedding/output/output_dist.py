@@ -1,20 +1,28 @@
-"""The output dist: returns looked-up rows to the requesting ranks, from the TBEs' outputs into the collection's."""
+"""The output dist: returns looked-up rows to the requesting ranks, from the TBEs' outputs into the collection's.
+
+The partial sums of a row-wise table go straight to the requesting rank, into a second matrix that partial_sums.py adds
+up. Those of a two-level table (table-row-wise or grid) first go, in fp32, to the intra-host reducer. Only their sum
+leaves the host.
+"""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 import torch.distributed as dist
 
 from recplug.embedding.conventions import BareAwaitable, gradient_divisor, whenever_read, with_gradients
 from recplug.embedding.input.input_dist import PartialRows
-from recplug.embedding.layout import Layout
+from recplug.embedding.layout import Layout, Link, alignments_of
 from recplug.embedding.lookup.tbe import Tbe
 from recplug.embedding.output.partial_sums import PartialSums, Reducer, Reduction
-from recplug.embedding.output.routes import build_routes
+from recplug.embedding.output.permute_indices import output_columns
 from recplug.exchange.all_to_all import AllToAllRequest, Exchange
-from recplug.exchange.route import BlockRows
+from recplug.exchange.route import Block, BlockRows, Route
+from recplug.formats.spec import WireFormat
 from recplug.utils.arrays import Ints
+
+_Place = tuple[int, int]  # a matrix, and a column in it
 
 
 class OutputDist:
@@ -29,9 +37,9 @@ class OutputDist:
             for matrix, index in enumerate(sources)
             for slot, column in tbes[index].columns.items()
         }
-        routes = build_routes(layout, group.rank(), places, reducer_matrix=len(self._direct))
-        self.reducer = Reducer(layout, group.rank(), device) if routes.intra_host else None
-        self.exchanges = [Exchange(route, group, device) for route in routes if route]
+        routes = _routes(layout, group.rank(), places, reducer_matrix=len(self._direct))
+        self.reducer = Reducer(layout, group.rank(), device) if len(routes) > 1 else None
+        self.exchanges = [Exchange(route, group, device) for route in routes]
         self._partial_sums = PartialSums(layout) if any(table.sparse_replies for table in layout.tables) else None
         self._group = group
         self._more_collectives = any(table.replicated or table.two_level for table in layout.tables)
@@ -113,3 +121,42 @@ class OutputAwaitable(BareAwaitable):
                 matrices = (self._add_up(*matrices),) if self._add_up else matrices
                 self._matrices = [whenever_read(matrix.to(self._dtype)) for matrix in matrices]
         return self._matrices
+
+
+def _routes(layout: Layout, rank: int, places: Mapping[int, _Place], reducer_matrix: int) -> list[Route]:
+    """The route to the requesting ranks, and then the intra-host one if any table is two-level.
+
+    `places` says where each of this rank's slots stands among the TBEs' outputs. The first route's targets index the
+    outgoing links, and all other blocks the incoming ones.
+    """
+    slots, columns = layout.slots, output_columns(layout)
+
+    def block(peer: int, link: Link, place: _Place, index: int, in_fp32: bool = False) -> Block:
+        _, table, shard = slots[link.slot]
+        return Block(peer, *place, shard.width, 3 * [WireFormat()] if in_fp32 else table.formats, index, table.name)
+
+    # Each block stands with its requesting rank and slot, by which both ends sort a message.
+    sent, received, to_reducers, from_shards = [], [], [], []
+    for index, link in enumerate(layout.incoming(rank)):
+        place = (reducer_matrix, 0) if link.to_reducer else places[link.slot]
+        if layout.returns_rows(link, link.peer):
+            sent.append((link, block(link.peer, link, place, index)))
+        if link.to_reducer:
+            from_shards.append((link, block(layout.owner(link.slot, rank), link, (0, 0), index, in_fp32=True)))
+        elif slots[link.slot].table.two_level:
+            reducer = layout.owner(layout.reducer(link.slot, link.peer), rank)
+            to_reducers.append((link, block(reducer, link, place, index, in_fp32=True)))
+    for index, link in enumerate(layout.outgoing(rank)):
+        if layout.returns_rows(link, rank):
+            output, table, shard = slots[link.slot]
+            place = (0, columns[link.slot]) if layout.pooled else (output, shard.column)
+            place = (1, shard.column) if table.sparse_replies else place
+            received.append((Link(rank, link.slot), block(link.peer, link, place, index)))
+
+    def in_order(pairs: list[tuple[Link, Block]]) -> list[Block]:
+        return [each for _, each in sorted(pairs, key=lambda pair: (pair[1].peer, pair[0]))]
+
+    routes = [Route(in_order(sent), in_order(received), rank, layout.world_size, alignments_of(layout.tables))]
+    if any(table.two_level for table in layout.tables):
+        routes.append(Route(in_order(to_reducers), in_order(from_shards), rank, layout.world_size))
+    return routes

@@ -1,4 +1,4 @@
-"""Adds up the partial sums of row-split tables, on the rank that asked for them.
+"""Adds up the partial sums of row-split tables: on the rank that asked for them, and inside a two-level table's host.
 
 A shard, or the host of a two-level table, answers only the bags that have an id in it. The answers arrive in a matrix
 of their own, one below another. One local pack and unpack in fp32 adds those of each bag, and puts the sum into the
@@ -16,7 +16,7 @@ from recplug.embedding.input.input_dist import PartialRows
 from recplug.embedding.layout import Layout
 from recplug.embedding.output.permute_indices import output_columns
 from recplug.exchange.all_to_all import with_dense_rows
-from recplug.exchange.route import BACKWARD, FORWARD, Block, BlockRows, Endpoint, Route
+from recplug.exchange.route import BACKWARD, FORWARD, Block, BlockRows, Route
 from recplug.formats.blocks import NONE, RowMap
 from recplug.formats.spec import WireFormat
 from recplug.kernels import segments
@@ -26,6 +26,8 @@ from recplug.utils.buffers import BufferPool
 
 
 class PartialSums:
+    """The requesting rank's sum. Its route stays on this rank, and has a block for each row-split output."""
+
     def __init__(self, layout: Layout) -> None:
         slots, fp32 = zip(layout.slots, output_columns(layout), strict=True), 3 * [WireFormat()]
         columns = {slot.output: column - slot.shard.column for slot, column in slots if slot.table.sparse_replies}
@@ -33,7 +35,7 @@ class PartialSums:
         self.width = max(width for _, width in places)
         sources = [Block(0, 0, 0, width, fp32, entry) for entry, (_, width) in enumerate(places)]
         targets = [Block(0, 0, column, width, fp32, entry) for entry, (column, width) in enumerate(places)]
-        self._route = Route(Endpoint(sources, 0, 1), Endpoint(targets, 0, 1), [4, 4, 4])
+        self._route = Route(sources, targets, rank=0, world_size=1)
         self.pool = BufferPool(capacity=3)
 
     def add(self, result: torch.Tensor, partial: torch.Tensor, rows: PartialRows) -> torch.Tensor:
@@ -41,11 +43,11 @@ class PartialSums:
         return _Add.apply(result, partial, self, rows)
 
     def move(self, source: torch.Tensor, target: torch.Tensor, rows: PartialRows, direction: int) -> torch.Tensor:
-        transfer = self._route.transfer(rows.by_bag, rows.results, direction)
+        wire_layout = self._route.lay_out(rows.by_bag, rows.results, direction)
         maps = rows.by_bag.row_map, rows.results.row_map
-        sums = self.pool.empty((transfer.receive.stop,), torch.uint8, source.device)
-        pack([with_dense_rows(source)], transfer.pack, sums, maps[direction == BACKWARD])
-        unpack(sums, transfer.unpack, [target], maps[direction != BACKWARD])
+        sums = self.pool.empty((wire_layout.receive.stop,), torch.uint8, source.device)
+        pack([with_dense_rows(source)], wire_layout.pack, sums, maps[direction == BACKWARD])
+        unpack(sums, wire_layout.unpack, [target], maps[direction != BACKWARD])
         return target
 
 
@@ -67,12 +69,6 @@ class _Add(torch.autograd.Function):
         return gradient, ctx.owner.move(gradient, partial, ctx.rows, BACKWARD), None, None
 
 
-# MERGED: The intra-host reducer of two-level tables: the rank that has the requesting rank's place in the table's host.
-#
-# The host's shards send it their partial sums, which it stacks in one matrix. The requesting rank has told it which of
-# them belong to one bag, and from that it makes the row map by which `pack` adds them in fp32 as it encodes them.
-
-
 class Reduction(NamedTuple):
     """One step's rows, for each incoming link."""
 
@@ -82,6 +78,12 @@ class Reduction(NamedTuple):
 
 
 class Reducer:
+    """The intra-host reducer of two-level tables: the rank that has the requesting rank's place in the table's host.
+
+    The host's shards send it their partial sums, which it stacks in one matrix. The requesting rank has told it which
+    of them belong to one bag, and from that it makes the row map by which `pack` adds them in fp32 as it encodes them.
+    """
+
     def __init__(self, layout: Layout, rank: int, device: torch.device) -> None:
         incoming = layout.incoming(rank)
         self._is_mine = np.array([link.to_reducer for link in incoming], bool)
@@ -105,5 +107,4 @@ class Reducer:
             divisors=np.full_like(sums, NONE),
             row_map=RowMap(*segments.group(sum_of_part, int(sums.sum())), self._no_map.divisors),
         )
-        stacked = BlockRows(parts, starts_of(parts), looked_up.plain_counts)
-        return Reduction((len(sum_of_part), self._width), stacked, answers)
+        return Reduction((len(sum_of_part), self._width), BlockRows(parts, starts_of(parts)), answers)

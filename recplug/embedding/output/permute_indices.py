@@ -1,8 +1,8 @@
 """The permute indices, which say where each shard's columns stand in the pooled output.
 
 Stock TorchRec receives embeddings grouped by the rank that sent them, concatenates them, and permutes the columns of
-column-wise tables in a further pass. recplug computes each shard's final columns once, here, and routes.py writes them
-into the exchange's blocks. The unpack kernel then decodes every block straight into its place, so that the permute
+column-wise tables in a further pass. recplug computes each shard's final columns once, here, and output_dist.py writes
+them into the route's blocks. The unpack kernel then decodes every block straight into its place, so that the permute
 happens inside `unpack` and costs no pass of its own.
 """
 
