@@ -42,7 +42,7 @@ class RecplugEmbeddingBagCollection(ShardedCollection, ShardedEmbeddingBagCollec
         self.__dict__.pop("_dims", None)
         self._output_dist = OutputDist(self.layout, self.tbes, self.group, self.device)
         for new, old in zip(self._output_dist.exchanges, self.exchanges, strict=True):
-            new.wire_bytes, new.fp32_wire_bytes = old.wire_bytes, old.fp32_wire_bytes
+            new.wire_bytes = old.wire_bytes
         self.exchanges = self._output_dist.exchanges
 
     @cached_property

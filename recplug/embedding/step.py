@@ -4,7 +4,7 @@ The mixin here replaces what runs in a step, for both collections of collections
 that it runs on. Backward has no method here: autograd sends the gradients back through the output dist's exchange, and
 each lookup's node (lookup/tbe.py) hands its own to the tables' optimizer (optim/table_optimizer.py).
 
-A *slot* is one feature's share of one shard, and a *link* is a slot's traffic between two ranks; see layout.py.
+layout.py defines the words *slot*, *link*, *block* and *route*.
 """
 
 import logging
@@ -23,6 +23,7 @@ from torchrec.distributed.types import Awaitable, LazyAwaitable, ParameterShardi
 
 from recplug.config import ShardingConfig
 from recplug.embedding import pipelines
+from recplug.embedding.byte_counter import Fp32Bytes
 from recplug.embedding.conventions import gradient_divisor, outside_checkpoints
 from recplug.embedding.input.ids_all_to_all import ReceivedBags, RefusedBags
 from recplug.embedding.input.input_dist import InputDist, PartialRows
@@ -58,6 +59,7 @@ class StepContext(EmbeddingBagCollectionContext):
     partial: PartialRows | None = None
     result_rows: Ints | None = None
     input_stream: torch.Stream | None = None
+    fp32_bytes: Fp32Bytes | None = None  # only for wire_stats
     # From compute: the rows of the TBEs' outputs that answer each incoming link, and weights that need a gradient.
     looked_up: BlockRows | None = None
     reduction: Reduction | None = None
@@ -133,6 +135,7 @@ class ShardedCollection(ShardedTables):
         self._input_dist = InputDist(layout, index_types, group, device)
         self._output_dist = OutputDist(layout, self.tbes, group, device)
         self.ids_all_to_all, self.exchanges = self._input_dist.all_to_all, self._output_dist.exchanges
+        self.byte_counter = self.ids_all_to_all.byte_counter
         compat.mark_input_dist_ready(self)
         distributed.remember_model_group(group)
         mark_scaled_losses()
@@ -164,6 +167,7 @@ class ShardedCollection(ShardedTables):
             self.ids_all_to_all.settings = self._live_settings()
             whole, batch = batch, self._one_row_a_bag(ctx, batch)
             header, ctx.expected, ctx.partial = self._input_dist.start(batch, problem)
+            ctx.fp32_bytes = header.fp32_bytes
             if header.sent_ids:
                 self.hooks.on_sent(ctx, whole, header.sent_ids)
             ctx.result_rows, ctx.input_stream = batch.result_rows, devices.current_stream(self.device)
@@ -192,7 +196,7 @@ class ShardedCollection(ShardedTables):
                 bags, first_rows[tbe.links] = tbe.arrange(received)
                 bags = self.hooks.before_lookup(ctx, received, optimizer, bags)
                 outputs.append(tbe.look_up(bags, ctx.anchor, optimizer))
-        ctx.looked_up = BlockRows(received.bag_counts, first_rows, received.plain_bag_counts)
+        ctx.looked_up = BlockRows(received.bag_counts, first_rows)
         if reducer := self._output_dist.reducer:
             ctx.reduction = reducer.plan(received, ctx.looked_up)
         ctx.reply_bytes = received.reply_bytes
@@ -208,6 +212,7 @@ class ShardedCollection(ShardedTables):
             exchange.message_bytes = ctx.reply_bytes / max(ranks * (ranks - 1), 1)
         blocks = ctx.looked_up, ctx.reduction, ctx.expected, ctx.partial
         rows = self._output_dist.start(output, *blocks, ctx.result_rows, ctx.anchor, ctx.learned_weights)
+        self.byte_counter.count_rows(ctx.fp32_bytes, rows.on_backward)
         self.fused_optimizer.on_forward()
         rows.on_backward(self._on_backward)
         return self._result(ctx, rows)

@@ -189,8 +189,7 @@ class _RemappedIds(LazyResult):
             rows, links.incoming.splits(counts), links.outgoing.splits(self._sent_counts), links.group
         )
         self._output_of_link = ints(self._layout.slots[slot].output for slot in links.outgoing.slots)
-        size = rows.element_size() * int(counts @ links.incoming.remote)
-        links.id_bytes, links.int64_id_bytes = links.id_bytes + size, links.int64_id_bytes + size
+        collection.byte_counter.count_returned_ids(rows.element_size() * int(counts @ links.incoming.remote))
 
     @cached_property
     def _answers(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
