@@ -25,8 +25,8 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torchrec.distributed.batched_embedding_kernel import EmbeddingFusedOptimizer
 
 import recplug
-from recplug.exchange import all_to_all as pairwise
-from recplug.kernels import pack as formats
+from recplug.exchange import all_to_all
+from recplug.kernels import pack
 from recplug.utils import arrays, buffers, devices
 from tests.cuda_tbe import around, cuda_tbes
 from tests.streams import Stream, Streams
@@ -130,7 +130,7 @@ class Device:
     def patches(self):
         streams = self.streams
         yield patch.object(devices, "kernels_for", lambda device: "numba" if device is HOST else self.kernels)
-        yield patch.object(pairwise, "is_available", lambda *_: False)
+        yield patch.object(all_to_all, "is_available", lambda *_: False)
         yield patch.object(buffers, "_SMALLEST_POOLED_BYTES", math.inf)
         yield patch.object(Tensor, "record_stream", lambda tensor, stream: self._record(tensor, stream))
         yield patch.multiple(
@@ -141,7 +141,7 @@ class Device:
             Event=streams.event,
         )
         yield around(recplug, "shard", self._shard)
-        yield around(formats, "check", self._check_matrices)
+        yield around(pack, "check", self._check_matrices)
         yield around(dist, "all_to_all_single", self._all_to_all)
         yield around(torch.autograd, "_engine_run_backward", self._backward)
         yield around(Tbe, "__init__", self._build_tbe)

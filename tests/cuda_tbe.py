@@ -18,7 +18,7 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_training import SplitTableBat
 from fbgemm_gpu.split_table_batched_embeddings_ops_training import WeightDecayMode
 from torchrec.distributed.batched_embedding_kernel import BatchedFusedEmbedding, BatchedFusedEmbeddingBag
 
-from recplug.embedding import step as base
+from recplug.embedding import step
 from recplug.embedding.lookup import tbe as lookup
 from recplug.kernels import optimizers
 from recplug.planning import planner
@@ -55,7 +55,7 @@ def cuda_tbes(device):
             "Search",
             lambda search, model, config, ranks, _, *rest: search(model, config, ranks, "cuda", *rest),
         ),
-        around(base, "resolve", lambda resolve, *args: resolve(*args[:-1], "cuda")),
+        around(step, "resolve", lambda resolve, *args: resolve(*args[:-1], "cuda")),
         around(lookup, "fused_tbe", lambda make, shapes, _, *args, **kwargs: make(shapes, CUDA, *args, **kwargs)),
         around(BatchedFusedEmbeddingBag, "__init__", _build_kernel),
         around(BatchedFusedEmbedding, "__init__", _build_kernel),

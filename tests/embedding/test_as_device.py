@@ -276,9 +276,9 @@ PLANTED = {
         "data dist stream is used on the default stream without record_stream",
     ),
     "unrecorded wire": (
-        lambda: patch.object(all_to_all, "streams", Mock()),
+        lambda: patch.object(all_to_all, "devices", Mock()),
         _pipeline("TrainPipelineFusedSparseDist"),
-        "data dist stream is used on the default stream without record_stream, at recplug.formats",
+        "data dist stream is used on the default stream without record_stream, at recplug.kernels",
     ),
     "no wait for the ids": (
         lambda: patch("recplug.utils.devices.current_stream", lambda _: None),

@@ -1,4 +1,4 @@
-"""Which of FBGEMM's two CUDA forward kernels looks a table up. docs/lookups.md explains the rule."""
+"""Which of FBGEMM's two CUDA forward kernels looks a table up. docs/config.md has the rule, under Kernels."""
 
 from typing import NamedTuple
 
