@@ -31,7 +31,7 @@ def _step_on_three_streams():
         mock.patch.object(devices, "current_stream", return_value=ids) as current,
         mock.patch.object(torch.Tensor, "record_stream", lambda tensor, on: on.recorded.add(tensor.data_ptr())),
         mock.patch.object(all_to_all, "pack", wraps=all_to_all.pack) as pack,
-        mock.patch.object(all_to_all._Transit, "may_send_back", return_value=False),
+        mock.patch.object(all_to_all._AllToAll, "may_send_back", return_value=False),
     ):
         ctx = sharded.create_context()
         received = sharded.input_dist(ctx, make_batch(tables, 40, dist.get_rank())).wait().wait()
