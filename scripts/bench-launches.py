@@ -45,7 +45,7 @@ def make_step(shard: Callable[..., Any], tables: int, batch_size: int) -> Callab
 def record_calls(step: Callable[[], None]) -> list[Callable[[], object]]:
     calls: list[Callable[[], object]] = []
     places = [
-        (Route, "transfer"),
+        (Route, "lay_out"),
         *((each, name) for each in (all_to_all, partial_sums) for name in ("pack", "unpack")),
     ]
 

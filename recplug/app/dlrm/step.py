@@ -66,7 +66,7 @@ class Stepper:
         return replace(sent, id_bytes=sent.id_bytes - ids, int64_id_bytes=sent.int64_id_bytes - int64_ids)
 
     def _ids_sent(self) -> tuple[int, int]:
-        senders = [each.ids_all_to_all for each in self._collections]
+        senders = [each.byte_counter for each in self._collections]
         return sum(each.id_bytes for each in senders), sum(each.int64_id_bytes for each in senders)
 
     def sum_over_ranks(self, values: list[float]) -> list[float]:

@@ -29,8 +29,8 @@ class OutputDist:
     """One exchange for all of a collection's tables, after an intra-host one if any table is two-level."""
 
     def __init__(self, layout: Layout, tbes: Sequence[Tbe], group: dist.ProcessGroup, device: torch.device) -> None:
-        self._direct = [index for index, tbe in enumerate(tbes) if not tbe.tables[0].two_level]
-        self._two_level = [index for index, tbe in enumerate(tbes) if tbe.tables[0].two_level]
+        self._direct = [index for index, tbe in enumerate(tbes) if not tbe.settings.two_level]
+        self._two_level = [index for index, tbe in enumerate(tbes) if tbe.settings.two_level]
         places = {
             slot: (matrix, column)
             for sources in (self._direct, self._two_level)

@@ -82,7 +82,7 @@ def _with_a_late_rank(job, places):
     with (
         late(HeaderAwaitable, "_wait_impl", "input dist"),
         late(ShardedCollection, "compute", "output dist"),
-        late(all_to_all._Transit, "send_back", "gradients"),
+        late(all_to_all._AllToAll, "send_back", "gradients"),
         late(Samples, "take", "counts of batches"),
     ):
         reports = trainer.train()
