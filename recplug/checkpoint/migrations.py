@@ -5,9 +5,8 @@ from typing import Any
 
 from torch import nn
 
-from recplug.checkpoint.column_order import PooledCollection, SavedOrders, recorded_orders
+from recplug.checkpoint.column_order import PooledCollection, SavedOrders, SavedPlacement, recorded_orders
 from recplug.checkpoint.reader import DataReader
-from recplug.checkpoint.stock_order import SavedPlacement
 from recplug.utils import compat
 
 

@@ -1,8 +1,9 @@
-"""The processes that save or load a checkpoint together."""
+"""The ranks that save or load a checkpoint together, and the shards of a tensor that each of them has."""
 
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,20 +12,15 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
+from recplug.errors import ConfigError
 from recplug.utils import compat, distributed
+from recplug.utils.compat import ShardedTensor, dtype_of, shape_of
 
+# A load reads each saved shard that it touches as a whole, so no shard is larger than this.
+CHUNK_BYTES = 1 << 26
 _POLL_SECONDS = 0.25
 
-
-def _group_of_dtensors(model: nn.Module) -> Any:
-    """For a model that only FSDP2 has sharded. A mesh of several dimensions has no one group, so all ranks join."""
-    for module in model.modules():
-        if isinstance(module, FSDPModule):
-            module.reshard()  # a forward may have left whole parameters in place of the DTensors
-    meshes = {each.device_mesh for each in model.parameters() if isinstance(each, DTensor)}
-    if len(meshes) == 1 and (mesh := next(iter(meshes))).ndim == 1:
-        return mesh.get_group()
-    return dist.group.WORLD if meshes else None
+ShardsByOffset = dict[tuple[int, ...], torch.Tensor]  # a rank's shards, by offsets
 
 
 class Participants:
@@ -101,3 +97,60 @@ class Participants:
         """Every rank does its work, and then rank 0 finishes with all the results. If any fails, all raise."""
         results = self.collect(self.patiently(work))
         self.patiently(lambda: None if self.rank else finish(results))
+
+
+def _group_of_dtensors(model: nn.Module) -> Any:
+    """For a model that only FSDP2 has sharded. A mesh of several dimensions has no one group, so all ranks join."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()  # a forward may have left whole parameters in place of the DTensors
+    meshes = {each.device_mesh for each in model.parameters() if isinstance(each, DTensor)}
+    if len(meshes) == 1 and (mesh := next(iter(meshes))).ndim == 1:
+        return mesh.get_group()
+    return dist.group.WORLD if meshes else None
+
+
+@dataclass(frozen=True)
+class LocalShards:
+    """A rank's shards of a tensor. A ShardedTensor would not do: under a new plan, several ranks may need one shard."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    local: ShardsByOffset
+
+    @classmethod
+    def of(cls, name: str, tensor: Any) -> "LocalShards":
+        """The shards alias the tensor."""
+        if isinstance(tensor, ShardedTensor):
+            local = {tuple(shard.metadata.shard_offsets): shard.tensor for shard in tensor.local_shards()}
+        elif _is_plain_dtensor(tensor):
+            local = {tuple(chunk.offsets): tensor.to_local() for chunk in tensor.__create_chunk_list__()}
+        elif isinstance(tensor, torch.Tensor) and not isinstance(tensor, DTensor) and not tensor.is_meta:
+            local = {(0,) * tensor.dim(): tensor}
+        else:
+            found = "on the meta device" if getattr(tensor, "is_meta", False) else f"a {type(tensor).__name__}"
+            raise ConfigError(
+                f"{name} is {found}; a checkpoint holds only allocated tensors, ShardedTensors, and DTensors with one "
+                "finished shard on each rank, as FSDP2's are"
+            )
+        shape = shape_of(tensor)
+        filled = {offsets: shard.detach() for offsets, shard in local.items() if shard.numel() or 0 in shape}
+        return cls(shape, dtype_of(tensor), filled)
+
+
+def _is_plain_dtensor(tensor: Any) -> bool:
+    """Not one that awaits a reduction, nor a table under TorchRec's `output_dtensor`, which wraps a list of shards."""
+    if not isinstance(tensor, DTensor) or tensor.is_meta or any(each.is_partial() for each in tensor.placements):
+        return False
+    return not hasattr(tensor.to_local(), "local_shards")
+
+
+def in_small_chunks(shards: LocalShards) -> LocalShards:
+    local = {}
+    for offsets, shard in shards.local.items():
+        if shard.nbytes <= CHUNK_BYTES or not offsets:
+            local[offsets] = shard
+            continue
+        rows = max(CHUNK_BYTES // shard[0].nbytes, 1)
+        local |= {(offsets[0] + index * rows, *offsets[1:]): part for index, part in enumerate(shard.split(rows))}
+    return LocalShards(shards.shape, shards.dtype, local)

@@ -20,8 +20,7 @@ from typing import IO, Any, NamedTuple
 
 import torch
 
-from recplug.checkpoint.local_shards import LocalShards
-from recplug.checkpoint.ranks import Participants
+from recplug.checkpoint.ranks import LocalShards, Participants
 from recplug.checkpoint.store import Location, inside, read_range, size_of
 from recplug.errors import InputError, clip
 

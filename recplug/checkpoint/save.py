@@ -1,6 +1,7 @@
 """Writes a checkpoint. The call plans it with collectives, and the rest can go on in the background without any."""
 
 import io
+import os
 import pickle
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
@@ -12,19 +13,54 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from recplug.checkpoint import background, snapshot
+from recplug.checkpoint import background
 from recplug.checkpoint import folder as disk
+from recplug.checkpoint.background import Mailbox
 from recplug.checkpoint.column_order import output_orders
-from recplug.checkpoint.contents import ModelState
-from recplug.checkpoint.local_shards import LocalShards
+from recplug.checkpoint.contents import ModelState, waiting_ids
 from recplug.checkpoint.lock import WriterLock
-from recplug.checkpoint.mailbox import Mailbox
-from recplug.checkpoint.managed import waiting_ids
-from recplug.checkpoint.ranks import Participants
-from recplug.checkpoint.store import Location
-from recplug.checkpoint.writer import DataWriter
+from recplug.checkpoint.ranks import LocalShards, Participants
+from recplug.checkpoint.store import Location, locate
+from recplug.checkpoint.writer import DataWriter, release_snapshot
 from recplug.errors import ConfigError
 from recplug.utils import compat, twa_state
+
+
+def save_checkpoint(
+    folder: str | os.PathLike[str],
+    model: nn.Module,
+    optimizer: Optimizer | None = None,
+    *,
+    extra: Mapping[str, Any] | None = None,
+    asynchronous: bool = False,
+) -> Future[None] | None:
+    """Saves the weights, the tables' optimizer state, the dense optimizer and `extra`, atomically.
+
+    Every rank of a sharded model has to call it. A checkpoint that is in the folder stays whole until the new one is.
+
+    Args:
+        folder: A folder that all ranks share: a path, or an fsspec URL as a string, such as `"s3://bucket/ckpt"`.
+        model: A model sharded by recplug or by TorchRec, or an unsharded one.
+        optimizer: The optimizer that you step: the dense layers', or any nesting of TorchRec's wrappers.
+        extra: Tensors, numbers, strings, lists and dicts to keep beside the model. Rank 0's are saved, but the
+            state of a `TWAMetric` is added up over the ranks.
+        asynchronous: Copies the state to host memory, and writes it while training goes on. The next save or load
+            waits for it, and so does the process at exit.
+
+    Returns:
+        With `asynchronous`, a future that is done once the checkpoint is complete, or has an `OSError` on every rank.
+
+    Raises:
+        OSError: On every rank, if any cannot write, if another save is writing to the folder, or if an asynchronous
+            save has failed and nobody has read that.
+        ConfigError: If the model, the optimizer or `extra` holds something that a checkpoint cannot.
+
+    Example:
+        recplug.save_checkpoint("ckpt", model, optimizer, extra={"step": step})
+        saved = recplug.save_checkpoint("ckpt", model, optimizer, asynchronous=True)
+        saved.result()
+    """
+    return save(locate(folder), model, optimizer, extra, asynchronous)
 
 
 def save(
@@ -59,7 +95,7 @@ def save(
 
     def write() -> None:
         with later:
-            later.callback(snapshot.release)
+            later.callback(release_snapshot)
             pending.write()
 
     return background.start(write)

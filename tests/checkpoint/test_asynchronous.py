@@ -25,7 +25,7 @@ import recplug
 from recplug.app.dlrm import run_folder, trainer
 from recplug.app.dlrm.config import load_job
 from recplug.app.runner.errors import JobError
-from recplug.checkpoint import mailbox
+from recplug.checkpoint import background
 from recplug.checkpoint.writer import DataWriter
 from recplug.planning import memory
 from tests.app.dlrm.runs import run
@@ -149,13 +149,13 @@ def test_a_failure_shows_on_every_rank(tmp_path, rank):
 
 def _slow_or_silent(folder):
     model, _ = build()
-    with mock.patch.multiple(mailbox, HEARTBEAT_SECONDS=0.02, SILENCE_SECONDS=1):
+    with mock.patch.multiple(background, HEARTBEAT_SECONDS=0.02, SILENCE_SECONDS=1):
         with before_writing(lambda: time.sleep(1.5), ranks=[1]):
             recplug.save_checkpoint(folder, model, asynchronous=True).result()
-        with mock.patch.object(mailbox.Mailbox, "_follow") if dist.get_rank() else nullcontext() as follow:
+        with mock.patch.object(background.Mailbox, "_follow") if dist.get_rank() else nullcontext() as follow:
             go = threading.Event()
             if follow:
-                follow.side_effect = lambda work: go.wait() and mailbox.RankOutcome()
+                follow.side_effect = lambda work: go.wait() and background.RankOutcome()
             saved = recplug.save_checkpoint(folder, model, asynchronous=True)
             if not follow:
                 assert "rank 1 has given no sign of life" in str(saved.exception())

@@ -22,8 +22,7 @@ from torchrec.optim.optimizers import in_backward_optimizer_filter
 
 import recplug
 from recplug.checkpoint import folder as disk
-from recplug.checkpoint import local_shards
-from recplug.checkpoint.mailbox import Mailbox
+from recplug.checkpoint.background import Mailbox
 from tests.checkpoint.training import TABLES, build, step, whole
 from tests.embedding.models import Batch, Model, dense_optimizer
 from tests.embedding.twins import T, collection, local_parts, make_batch
@@ -35,7 +34,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 def _train_save_and_go_on(folder, sharding, name):
     model, optimizer = build(sharding, name)
     step(model, optimizer, 0)
-    with mock.patch.object(local_shards, "CHUNK_BYTES", 100):
+    with mock.patch("recplug.checkpoint.ranks.CHUNK_BYTES", 100):
         recplug.save_checkpoint(folder, model, optimizer, extra={"step": 1})
     step(model, optimizer, 1)
     return whole(model)

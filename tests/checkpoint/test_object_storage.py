@@ -21,7 +21,7 @@ from torch import nn
 
 import recplug
 from recplug.app.cli.start import prepare
-from recplug.checkpoint import local_shards, reader, store
+from recplug.checkpoint import reader, store
 from recplug.checkpoint.store import locate
 from recplug.checkpoint.writer import DataWriter
 from tests.checkpoint.s3 import in_environment, s3_server
@@ -119,7 +119,7 @@ def _bytes_fetched(folder, temporary_bytes):
 
     tables, fetched, call = [T("t", dim=64, rows=8192)], [], AioBaseClient._make_api_call
     saved, model = build("table_wise", tables=tables)[0], build("row_wise", seed=1, tables=tables)[0]
-    with mock.patch.object(local_shards, "CHUNK_BYTES", 1 << 18):
+    with mock.patch("recplug.checkpoint.ranks.CHUNK_BYTES", 1 << 18):
         recplug.save_checkpoint(folder, saved)
 
     async def counted(client, operation, arguments):

@@ -22,7 +22,7 @@ from torchrec.optim.optimizers import in_backward_optimizer_filter
 from torchrec.optim.warmup import WarmupOptimizer, WarmupPolicy, WarmupStage
 
 import recplug
-from recplug.checkpoint.dense import DenseState
+from recplug.checkpoint.optimizers import DenseState
 from recplug.utils import compat
 from tests.embedding.models import Batch, Model, dense_optimizer
 from tests.embedding.twins import T, make_batch
