@@ -1,4 +1,4 @@
-"""Reads a checkpoint into a model."""
+"""Reads a checkpoint into a model. `load` lists the steps: first all the checks, and only then the changes."""
 
 import io
 import logging
@@ -76,6 +76,35 @@ def load_checkpoint(
     return load(locate(folder), model, optimizer, weights_only, keep_learning_rates, grow_tables, output_order)
 
 
+def load(
+    folder: Location,
+    model: nn.Module,
+    optimizer: Optimizer | None,
+    weights_only: bool = False,
+    keep_rates: bool = False,
+    grow_tables: bool = False,
+    output_order: Sequence[str] = (),
+) -> dict[str, Any]:
+    """`load_checkpoint`, for a folder that is located already."""
+    ranks = Participants(model)
+    background.wait(ranks)
+    saved, model = _open_checkpoint(folder, model, optimizer, keep_rates, ranks)
+    loading = _PendingLoad(folder, saved, ranks, weights_only, keep_rates)
+    loading.match_model(model, optimizer, grow_tables)
+    loading.choose_column_orders(output_order)
+    loading.read_dense_state_and_extra()
+    loading.check_optimizers()
+    loading.fetch_and_check_tensors()
+    loading.check_managed_ids()
+    # The model changes from here on, and only a module's own load hook can still refuse.
+    loading.fill_model()
+    loading.run_load_hooks()
+    loading.restore_optimizers()
+    for note in () if ranks.rank else saved.notes:
+        logger.warning("Checkpoint %s is loaded, but %s.", folder, note)
+    return loading.extra
+
+
 class _OwnCheckpoint:
     """One that `save_checkpoint` wrote. A `PlainCheckpoint` has the same methods."""
 
@@ -83,6 +112,7 @@ class _OwnCheckpoint:
         self.manifest = migrations.upgraded_manifest(manifest)
         self.reader = DataReader(inside(folder, manifest["data"]), manifest["files"])
         self.notes: list[str] = []
+        self.lost_rates: list[str] = []
 
     def tables_with_state(self) -> dict[str, Any]:
         return self.manifest["tables"]
@@ -103,19 +133,108 @@ class _OwnCheckpoint:
         return tensors
 
 
-def load(
-    folder: Location,
-    model: nn.Module,
-    optimizer: Optimizer | None,
-    weights_only: bool = False,
-    keep_rates: bool = False,
-    grow_tables: bool = False,
-    output_order: Sequence[str] = (),
-) -> dict[str, Any]:
-    ranks = Participants(model)
-    background.wait(ranks)
+class _PendingLoad:
+    """The steps of a load, in their order. Every rank takes each, and a refusal is raised on all of them."""
+
+    def __init__(
+        self,
+        folder: Location,
+        saved: _OwnCheckpoint | PlainCheckpoint,
+        ranks: Participants,
+        weights_only: bool,
+        keep_rates: bool,
+    ) -> None:
+        self._folder, self._saved, self._ranks = folder, saved, ranks
+        self._weights_only, self._keep_rates = weights_only, keep_rates
+
+    def match_model(self, model: nn.Module, optimizer: Optimizer | None, grow_tables: bool) -> None:
+        """Finds the model's tensors, and checks their keys, shapes and kinds of optimizer against the manifest."""
+        saved, ranks, with_optimizers = self._saved, self._ranks, not self._weights_only
+        if with_optimizers:
+            ranks.each(lambda: make_room_for_state(get_unwrapped_module(model), saved.tables_with_state()))
+        whole = ranks.each(lambda: ModelState.of(model, optimizer if with_optimizers else None, with_optimizers))
+        self._grown = ranks.each(lambda: _grown_tables(whole, saved.manifest["weights"], grow_tables, self._folder))
+        shapes = saved.manifest["weights"] | {key: list(whole.weights[key].shape) for key in self._grown}
+        if isinstance(saved, PlainCheckpoint) and with_optimizers and shapes == whole.describe_weights():
+            tables = ranks.merge(whole.describe_tables())
+            ranks.each(lambda: saved.match_optimizers(whole, tables))
+        self._contents: ModelState = whole.without_untrained(saved.manifest)
+        self._stateless = {key: table for key, table in whole.tables.items() if key not in self._contents.tables}
+        ranks.each(lambda: self._contents.check_fits(saved.manifest | {"weights": shapes}, self._folder))
+
+    def choose_column_orders(self, given: Sequence[str]) -> None:
+        module = self._contents.module
+        self._orders = self._ranks.each(lambda: choose_orders(module, self._saved.saved_orders, given, self._folder))
+
+    def read_dense_state_and_extra(self) -> None:
+        state = self._ranks.patiently(lambda: self._saved.read_state(self._contents))
+        self._dense_state, self.extra = state["dense"], state["extra"]
+
+    def check_optimizers(self) -> None:
+        """Refuses rates, counts of steps and warm-ups that this model cannot take, and state that is missing."""
+        contents, saved = self._contents, self._saved
+
+        def check() -> None:
+            problems = [schedule_misfit(contents.module, contents.tables, saved.manifest["tables"], self._keep_rates)]
+            if not self._keep_rates:
+                problems.append(missing_state(self._stateless, saved.manifest, isinstance(saved, _OwnCheckpoint)))
+                problems.append(contents.dense and contents.dense.warmup_misfit(self._dense_state))
+                problems += [f"{each}; pass keep_learning_rates=True" for each in saved.lost_rates]
+            if problem := next(filter(None, problems), None):
+                raise InputError(f"checkpoint {self._folder} does not fit this model: {problem}")
+
+        if not self._weights_only:
+            self._ranks.each(check)
+
+    def fetch_and_check_tensors(self) -> None:
+        """Decides where each saved tensor will go, and verifies the checksums of the data."""
+        contents, saved_tables = self._contents, self._saved.manifest["tables"]
+        self._regroupings = {
+            name: regrouping
+            for key, table in contents.tables.items()
+            if key in saved_tables
+            for name, regrouping in regroupings(table, saved_tables[key]["columns"]).items()
+        }
+        self._tensors = contents.model_tensors() | {name: each.saved for name, each in self._regroupings.items()}
+        self._tensors |= self._ranks.each(lambda: contents.dense.make_room(self._dense_state) if contents.dense else {})
+        self._saved.reader.fetch(self._saved.as_saved(self._tensors), self._ranks)
+
+    def check_managed_ids(self) -> None:
+        self._managed = ManagedLoad(self._contents, self._saved.manifest, self._read)
+
+    def fill_model(self) -> None:
+        """Copies the weights and the tables' state in place, and adapts them to this model's plan and sizes."""
+        self._read(self._tensors)
+        take_orders(self._contents.module, self._orders)
+        for regrouping in self._regroupings.values():
+            regrouping.apply()
+        _clear_new_rows(self._contents, self._grown)
+        self._managed.move_ids()
+
+    def run_load_hooks(self) -> None:
+        """The model has yet to hear of the load, which has written straight into the tensors of its state dict."""
+        self._ranks.each(lambda: _run_load_hooks(self._contents.module, self._contents.state_dict, self._folder))
+
+    def restore_optimizers(self) -> None:
+        contents = self._contents
+        if not self._weights_only:
+            restore_schedules(contents.module, contents.tables, self._saved.manifest["tables"], self._keep_rates)
+        for table in self._stateless.values():
+            table.clear()
+        if contents.dense:
+            _add_new_rows(self._dense_state, contents, self._grown)
+            contents.dense.load(self._dense_state, self._keep_rates)
+        hand_over_learning_rates(contents.module)
+
+    def _read(self, tensors: Mapping[str, LocalShards]) -> None:
+        self._ranks.patiently(lambda: self._saved.reader.fill(self._saved.as_saved(tensors)))
+
+
+def _open_checkpoint(
+    folder: Location, model: nn.Module, optimizer: Optimizer | None, keep_rates: bool, ranks: Participants
+) -> tuple[_OwnCheckpoint | PlainCheckpoint, nn.Module]:
+    """The checkpoint, with its files' sizes checked, and the part of a compiled model that has its keys."""
     found = ranks.first(lambda: _read_index(folder))
-    saved: _OwnCheckpoint | PlainCheckpoint
     if isinstance(found, PlainFolder):
         model = compat.uncompiled(model)
         saved = ranks.each(lambda: PlainCheckpoint(found, get_unwrapped_module(model), optimizer, keep_rates))
@@ -123,67 +242,7 @@ def load(
         saved = ranks.each(lambda: _OwnCheckpoint(folder, found))
         model = migrations.module_as_saved(model, found)
     ranks.each(lambda: saved.reader.check_files(ranks.rank, ranks.count))
-    if not weights_only:
-        ranks.each(lambda: make_room_for_state(get_unwrapped_module(model), saved.tables_with_state()))
-    contents = ranks.each(
-        lambda: ModelState.of(model, None if weights_only else optimizer, with_fused=not weights_only)
-    )
-    manifest = saved.manifest
-    grown = ranks.each(lambda: _grown_tables(contents, manifest["weights"], grow_tables, folder))
-    shapes = manifest["weights"] | {key: list(contents.weights[key].shape) for key in grown}
-    if isinstance(saved, PlainCheckpoint) and not weights_only and shapes == contents.describe_weights():
-        tables = ranks.merge(contents.describe_tables())
-        ranks.each(lambda: saved.match_optimizers(contents, tables))
-    every_table, contents = contents.tables, contents.without_untrained(manifest)
-    ranks.each(lambda: contents.check_fits(manifest | {"weights": shapes}, folder))
-    orders = ranks.each(lambda: choose_orders(contents.module, saved.saved_orders, output_order, folder))
-    state = ranks.patiently(lambda: saved.read_state(contents))
-    stateless = {key: table for key, table in every_table.items() if key not in contents.tables}
-
-    def check_optimizers() -> None:
-        problems = [schedule_misfit(contents.module, contents.tables, manifest["tables"], keep_rates)]
-        if not keep_rates:
-            problems.append(missing_state(stateless, manifest, isinstance(saved, _OwnCheckpoint)))
-            problems.append(contents.dense and contents.dense.warmup_misfit(state["dense"]))
-            problems += [f"{each}; pass keep_learning_rates=True" for each in getattr(saved, "lost_rates", ())]
-        if problem := next(filter(None, problems), None):
-            raise InputError(f"checkpoint {folder} does not fit this model: {problem}")
-
-    if not weights_only:
-        ranks.each(check_optimizers)
-
-    saved_tables = {key: manifest["tables"][key] for key in contents.tables if key in manifest["tables"]}
-    regrouped = {
-        name: regrouping
-        for key, table in saved_tables.items()
-        for name, regrouping in regroupings(contents.tables[key], table["columns"]).items()
-    }
-    tensors = contents.model_tensors() | {name: regrouping.saved for name, regrouping in regrouped.items()}
-    tensors |= ranks.each(lambda: contents.dense.make_room(state["dense"]) if contents.dense else {})
-    saved.reader.fetch(saved.as_saved(tensors), ranks)
-
-    def read(tensors: Mapping[str, LocalShards]) -> None:
-        ranks.patiently(lambda: saved.reader.fill(saved.as_saved(tensors)))
-
-    managed = ManagedLoad(contents, manifest, read)
-    read(tensors)  # from here on the model changes
-    take_orders(contents.module, orders)
-    for regrouping in regrouped.values():
-        regrouping.apply()
-    _clear_new_rows(contents, grown)
-    managed.move_ids()
-    ranks.each(lambda: _run_load_hooks(contents.module, contents.state_dict, folder))
-    if not weights_only:
-        restore_schedules(contents.module, contents.tables, manifest["tables"], keep_rates)
-    for table in stateless.values():
-        table.clear()
-    if contents.dense:
-        _add_new_rows(state["dense"], contents, grown)
-        contents.dense.load(state["dense"], keep_rates)
-    hand_over_learning_rates(contents.module)
-    for note in () if ranks.rank else saved.notes:
-        logger.warning("Checkpoint %s is loaded, but %s.", folder, note)
-    return state["extra"]
+    return saved, model
 
 
 def _read_index(folder: Location) -> dict[str, Any] | PlainFolder:
@@ -202,7 +261,10 @@ def _read_index(folder: Location) -> dict[str, Any] | PlainFolder:
 def _grown_tables(
     contents: ModelState, saved: Mapping[str, list[int]], allowed: bool, folder: Location
 ) -> dict[str, int]:
-    """The saved number of rows of each table that has more in the model, by the keys of its weight and its slots."""
+    """The saved number of rows of each table that has more in the model, by the keys of its weight and its slots.
+
+    Such a table is loaded into its first rows, since a read leaves alone what the checkpoint lacks.
+    """
     managed = [
         (f"{path}." if path else "", table)
         for path, owner in contents.module.named_modules()

@@ -1,11 +1,11 @@
-"""Writes a checkpoint. The call plans it with collectives, and the rest can go on in the background without any."""
+"""Writes a checkpoint. `save` lists the steps. The last can go on in the background, where it uses no collective."""
 
 import io
 import os
 import pickle
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
-from contextlib import ExitStack, contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -66,39 +66,28 @@ def save_checkpoint(
 def save(
     folder: Location, model: nn.Module, optimizer: Optimizer | None, extra: Mapping[str, Any] | None, asynchronous: bool
 ) -> Future[None] | None:
+    """`save_checkpoint`, for a folder that is located already."""
     if asynchronous and isinstance(folder, Path):
         folder = folder.absolute()  # the script may change its working folder during the write
     ranks = Participants(model)
     background.wait(ranks)
     if len(set(ranks.merge({ranks.rank: bool(asynchronous)}).values())) > 1:
         raise ConfigError("`asynchronous` differs between the ranks; give all of them the same")
-    contents = ranks.each(lambda: ModelState.of(compat.uncompiled(model), optimizer))
-    extra = _with_twa_of_all_ranks(contents, extra or {}, ranks)
-    state = ranks.each(lambda: _serialized(contents, extra) if ranks.rank == 0 else b"")
-    waiting, waiting_tensors = waiting_ids(contents, ranks)
-    manifest = {
-        "weights": contents.describe_weights(),
-        "tables": ranks.merge(contents.describe_tables()),
-        "frozen": contents.frozen(),
-        "waiting": waiting,
-        "dense": contents.dense and contents.dense.outline(),
-        "output_orders": ranks.merge(output_orders(contents.module)),
-    }
-    with ExitStack() as cleanup:
-        pending = _PendingSave(folder, ranks, state, manifest)
-        cleanup.callback(pending.close)
-        pending.begin(ranks.each(contents.tensors) | waiting_tensors, asynchronous)
-        if not asynchronous:
-            pending.write()
-            return None
-        later = cleanup.pop_all()
-
-    def write() -> None:
-        with later:
-            later.callback(release_snapshot)
-            pending.write()
-
-    return background.start(write)
+    saving = _PendingSave(folder, ranks)
+    try:
+        saving.collect_state(model, optimizer, extra or {})
+        saving.lock_folder()
+        saving.make_data_folder()
+        saving.plan_writes()
+        if asynchronous:
+            saving.take_snapshot()
+    except BaseException:
+        saving.close()
+        raise
+    if asynchronous:
+        return background.start(saving.write_and_commit)
+    saving.write_and_commit()
+    return None
 
 
 def snapshot_bytes(model: nn.Module, optimizer: Optimizer | None) -> int:
@@ -108,30 +97,61 @@ def snapshot_bytes(model: nn.Module, optimizer: Optimizer | None) -> int:
 
 
 class _PendingSave:
-    def __init__(self, folder: Location, ranks: Participants, state: bytes, manifest: dict[str, Any]) -> None:
-        self._folder, self._ranks, self._state, self._manifest = folder, ranks, state, manifest
-        self._lock = WriterLock(folder)
-        self._peers: Participants | Mailbox = ranks
+    """The steps of a save, in their order. Every rank takes each, and a failure is raised on all of them."""
+
+    def __init__(self, folder: Location, ranks: Participants) -> None:
+        self._folder, self._ranks, self._lock = folder, ranks, WriterLock(folder)
+        self._mailbox: Mailbox | None = None
         self._is_draft = False  # whether rank 0 has a data folder that the manifest cannot name
 
-    def begin(self, tensors: Mapping[str, LocalShards], asynchronous: bool) -> None:
-        """A collective. After it, an asynchronous save needs neither the model nor its process group."""
+    def collect_state(self, model: nn.Module, optimizer: Optimizer | None, extra: Mapping[str, Any]) -> None:
+        """Finds this rank's shards, describes the model for the manifest, and serializes the rest on rank 0."""
         ranks = self._ranks
-        ranks.patiently(lambda: None if ranks.rank else self._lock.acquire())  # a dead writer's lease has to run out
-        with self._explained():
-            self._data = data = self._folder / ranks.first(lambda: disk.new_data_folder(self._folder))
-            self._is_draft = ranks.rank == 0
-            ranks.each(lambda: disk.check_shared(data))
-            self._writer = ranks.each(lambda: DataWriter(data, tensors))
-            self._writer.plan(ranks)
-            if asynchronous:
-                ranks.each(self._writer.take_snapshot)
-                self._peers = ranks.each(lambda: Mailbox(data, ranks.rank, ranks.count))
+        contents = ranks.each(lambda: ModelState.of(compat.uncompiled(model), optimizer))
+        extra = _with_twa_of_all_ranks(contents, extra, ranks)
+        self._state = ranks.each(lambda: _serialized(contents, extra) if ranks.rank == 0 else b"")
+        waiting, waiting_tensors = waiting_ids(contents, ranks)
+        self._manifest = {
+            "weights": contents.describe_weights(),
+            "tables": ranks.merge(contents.describe_tables()),
+            "frozen": contents.frozen(),
+            "waiting": waiting,
+            "dense": contents.dense and contents.dense.outline(),
+            "output_orders": ranks.merge(output_orders(contents.module)),
+        }
+        self._tensors: dict[str, LocalShards] = ranks.each(contents.tensors) | waiting_tensors
 
-    def write(self) -> None:
-        self._peers.conclude(self._write_shards, self._commit)
+    def lock_folder(self) -> None:
+        """Rank 0 may have to wait until a dead writer's lease has run out."""
+        self._ranks.patiently(lambda: None if self._ranks.rank else self._lock.acquire())
+
+    def make_data_folder(self) -> None:
+        with self._explained():
+            self._data = self._folder / self._ranks.first(lambda: disk.new_data_folder(self._folder))
+            self._is_draft = self._ranks.rank == 0
+            self._ranks.each(lambda: disk.check_shared(self._data))
+
+    def plan_writes(self) -> None:
+        with self._explained():
+            self._writer = self._ranks.each(lambda: DataWriter(self._data, self._tensors))
+            self._tensors = {}  # some are copies, which a background save must not keep beside its snapshot
+            self._writer.plan(self._ranks)
+
+    def take_snapshot(self) -> None:
+        """After this, the save needs neither the model nor its process group."""
+        ranks = self._ranks
+        with self._explained():
+            ranks.each(self._writer.take_snapshot)
+            self._mailbox = ranks.each(lambda: Mailbox(self._data, ranks.rank, ranks.count))
+
+    def write_and_commit(self) -> None:
+        """Every rank writes its shards, and then rank 0 replaces the manifest."""
+        with closing(self):
+            (self._mailbox or self._ranks).conclude(self._write_shards, self._commit)
 
     def close(self) -> None:
+        if self._mailbox:
+            release_snapshot()
         if self._is_draft:
             disk.abandon(self._data)
         self._lock.release()
@@ -169,10 +189,10 @@ def _with_twa_of_all_ranks(contents: ModelState, extra: Mapping[str, Any], ranks
     return twa_state.with_entries(own["extra"], merged, ("extra",))
 
 
-def _serialized(contents: ModelState, extra: Mapping[str, Any] | None) -> bytes:
+def _serialized(contents: ModelState, extra: Mapping[str, Any]) -> bytes:
     buffer = io.BytesIO()
     try:
-        torch.save({"dense": contents.dense and contents.dense.save(), "extra": dict(extra or {})}, buffer)
+        torch.save({"dense": contents.dense and contents.dense.save(), "extra": dict(extra)}, buffer)
         torch.load(io.BytesIO(buffer.getvalue()), "meta", weights_only=True)  # now, and not when it is needed
     except (pickle.PickleError, TypeError, AttributeError) as error:
         raise ConfigError(
