@@ -17,6 +17,7 @@ from typing import IO, Any
 from urllib.parse import unquote
 
 from recplug.errors import ConfigError, InputError, quote
+from recplug.utils.drafts import Draft
 
 _SCHEME = r"(?:[a-z][a-z0-9+.-]*::)*([a-z][a-z0-9+.-]+)"
 _URL = re.compile(_SCHEME + "://", re.IGNORECASE)
@@ -293,12 +294,8 @@ def read_range(file: Location, start: int, stop: int) -> bytes:
 def write_whole(target: Location, content: bytes) -> None:
     """Readers find the old content or the new, even after a kill."""
     if isinstance(target, Path):
-        try:
-            target.with_suffix(".partial").write_bytes(content)
-        except OSError:
-            target.with_suffix(".partial").unlink(missing_ok=True)
-            raise
-        target.with_suffix(".partial").replace(target)
+        with Draft(target) as draft:
+            draft.write_bytes(content)
         return
     with target.driver() as (fs, path):
         if _is_object_store(fs):
