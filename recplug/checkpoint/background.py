@@ -1,6 +1,8 @@
 """A save that is written in the background: this process's thread, and the files through which the ranks' threads meet.
 
-A process has at most one such save, and its failure is never lost.
+A process has at most one such save, and its failure is never lost. `dcp.async_save` would not do: it gathers the
+ranks' results over a process group, so a `destroy_process_group` during the write loses the checkpoint, and a process
+whose failed save nobody has read exits with status 0.
 """
 
 import concurrent.futures

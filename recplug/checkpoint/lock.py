@@ -1,7 +1,9 @@
-"""One writer for a folder. The lock refuses a second one; it is folder.py's protocol that keeps the data safe."""
+"""One writer for a folder. The lock refuses a second one; it is folder.py's protocol that keeps the data safe.
+
+filelock takes the `flock`. The lease is our own, since filelock's soft locks need a local path and not a URL.
+"""
 
 import errno
-import fcntl
 import json
 import os
 import socket
@@ -10,15 +12,17 @@ import time
 import uuid
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from recplug.checkpoint.store import Location, Url, write_whole
+
+if TYPE_CHECKING:
+    from filelock import BaseFileLock
 
 LOCK_FILE = "recplug.lock"
 HEARTBEAT_SECONDS = 3.0
 LEASE_SECONDS = 30.0
 _CANNOT_LOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
-_flocked: set[int] = set()
 
 
 class FolderBusy(OSError):
@@ -30,7 +34,7 @@ class WriterLock:
 
     def __init__(self, folder: Location) -> None:
         self._folder, self._file = folder, folder / LOCK_FILE
-        self._descriptor: int | None = None
+        self._flocked: BaseFileLock | None = None
         self._heart: threading.Thread | None = None
 
     def acquire(self) -> None:
@@ -50,13 +54,11 @@ class WriterLock:
 
     def release(self) -> None:
         """Never fails, since a lock that stays behind is taken over. It does nothing if the lock is not held."""
-        if self._descriptor is not None:
-            descriptor, self._descriptor = self._descriptor, None
-            if descriptor in _flocked:
-                with suppress(OSError):
-                    self._file.unlink()
-                _flocked.discard(descriptor)
-                os.close(descriptor)
+        if self._flocked and self._flocked.is_locked:  # which it is not in a fork, such as a data loader's worker
+            with suppress(OSError):
+                self._file.unlink()  # filelock would leave it there
+            with suppress(OSError):
+                self._flocked.release()
         if self._heart:
             heart, self._heart = self._heart, None
             self._released.set()
@@ -66,24 +68,25 @@ class WriterLock:
                     self._file.unlink()
 
     def _flock(self, file: Path) -> bool:
-        while True:
-            descriptor = os.open(file, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except OSError as error:
-                os.close(descriptor)
-                if error.errno in _CANNOT_LOCK:
-                    return False
-                raise self._busy(self._read()) if isinstance(error, BlockingIOError) else error from None
-            with suppress(FileNotFoundError):
-                if os.path.samestat(os.fstat(descriptor), file.stat()):  # or the last holder has just removed it
-                    break
-            os.close(descriptor)
-        self._descriptor = descriptor
-        _flocked.add(descriptor)
-        with suppress(OSError):  # on a full disk, the save may yet make room
-            os.ftruncate(descriptor, 0)
-            os.write(descriptor, self._record())
+        """False if the file system has no `flock`."""
+        from filelock import FileLock, Timeout  # here, so that `recplug --help` does not wait for it
+
+        def sign(descriptor: int) -> None:
+            if not (file.exists() and os.path.samestat(os.fstat(descriptor), file.stat())):
+                raise Timeout(str(file))  # the last holder has just removed it, which on NFS only renames it
+            with suppress(OSError):  # on a full disk, the save may yet make room
+                os.ftruncate(descriptor, 0)
+                os.write(descriptor, self._record())
+
+        self._flocked = FileLock(file, blocking=False, thread_local=False, fallback_to_soft=False, on_acquired=sign)
+        try:
+            self._flocked.acquire()
+        except Timeout:
+            raise self._busy(self._read()) from None
+        except OSError as error:
+            if error.errno in _CANNOT_LOCK:
+                return False
+            raise
         return True
 
     def _take_lease(self) -> None:
@@ -169,12 +172,3 @@ def _parsed(record: bytes | None) -> dict[str, Any]:
         return dict(json.loads(record or b"{}"))
     except (ValueError, TypeError):
         return {}
-
-
-def _let_go_in_child() -> None:
-    """Closes the locks that a fork has inherited, or a data loader's worker would keep a killed writer's."""
-    while _flocked:
-        os.close(_flocked.pop())
-
-
-os.register_at_fork(after_in_child=_let_go_in_child)

@@ -1,4 +1,8 @@
-"""Where checkpoints and jobs are kept: a local `Path`, or a `Url` with the same methods. It imports no torch."""
+"""Where checkpoints and jobs are kept: a local `Path`, or a `Url` with the same methods. It imports no torch.
+
+`Url` is not universal_pathlib's `UPath`, whose `unlink` takes `run[1]/file` for a pattern and deletes `run1/file`, and
+whose `mkdir` makes a bucket of a misspelt name.
+"""
 
 import errno
 import inspect
