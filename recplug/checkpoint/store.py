@@ -1,4 +1,8 @@
-"""Where checkpoints and jobs are kept: a local `Path`, or a `Url` with the same methods. It imports no torch."""
+"""Where checkpoints and jobs are kept: a local `Path`, or a `Url` with the same methods. It imports no torch.
+
+`Url` is not universal_pathlib's `UPath`, whose `unlink` takes `run[1]/file` for a pattern and deletes `run1/file`, and
+whose `mkdir` makes a bucket of a misspelt name.
+"""
 
 import errno
 import inspect
@@ -17,6 +21,7 @@ from typing import IO, Any
 from urllib.parse import unquote
 
 from recplug.errors import ConfigError, InputError, quote
+from recplug.utils.drafts import Draft
 
 _SCHEME = r"(?:[a-z][a-z0-9+.-]*::)*([a-z][a-z0-9+.-]+)"
 _URL = re.compile(_SCHEME + "://", re.IGNORECASE)
@@ -293,12 +298,8 @@ def read_range(file: Location, start: int, stop: int) -> bytes:
 def write_whole(target: Location, content: bytes) -> None:
     """Readers find the old content or the new, even after a kill."""
     if isinstance(target, Path):
-        try:
-            target.with_suffix(".partial").write_bytes(content)
-        except OSError:
-            target.with_suffix(".partial").unlink(missing_ok=True)
-            raise
-        target.with_suffix(".partial").replace(target)
+        with Draft(target) as draft:
+            draft.write_bytes(content)
         return
     with target.driver() as (fs, path):
         if _is_object_store(fs):
@@ -316,41 +317,3 @@ def sync(path: Location) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
-
-
-def dcp_writer(data: Location) -> Any:
-    """torch's own `StorageWriter` for the folder."""
-    import torch.distributed.checkpoint as dcp
-
-    if isinstance(data, Path):
-        return dcp.FileSystemWriter(data)
-    writer: Any = dcp.FileSystemWriter("", sync_files=False)  # or it syncs every local disk
-    writer.fs, writer.path = _Files(data), str(data)
-    return writer
-
-
-class _Files:
-    """What torch's writer asks of a file system, for the files of one folder.
-
-    torch's fsspec adapter takes paths for patterns, so its rename fails under `run[1]` and misplaces the metadata under
-    `a*b`. It also makes a bucket of a misspelt name.
-    """
-
-    def __init__(self, data: Url) -> None:
-        self._data = data
-
-    def concat_path(self, path: str, suffix: str) -> str:
-        return suffix
-
-    def mkdir(self, path: str) -> None:
-        self._data.mkdir()
-
-    def exists(self, name: str) -> bool:
-        return (self._data / name).exists()
-
-    def rm_file(self, name: str) -> None:
-        (self._data / name).unlink()
-
-    def rename(self, name: str, new_name: str) -> None:
-        (self._data / new_name).write_bytes((self._data / name).read_bytes())  # only the metadata, before the commit
-        self.rm_file(name)
