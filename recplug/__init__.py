@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from recplug.app.data.row_lookup import row_lookup as row_lookup
-    from recplug.checkpoint.api import load_checkpoint as load_checkpoint
-    from recplug.checkpoint.api import save_checkpoint as save_checkpoint
-    from recplug.checkpoint.full import full_state_dict as full_state_dict
+    from recplug.checkpoint.contents import full_state_dict as full_state_dict
+    from recplug.checkpoint.load import load_checkpoint as load_checkpoint
+    from recplug.checkpoint.save import save_checkpoint as save_checkpoint
     from recplug.config import ShardingConfig as ShardingConfig
     from recplug.embedding.optim.clipping import clip_grad_norm_ as clip_grad_norm_
     from recplug.embedding.optim.scaling import attach_scaler as attach_scaler
@@ -48,13 +48,13 @@ _MODULE_OF = {
     "collision_stats": "embedding.stats",
     "decode": "kernels.pack",
     "encode": "kernels.pack",
-    "full_state_dict": "checkpoint.full",
+    "full_state_dict": "checkpoint.contents",
     "in_step": "lockstep",
-    "load_checkpoint": "checkpoint.api",
+    "load_checkpoint": "checkpoint.load",
     "plan": "planning.planner",
     "register": "registration",
     "row_lookup": "app.data.row_lookup",
-    "save_checkpoint": "checkpoint.api",
+    "save_checkpoint": "checkpoint.save",
     "shard": "sharding",
     "sharders": "embedding.sharder",
     "unregister": "registration",

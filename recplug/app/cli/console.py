@@ -1,9 +1,7 @@
 """What the commands share: their console and its tables, their arguments, and the file that --out names."""
 
 import math
-import os
 import tempfile
-from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -14,6 +12,7 @@ from rich.table import Column, Table
 
 from recplug.errors import ConfigError, InputError
 from recplug.shipped import find_config
+from recplug.utils.drafts import Draft
 
 # Paths and names are the user's text: brackets in them are not markup, and a wrapped path cannot be copied.
 console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
@@ -97,17 +96,13 @@ def check_out_file(out: Path | None) -> None:
 
 def write_out_file(out: Path, text: str) -> None:
     """The file has its old content or all of the new."""
-    target = out.resolve()  # a link to the file stays one
-    draft = target.with_name(f".recplug-{os.getpid()}")
     try:
         if _is_stream(out):
             out.write_text(text)
         else:
-            draft.write_text(text)
-            draft.replace(target)
+            with Draft(out.resolve()) as draft:  # a link to the file stays one
+                draft.write_text(text)
     except OSError as error:
-        with suppress(OSError):
-            draft.unlink()
         raise InputError(f"cannot write {out}: {error.strerror}") from None
 
 

@@ -1,7 +1,6 @@
 """The file that `recplug predict` writes: Parquet or CSV, which appears only once it is whole."""
 
 import json
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -13,6 +12,7 @@ import pyarrow.csv
 import pyarrow.parquet
 
 from recplug.errors import ConfigError, InputError
+from recplug.utils.drafts import Draft
 
 PREDICTION = "prediction"
 _ENDINGS = (".parquet", ".csv")
@@ -31,7 +31,7 @@ def check_prediction_file(path: Path, keep: Sequence[str]) -> None:
 class PredictionFile:
     def __init__(self, path: Path) -> None:
         self._path, self._is_csv = path, path.suffix.lower() == ".csv"
-        self._draft = path.with_name(f".{path.name}.{os.getpid()}")  # which a reader of the folder skips
+        self._draft = Draft(path)
         self._writer: pa.csv.CSVWriter | pa.parquet.ParquetWriter | None = None
         self._schema: pa.Schema | None = None
         self._held: list[pa.Table] = []
@@ -49,12 +49,11 @@ class PredictionFile:
         assert self._writer
         with self._explained():
             self._writer.close()
-            self._draft.replace(self._path)
+            self._draft.commit()
 
     def discard(self) -> None:
         """Does nothing after `finish`."""
-        with suppress(OSError):
-            self._draft.unlink()
+        self._draft.discard()
         if self._writer:
             with suppress(OSError, pa.ArrowException):  # or it would report a full disk again, as it is collected
                 self._writer.close()
@@ -67,7 +66,7 @@ class PredictionFile:
         table, self._held = pa.concat_tables(map(self._conformed, self._held)), []
         with self._explained():
             kind = pa.csv.CSVWriter if self._is_csv else pa.parquet.ParquetWriter
-            self._writer = self._writer or kind(pa.OSFile(str(self._draft), "wb"), self._schema)
+            self._writer = self._writer or kind(pa.OSFile(str(self._draft.path), "wb"), self._schema)
             self._writer.write_table(table)
 
     def _conformed(self, table: pa.Table) -> pa.Table:

@@ -9,7 +9,6 @@ import logging
 import os
 import pickle
 import sys
-import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
@@ -20,6 +19,7 @@ import numba
 from numba.core import serialize
 
 from recplug.kernels.cpu import numba_compat
+from recplug.utils.drafts import Draft
 
 logger = logging.getLogger("recplug")
 
@@ -79,16 +79,13 @@ class _DiskCache:
     def save_overload(self, signature: Any, result: Any) -> None:
         name, content = self._file_name(signature, result.codegen), serialize.dumps(numba_compat.reduced(result))
         for folder in _cache_folders():
-            draft = folder / f"{name}.{uuid.uuid4().hex}"
             try:
                 folder.mkdir(parents=True, exist_ok=True)
-                draft.write_bytes(hashlib.sha256(content).digest() + content)
-                draft.replace(folder / name)
+                with Draft(folder / name) as draft:
+                    draft.write_bytes(hashlib.sha256(content).digest() + content)
                 return
             except OSError as error:
                 problem = f"{folder}: {error.strerror}"
-                with suppress(OSError):
-                    draft.unlink()
         if not unsaved:
             logger.warning(
                 "recplug has no cache for its CPU kernels (%s), so every start compiles them again. Set "
