@@ -170,7 +170,7 @@ class Scaling:
         self._reached: dict[CollectionOptimizer, None] = {}  # by it, in an order that all ranks share
         self.overflowed = False  # on any rank, since the last `update` or `zero_grad`
         self.dense_unscaled = self.awaits_update = False
-        self._scaler_update, scaler.update = scaler.update, self._update
+        self._scaler_update, scaler.update = scaler.update, self._update  # type: ignore[method-assign]
         self._scaler_unscale = compat.replace_unscaling(scaler, self._unscale_optimizer)
 
     def unscale(self, values: torch.Tensor) -> None:

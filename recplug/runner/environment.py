@@ -17,8 +17,9 @@ def launch_id() -> str | None:
 
 
 def rank_device() -> torch.device:
-    """The device of this rank of the current process group."""
-    return torch.device("cuda", torch.cuda.current_device()) if dist.get_backend() == "nccl" else torch.device("cpu")
+    """The device of this rank of the current process group, or the CPU outside one."""
+    on_gpu = dist.is_initialized() and dist.get_backend() == "nccl"
+    return torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
 
 
 def under_launcher() -> bool:

@@ -52,7 +52,7 @@ def _cache_resets(folder):
 
 def test_a_load_empties_the_tables_caches(tmp_path):
     """On a GPU, fused_uvm_caching would go on serving the rows from before the load."""
-    assert on_ranks(1, _cache_resets, tmp_path) == [2]
+    assert on_ranks(1, _cache_resets, tmp_path) == [2 * 2]  # each TBE's, before the read and after it
 
 
 def test_a_hook_that_refuses_says_that_the_model_is_partly_loaded(tmp_path):

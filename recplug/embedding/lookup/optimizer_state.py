@@ -52,7 +52,7 @@ def optimizer_state(
     return found
 
 
-def _on_host(entry: ShardedTensor, count: torch.Tensor) -> ShardedTensor:
+def _on_host(entry: Any, count: torch.Tensor) -> ShardedTensor:
     """The same shards, each of which is `count`."""
 
     def moved(shard: Any) -> ShardMetadata:
