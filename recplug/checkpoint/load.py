@@ -178,7 +178,7 @@ class _PendingLoad:
             problems = [schedule_misfit(contents.module, contents.tables, saved.manifest["tables"], self._keep_rates)]
             if not self._keep_rates:
                 problems.append(missing_state(self._stateless, saved.manifest, isinstance(saved, _OwnCheckpoint)))
-                problems.append(contents.dense and contents.dense.warmup_misfit(self._dense_state))
+                problems.append(contents.dense.warmup_misfit(self._dense_state) if contents.dense else None)
                 problems += [f"{each}; pass keep_learning_rates=True" for each in saved.lost_rates]
             if problem := next(filter(None, problems), None):
                 raise InputError(f"checkpoint {self._folder} does not fit this model: {problem}")

@@ -305,8 +305,8 @@ def write_whole(target: Location, content: bytes) -> None:
         if _is_object_store(fs):
             fs.pipe_file(path, content)
         else:
-            fs.pipe_file(draft := f"{path}.{os.urandom(8).hex()}.tmp", content)
-            fs.mv(draft, path)
+            fs.pipe_file(draft_path := f"{path}.{os.urandom(8).hex()}.tmp", content)
+            fs.mv(draft_path, path)
 
 
 def sync(path: Location) -> None:
