@@ -35,6 +35,8 @@ Result = TypeVar("Result")
 
 _DEFAULT_CPU_RANKS = 2
 _POLL_SECONDS = 0.02
+# The launcher names only one rank that has ended. So a rank that has lost a peer stays until it has seen that one.
+_LINGER_SECONDS = 5
 # Of the timeout, the share for which a rank waits on the others. The rest is for ending them all.
 _WAITING_SHARE = 0.75
 _LOST_PEER = re.compile(
@@ -199,6 +201,8 @@ def _rank_main(folder: Path) -> bytes:
         return pickle.dumps(result if is_main_process() else None)
     except EXPLAINED_ERRORS as error:
         _report(folder, error)
+        if isinstance(error, RankDied):
+            time.sleep(_LINGER_SECONDS)
     except Exception:
         _report(folder, RankCrash(f"rank {os.environ['RANK']} failed:\n{traceback.format_exc().rstrip()}"))
     sys.exit(1)
