@@ -155,7 +155,7 @@ def test_a_step_is_within_its_budget(sharding, dedup):
     on_two(_within_budget, sharding, dedup)
 
 
-def _through_pipeline(kernels, name, shardings=POOLED[:1], lookup_stream=None):
+def _through_pipeline(kernels, name, shardings=POOLED[:1], lookup_stream=None, with_state_dicts=False):
     """TorchRec's own pipeline, with the streams that it would make for a GPU."""
     case = _each_sharding(shardings, mean=True)
     tables, config = case.tables, case.config | {"optimizer": {"lr": 0}}
@@ -170,7 +170,11 @@ def _through_pipeline(kernels, name, shardings=POOLED[:1], lookup_stream=None):
         pipeline._memcpy_stream, pipeline._data_dist_stream = streams.new("memcpy"), streams.new("data dist")
         pipeline._emb_lookup_stream = streams.new(lookup_stream) if lookup_stream else pipeline._data_dist_stream
         loader = map(Batch, batches)
-        outputs = [pipeline.progress(loader) for _ in batches]  # a copy to the host would hide races
+        outputs = []
+        for _ in batches:
+            outputs.append(pipeline.progress(loader))  # a copy to the host would hide races
+            if with_state_dicts:  # which copy the padded tables on the default stream
+                model.state_dict()
         for values, batch in zip(outputs, batches, strict=True):
             torch.testing.assert_close(values.cpu(), twin(batch)[1])
 
@@ -181,6 +185,7 @@ PIPELINES = {
     "fused": ("torch", "TrainPipelineFusedSparseDist", POOLED),
     "fused, with Triton": ("triton", "TrainPipelineFusedSparseDist", POOLED[:2]),
     "fused, on a third stream": ("torch", "TrainPipelineFusedSparseDist", POOLED, "lookup"),
+    "fused, with state dicts": ("torch", "TrainPipelineFusedSparseDist", POOLED[:1], None, True),
     "semi-sync": ("torch", "TrainPipelineSemiSync", POOLED),
     "semi-sync, with Triton": ("triton", "TrainPipelineSemiSync"),
 }

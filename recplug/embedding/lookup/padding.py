@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from recplug.embedding.tables import TableSpec
-from recplug.utils import compat
+from recplug.utils import compat, devices
 from recplug.utils.compat import Shard, ShardedTensor, ShardMetadata
 
 
@@ -25,6 +25,7 @@ class Padding:
         # Each run of padded rows, as a view, and the tensors that show a range of its rows.
         self._regions: list[tuple[torch.Tensor, list[tuple[torch.Tensor, slice]]]] = []
         self._copies: list[torch.Tensor] = []
+        self._stream: torch.Stream | None = None  # on which rows were last copied, either way
 
     def track(self, tensor: torch.Tensor, padded: torch.Tensor, width: int) -> Any:
         """Makes `tensor` show `padded`, [rows, padded width], without its padding. Track a whole before its parts."""
@@ -60,7 +61,8 @@ class Padding:
         return narrowed
 
     def hide(self) -> None:
-        if not self._copies:
+        if self._regions and not self._copies:
+            self._take_over()
             with torch.inference_mode(False):
                 for empty_cache in self.before_hiding:
                     empty_cache()
@@ -69,9 +71,16 @@ class Padding:
 
     def restore(self) -> None:
         if self._copies:
+            self._take_over()
             with torch.inference_mode(False):
                 self._show([view.copy_(each) for (view, _), each in zip(self._regions, self._copies, strict=True)])
             self._copies = []
+
+    def _take_over(self) -> None:
+        """A pipeline may look rows up on another stream than the one on which the program takes a state dict."""
+        device = self._regions[0][0].device
+        devices.take_over(self._copies, self._stream, device)
+        self._stream = devices.current_stream(device)
 
     def _show(self, sources: list[torch.Tensor]) -> None:
         for (_, tensors), source in zip(self._regions, sources, strict=True):
