@@ -1,6 +1,6 @@
 """The doctor's check, as a program: on two ranks, a sharded model has to give and learn what the unsharded one does.
 
-With a single GPU it runs on one rank, which still takes every sharding and every kernel through CUDA.
+With a single GPU it runs on one rank, which still takes every sharding, and the MX formats, through CUDA.
 """
 
 import copy
@@ -17,7 +17,8 @@ from recplug.app.runner.errors import EXPLAINED_ERRORS
 from recplug.app.runner.run import run_on_ranks
 from recplug.config import Sharding
 
-_STEPS, _ROWS, _DIM, _SAMPLES, _BAG, _RATE = 4, 64, 16, 8, 3, 0.5
+_STEPS, _ROWS, _DIM, _SAMPLES, _BAG = 4, 64, 16, 8, 3
+_ADAGRAD: dict[str, Any] = {"lr": 0.01, "eps": 1e-4}  # an optimizer with state for the checkpoint
 
 
 def _placements(device: torch.device) -> list[dict[str, Any]]:
@@ -28,20 +29,29 @@ def _placements(device: torch.device) -> list[dict[str, Any]]:
     ]
 
 
+def _compare_formats(device: torch.device) -> None:
+    """Whole numbers up to 4 are exact in both MX formats. A width of 100 starts groups at every alignment."""
+    values = torch.randint(-4, 5, (_SAMPLES, 100)).float()
+    for name in ("mx8", "mx4"):
+        found = recplug.decode(recplug.encode(values.to(device), name), name, values.size(1))
+        torch.testing.assert_close(found.cpu(), values, rtol=0, atol=0)
+
+
 def _compare(folder: str) -> None:
     # Here, so that the process that starts the ranks does not wait for TorchRec too.
     from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor
 
     torch.manual_seed(0)
     rank, device = dist.get_rank(), rank_device()
+    _compare_formats(device)
     placements = _placements(device)
     names = [f"table_{index}" for index in range(len(placements))]
     whole = EmbeddingBagCollection([EmbeddingBagConfig(_ROWS, _DIM, name) for name in names])
-    untrained, optimizer = copy.deepcopy(whole), torch.optim.SGD(whole.parameters(), lr=_RATE)
+    untrained, optimizer = copy.deepcopy(whole), torch.optim.Adagrad(whole.parameters(), **_ADAGRAD)
     lengths = torch.full((len(names) * _SAMPLES,), _BAG)
 
     def shard(entries: list[dict[str, Any]]) -> Any:
-        config = {"optimizer": {"name": "sgd", "lr": _RATE}, "tables": dict(zip(names, entries, strict=True))}
+        config = {"optimizer": {"name": "adagrad", **_ADAGRAD}, "tables": dict(zip(names, entries, strict=True))}
         return recplug.shard(copy.deepcopy(untrained).to(device), config)
 
     sharded = shard(placements)

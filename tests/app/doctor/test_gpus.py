@@ -10,6 +10,7 @@ from recplug.app.cli.doctor import _examine
 from recplug.app.doctor import facts, probe, two_ranks
 from recplug.app.doctor.facts import Package
 from recplug.app.doctor.probe import Imports, Outcome
+from tests.as_device import DEVICE, as_device
 from tests.ranks import on_ranks
 
 
@@ -27,6 +28,20 @@ def test_the_check_takes_the_gpus_that_there_are(monkeypatch, gpus, ranks):
 
 def test_the_check_holds_on_one_rank(tmp_path):
     on_ranks(1, two_ranks._compare, tmp_path)
+
+
+def _with_a_gpus_tables(folder):
+    placements = two_ranks._placements(torch.device("cuda"))
+    with (
+        as_device("torch"),
+        mock.patch.multiple(two_ranks, _placements=lambda _: placements, rank_device=lambda: DEVICE),
+    ):
+        two_ranks._compare(folder)
+    return {entry.get("compute_kernel") for entry in placements}
+
+
+def test_the_check_holds_for_tables_in_host_memory(tmp_path):
+    assert on_ranks(1, _with_a_gpus_tables, tmp_path) == [{None, "fused_uvm", "fused_uvm_caching"}]
 
 
 def test_a_missing_compiler_is_a_note(monkeypatch, capsys):
