@@ -102,6 +102,7 @@ def _bad_steps_in_a_pipeline(kind, rebuilt, bad):
         contextlib.suppress(StopIteration),
         mock.patch("torch.Tensor.record_stream"),
         mock.patch("torch.cuda.current_stream"),
+        mock.patch("torch.cpu.Stream.device", torch.device("cpu"), create=True),
     ):
         while len(done) <= 10:
             try:
