@@ -174,6 +174,7 @@ class ShardingConfig(Section):
 
     comm: Comm = Comm()
     dense_comm: Literal["fp32", "bf16", "mx8"] = "fp32"
+    transport: Literal["auto", "process_group"] = "auto"
     indices: Literal["auto", "int32", "int64"] = "auto"
     dedup: bool = False
     subwarp: Literal["auto", "always", "never"] = "auto"

@@ -1,5 +1,7 @@
 """Collectives on Python objects, by which an error or a difference on one rank is raised on all of them."""
 
+import os
+import socket
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -53,6 +55,13 @@ def gather(value: Result, group: Group = None) -> list[Result]:
     values: list[Any] = [None] * world_size(group)
     dist.all_gather_object(values, value, group)
     return values
+
+
+def spans_hosts(group: Group = None) -> bool:
+    """Whether the ranks have different host names, or a launcher has started them as different nodes."""
+    per_node = int(os.environ.get("LOCAL_WORLD_SIZE") or world_size())
+    node = os.environ.get("GROUP_RANK") or str(own_rank() // per_node)
+    return len(set(gather((socket.gethostname(), node), group))) > 1
 
 
 def from_rank_0(value: Result, group: Group = None) -> Result:
