@@ -40,7 +40,7 @@ class RecplugEmbeddingBagCollection(ShardedCollection, ShardedEmbeddingBagCollec
         """Every rank has to set the same. A result that is under way keeps its order, and its routes."""
         self.layout.output_order = order
         self.__dict__.pop("_dims", None)
-        self._output_dist = OutputDist(self.layout, self.tbes, self.group, self.device)
+        self._output_dist = OutputDist(self.layout, self.tbes, self.group, self.device, self.memory)
         for new, old in zip(self._output_dist.exchanges, self.exchanges, strict=True):
             new.wire_bytes = old.wire_bytes
         self.exchanges = self._output_dist.exchanges

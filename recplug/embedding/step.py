@@ -38,6 +38,7 @@ from recplug.embedding.output.partial_sums import Reduction
 from recplug.embedding.resolve import Module, resolve
 from recplug.embedding.sharded_tables import ShardedTables
 from recplug.errors import ConfigError, InputError
+from recplug.exchange import shared_memory
 from recplug.exchange.route import BlockRows
 from recplug.kernels.bags import LocalBatch
 from recplug.utils import compat, devices, distributed
@@ -132,8 +133,9 @@ class ShardedCollection(ShardedTables):
 
         index_types = {name: choice.dtype for name, choice in self.resolved.index_types.items()}
         self.validator = BatchValidator(layout.outputs, config, rank, device)
-        self._input_dist = InputDist(layout, index_types, group, device)
-        self._output_dist = OutputDist(layout, self.tbes, group, device)
+        self.memory = shared_memory.connect(config.transport, group, device)
+        self._input_dist = InputDist(layout, index_types, group, device, self.memory)
+        self._output_dist = OutputDist(layout, self.tbes, group, device, self.memory)
         self.ids_all_to_all, self.exchanges = self._input_dist.all_to_all, self._output_dist.exchanges
         self.byte_counter = self.ids_all_to_all.byte_counter
         compat.mark_input_dist_ready(self)

@@ -1,7 +1,8 @@
-"""The all-to-all of embeddings: pack, all_to_all_single, unpack, and the same in reverse for gradients.
+"""The all-to-all of embeddings: pack, send, unpack, and the same in reverse for gradients.
 
 `Exchange.start` packs and sends, in the autograd node `_Send`. `AllToAllRequest.wait` unpacks, in `_Receive`. In
-backward the two swap their work: `_Receive` sends the gradients, and `_Send` unpacks them.
+backward the two swap their work: `_Receive` sends the gradients, and `_Send` unpacks them. The bytes go through the
+process group, or between the CPU ranks of one host they stay where they were packed, in shared_memory.py's buffers.
 """
 
 import itertools
@@ -15,8 +16,9 @@ from torch.autograd.function import once_differentiable
 
 from recplug.exchange.meter import ErrorMeter
 from recplug.exchange.route import BACKWARD, EVAL, FORWARD, BlockRows, Route, WireLayout
+from recplug.exchange.shared_memory import SharedMemory, SharedMessage
 from recplug.kernels.pack import pack, unpack
-from recplug.utils import compat, devices
+from recplug.utils import compat, devices, distributed
 from recplug.utils.buffers import BufferPool
 from recplug.utils.profiling import phase, waiting_for_ranks
 
@@ -30,14 +32,17 @@ _ShapesAndTypes = Sequence[tuple[Sequence[int], torch.dtype]]  # of each matrix
 class Exchange:
     """Runs a route over a process group, and counts the bytes that it sends to other ranks."""
 
-    def __init__(self, route: Route, group: dist.ProcessGroup, device: torch.device) -> None:
+    def __init__(
+        self, route: Route, group: dist.ProcessGroup, device: torch.device, memory: SharedMemory | None = None
+    ) -> None:
         self.route = route
         self.group = group
+        self.memory = memory
         self.device = device
         self.wire_bytes = 0
         self.training = True  # whether forward sends in the training formats, or else in those for evaluation
         self.message_bytes = 0.0  # about what two ranks will send each other; all ranks have to set the same
-        self.may_go_pairwise = is_available(group, device)
+        self.may_go_pairwise = distributed.is_gloo(group, device)  # its send and receive take host pointers
         self.meter: ErrorMeter | None = None
         self.wires = BufferPool(capacity=2)
         self.matrices = BufferPool(capacity=2)
@@ -112,7 +117,7 @@ class _AllToAll:
         self.sent_back_in = -1  # a call of backward
         self._rows, self._shapes, self._gradient_divisor = rows, shapes, divisor
         self._pairwise = exchange.may_go_pairwise and exchange.message_bytes >= SMALLEST_MESSAGE
-        self._pending: tuple[WireLayout, torch.Tensor, Any, torch.Stream | None] | None = None
+        self._pending: tuple[WireLayout, torch.Tensor, int, Any, torch.Stream | None] | None = None
 
     def may_send_back(self) -> bool:
         backward = compat.current_backward()
@@ -132,7 +137,12 @@ class _AllToAll:
     def send(self, matrices: Sequence[torch.Tensor], direction: int) -> None:
         exchange, backward = self.exchange, direction == BACKWARD
         rows, layout = self._rows[backward], exchange.route.lay_out(*self._rows, direction)
-        wire = exchange.wires.empty((layout.receive.stop,), torch.uint8, exchange.device)
+        memory, start = exchange.memory, 0
+        if memory:
+            buffer, start = memory.reserve(layout.send.stop)
+            wire = memory.tensor[start : start + layout.send.stop]
+        else:
+            wire = exchange.wires.empty((layout.receive.stop,), torch.uint8, exchange.device)
         with phase("recplug.pack"):
             matrices = [with_dense_rows(matrix) for matrix in matrices]
             pack(matrices, layout.pack, wire, rows.row_map)
@@ -140,29 +150,34 @@ class _AllToAll:
             labels = exchange.route.labels(rows, direction)
             exchange.meter.add(matrices, layout.pack, labels, wire, rows.row_map, backward)
         work: Any = None
-        if exchange.group.size() > 1:
+        if memory:
+            work = memory.send(buffer, start + layout.send.start, layout.send_splits)
+        elif exchange.group.size() > 1:
             messages = wire[layout.receive], wire[layout.send], layout.receive_splits, layout.send_splits
             if self._pairwise:
                 work = _PairwiseAllToAll(*messages, exchange.group)
             else:
                 work = dist.all_to_all_single(*messages, group=exchange.group, async_op=True)
-        self._pending = layout, wire, work, devices.current_stream(exchange.device)
+        self._pending = layout, wire, start, work, devices.current_stream(exchange.device)
         exchange.wire_bytes += layout.payload_bytes
 
     def receive(self, backward: bool) -> tuple[torch.Tensor, ...]:
         assert self._pending is not None
-        (layout, wire, work, packed_on), self._pending = self._pending, None
+        (layout, wire, start, work, packed_on), self._pending = self._pending, None
         exchange = self.exchange
         devices.take_over([wire], packed_on, exchange.device)
         matrices = [exchange.matrices.empty(*each, exchange.device) for each in self._shapes[not backward]]
         if backward and torch.is_anomaly_enabled():  # it looks at padding too, which no block writes
             matrices = [matrix.zero_() for matrix in matrices]
-        if work is not None:
-            with phase("recplug.wait"), waiting_for_ranks:
+        blocks = layout.unpack
+        with phase("recplug.wait"), waiting_for_ranks:
+            if isinstance(work, SharedMessage):
+                blocks, wire = layout.unpack_at(start, work.wait(layout.receive_splits)), work.memory.tensor
+            elif work is not None:
                 work.wait()
         with phase("recplug.unpack"):
             divisor = self._gradient_divisor if backward else 1.0
-            unpack(wire, layout.unpack, matrices, self._rows[not backward].row_map, divisor)
+            unpack(wire, blocks, matrices, self._rows[not backward].row_map, divisor)
         return tuple(matrices)
 
 
@@ -206,11 +221,6 @@ class _Receive(torch.autograd.Function):
         if ctx.all_to_all.may_send_back():
             ctx.all_to_all.send_back()
         return None, ctx.token_gradient
-
-
-def is_available(group: dist.ProcessGroup, device: torch.device) -> bool:
-    """Whether an all-to-all may go pairwise: gloo's send and receive take host pointers."""
-    return device.type == "cpu" and "cpu:gloo" in dist.get_backend_config(group).split(",")
 
 
 class _PairwiseAllToAll:

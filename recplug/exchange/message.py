@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch.autograd.function import once_differentiable
 
+from recplug.exchange.shared_memory import SharedMemory, SharedMessage
 from recplug.formats.blocks import aligned
 from recplug.kernels.segments import Runs
 from recplug.utils.arrays import starts_of
@@ -16,19 +17,28 @@ from recplug.utils.profiling import waiting_for_ranks
 class Message:
     """An all-to-all that starts at once. The splits count elements, for each peer.
 
-    Each peer's part travels padded to a multiple of 16 bytes. That takes a copy, unless the splits are such already.
+    Through the process group, each peer's part travels padded to a multiple of 16 bytes. That takes a copy, unless the
+    splits are such already.
     """
 
     def __init__(
-        self, sent: torch.Tensor, splits: list[int], received_splits: list[int], group: dist.ProcessGroup
+        self,
+        sent: torch.Tensor,
+        splits: list[int],
+        received_splits: list[int],
+        group: dist.ProcessGroup,
+        memory: SharedMemory | None = None,
     ) -> None:
         self._sent = sent
-        self._way_back = received_splits, splits, group
-        self._received, self._work = sent.detach(), None
+        self._way_back = received_splits, splits, group, memory
+        self._received = sent = sent.detach()
+        self._work: Any = None
         self._unpadded: Runs | None = None
-        if group.size() > 1:
+        if memory:
+            self._work = memory.send_copy(sent.contiguous().numpy(), splits)
+        elif group.size() > 1:
             both = np.array([splits, received_splits])
-            padded, sent = aligned(both, sent.element_size()), sent.detach()
+            padded = aligned(both, sent.element_size())
             wire_splits, wire_received_splits = padded.tolist()
             if wire_splits != list(splits):
                 sent = Runs(starts_of(both[0]), both[0], starts_of(padded[0])).of(sent, sum(wire_splits))
@@ -40,8 +50,11 @@ class Message:
             )
 
     def wait(self) -> torch.Tensor:
-        if self._work is not None:
-            with waiting_for_ranks:
+        with waiting_for_ranks:
+            if isinstance(self._work, SharedMessage):
+                received = self._work.read(self._way_back[0], self._received.numpy().dtype)
+                self._received, self._work = torch.from_numpy(received), None
+            elif self._work is not None:
                 self._work.wait()
         if self._unpadded:
             self._received, self._unpadded = self._unpadded.of(self._received), None

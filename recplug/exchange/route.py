@@ -5,7 +5,8 @@ embedding/layout.py defines *block* and *route*.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import compress
+from itertools import accumulate, compress
+from operator import sub
 from typing import NamedTuple
 
 import numpy as np
@@ -58,6 +59,14 @@ class WireLayout(NamedTuple):
     send_splits: list[int]
     receive_splits: list[int]
     payload_bytes: int  # those sent, without the messages' padding
+
+    def unpack_at(self, own_start: int, starts: Sequence[int]) -> b.Blocks:
+        """The blocks to unpack if each peer's message stays where that peer has packed it, at its entry of `starts`."""
+        bounds = list(accumulate(self.receive_splits, initial=self.receive.start))
+        shifts, blocks = np.array([own_start, *map(sub, starts, bounds)]), self.unpack.copy()
+        offsets = blocks[:, b.OFFSET]
+        offsets += shifts[np.array(bounds).searchsorted(offsets, "right")]
+        return blocks
 
 
 class Route:

@@ -339,6 +339,12 @@ def group_of(tensor: ShardedTensor) -> Any:
     return tensor._process_group
 
 
+def timeout_seconds(group: Any) -> float:
+    """That of a gloo group's collectives. Under TORCH_DISTRIBUTED_DEBUG=DETAIL the backend has a wrapper."""
+    backend = group._get_backend(torch.device("cpu"))
+    return getattr(backend, "wrapped_pg", backend).options._timeout.total_seconds()
+
+
 @contextmanager
 def ranks_per_host(count: int | None) -> Iterator[None]:
     """TorchRec sizes a grid's optimizer state by the launcher's ranks per host, and the plan may have other hosts."""

@@ -35,6 +35,11 @@ def is_simulated(group: Group = None) -> bool:
     return dist.is_initialized() and dist.get_backend(group) == SIMULATED_BACKEND
 
 
+def is_gloo(group: dist.ProcessGroup, device: torch.device) -> bool:
+    """Whether the group sends this device's tensors by gloo, from host memory."""
+    return device.type == "cpu" and "cpu:gloo" in dist.get_backend_config(group).split(",")
+
+
 def collective_device(group: Group = None) -> torch.device:
     """Where a tensor has to be for the group to send it."""
     return torch.device("cpu" if not dist.is_initialized() or "cpu" in dist.get_backend_config(group) else "cuda")

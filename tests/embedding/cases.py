@@ -29,6 +29,9 @@ def mixed(world_size, **config):
 KERNELS = ["auto", "fbgemm"]  # CUDA always runs the second
 
 
+TRANSPORTS = ["auto", "process_group"]  # the first is shared memory in these tests
+
+
 WORLDS = [(1, 1), (2, 1), (2, 2), (3, 1), (4, 2)]  # ranks, hosts
 
 
@@ -84,6 +87,7 @@ def cases(draw, world_size, hosts, lossy=False, sequence=False):
     config = {
         "cluster": {"hosts": hosts},
         "backward_kernel": draw(st.sampled_from(KERNELS)),
+        "transport": draw(st.sampled_from(TRANSPORTS)),
         "indices": draw(st.sampled_from(["auto", "int64"])),
         # A large eps, because Adagrad's first step is the sign of a gradient that may be rounding noise.
         "optimizer": {"name": draw(st.sampled_from(["rowwise_adagrad", "adagrad"])), "lr": 0.1, "eps": 0.01},

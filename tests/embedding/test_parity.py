@@ -1,6 +1,7 @@
 """With a lossless format, a sharded collection is the unsharded one: values, order and updates."""
 
 from dataclasses import replace
+from itertools import product
 
 import pytest
 import torch
@@ -8,32 +9,33 @@ import torch.distributed as dist
 from torchrec.distributed import comm_ops
 
 import recplug
-from tests.embedding.cases import KERNELS, TABLES, mixed
+from tests.embedding.cases import KERNELS, TABLES, TRANSPORTS, mixed
 from tests.embedding.twins import Case, T, collection, make_batch, train_beside_twin
 from tests.ranks import on_ranks
 
 
-@pytest.mark.parametrize("world_size", [1, 2, 3])
+@pytest.mark.parametrize(("world_size", "transport"), [(1, "auto"), *product([2, 3], TRANSPORTS)])
 @pytest.mark.parametrize("weighted", [False, True])
 @pytest.mark.parametrize("optimizer", ["sgd", "adagrad", "rowwise_adagrad"])
 @pytest.mark.parametrize("kernel", KERNELS)
-def test_mixed_shardings(world_size, weighted, optimizer, kernel):
-    case = mixed(world_size, backward_kernel=kernel, optimizer={"name": optimizer, "lr": 0.1})
+def test_mixed_shardings(world_size, transport, weighted, optimizer, kernel):
+    case = mixed(world_size, transport=transport, backward_kernel=kernel, optimizer={"name": optimizer, "lr": 0.1})
     on_ranks(world_size, train_beside_twin, replace(case, weighted=weighted))
 
 
 @pytest.mark.parametrize("batch_sizes", [(0, 4, 1), (6, 0, 0), (0, 0, 0)])
 @pytest.mark.parametrize("weighted", [False, True])
 @pytest.mark.parametrize("kernel", KERNELS)
-def test_batches_of_zero(batch_sizes, weighted, kernel):
-    on_ranks(
-        3, train_beside_twin, replace(mixed(3, backward_kernel=kernel), batch_sizes=batch_sizes, weighted=weighted)
-    )
+@pytest.mark.parametrize("transport", TRANSPORTS)
+def test_batches_of_zero(batch_sizes, weighted, kernel, transport):
+    case = mixed(3, backward_kernel=kernel, transport=transport)
+    on_ranks(3, train_beside_twin, replace(case, batch_sizes=batch_sizes, weighted=weighted))
 
 
 @pytest.mark.parametrize("indices", ["int32", "int64"])
-def test_rank_with_no_table(indices):
-    config = {"indices": indices, "tables": {"*": {"sharding": "table_wise", "rank": 1}}}
+@pytest.mark.parametrize("transport", TRANSPORTS)
+def test_rank_with_no_table(indices, transport):
+    config = {"indices": indices, "transport": transport, "tables": {"*": {"sharding": "table_wise", "rank": 1}}}
     on_ranks(3, train_beside_twin, Case(TABLES, config))
 
 

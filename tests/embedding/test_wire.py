@@ -159,7 +159,7 @@ def _unaligned_messages():
     """Odd sizes in every kind of message: ids, weights and their gradients, rows, replicas and dense chunks."""
     tables = [T(name, dim=6, rows=3000) for name in ("row_wise", "table_wise", "data_parallel")]
     config = {"comm": {"forward": "mx8", "backward": "mx4"}, "dense_comm": "mx8", "optimizer": {"lr": 0.1}}
-    config["tables"] = {table.name: {"sharding": table.name} for table in tables}
+    config |= {"tables": {table.name: {"sharding": table.name} for table in tables}, "transport": "process_group"}
     model, batch = recplug.shard(Model(tables, weighted=True), config), make_batch(tables, 7, dist.get_rank(), True)
     batch.weights().requires_grad_()
     with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as spy:

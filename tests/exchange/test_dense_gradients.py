@@ -200,10 +200,10 @@ class Tower(nn.Module):
         return checkpoint(self.over, mixed, use_reentrant=self.reentrant).square().mean()
 
 
-def _beside_embeddings(smallest_pairwise, reentrant):
+def _beside_embeddings(transport, smallest_pairwise, reentrant):
     tables = {"a": {"sharding": "table_wise", "rank": 1}, "b": {"sharding": "row_wise"}}
     config = {"tables": tables | {"c": {"sharding": "data_parallel"}}, "optimizer": {"lr": 0.1}}
-    models = []
+    config["transport"], models = transport, []
     for name in ("mx8", "fp32"):
         torch.manual_seed(0)
         wrapper = DefaultDataParallelWrapper(**SMALL_BUCKETS)
@@ -221,9 +221,12 @@ def _beside_embeddings(smallest_pairwise, reentrant):
             assert 0 < (ours - theirs).norm() < 0.03 * theirs.norm()
 
 
-@pytest.mark.parametrize(("smallest_pairwise", "reentrant"), [(0, False), (2**30, True)])
-def test_between_the_collectives_of_every_kind_of_table(smallest_pairwise, reentrant):
-    on_ranks(3, _beside_embeddings, smallest_pairwise, reentrant)
+@pytest.mark.parametrize(
+    ("transport", "smallest_pairwise", "reentrant"),
+    [("process_group", 0, False), ("process_group", 2**30, True), ("auto", 0, True)],
+)
+def test_between_the_collectives_of_every_kind_of_table(transport, smallest_pairwise, reentrant):
+    on_ranks(3, _beside_embeddings, transport, smallest_pairwise, reentrant)
 
 
 def _saving(name, simulated=None):

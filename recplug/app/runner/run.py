@@ -40,7 +40,7 @@ _LINGER_SECONDS = 5
 # Of the timeout, the share for which a rank waits on the others. The rest is for ending them all.
 _WAITING_SHARE = 0.75
 _LOST_PEER = re.compile(
-    r"Connection (closed|reset) by peer|Broken pipe|Read error|(?P<late>[Tt]imed out|Application timeout)"
+    r"Connection (closed|reset) by peer|Broken pipe|Read error|has ended, or|(?P<late>[Tt]imed out|Application timeout)"
 )
 _CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGILL, signal.SIGBUS)
 _FEWER_RANKS = "use fewer ranks, or set CUDA_VISIBLE_DEVICES='' to run on CPU"

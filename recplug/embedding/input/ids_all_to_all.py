@@ -20,6 +20,7 @@ from recplug.embedding.conventions import BareAwaitable, gradient_divisor
 from recplug.embedding.layout import Layout, Link
 from recplug.errors import InputError
 from recplug.exchange.message import Message
+from recplug.exchange.shared_memory import SharedMemory
 from recplug.formats.blocks import aligned
 from recplug.kernels import segments
 from recplug.kernels.bags import Bags
@@ -114,7 +115,12 @@ class IdsAllToAll:
     """Sends each link's bags to the rank that owns its shard."""
 
     def __init__(
-        self, layout: Layout, index_types: Mapping[str, torch.dtype], group: dist.ProcessGroup, device: torch.device
+        self,
+        layout: Layout,
+        index_types: Mapping[str, torch.dtype],
+        group: dist.ProcessGroup,
+        device: torch.device,
+        memory: SharedMemory | None,
     ) -> None:
         rank, id_words = group.rank(), ints(index_types[slot.table.name].itemsize // 4 for slot in layout.slots)
         self.byte_counter = counter = ByteCounter(layout, rank)
@@ -123,7 +129,7 @@ class IdsAllToAll:
         row_bytes = ints(slot.table.forward.row_bytes(slot.shard.width) for slot in layout.slots)
         returns_rows = ints(layout.returns_rows(link, rank) for link in outgoing)
         self._reply_row_bytes = row_bytes[self.outgoing.slots] * self.outgoing.remote * returns_rows
-        self.group = group
+        self.group, self.memory = group, memory
         self.device = device
         self.settings: Mapping[str, str] = {}
         self.sends_copies, self.keeps_sent_ids = bool(self.outgoing.copy_words), False
@@ -196,7 +202,8 @@ class HeaderAwaitable(BareAwaitable):
         self._messages = messages
         self._problem = problem
         self._settings = owner.settings
-        self._header = Message(header, owner.outgoing.header_splits, owner.incoming.header_splits, owner.group)
+        splits = owner.outgoing.header_splits, owner.incoming.header_splits
+        self._header = Message(header, *splits, owner.group, owner.memory)
 
     def _wait_impl(self) -> Awaitable:
         links, group = self._owner.incoming, self._owner.group
@@ -218,7 +225,7 @@ class HeaderAwaitable(BareAwaitable):
         sizes = bag_counts * (links.length_words + links.copy_words) + id_counts * links.id_words
         links.pad(sizes, sizes)
         messages = [
-            Message(sent, splits, links.splits(received), group)
+            Message(sent, splits, links.splits(received), group, self._owner.memory)
             for (sent, splits), received in zip(self._messages, (sizes, id_counts), strict=False)
         ]
         return _BagsAwaitable(self._owner, status, messages, bag_counts, id_counts, starts_of(sizes))

@@ -15,6 +15,7 @@ from recplug.embedding.input.ids_all_to_all import HeaderAwaitable, IdsAllToAll
 from recplug.embedding.layout import Layout, Link, Output, Slot
 from recplug.errors import InputError
 from recplug.exchange.route import BlockRows
+from recplug.exchange.shared_memory import SharedMemory
 from recplug.formats.blocks import NONE, RowMap
 from recplug.kernels import segments
 from recplug.kernels.bags import Bags, LocalBatch
@@ -36,9 +37,14 @@ class InputDist:
     """The requesting rank's side of a step. Links that carry the same bags, as column-wise shards do, share a run."""
 
     def __init__(
-        self, layout: Layout, index_types: Mapping[str, torch.dtype], group: dist.ProcessGroup, device: torch.device
+        self,
+        layout: Layout,
+        index_types: Mapping[str, torch.dtype],
+        group: dist.ProcessGroup,
+        device: torch.device,
+        memory: SharedMemory | None,
     ) -> None:
-        self.all_to_all = IdsAllToAll(layout, index_types, group, device)
+        self.all_to_all = IdsAllToAll(layout, index_types, group, device, memory)
         self._pooled, outputs = layout.pooled, layout.outputs
         tables = [output.table for output in outputs]
         chosen = [index for index, table in enumerate(tables) if table.sparse_replies or not layout.pooled]

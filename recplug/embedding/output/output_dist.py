@@ -19,6 +19,7 @@ from recplug.embedding.output.partial_sums import PartialSums, Reducer, Reductio
 from recplug.embedding.output.permute_indices import output_columns
 from recplug.exchange.all_to_all import AllToAllRequest, Exchange
 from recplug.exchange.route import Block, BlockRows, Route
+from recplug.exchange.shared_memory import SharedMemory
 from recplug.formats.spec import WireFormat
 from recplug.utils.arrays import Ints
 
@@ -28,7 +29,14 @@ _Place = tuple[int, int]  # a matrix, and a column in it
 class OutputDist:
     """One exchange for all of a collection's tables, after an intra-host one if any table is two-level."""
 
-    def __init__(self, layout: Layout, tbes: Sequence[Tbe], group: dist.ProcessGroup, device: torch.device) -> None:
+    def __init__(
+        self,
+        layout: Layout,
+        tbes: Sequence[Tbe],
+        group: dist.ProcessGroup,
+        device: torch.device,
+        memory: SharedMemory | None,
+    ) -> None:
         self._direct = [index for index, tbe in enumerate(tbes) if not tbe.settings.two_level]
         self._two_level = [index for index, tbe in enumerate(tbes) if tbe.settings.two_level]
         places = {
@@ -39,7 +47,7 @@ class OutputDist:
         }
         routes = _routes(layout, group.rank(), places, reducer_matrix=len(self._direct))
         self.reducer = Reducer(layout, group.rank(), device) if len(routes) > 1 else None
-        self.exchanges = [Exchange(route, group, device) for route in routes]
+        self.exchanges = [Exchange(route, group, device, memory) for route in routes]
         self._partial_sums = PartialSums(layout) if any(table.sparse_replies for table in layout.tables) else None
         self._group = group
         self._more_collectives = any(table.replicated or table.two_level for table in layout.tables)

@@ -186,7 +186,7 @@ class _RemappedIds(LazyResult):
         (rows, counts), (self._sent, self._sent_counts), self._batch = ctx.remapped, ctx.sent_ids, ctx.batch
         links, self._layout = collection.ids_all_to_all, collection.layout
         self._message = Message(
-            rows, links.incoming.splits(counts), links.outgoing.splits(self._sent_counts), links.group
+            rows, links.incoming.splits(counts), links.outgoing.splits(self._sent_counts), links.group, links.memory
         )
         self._output_of_link = ints(self._layout.slots[slot].output for slot in links.outgoing.slots)
         collection.byte_counter.count_returned_ids(rows.element_size() * int(counts @ links.incoming.remote))
