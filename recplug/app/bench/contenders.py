@@ -26,29 +26,31 @@ OPTIMIZER = Optimizer(name="rowwise_adagrad", lr=0.01)
 _STOCK = {"stock fp32": None, "stock fp16": CommType.FP16, "stock mx4": CommType.MX4}
 _MX4 = {"comm": {"forward": "mx4", "backward": "mx4"}}
 RECPLUG: dict[str, dict[str, Any] | Path] = {
-    "recplug fp32": {},
-    "recplug fp32 manual": {"optimizer": {"step": "manual"}},
+    "recplug default": {},
+    "recplug fp32": {"dedup": False},
+    "recplug fp32 manual": {"dedup": False, "optimizer": {"step": "manual"}},
     "recplug fp32 dedup": {"dedup": True},
-    "recplug mx4": _MX4,
+    "recplug mx4": _MX4 | {"dedup": False},
     "recplug mx4 dedup": _MX4 | {"dedup": True},
     "recplug balanced": shipped.FOLDER / "balanced.yaml",
 }
 _JOB = "recplug job"
 
 
-def built_in_contenders(without: Sequence[str]) -> int:
-    return len({*_STOCK, *RECPLUG} - {*without})
+def contender_names(has_job: bool, without: Sequence[str], chosen: Sequence[str]) -> list[str]:
+    """The `chosen` contenders, or all if none is chosen, less those in `without`."""
+    names = [*_STOCK, *RECPLUG, *([_JOB] if has_job else [])]
+    for flag, given in (("--without", without), ("--contender", chosen)):
+        if unknown := [name for name in given if name not in names]:
+            raise ConfigError(f"{flag}: there is no contender {unknown[0]!r}; {did_you_mean(unknown[0], names)}")
+    return [name for name in names if name in (chosen or names) and name not in without]
 
 
-def contender_names(workload: Workload, without: Sequence[str]) -> list[str]:
-    names = [*_STOCK, *RECPLUG, *([_JOB] if workload.sharding else [])]
-    if unknown := [name for name in without if name not in names]:
-        raise ConfigError(f"--without: there is no contender {unknown[0]!r}; {did_you_mean(unknown[0], names)}")
-    if "stock mx4" not in without and workload.batch_size * workload.model.embedding_dim % 32:
+def check_stock_mx4(names: Sequence[str], workload: Workload) -> None:
+    if "stock mx4" in names and workload.batch_size * workload.model.embedding_dim % 32:
         raise ConfigError(
             "stock MX4 crashes unless dim times batch size is a multiple of 32; add --without 'stock mx4'"
         )
-    return [name for name in names if name not in without]
 
 
 def contender(name: str, model: nn.Module, workload: Workload, device: torch.device) -> DistributedModelParallel:

@@ -1,6 +1,7 @@
 """What a benchmark measures, which is time, memory and network traffic, and the memory that it needs for that."""
 
 import ctypes
+import mmap
 import os
 import re
 import time
@@ -81,17 +82,28 @@ def _now(device: torch.device, clock: Callable[[], float]) -> float:
 
 
 def peak_bytes(work: Callable[[], object], device: torch.device) -> int:
-    """The most memory that the work adds on any rank, buffers that it keeps included."""
+    """The most memory that the work adds on any rank, including buffers it keeps and shared pages it touches."""
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)
         work()
         return _over_ranks(torch.cuda.max_memory_allocated(device) - before, device, dist.ReduceOp.MAX)
     ctypes.CDLL(None).malloc_trim(0)  # or the work could reuse freed memory unseen
+    _unmap_shared_pages()
     Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
     before = _status_bytes("VmRSS")
     work()
     return _over_ranks(_status_bytes("VmHWM") - before, device, dist.ReduceOp.MAX)
+
+
+def _unmap_shared_pages() -> None:
+    """Takes shared memory out of the resident set, so that a page counts again when it is next touched.
+
+    Its contents stay. Without this, only the first contender would pay for a buffer that several use.
+    """
+    for start, end in re.findall(r"(?m)^(\w+)-(\w+) ...s .* /memfd:", Path("/proc/self/maps").read_text()):
+        address, size = int(start, 16), int(end, 16) - int(start, 16)
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(address), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
 
 
 def link_bytes(work: Callable[[], object], device: torch.device) -> int | None:
@@ -151,8 +163,9 @@ def check_memory(
     """
     ranks = dist.get_world_size()
     copy = 4 * rows * (dim + 1)  # with row-wise Adagrad's state
-    copies = {"embedding": contenders, "multi-hot": contenders, "dlrm": contenders, "weighted": min(contenders, 2)}
-    copies |= dict.fromkeys(["positions", "managed"], min(contenders, 5))
+    copies = dict.fromkeys(["embedding", "multi-hot", "small", "sequence", "dlrm"], contenders)
+    copies |= {"weighted": min(contenders, 3), "positions": min(contenders, 6), "managed": min(contenders, 6)}
+    copies["sequence"] += 1  # stock runs twice
     steps = {"drawing ids": [Storage(hbm=0, ddr=_BYTES_TO_DRAW_IDS * drawn_rows)] * ranks}
     for section in sections:
         # These sections have half of the tables twice, on rank 0.

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
-from torchrec import KeyedJaggedTensor, KeyedTensor
+from torchrec import EmbeddingCollection, EmbeddingConfig, KeyedJaggedTensor, KeyedTensor
 from torchrec.distributed import DistributedModelParallel, TrainPipelineSparseDist
+from torchrec.distributed.embedding import EmbeddingCollectionSharder
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.fp_embeddingbag import FeatureProcessedEmbeddingBagCollectionSharder
 from torchrec.distributed.mc_embeddingbag import ManagedCollisionEmbeddingBagCollectionSharder
@@ -22,16 +23,19 @@ from torchrec.optim.optimizers import in_backward_optimizer_filter
 from recplug.app.bench import meters
 from recplug.app.bench.contenders import OPTIMIZER, RECPLUG, alternating_plan, contender
 from recplug.app.bench.meters import Result, take_turns
-from recplug.app.bench.workload import BATCHES, Workload, fresh
+from recplug.app.bench.workload import BATCHES, SEQUENCE_TABLE, Workload, fresh
 from recplug.app.dlrm.model import ClickModel
 from recplug.config import Optimizer, load_config
 from recplug.embedding.optim.arguments import optimizer_params
-from recplug.embedding.sharder import all_sharders
+from recplug.embedding.sharder import RecplugSequenceSharder, all_sharders
 from recplug.embedding.stats import wire_stats
 from recplug.embedding.step import ShardedCollection
 from recplug.planning.planner import plan
 
-_WRAPPED_CONTENDERS = ("stock fp32", "recplug fp32", "recplug fp32 dedup", "recplug mx4", "recplug balanced")
+_WEIGHTED_CONTENDERS = ("stock fp32", "recplug default", "recplug fp32")
+_WRAPPED_CONTENDERS = (*_WEIGHTED_CONTENDERS, "recplug fp32 dedup", "recplug mx4", "recplug balanced")
+_STOCK_DEDUP = "stock fp32 dedup"  # with TorchRec's `use_index_dedup`, which only sequences have
+_SMALL_TURNS_IN_A_ROUND = 20  # a step of a few ms needs many turns for a steady median
 _BAG_LENGTH = 8
 _EVICTION_INTERVAL = 3  # a turn times as many steps, so each has one round of evictions
 
@@ -44,13 +48,24 @@ def bench_embedding(names: Sequence[str], workload: Workload, rounds: int, devic
 
 
 def bench_multi_hot(names: Sequence[str], workload: Workload, rounds: int, device: torch.device) -> list[Result]:
-    if not workload.bag_sizes:
-        return []
     return _measure("multi-hot", _embedding_step, names, workload.multi_hot(), rounds, device)
 
 
+def bench_small(names: Sequence[str], workload: Workload, rounds: int, device: torch.device) -> list[Result]:
+    names = [name for name in names if name != "stock mx4"]  # it is too slow for so many turns
+    return _measure("small", _embedding_step, names, workload, _SMALL_TURNS_IN_A_ROUND * rounds, device)
+
+
+def bench_sequence(names: Sequence[str], workload: Workload, rounds: int, device: torch.device) -> list[Result]:
+    """Stock runs in fp32, without and with its own dedup, and the faster of the two is the baseline."""
+    stock = ["stock fp32", _STOCK_DEDUP] if "stock fp32" in names else []
+    results = _measure("sequence", _sequence_step, stock + _among(names, [*RECPLUG]), workload, rounds, device)
+    fastest = min(results[: len(stock)], key=lambda result: result.timing.median_ms, default=None)
+    return [replace(result, baseline=result is fastest) for result in results]
+
+
 def bench_weighted(names: Sequence[str], workload: Workload, rounds: int, device: torch.device) -> list[Result]:
-    lossless = _among(names, ("stock fp32", "recplug fp32"))
+    lossless = _among(names, _WEIGHTED_CONTENDERS)
     return _measure("weighted", _embedding_step, lossless, workload.with_weighted_bags(_BAG_LENGTH), rounds, device)
 
 
@@ -77,7 +92,7 @@ def _measure(
     steps, measured = {}, {}
     for name in names:
         # A small twin loads the code and compiles the kernels, which would otherwise count as memory.
-        _every_batch(make(name, _small(workload), device)[1])()
+        _every_batch(make(name, _twin(workload), device)[1])()
         model, steps[name] = make(name, workload, device)
         peak = meters.peak_bytes(_every_batch(steps[name]), device)
         wire = None if name.startswith("stock") else meters.total(wire_stats(model).wire_bytes, device) // BATCHES
@@ -91,10 +106,11 @@ def _every_batch(step: Step) -> Callable[[], object]:
     return lambda: [step(count) for count in range(BATCHES)]
 
 
-def _small(workload: Workload) -> Workload:
+def _twin(workload: Workload) -> Workload:
     rows, samples = 8, workload.dataset.samples.take(np.arange(min(len(workload.dataset.samples), 64)))
     sparse = {name: replace(bags, ids=bags.ids % rows) for name, bags in samples.sparse.items()}
-    dataset = replace(workload.dataset, samples=replace(samples, sparse=sparse), table_rows=dict.fromkeys(sparse, rows))
+    table_rows = dict.fromkeys(workload.dataset.table_rows, rows)
+    dataset = replace(workload.dataset, samples=replace(samples, sparse=sparse), table_rows=table_rows)
     return replace(workload, dataset=dataset, batch_size=32)
 
 
@@ -114,6 +130,30 @@ def embedding_step(model: DistributedModelParallel, workload: Workload, device: 
             model.fused_optimizer.step()
 
     return step
+
+
+def _sequence_step(name: str, workload: Workload, device: torch.device) -> tuple[nn.Module, Step]:
+    batches, dim = workload.batches(device), workload.model.embedding_dim
+    features, fused_params = batches[0].sparse.keys(), optimizer_params(OPTIMIZER, device.type)
+    table = EmbeddingConfig(workload.dataset.table_rows[SEQUENCE_TABLE], dim, SEQUENCE_TABLE, feature_names=features)
+    collection = EmbeddingCollection([table], torch.device("meta"))
+    sharder = (
+        RecplugSequenceSharder(RECPLUG[name], fused_params)
+        if name in RECPLUG
+        else EmbeddingCollectionSharder(fused_params, use_index_dedup=name == _STOCK_DEDUP)
+    )
+    row_wise = plan(collection, {"tables": {SEQUENCE_TABLE: {"sharding": "row_wise"}}})
+    model = DistributedModelParallel(collection, device=device, plan=row_wise, sharders=[sharder])
+    gradients = [torch.randn(ids, dim, device=device) / ids for ids in batches[0].sparse.length_per_key()]
+    manual = _has_manual_tables(model)
+
+    def step(count: int) -> None:
+        found = model(fresh(batches[count % BATCHES]).sparse).wait()
+        torch.autograd.backward([found[feature].values() for feature in features], gradients)
+        if manual:
+            model.fused_optimizer.step()
+
+    return model, step
 
 
 def _has_manual_tables(model: nn.Module) -> bool:

@@ -25,6 +25,12 @@ _DENSE_FEATURES = 13
 BATCHES = 4
 # The sizes of the bags in MLPerf's DLRM-DCNv2.
 _MULTI_HOT = (3, 2, 1, 2, 6, 1, 1, 1, 1, 7, 3, 8, 1, 6, 9, 5, 1, 1, 1, 12, 100, 27, 10, 3, 1, 1)
+# How these sections differ from the reference workload. A sequence's length is its `bag_size`.
+OWN_SHAPES: dict[str, dict[str, Any]] = {
+    "small": {"dim": 16, "batch_size": 256},
+    "sequence": {"rows": 200_000, "batch_size": 64, "bag_size": 200},
+}
+SEQUENCE_TABLE = "item"
 
 
 @dataclass(frozen=True)
@@ -34,8 +40,13 @@ class Reference:
     dim: int = 128
     batch_size: int = 2048
     ids: str = "zipf"
-    bag_size: int | None = None  # in the multi-hot section, in place of MLPerf's sizes
+    bag_size: int | None = None  # in the multi-hot section, in place of MLPerf's sizes; also a sequence's length
     data: Path | None = None  # a Criteo log, in place of `tables` and `ids`
+    given: tuple[str, ...] = ()  # the fields that the user has set, which hold in every section
+
+    def for_section(self, section: str) -> "Reference":
+        shaped = replace(self, **{key: value for key, value in OWN_SHAPES[section].items() if key not in self.given})
+        return replace(shaped, tables=1, data=None) if section == "sequence" else shaped
 
 
 @dataclass(frozen=True)
@@ -110,6 +121,20 @@ def workload_of(source: Reference | Job, world_size: int) -> Workload:
     if workload.model.embedding_dim % 4:
         raise ConfigError(f"stock TorchRec needs a dim that is a multiple of 4, not {workload.model.embedding_dim}")
     return workload
+
+
+def sequence_workload(source: Reference, world_size: int) -> Workload:
+    """Next-item prediction on one table: a history, the same ids shifted by one as targets, and uniform negatives."""
+    assert source.bag_size
+    count, length = BATCHES * world_size * source.batch_size, source.bag_size
+    drawn = made_up({SEQUENCE_TABLE: source.rows}, count, source.ids, length + 1)
+    items = drawn.samples.sparse[SEQUENCE_TABLE].ids.reshape(count, length + 1)
+    negatives = np.random.default_rng(1).integers(source.rows, size=(count, length))
+    features = {"history": items[:, :-1], "target": items[:, 1:], "negatives": negatives}
+    sparse = {name: SparseColumn(ids.ravel(), np.full(count, length, np.int32)) for name, ids in features.items()}
+    description = f"sequences of {length} {drawn.description}"
+    dataset = replace(drawn, samples=replace(drawn.samples, sparse=sparse), description=description)
+    return Workload(dataset, Model(embedding_dim=source.dim), source.batch_size)
 
 
 def _enough(config: Data, batch_size: int) -> InMemory:

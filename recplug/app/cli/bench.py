@@ -26,10 +26,15 @@ class BenchSection(StrEnum):
     twa = "twa"
     embedding = "embedding"
     multi_hot = "multi-hot"
+    small = "small"
+    sequence = "sequence"
     weighted = "weighted"
     positions = "positions"
     managed = "managed"
     dlrm = "dlrm"
+
+
+_REFERENCE_ONLY = (BenchSection.multi_hot, BenchSection.small, BenchSection.sequence)
 
 
 class Ids(StrEnum):
@@ -51,18 +56,29 @@ def bench(
     without: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="Leaves out a contender, such as 'stock mx4'. Repeatable.")
     ] = None,
+    contender: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Runs this contender alone, such as 'recplug default'. Repeatable."),
+    ] = None,
     nproc: Nproc = None,
     simulate_ranks: Annotated[
         int | None,
         typer.Option(metavar="N", help="Plays rank 0 of N in one process, and gives its host time and bytes by kind."),
     ] = None,
-    rounds: Annotated[int, typer.Option(min=1, help="Turns that each contender takes.")] = 5,
-    tables: Annotated[int | None, typer.Option(min=1, help="Tables, in place of 26.")] = None,
-    rows: Annotated[int | None, typer.Option(min=1, help="Rows in a table, in place of 100,000.")] = None,
-    dim: Annotated[int | None, typer.Option(min=1, help="Columns in a table, in place of 128.")] = None,
-    batch_size: Annotated[int | None, typer.Option(min=1, help="Samples on a rank, in place of 2,048.")] = None,
+    rounds: Annotated[int, typer.Option(min=1, help="Turns that each contender takes; small has 20 for each.")] = 5,
+    tables: Annotated[int | None, typer.Option(min=1, help="Tables, in place of 26; sequence always has one.")] = None,
+    rows: Annotated[
+        int | None, typer.Option(min=1, help="Rows in a table, in place of 100,000, or 200,000 in sequence.")
+    ] = None,
+    dim: Annotated[int | None, typer.Option(min=1, help="Columns in a table, in place of 128, or 16 in small.")] = None,
+    batch_size: Annotated[
+        int | None,
+        typer.Option(min=1, help="Samples on a rank, in place of 2,048, or 256 in small and 64 in sequence."),
+    ] = None,
     ids: Annotated[Ids | None, typer.Option(help="How ids are drawn, in place of zipf.")] = None,
-    bag_size: Annotated[int | None, typer.Option(min=1, help="Ids in a multi-hot bag, in place of MLPerf's.")] = None,
+    bag_size: Annotated[
+        int | None, typer.Option(min=1, help="Ids in a multi-hot bag or a sequence, in place of MLPerf's or 200.")
+    ] = None,
     tune_malloc: Annotated[bool, typer.Option(help="Has malloc keep freed memory, for all contenders.")] = True,
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="Also writes the results as JSON.")] = None,
     overrides: Overrides = None,
@@ -79,8 +95,12 @@ def bench(
         raise ConfigError("--set changes a job, and none is given")
     if data and (tables or ids):
         raise ConfigError("--data gives the tables and their ids; leave out --tables and --ids")
-    if job_file and BenchSection.multi_hot in (only or ()):
-        raise ConfigError("a job has bags of its own, which the section `embedding` times; leave out --only multi-hot")
+    if job_file and (refused := [section for section in only or () if section in _REFERENCE_ONLY]):
+        raise ConfigError(
+            f"a job has tables and bags of its own, which the section `embedding` times; leave out --only {refused[0]}"
+        )
+    if simulate_ranks is not None and contender:
+        raise ConfigError("a simulated world has one config, the job's or the empty one; leave out --contender")
     if simulate_ranks is not None and (nproc or "RANK" in os.environ):
         raise ConfigError("--simulate-ranks plays all ranks in one process; run it without --nproc or a launcher")
     if simulate_ranks is not None and bag_size:
@@ -95,16 +115,20 @@ def bench(
     from recplug.app.dlrm.config import load_job
     from recplug.app.runner.run import run_on_ranks
 
-    source = load_job(job_file, overrides or (), data) if job_file else Reference(data=data, **given)  # type: ignore[arg-type]
+    reference = Reference(data=data, given=tuple(given), **given)  # type: ignore[arg-type]
+    source = load_job(job_file, overrides or (), data) if job_file else reference
     if not isinstance(source, Reference) and source.managed:
         raise ConfigError(f"recplug bench times plain tables only; remove `managed` from table {source.managed[0]!r}")
-    sections = [section.value for section in BenchSection if not only or section in only]
+    offered = [section for section in BenchSection if not (job_file and section in _REFERENCE_ONLY)]
+    sections = [section.value for section in offered if not only or section in only]
     report: BenchReport | SimulatedReport | None
     if simulate_ranks is not None:
         torch.set_num_threads(1)
         report = simulate(simulate_ranks, sections if only else SECTIONS, source, without or (), rounds, tune_malloc)
         _print_simulated(report)
-    elif report := run_on_ranks(run_bench, (sections, source, without or (), rounds, tune_malloc), nproc):
+    elif report := run_on_ranks(
+        run_bench, (sections, source, without or (), rounds, tune_malloc, contender or ()), nproc
+    ):
         _print(report)
     if report and out:
         write_out_file(out, json.dumps(asdict(report), indent=2) + "\n")
@@ -132,7 +156,11 @@ def _print(report: "BenchReport") -> None:
     malloc = "tuned" if report.tuned_malloc else "as it was"
     console.print(f"{report.hardware}; {report.ranks} ranks of {report.threads_per_rank} thread(s); malloc {malloc}")
     console.print(", ".join(f"{name} {version}" for name, version in report.versions.items()))
-    console.print(", ".join(f"{name}: {value}" for name, value in report.workload.items()))
+    workloads = [{"section": section} | facts for section, facts in report.section_workloads.items()]
+    if any(result.section not in report.section_workloads for result in report.results):
+        workloads.insert(0, report.workload)
+    for facts in workloads:
+        console.print(", ".join(f"{name}: {value}" for name, value in facts.items()))
     table = new_table("Section", "Contender", ">Median ms", ">p10-p90 ms", ">Wire MB", ">Link MB", ">Peak MB", "Speed")
     for section, group in groupby(report.results, key=lambda result: result.section):
         results = list(group)
