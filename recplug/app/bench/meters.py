@@ -165,7 +165,7 @@ def check_memory(
     copy = 4 * rows * (dim + 1)  # with row-wise Adagrad's state
     copies = dict.fromkeys(["embedding", "multi-hot", "small", "sequence", "dlrm"], contenders)
     copies |= {"weighted": min(contenders, 3), "positions": min(contenders, 6), "managed": min(contenders, 6)}
-    copies["sequence"] += 1  # stock runs twice
+    copies["sequence"] += device.type == "cuda"  # there stock also runs with its own dedup
     steps = {"drawing ids": [Storage(hbm=0, ddr=_BYTES_TO_DRAW_IDS * drawn_rows)] * ranks}
     for section in sections:
         # These sections have half of the tables twice, on rank 0.

@@ -58,7 +58,9 @@ def bench_small(names: Sequence[str], workload: Workload, rounds: int, device: t
 
 def bench_sequence(names: Sequence[str], workload: Workload, rounds: int, device: torch.device) -> list[Result]:
     """Stock runs in fp32, without and with its own dedup, and the faster of the two is the baseline."""
-    stock = ["stock fp32", _STOCK_DEDUP] if "stock fp32" in names else []
+    stock = _among(names, ["stock fp32"])
+    if stock and device.type == "cuda":  # FBGEMM has no CPU kernel for `jagged_unique_indices`, which that dedup calls
+        stock.append(_STOCK_DEDUP)
     results = _measure("sequence", _sequence_step, stock + _among(names, [*RECPLUG]), workload, rounds, device)
     fastest = min(results[: len(stock)], key=lambda result: result.timing.median_ms, default=None)
     return [replace(result, baseline=result is fastest) for result in results]

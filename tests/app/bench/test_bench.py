@@ -51,8 +51,9 @@ def test_bench_reports_every_contender(tmp_path):
     assert (
         0 < results["sequence", "recplug fp32 dedup"]["wire_bytes"] < results["sequence", "recplug fp32"]["wire_bytes"]
     )
-    stock = [results["sequence", name] for name in ("stock fp32", "stock fp32 dedup")]
-    assert [each["baseline"] for each in sorted(stock, key=lambda each: each["timing"]["median_ms"])] == [True, False]
+    assert [name for (section, name), each in results.items() if section == "sequence" and each["baseline"]] == [
+        "stock fp32"
+    ]
     assert {section for section, name in results if name == "recplug default"} == {
         section for section, name in results if name == "recplug fp32"
     }
