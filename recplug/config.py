@@ -6,9 +6,18 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from functools import lru_cache
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_serializer, model_validator
+from pydantic import (
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    ValidationError,
+    WrapValidator,
+    field_validator,
+    model_serializer,
+    model_validator,
+)
 
 from recplug.errors import ConfigError, did_you_mean, quote
 from recplug.formats.spec import FormatName, GroupSize, WireFormat
@@ -111,13 +120,24 @@ Sharding = Literal[
 ]
 
 
+def _names_the_choices(value: Any, validate: Any) -> Any:
+    """pydantic would report a problem for each member of the union."""
+    try:
+        return validate(value)
+    except ValidationError:
+        raise ValueError(f"should be auto, true or false, not {quote(value)}") from None
+
+
+Dedup = Annotated[bool | Literal["auto"], WrapValidator(_names_the_choices)]
+
+
 class Table(Section):
     sharding: Literal[Sharding, "grid"] | None = None
     rank: NonNegativeInt | None = None
     ranks: tuple[NonNegativeInt, ...] | None = Field(default=None, min_length=1)
     compute_kernel: Literal["fused", "fused_uvm", "fused_uvm_caching"] | None = None
     comm: TableComm = TableComm()
-    dedup: bool | None = None
+    dedup: Dedup | None = None
     optimizer: OwnOptimizer = OwnOptimizer()
     pooling_factor: float | None = Field(default=None, gt=0, le=1e9)
 
@@ -169,14 +189,14 @@ class ShardingConfig(Section):
         pydantic.ValidationError: If a key or value is wrong. A dict or a file gets a `ConfigError` instead.
 
     Example:
-        config = recplug.ShardingConfig(comm={"forward": "mx8", "backward": "mx4"}, dedup=True)
+        config = recplug.ShardingConfig(comm={"forward": "mx8", "backward": "mx4"})
     """
 
     comm: Comm = Comm()
     dense_comm: Literal["fp32", "bf16", "mx8"] = "fp32"
     transport: Literal["auto", "process_group"] = "auto"
     indices: Literal["auto", "int32", "int64"] = "auto"
-    dedup: bool = False
+    dedup: Dedup = "auto"
     subwarp: Literal["auto", "always", "never"] = "auto"
     backward_kernel: Literal["auto", "fbgemm"] = "auto"
     bad_ids: Literal["error", "modulo", "drop"] = "error"
@@ -206,7 +226,7 @@ class ShardingConfig(Section):
     def comm_of(self, name: str) -> Comm:
         return self.table(name).comm.over(self.comm)
 
-    def dedup_of(self, name: str) -> bool:
+    def dedup_of(self, name: str) -> Dedup:
         own = self.table(name).dedup
         return self.dedup if own is None else own
 

@@ -55,7 +55,7 @@ def cuda_tbes(device):
             "Search",
             lambda search, model, config, ranks, _, *rest: search(model, config, ranks, "cuda", *rest),
         ),
-        around(step, "resolve", lambda resolve, *args: resolve(*args[:-1], "cuda")),
+        around(step, "resolve", lambda resolve, *args: resolve(*args[:4], "cuda", *args[5:])),
         around(lookup, "fused_tbe", lambda make, shapes, _, *args, **kwargs: make(shapes, CUDA, *args, **kwargs)),
         around(BatchedFusedEmbeddingBag, "__init__", _build_kernel),
         around(BatchedFusedEmbedding, "__init__", _build_kernel),

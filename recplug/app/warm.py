@@ -6,7 +6,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torchrec import DataType, EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor, PoolingType
+from torchrec import (
+    DataType,
+    EmbeddingBagCollection,
+    EmbeddingBagConfig,
+    EmbeddingCollection,
+    EmbeddingConfig,
+    KeyedJaggedTensor,
+    PoolingType,
+)
 
 import recplug
 from recplug.app.data.config import Data
@@ -34,6 +42,12 @@ def warm_cache() -> None:
             "tables": {"*": {"sharding": "row_wise" if optimizer == "sgd" else "table_wise"}},
         }
         _train(config | {"indices": indices, "dedup": True}, data_type, pooling)
+    shared = EmbeddingCollection(
+        [EmbeddingConfig(name="t", num_embeddings=4, embedding_dim=4, feature_names=["a", "b"])]
+    )
+    model = recplug.shard(shared, {"dedup": True, "optimizer": {"name": "sgd"}})
+    batch = KeyedJaggedTensor(["a", "b"], torch.tensor([1, 1]), lengths=torch.tensor([1, 1]))
+    model(batch.to(model.device))["a"].values().sum().backward()
     schedule(check([], work_list([]), torch.empty(0, dtype=torch.uint8), None, False))  # the host's part on a GPU
     interact(torch.ones(1, 4, requires_grad=True), torch.ones(1, 4)).sum().backward()
     with tempfile.TemporaryDirectory() as folder:

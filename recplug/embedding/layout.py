@@ -16,6 +16,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from recplug.embedding.tables import TableShard, TableSpec
+from recplug.utils.arrays import ints
 
 
 class Output(NamedTuple):
@@ -64,6 +65,11 @@ class Layout:
         ]
         self.names = [output.name for output in self.outputs]
         self.dims = [output.table.dim for output in self.outputs]
+        # For each output, the one whose links carry its ids after dedup: its table's first, if they share their ids.
+        first = {output.table.name: index for index, output in reversed(list(enumerate(self.outputs)))}
+        self.carriers = ints(
+            first[output.table.name] if output.table.shares_ids else index for index, output in enumerate(self.outputs)
+        )
         self.output_order = list(output_order or self.names)  # the keys as they stand in a pooled result
         self.slots = [
             Slot(index, output.table, shard)

@@ -51,7 +51,7 @@ class Resolved:
                 "the dtypes": (table.dtype, table.output_dtype),
                 "the freezing": "frozen" if table.frozen else "trained",
                 "the optimizer": table.settings,
-                "the dedup": table.managed and table.dedup,  # which changes what arrives
+                "the dedup": table.managed and bool(table.dedup),  # which changes what arrives
             }
             facts |= {f"{what} of table {name!r}": str(value) for what, value in found.items()}
         return facts
@@ -144,9 +144,10 @@ def resolve(
     config: ShardingConfig,
     fused_params: dict[str, Any] | None,
     device_type: str,
+    auto_dedup: bool = True,
 ) -> Resolved:
     """Merges the module, the plan, the config and the sharder's fused parameters, or raises a ConfigError."""
-    managed = compat.collision_modules(module)
+    managed = dict(compat.collision_modules(module))
     _refuse_changed_modules(module)
     module = compat.wrapped_collection(module)
     with quiet_torchrec(), ExitStack() as stack:
@@ -160,7 +161,7 @@ def resolve(
             infos = ShardedEmbeddingCollection.create_grouped_sharding_infos(module, plan, fused_params)
     info_of = {info.embedding_config.name: info for group in infos.values() for info in group}
     tables = {
-        each.name: describe_table(info_of[each.name], config, device_type, each.name in managed)
+        each.name: describe_table(info_of[each.name], config, device_type, managed.get(each.name), auto_dedup)
         for each in table_configs(module)
     }
     for table in tables.values():

@@ -155,7 +155,7 @@ class ShardedTables(ShardedEmbeddingModule):
             index_type = self.resolved.index_types[table.name]
             lines.append(
                 f"{table.name}: {table.sharding}, {table.forward.name} forward, {table.backward.name} backward, "
-                f"{'dedup, ' if table.dedup else ''}"
+                f"{'auto ' * (table.dedup == 'auto')}{'dedup, ' if table.dedup else ''}"
                 f"{index_type.name} ({index_type.reason}), {table.kernel.name} kernel ({table.kernel.reason}), "
                 f"{'recplug' if table.own_kernel else 'FBGEMM'}'s backward"
             )

@@ -26,7 +26,7 @@ from recplug.embedding import pipelines
 from recplug.embedding.byte_counter import Fp32Bytes
 from recplug.embedding.conventions import gradient_divisor, outside_checkpoints
 from recplug.embedding.input.ids_all_to_all import ReceivedBags, RefusedBags
-from recplug.embedding.input.input_dist import InputDist, PartialRows
+from recplug.embedding.input.input_dist import InputDist, PartialRows, SharedRows
 from recplug.embedding.input.validate import BatchValidator
 from recplug.embedding.layout import Layout
 from recplug.embedding.lookup.tbe import TbeInput
@@ -56,7 +56,7 @@ class StepContext(EmbeddingBagCollectionContext):
 
     # From input_dist: the rows that this rank expects back along each outgoing link, and each output's batch size.
     expected: BlockRows | None = None
-    partial: PartialRows | None = None
+    partial: PartialRows | SharedRows | None = None
     result_rows: Ints | None = None
     input_stream: torch.Stream | None = None
     fp32_bytes: Fp32Bytes | None = None  # only for wire_stats
@@ -68,8 +68,8 @@ class StepContext(EmbeddingBagCollectionContext):
     anchor: Any = None  # see ShardedTables.anchor
 
     def record_stream(self, stream: torch.Stream) -> None:
-        blocks = (self.expected, *(self.partial[1:] if self.partial else ()))
-        for tensor in (tensor for rows in blocks if rows for tensor in rows.row_map or ()):
+        row_map = self.expected and self.expected.row_map
+        for tensor in (*(row_map or ()), *(self.partial.tensors() if self.partial else ())):
             tensor.record_stream(stream)
 
 
@@ -112,7 +112,9 @@ class ShardedCollection(ShardedTables):
         group = env.process_group
         rank = group.rank()
         self.sharding_config = config
-        self.resolved = distributed.all_or_none(lambda: resolve(module, plan, config, fused_params, device.type), group)
+        # Between the GPUs of one host, dedup may cost more than the bytes that it saves. That has not been measured.
+        site = device.type, device.type != "cuda" or distributed.spans_hosts(group)
+        self.resolved = distributed.all_or_none(lambda: resolve(module, plan, config, fused_params, *site), group)
         distributed.agree(self.resolved.facts(), group)
         for table in self.resolved.tables.values():
             if not table.frozen:

@@ -11,8 +11,10 @@ from fbgemm_gpu.split_embedding_configs import SparseType
 from torchrec import DataType, PoolingType
 from torchrec.distributed.embedding_sharding import EmbeddingShardingInfo
 from torchrec.distributed.types import ParameterSharding
+from torchrec.modules.hash_mc_modules import HashZchManagedCollisionModule
+from torchrec.modules.mc_modules import MCHManagedCollisionModule
 
-from recplug.config import Comm, ShardingConfig
+from recplug.config import Comm, Dedup, ShardingConfig
 from recplug.embedding.lookup.subwarp import Kernel, choose_kernel
 from recplug.embedding.optim.arguments import (
     ADAMS,
@@ -122,7 +124,8 @@ class TableSpec(TbeSettings):
     output_dtype: torch.dtype
     optimizer_problem: str | None
     warnings: tuple[str, ...]  # each continues "Table 'name' "
-    dedup: bool
+    dedup: Dedup
+    shares_ids: bool  # it is a sequence table, and dedup takes the ids of all its features together
     managed: bool  # its ids are raw, and their owner gives them rows
     kernel: Kernel
 
@@ -174,7 +177,11 @@ def tbe_width(width: int) -> int:
     return -(-width // 4) * 4
 
 
-def describe_table(info: EmbeddingShardingInfo, config: ShardingConfig, device_type: str, managed: bool) -> TableSpec:
+def describe_table(
+    info: EmbeddingShardingInfo, config: ShardingConfig, device_type: str, collisions: Any, auto_dedup: bool
+) -> TableSpec:
+    """`collisions` is the table's collision module, if it has one. Without `auto_dedup`, `dedup: auto` means false."""
+    managed = collisions is not None
     table, placement = info.embedding_config, info.param_sharding
     pooled = table.pooling != PoolingType.NONE
     _check_placement(table.name, placement, config, pooled)
@@ -235,6 +242,11 @@ def describe_table(info: EmbeddingShardingInfo, config: ShardingConfig, device_t
         raise ConfigError(f"table {table.name!r} has an output_dtype of {output_dtype}; use FP32, FP16 or BF16")
     max_output_gradient = fused_params.pop("max_gradient", 1.0) if fused_params.pop("gradient_clipping", 0) else None
     gradient_scale, fused_params = padding_correction(fused_params, width, width if own_kernel else tbe_width(width))
+    dedup = config.dedup_of(table.name)
+    if dedup == "auto" and not (auto_dedup and max_output_gradient is None):  # which would bound the copies' sum
+        dedup = False
+    # A collision module is told each feature's number of ids, and one that is not TorchRec's may tell them apart.
+    features_are_alike = not managed or type(collisions) in (MCHManagedCollisionModule, HashZchManagedCollisionModule)
     # Tables share a TBE whatever their widths, unless its rows are handled one by one.
     by_row = bool(width % 4 or not pooled or table.is_weighted or replicated or manual or max_gradient or own_kernel)
     by_row |= data_type == DataType.FP16 and device_type == "cpu"  # see RoundingUpdater
@@ -264,7 +276,8 @@ def describe_table(info: EmbeddingShardingInfo, config: ShardingConfig, device_t
         row_width=width if by_row else None,
         fused_params=fused_params,
         fused_params_text=re.sub(" at 0x[0-9a-f]+", "", repr(sorted(fused_params.items()))),
-        dedup=config.dedup_of(table.name),
+        dedup=dedup,
+        shares_ids=bool(dedup) and not pooled and len(table.feature_names) > 1 and features_are_alike,
         managed=managed,
         kernel=kernel,
         own_kernel=own_kernel,

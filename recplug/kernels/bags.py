@@ -10,6 +10,10 @@ from numpy.typing import NDArray
 from recplug.kernels import segments
 from recplug.utils.arrays import Ints, on_device, starts_of
 
+# What dedup does with a run. Under AUTO it goes ahead if FEWEST_REPEATS of the bags, and one in ONE_IN, are repeats.
+NEVER, ALWAYS, AUTO = range(3)
+FEWEST_REPEATS, ONE_IN = 16, 8
+
 
 @dataclass(frozen=True)
 class Bags:
@@ -110,6 +114,16 @@ class LocalBatch:
         nothing = torch.empty(0, dtype=torch.int32, device=device)
         counts = np.zeros(outputs, np.int64)
         return cls.plain(Bags(nothing, nothing, nothing.float() if weighted else None, counts, counts))
+
+    def joining(self, carriers: Ints) -> "LocalBatch":
+        """The same tensors, in which each output's bags and result rows count as those of the output in `carriers`.
+
+        Outputs that have the same carrier have to stand together.
+        """
+        counts = self.bags.bag_counts, self.bags.id_counts, self.result_rows
+        bag_counts, id_counts, rows = (np.bincount(carriers, each, len(each)).astype(np.int64) for each in counts)
+        bags = replace(self.bags, bag_counts=bag_counts, id_counts=id_counts, known_ends=None)
+        return LocalBatch(bags, rows, self.inverse, self.mapped)
 
     def with_bags(self, bags: Bags, place: torch.Tensor, moved: NDArray[np.bool_]) -> "LocalBatch":
         """The same result rows, filled from other bags.

@@ -1,5 +1,10 @@
-"""Finds the distinct bags of each output. Bags with equal hashes are then compared id by id, and weight by weight."""
+"""Finds the distinct bags of each output. Bags with equal hashes are then compared id by id, and weight by weight.
 
+Under `dedup: auto`, an output with few repeats keeps all its bags. That is decided by the exact count in the batch at
+hand, so it is the same on every device and after a resume.
+"""
+
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -7,7 +12,7 @@ import numpy as np
 import torch
 
 from recplug.kernels import segments
-from recplug.kernels.bags import Bags, LocalBatch
+from recplug.kernels.bags import AUTO, FEWEST_REPEATS, ONE_IN, Bags, LocalBatch
 from recplug.kernels.cpu import dedup as cpu
 from recplug.utils import devices
 from recplug.utils.arrays import HASH_FACTOR, bounds_of
@@ -23,10 +28,14 @@ class Distinct(NamedTuple):
 
 
 def deduplicate(batch: LocalBatch, wanted: torch.Tensor, count_copies: bool = False) -> LocalBatch:
-    """The same result rows from fewer bags. `wanted`, [outputs] int64, is 1 for the outputs to deduplicate."""
+    """The same result rows from fewer bags. `wanted`, [outputs] int64, has NEVER, ALWAYS or AUTO."""
     bags = batch.bags
     if bags.weights is not None and bags.weights.requires_grad:  # equal weights may still need different gradients
         return batch
+    if devices.kernels_for(bags.ids.device) == "numba":
+        if (hopeful := cpu.screen(bags, wanted.numpy(), _MIX)) is None:
+            return batch
+        wanted = torch.from_numpy(hopeful)
     found = distinct(bags, wanted)
     shrunk = found.bags.bag_counts < bags.bag_counts
     if not shrunk.any():
@@ -68,6 +77,11 @@ def distinct_by_sorting(bags: Bags, wanted: torch.Tensor) -> Distinct:
     for field in fields:
         differences.index_add_(0, bag_of_id, (field != field[starts[first][bag_of_id] + position]).long())
     first = torch.where(differences == 0, first, each_bag)
+    repeats, sizes = (
+        torch.zeros_like(wanted).index_add_(0, runs, each.long()) for each in (first != each_bag, runs >= 0)
+    )
+    too_few = (wanted == AUTO) & ((repeats < FEWEST_REPEATS) | (repeats * ONE_IN < sizes))
+    first = torch.where(too_few[runs], each_bag, first)
 
     keep = first == each_bag
     kept_before, bounds = segments.offsets(keep), bounds_of(bags.bag_counts)
@@ -76,6 +90,19 @@ def distinct_by_sorting(bags: Bags, wanted: torch.Tensor) -> Distinct:
     places = each_id[keep[bag_of_id]]
     weights = None if bags.weights is None else bags.weights[places]
     return Distinct(kept_before[first], Bags(lengths[keep], bags.ids[places], weights, bag_counts, id_counts))
+
+
+def sum_copies(copies: Sequence[tuple[torch.Tensor, torch.Tensor]], sums: torch.Tensor) -> torch.Tensor:
+    """Fills each row of `sums`, [rows, width] fp32, with the sum of its copies, which may be none.
+
+    Each pair has a matrix, [n, width] fp32 with dense rows, and the row of `sums` for each of its own, [n] int64.
+    """
+    if devices.kernels_for(sums.device) == "numba":
+        return cpu.sum_copies(copies, sums)
+    sums.zero_()
+    for matrix, places in copies:
+        sums.index_put_((places,), matrix, accumulate=True)  # on CUDA it sorts, where index_add_ would use atomics
+    return sums
 
 
 def _stirred(values: torch.Tensor) -> torch.Tensor:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from recplug.kernels import cuda, dedup, parts, segments
-from recplug.kernels.bags import Bags
+from recplug.kernels.bags import AUTO, Bags
 from recplug.kernels.scan import scan
 from recplug.utils import devices
 from recplug.utils.arrays import ints, on_device, starts_of
@@ -126,6 +126,13 @@ def distinct_bags(device):
     for bags in shapes(3):
         for wanted in (torch.ones(len(bags.bag_counts), dtype=torch.int64), torch.arange(len(bags.bag_counts)) % 2):
             assert_as_reference(device, dedup.distinct, bags, wanted)
+        assert_as_reference(device, dedup.distinct, bags, AUTO - torch.arange(len(bags.bag_counts)) // 2 % 3)
+    for length in (0, 1):  # runs on both sides of AUTO's two bounds, whose repeats are empty bags or have an id
+        sizes, repeats = ints([40, 40, 1600, 1600]), ints([15, 16, 199, 200])
+        ids = torch.cat([(torch.arange(n) - r).clamp(min=0) for n, r in zip(sizes, repeats, strict=True)])
+        bags = Bags.of_one(ids, sizes).keeping(ids + length > 0)
+        found = assert_as_reference(device, dedup.distinct, bags, torch.full([4], AUTO))
+        assert found.bags.bag_counts.tolist() == [40, 24, 1600, 1400]
     copies = Bags.of_one(torch.full([5000], 2**40), ints([2500, 2500]))
     assert assert_as_reference(device, dedup.distinct, copies, torch.tensor([1, 1])).bags.bag_counts.tolist() == [1, 1]
 

@@ -73,7 +73,7 @@ def _twins(job: Job, dataset: Dataset) -> dict[str, ShardingConfig]:
     def plain(block: dict) -> dict:
         return {key: value for key, value in block.items() if key not in ("comm", "dedup", "dense_comm")}
 
-    twin = plain(placed) | {"tables": {name: plain(entry) for name, entry in placed["tables"].items()}}
+    twin = plain(placed) | {"dedup": False, "tables": {name: plain(entry) for name, entry in placed["tables"].items()}}
     return {"job": ShardingConfig.model_validate(placed), "fp32": ShardingConfig.model_validate(twin)}
 
 

@@ -17,7 +17,7 @@ from recplug.errors import InputError
 from recplug.exchange.route import BlockRows
 from recplug.formats.blocks import NONE, RowMap
 from recplug.kernels import segments
-from recplug.kernels.bags import Bags, LocalBatch
+from recplug.kernels.bags import ALWAYS, AUTO, NEVER, Bags, LocalBatch
 from recplug.kernels.dedup import deduplicate
 from recplug.kernels.parts import RowRanges, locate, split
 from recplug.utils.arrays import Ints, bounds_of, ints, on_device, starts_of
@@ -30,6 +30,23 @@ class PartialRows(NamedTuple):
     height: int  # of their matrix
     by_bag: BlockRows  # for each distinct bag, its partial sums
     results: BlockRows  # and the result rows that it fills
+
+    def tensors(self) -> tuple[torch.Tensor, ...]:
+        return *(self.by_bag.row_map or ()), *(self.results.row_map or ())
+
+
+class SharedRows(NamedTuple):
+    """How the features of a sequence table get their rows, when each distinct id was sent once for all of them.
+
+    Those rows arrive in the matrix of the table's first output, their carrier, and the others' matrices stay empty.
+    """
+
+    heights: Ints  # [outputs]: of the matrices that arrive
+    carriers: Ints  # [outputs]: NONE where the output's own matrix is its result
+    places: torch.Tensor  # [sum of result_rows] int64: each result row's place in its carrier's matrix
+
+    def tensors(self) -> tuple[torch.Tensor, ...]:
+        return (self.places,)
 
 
 class InputDist:
@@ -51,7 +68,9 @@ class InputDist:
         self._output_of_link = ints(slot.output for slot in slots)
         self._sparse_links = np.array([slot.table.sparse_replies for slot in slots])
         self._no_map = RowMap.empty(device)
-        dedup = ints(table.dedup for table in tables)
+        dedup = ints({False: NEVER, True: ALWAYS, "auto": AUTO}[table.dedup] for table in tables)
+        self._carriers, self._shares_ids = layout.carriers, np.array([table.shares_ids for table in tables])
+        self._may_share = bool(self._shares_ids.any())
         self._dedup = on_device(dedup, device) if dedup.any() else None
         self._weighted_means = ints(table.mean and table.weighted for table in tables)
         # A row-wise shard sees only its part of a bag, so it sums, and the requesting rank divides by the length.
@@ -69,22 +88,31 @@ class InputDist:
 
     def start(
         self, batch: LocalBatch, problem: InputError | None
-    ) -> tuple[HeaderAwaitable, BlockRows, PartialRows | None]:
+    ) -> tuple[HeaderAwaitable, BlockRows, PartialRows | SharedRows | None]:
         """Starts to send the batch. If any rank has a `problem` with its own, all ranks raise it.
 
         Returns:
             TorchRec's two-stage awaitable, which ends in the `ReceivedBags` that this rank has to look up; the rows
-            that this rank expects back along each outgoing link; and how those of row-split tables add up.
+            that this rank expects back along each outgoing link; and how the result is made from them where
+            they do not go straight into it: those of row-split pooled tables, or those that sequences share.
         """
-        whole, outputs = batch.bags, self._output_of_link
+        whole, result_rows, outputs, carriers = batch.bags, batch.result_rows, self._output_of_link, None
         if self._dedup is not None:
             with phase("recplug.dedup"):
-                batch = deduplicate(batch, self._dedup, self.all_to_all.sends_copies)
-        distinct, partial, bucketizer = batch.bags, None, self._bucketizer
+                if self._may_share:
+                    whole, batch, carriers = self._deduplicate_tables(batch, self._dedup)
+                else:
+                    batch = deduplicate(batch, self._dedup, self.all_to_all.sends_copies)
+        distinct, bucketizer = batch.bags, self._bucketizer
+        partial: PartialRows | SharedRows | None = None
         if not self._pooled and bucketizer and bucketizer.split.any():
             batch = bucketizer.split_ids(batch)
+        if carriers is not None:
+            batch = replace(batch, mapped=batch.mapped & (carriers == NONE))
         bags, row_map = batch.bags, self._row_map(batch)
         expected = self._result_rows(batch, row_map, outputs if self._pooled else self._run_of_link, outputs)
+        if carriers is not None:
+            expected, partial = self._shared_rows(batch, expected, distinct.bag_counts, carriers, result_rows)
         if self._weighted_means.any():
             bags = bags.with_mean_weights(self._weighted_means)
         if self._pooled and bucketizer:
@@ -95,10 +123,38 @@ class InputDist:
         fp32_bytes = self.all_to_all.byte_counter.count_batch(whole, distinct, bags.id_counts[self._run_of_link])
         return self.all_to_all.start(bags, self._run_of_link, expected.counts, fp32_bytes, problem), expected, partial
 
+    def _deduplicate_tables(self, batch: LocalBatch, wanted: torch.Tensor) -> tuple[Bags, LocalBatch, Ints | None]:
+        """Dedups the ids of a sequence table's features as one run, which stands in the place of the first feature's.
+
+        Returns:
+            The bags before dedup and the batch after it, both in these runs; and `SharedRows.carriers`, unless all are
+            NONE. A table that dedup leaves as it is keeps a run for each feature.
+        """
+        joined = batch.joining(self._carriers)
+        found = deduplicate(joined, wanted, self.all_to_all.sends_copies)
+        if found is joined:
+            return batch.bags, batch, None
+        shared = self._shares_ids & (found.bags.bag_counts < joined.bags.bag_counts)[self._carriers]
+        whole = batch.joining(np.where(shared, self._carriers, np.arange(len(shared))))
+        counts = np.where(self._shares_ids & ~shared, whole.bags.bag_counts, found.bags.bag_counts)
+        bags = replace(found.bags, bag_counts=counts, id_counts=counts, known_ends=None)
+        carriers = np.where(shared, self._carriers, NONE) if shared.any() else None
+        return whole.bags, LocalBatch(bags, whole.result_rows, found.inverse, found.mapped), carriers
+
+    def _shared_rows(
+        self, batch: LocalBatch, expected: BlockRows, distinct: Ints, carriers: Ints, result_rows: Ints
+    ) -> tuple[BlockRows, SharedRows]:
+        """Shared rows arrive in the order of their ids' runs. `distinct` counts each output's ids in all buckets."""
+        assert batch.inverse is not None
+        shared, first_ids, outputs = carriers != NONE, starts_of(distinct), self._output_of_link
+        first = shared[outputs] * (starts_of(batch.bags.bag_counts)[self._run_of_link] - first_ids[outputs])
+        places = segments.shifted(batch.inverse, -first_ids[self._carriers], result_rows)
+        return expected._replace(first=first), SharedRows(np.where(shared, distinct, result_rows), carriers, places)
+
     def _row_map(self, batch: LocalBatch) -> RowMap:
         """Which result rows each bag fills, and what a mean is divided by."""
         starts, members, divisors = self._no_map
-        if batch.inverse is not None:
+        if batch.inverse is not None and batch.mapped.any():
             starts, order = segments.group(batch.inverse, batch.bags.lengths.numel())
             members = segments.within_runs(order, batch.result_rows)
         if self._divided.any():

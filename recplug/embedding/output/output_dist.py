@@ -5,22 +5,23 @@ up. Those of a two-level table (table-row-wise or grid) first go, in fp32, to th
 leaves the host.
 """
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
 
 import torch
 import torch.distributed as dist
 
 from recplug.embedding.conventions import BareAwaitable, gradient_divisor, whenever_read, with_gradients
-from recplug.embedding.input.input_dist import PartialRows
+from recplug.embedding.input.input_dist import PartialRows, SharedRows
 from recplug.embedding.layout import Layout, Link, alignments_of
 from recplug.embedding.lookup.tbe import Tbe
 from recplug.embedding.output.partial_sums import PartialSums, Reducer, Reduction
 from recplug.embedding.output.permute_indices import output_columns
+from recplug.embedding.output.shared_rows import hand_out
 from recplug.exchange.all_to_all import AllToAllRequest, Exchange
 from recplug.exchange.route import Block, BlockRows, Route
 from recplug.formats.spec import WireFormat
 from recplug.utils.arrays import Ints
+from recplug.utils.buffers import BufferPool
 
 _Place = tuple[int, int]  # a matrix, and a column in it
 
@@ -42,6 +43,7 @@ class OutputDist:
         self.exchanges = [Exchange(route, group, device) for route in routes]
         self._partial_sums = PartialSums(layout) if any(table.sparse_replies for table in layout.tables) else None
         self._group = group
+        self._shared_results = BufferPool(capacity=3 * len(layout.outputs))
         self._more_collectives = any(table.replicated or table.two_level for table in layout.tables)
         self._widths = [sum(layout.dims)] if layout.pooled else layout.dims
         dtypes = {table.output_dtype for table in layout.tables}
@@ -55,7 +57,7 @@ class OutputDist:
         looked_up: BlockRows,
         reduction: Reduction | None,
         expected: BlockRows,
-        partial: PartialRows | None,
+        partial: PartialRows | SharedRows | None,
         result_rows: Ints,
         anchor: torch.Tensor,
         learned_weights: torch.Tensor | None,
@@ -67,7 +69,7 @@ class OutputDist:
             looked_up: For each incoming link, the rows of those outputs that answer it.
             reduction: What this rank adds up for its host, if any table is two-level.
             expected: For each outgoing link, the rows that come back, and the result rows that they fill.
-            partial: How the rows of row-split tables add up.
+            partial: How the rows of row-split pooled tables add up, or which rows the features of a sequence share.
             result_rows: For each output, its number of samples, or of ids in a sequence.
             anchor: The tensor that stands for the tables in the autograd graph.
             learned_weights: The per-sample weights that arrived, if their gradient has to travel back.
@@ -79,32 +81,41 @@ class OutputDist:
             inside_host = self.exchanges[1].start(partial_sums, looked_up, [shape], torch.float32, stacked, after=after)
             sources += inside_host.wait()
             looked_up = answers
-        shapes = list(zip(result_rows.tolist(), self._widths, strict=False))
-        add_up = None
-        if self._partial_sums and partial:
+        heights, dtype = result_rows, self._unpacked_dtype
+        if isinstance(partial, SharedRows):  # the gradients of copies are added in fp32 too
+            heights, dtype = partial.heights, torch.float32
+        shapes = list(zip(heights.tolist(), self._widths, strict=False))
+        if self._partial_sums and isinstance(partial, PartialRows):
             shapes.append((partial.height, self._partial_sums.width))
-            add_up = functools.partial(self._partial_sums.add, rows=partial)
+
+        def finish(matrices: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+            if isinstance(partial, SharedRows):
+                return hand_out(matrices, partial, result_rows, self._shared_results)
+            if self._partial_sums and partial:
+                return [self._partial_sums.add(matrices[0], matrices[1], partial)]
+            return matrices
+
         request = self.exchanges[0].start(
             sources,
             looked_up,
             shapes,
-            self._unpacked_dtype,
+            dtype,
             expected,
             gradient_divisor(self._group),
             after,
             self._more_collectives or learned_weights is not None,
         )
-        return OutputAwaitable(request, self._dtype, add_up)
+        return OutputAwaitable(request, self._dtype, finish)
 
 
 class OutputAwaitable(BareAwaitable):
     """Gives one [samples, sum of dims] matrix for a pooled collection, or an [ids, dim] matrix for each sequence."""
 
     def __init__(
-        self, request: AllToAllRequest, dtype: torch.dtype, add_up: Callable[..., torch.Tensor] | None
+        self, request: AllToAllRequest, dtype: torch.dtype, finish: Callable[..., Sequence[torch.Tensor]]
     ) -> None:
         super().__init__()
-        self._add_up = add_up
+        self._finish = finish
         self._request = request
         self._dtype = dtype
         self._matrices: list[torch.Tensor] | None = None
@@ -117,8 +128,7 @@ class OutputAwaitable(BareAwaitable):
     def _wait_impl(self) -> list[torch.Tensor]:
         if self._matrices is None:
             with with_gradients():
-                matrices = self._request.wait()
-                matrices = (self._add_up(*matrices),) if self._add_up else matrices
+                matrices = self._finish(self._request.wait())
                 self._matrices = [whenever_read(matrix.to(self._dtype)) for matrix in matrices]
         return self._matrices
 

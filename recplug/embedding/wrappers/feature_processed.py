@@ -62,7 +62,7 @@ class RecplugFeatureProcessedCollection(ShardedWrapper, ShardedFeatureProcessedE
                 "pipeline cannot send this collection's ids ahead%s.",
                 outputs[0].table.name,
                 reason,
-                dedup * any(table.dedup for table in collection.layout.tables),
+                dedup * any(table.dedup is True for table in collection.layout.tables),
             )
         if reason and any(table.fused_params.get("prefetch_pipeline") for table in collection.layout.tables):
             raise ConfigError(f"the feature processor of table {outputs[0].table.name!r} rules out prefetch_pipeline")

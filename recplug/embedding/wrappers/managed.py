@@ -28,7 +28,7 @@ from recplug.exchange.message import Message
 from recplug.kernels import segments
 from recplug.kernels.bags import Bags, LocalBatch
 from recplug.utils import compat, distributed
-from recplug.utils.arrays import Ints, bounds_of, ints, starts_of, sums_between
+from recplug.utils.arrays import Ints, bounds_of, starts_of, sums_between
 from recplug.utils.profiling import phase
 
 
@@ -188,20 +188,22 @@ class _RemappedIds(LazyResult):
         self._message = Message(
             rows, links.incoming.splits(counts), links.outgoing.splits(self._sent_counts), links.group
         )
-        self._output_of_link = ints(self._layout.slots[slot].output for slot in links.outgoing.slots)
+        self._carrier_of_link = self._layout.carriers[
+            [self._layout.slots[slot].output for slot in links.outgoing.slots]
+        ]
         collection.byte_counter.count_returned_ids(rows.element_size() * int(counts @ links.incoming.remote))
 
     @cached_property
     def _answers(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
-        """For each output, the raw ids that were sent, in ascending order, and their rows."""
-        order = np.argsort(self._output_of_link, kind="stable")
+        """For each of `Layout.carriers`, the raw ids that were sent, in ascending order, and their rows."""
+        order = np.argsort(self._carrier_of_link, kind="stable")
         runs = segments.Runs(starts_of(self._sent_counts)[order], self._sent_counts[order])
-        sizes = np.bincount(self._output_of_link, self._sent_counts).astype(np.int64).tolist()
+        sizes = np.bincount(self._carrier_of_link, self._sent_counts).astype(np.int64).tolist()
         sent, rows = (runs.of(each).split(sizes) for each in (self._sent, self._message.wait()))
         return [(ids, own[places]) for (ids, places), own in zip(map(torch.sort, sent), rows, strict=True)]
 
     def _rows_of(self, output: int, ids: torch.Tensor) -> torch.Tensor:
-        known, rows = self._answers[output]
+        known, rows = self._answers[self._layout.carriers[output]]
         return rows[torch.searchsorted(known, ids)]
 
     def in_sequences(self, result: dict[str, JaggedTensor]) -> dict[str, JaggedTensor]:

@@ -4,11 +4,11 @@ import torch
 import triton
 import triton.language as tl
 
-from recplug.kernels.bags import Bags
+from recplug.kernels.bags import AUTO, FEWEST_REPEATS, ONE_IN, Bags
 from recplug.kernels.cuda.segments import before, first_of_tile, kernel, launch, search, tile
 from recplug.utils.arrays import HASH_FACTOR
 
-_MIX = tl.constexpr(HASH_FACTOR)
+_MIX, _AUTO, _FEWEST_REPEATS, _ONE_IN = map(tl.constexpr, (HASH_FACTOR, AUTO, FEWEST_REPEATS, ONE_IN))
 
 
 def distinct(bags: Bags, wanted: torch.Tensor) -> tuple[torch.Tensor, Bags]:
@@ -17,12 +17,14 @@ def distinct(bags: Bags, wanted: torch.Tensor) -> tuple[torch.Tensor, Bags]:
     if not count:
         return ends, bags
     bits = None if bags.weights is None else bags.weights.view(torch.int32)
-    hashes, bag_of_id, first, place = torch.zeros_like(ends), *map(ends.new_empty, (id_count, count, count))
+    hashes, repeats = ends.new_zeros(count + runs).split([count, runs])
+    bag_of_id, first, place = map(ends.new_empty, (id_count, count, count))
     kept = ends.new_empty(2 * count)  # for each bag whether it stays, and then for each the ids that stay
 
     launch(_hash, max(count, id_count), ids, bits, ends, run_ends, hashes, bag_of_id, id_count, count, runs)
-    launch(_propose, count, *hashes.sort(stable=True), lengths, run_ends, wanted, first, kept, count, runs)
-    launch(_compare, id_count, ids, bits, lengths, ends, bag_of_id, first, kept, id_count, count)
+    launch(_propose, count, *hashes.sort(stable=True), lengths, run_ends, wanted, first, kept, repeats, count, runs)
+    proposed = bag_of_id, first, kept, run_ends, wanted, repeats
+    launch(_compare, max(count, id_count), ids, bits, lengths, ends, *proposed, id_count, count, runs)
     new_ends, new_lengths, new_ids = ends.new_empty(2, runs), torch.empty_like(lengths), torch.empty_like(ids)
     new_bits = None if bits is None else torch.empty_like(bits)
     sources = ids, bits, lengths, ends, run_ends, bag_of_id, first, kept.cumsum(0)
@@ -74,6 +76,7 @@ def _propose(
     wanted: tl.tensor,
     first: tl.tensor,
     kept: tl.tensor,
+    repeats: tl.tensor,
     count: tl.int64,
     runs: tl.int64,
 ) -> None:
@@ -86,6 +89,7 @@ def _propose(
     tl.store(first + bag, tl.where(stays, bag, other), live)
     tl.store(kept + bag, stays.to(tl.int64), live)
     tl.store(kept + count + bag, tl.where(stays, length, 0), live)
+    tl.atomic_add(repeats + run, 1, live & ~stays & (tl.load(wanted + run) == _AUTO), sem="relaxed")
 
 
 @kernel
@@ -97,19 +101,35 @@ def _compare(
     bag_of_id: tl.tensor,
     first: tl.tensor,
     kept: tl.tensor,
+    run_ends: tl.tensor,
+    wanted: tl.tensor,
+    repeats: tl.tensor,
     id_count: tl.int64,
     count: tl.int64,
+    runs: tl.int64,
 ) -> None:
-    """Keeps a bag after all if an id differs. Programs that race over one bag all write the same values."""
-    index = tile(id_count)[0]
-    bag = tl.load(bag_of_id + index)
-    other = index + tl.load(ends + tl.load(first + bag)) - tl.load(ends + bag)
-    differs = tl.load(ids + index) != tl.load(ids + other)
-    if bits is not None:
-        differs |= tl.load(bits + index) != tl.load(bits + other)
-    tl.store(first + bag, bag, differs)
-    tl.store(kept + bag, 1, differs)
-    tl.store(kept + count + bag, tl.load(lengths + bag, differs, other=0), differs)
+    """Keeps a bag after all if an id differs, or if its run has too few repeats for AUTO.
+
+    Programs that race over one bag all write the same values.
+    """
+    if first_of_tile() < id_count:
+        index = tile(id_count)[0]
+        own_bag = tl.load(bag_of_id + index)
+        other = index + tl.load(ends + tl.load(first + own_bag)) - tl.load(ends + own_bag)
+        differs = tl.load(ids + index) != tl.load(ids + other)
+        if bits is not None:
+            differs |= tl.load(bits + index) != tl.load(bits + other)
+        tl.store(first + own_bag, own_bag, differs)
+        tl.store(kept + own_bag, 1, differs)
+        tl.store(kept + count + own_bag, tl.load(lengths + own_bag, differs, other=0), differs)
+    if first_of_tile() < count:
+        bag = tile(count)[0]
+        run = search(run_ends, runs, bag)
+        found, size = tl.load(repeats + run), tl.load(run_ends + run) - before(run_ends, run)
+        too_few = (tl.load(wanted + run) == _AUTO) & ((found < _FEWEST_REPEATS) | (found * _ONE_IN < size))
+        tl.store(first + bag, bag, too_few)
+        tl.store(kept + bag, 1, too_few)
+        tl.store(kept + count + bag, tl.load(lengths + bag, too_few, other=0), too_few)
 
 
 @kernel
