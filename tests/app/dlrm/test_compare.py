@@ -32,13 +32,15 @@ def test_verdicts(gaps, verdict):
     assert judge(gaps, 0.02) == verdict
 
 
-def _pairs(comm, out):
-    job = load_job(overrides=["data.samples=3000", "train.seed=5", f"sharding.comm={comm}", "sharding.dedup=false"])
+def _pairs(comm, dedup, out):
+    job = load_job(overrides=["data.samples=3000", "train.seed=5", f"sharding.comm={comm}", f"sharding.dedup={dedup}"])
     return train_pairs(job, load_dataset(job.data), 2, out, lambda _: None)
 
 
 def test_twins_share_weights_batches_and_plan(tmp_path):
-    lossless, lossy = (on_ranks(2, _pairs, comm, tmp_path)[0] for comm in ("{}", "{forward: mx4}"))
+    lossless, lossy = (
+        on_ranks(2, _pairs, *each, tmp_path)[0] for each in (("{}", "false"), ("{forward: mx4}", "auto"))
+    )
     assert [(pair.seed, pair.ne_gap_percent, pair.auc_gap) for pair in lossless] == [(5, 0, 0), (6, 0, 0)]
     assert lossless[0].job.summary.ne != lossless[1].job.summary.ne
     for pair in lossy:

@@ -130,7 +130,7 @@ def test_a_lossless_job_equals_unsharded_training(tmp_path, world_size, source):
         1, train_unsharded, load_job(overrides=[*overrides, "sharding.tables.*.sharding=table_wise"])
     )
     plan = "sharding.tables={user: {sharding: column_wise}, region: {sharding: data_parallel}}"
-    summary = train(tmp_path, world_size, *overrides, plan)
+    summary = train(tmp_path, world_size, *overrides, plan, "sharding.dedup=false")
     assert (summary.train_samples, summary.eval_samples) == (2 * 213, 54)
     assert {"ne": summary.ne, "auc": summary.auc} == pytest.approx(expected, abs=2e-6)
     assert summary.wire_bytes == summary.fp32_wire_bytes

@@ -35,6 +35,7 @@ def test_memory_is_weights_and_optimizer_state():
 def test_a_job_sends_what_its_plan_predicts(tmp_path):
     overrides = ["data.samples=1002", "data.eval_fraction=0.5", "train.batch_size=501", "sharding.comm.forward=mx4"]
     overrides.append("sharding.tables={user: {sharding: row_wise}, tags: {sharding: column_wise}}")
+    overrides.append("sharding.dedup=false")  # a plan counts the bytes before dedup
     predicted = plan_job(load_job(overrides=overrides), 2, "cpu").wire_bytes.sum()
     # One step, and a forward pass to evaluate. Which half of the row-wise table an id falls in is left to chance.
     assert 2 * train(tmp_path, 2, *overrides).wire_bytes == pytest.approx(3 * predicted, rel=0.02)

@@ -70,14 +70,16 @@ def _sent(kind, config):
 
 
 def test_mx4_and_dedup_reach_position_weighted_tables():
-    config = {"optimizer": {}, "comm": {"forward": "mx4", "backward": "mx4"}}
+    config = {"optimizer": {}, "comm": {"forward": "mx4", "backward": "mx4"}, "dedup": False}
     assert on_ranks(2, _sent, "dict", config)[0] == (512 / 68, "")
-    assert on_ranks(2, _sent, "dict", {"optimizer": {}, "dedup": True})[0] == (50, "")
+    assert on_ranks(2, _sent, "dict", {"optimizer": {}})[0] == (50, "")
 
 
 def test_another_processor_says_why_it_has_no_dedup():
     fewer, said = on_ranks(2, _sent, "custom", {"optimizer": {}, "dedup": True})[0]
     assert fewer == 1 and "is a ByIdAndPosition" in said and "not deduplicated" in said
+    fewer, said = on_ranks(2, _sent, "custom", {"optimizer": {}})[0]
+    assert fewer == 1 and "is a ByIdAndPosition" in said and "dedup" not in said
 
 
 def _a_long_bag_on_one_rank(kind, message):

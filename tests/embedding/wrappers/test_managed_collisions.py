@@ -157,7 +157,7 @@ def _train_beside_twin(case, pooled, policy, micro_batches):
     st.sampled_from(KERNELS),
     st.sampled_from([(30, 20, 25), (30, 0, 1)]),
     st.sampled_from([3, 1]),
-    st.sampled_from([True, False]),
+    st.sampled_from([True, "auto", False]),
     st.booleans(),
 )
 def test_they_train_and_evict_as_their_twin(world_size, pooled, policy, name, kernel, sizes, micro, dedup, weighted):
