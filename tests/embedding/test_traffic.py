@@ -106,7 +106,9 @@ def test_a_replica_that_is_read_whole_is_all_reduced_without_its_padding():
 
 def _row_wise_bytes():
     rank, ranks, tables = dist.get_rank(), dist.get_world_size(), [T("t", rows=30)]
-    model = recplug.shard(collection(tables), {"tables": {"t": {"sharding": "row_wise"}}, "optimizer": {}})
+    model = recplug.shard(
+        collection(tables), {"tables": {"t": {"sharding": "row_wise"}}, "optimizer": {}, "dedup": False}
+    )
     batches = [make_batch(tables, 50, seed) for seed in range(ranks)]
     model(batches[rank]).values().sum().backward()
     # For each rank, the shards that each of its bags has an id in.
@@ -125,7 +127,7 @@ def test_a_row_wise_shard_gets_and_answers_only_the_bags_that_have_an_id_in_it()
 def _two_level_bytes():
     rank, tables = dist.get_rank(), [T("t", rows=30)]
     config = {"tables": {"t": {"sharding": "table_row_wise", "ranks": [0, 1]}}, "cluster": {"hosts": 2}}
-    model = recplug.shard(collection(tables), config | {"optimizer": {}})
+    model = recplug.shard(collection(tables), config | {"optimizer": {}, "dedup": False})
     batch = make_batch(tables, 50, rank)
     model(batch).values().sum().backward()
     return recplug.wire_stats(model), [set((bag // 15).tolist()) for bag in batch["t"].to_dense()]

@@ -5,6 +5,7 @@ A much cheaper pass goes before it, and rules out the runs that cannot have enou
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -47,7 +48,8 @@ def _screen(
             shift, missing = 58, max(FEWEST_REPEATS, (count + ONE_IN - 1) // ONE_IN)
             while 1 << 64 - shift < _BITS_PER_BAG * count:
                 shift -= 1
-            seen, start = np.zeros(1 << 58 - shift, np.int64), first_id
+            seen = np.zeros(1 << 58 - shift, np.int64)
+            start: Any = first_id
             for bag in range(first_bag, first_bag + count):
                 code = length = np.int64(lengths[np.uint64(bag)])
                 if length:
@@ -76,8 +78,8 @@ def distinct(bags: Bags, wanted: Ints, mix: int) -> tuple[torch.Tensor, Bags]:
     lengths, ids, weight_bits = _arrays(bags)
     place, kept = np.empty(len(lengths), np.int64), tuple(map(np.empty_like, (lengths, ids, weight_bits)))
     bag_counts, id_counts = np.empty_like(bags.bag_counts), np.empty_like(bags.bag_counts)
-    # Open addressing, at most a quarter full. A cell holds a kept bag's index, and those of earlier runs count as free.
-    bits = int(4 * bags.bag_counts.max()).bit_length() | 1
+    # Open addressing, at most half full. A cell holds a kept bag's index, and those of earlier runs count as free.
+    bits = int(2 * bags.bag_counts.max() + 1).bit_length()
     table = np.full(1 << bits, -1, np.int64), 64 - bits, np.empty_like(place), mix
     runs = bags.bag_counts, bags.id_counts, wanted
     count, copied = _distinct(lengths, ids, weight_bits, *runs, *table, place, *kept, bag_counts, id_counts)
