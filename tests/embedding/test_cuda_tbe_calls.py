@@ -357,7 +357,7 @@ def test_ids_times_features_may_pass_int32(check, sharding, widened):
 
 def _offsets_of_one_long_feature():
     keys = tuple(f"f{index}" for index in range(64))
-    model = recplug.shard(sequences([T("t", features=keys)]), REPLICATED)
+    model = recplug.shard(sequences([T("t", features=keys)]), REPLICATED | {"dedup": False})
     batch = KeyedJaggedTensor(list(keys), torch.arange(640) % 23, lengths=torch.tensor([0] * 63 + [640]))
     (tbe,) = model.module.tbes
     with mock.patch.object(tbe.module, "forward", wraps=tbe.module.forward) as forward:
