@@ -290,7 +290,7 @@ def test_padding_is_invisible(sharding):
 def _skewed_replicated_sequences():
     tables = [T(f"t{index}") for index in range(40)]
     model = recplug.shard(
-        sequences(tables), {"tables": {"*": {"sharding": "data_parallel"}}, "backward_kernel": "fbgemm"}
+        sequences(tables), {"dedup": False, "tables": {"*": {"sharding": "data_parallel"}}, "backward_kernel": "fbgemm"}
     )
     sizes = []
     for tbe in model.module.tbes:
