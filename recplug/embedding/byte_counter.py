@@ -65,7 +65,7 @@ class ByteCounter:
     def count_rows(self, step: Fp32Bytes | None, on_backward: Callable[[Callable[[], None]], None]) -> None:
         """Counts a step's embeddings as fp32 now, and its gradients whenever `on_backward` calls back."""
         assert step is not None and step.asked_by_peers is not None, "input_dist comes first"
-        embeddings, *passed_on = step.asked_by_peers.sum(axis=0).tolist()
+        embeddings, *passed_on = map(sum, step.asked_by_peers.T.tolist())
         self.fp32_wire_bytes += embeddings
 
         def count_gradients() -> None:

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.autograd.graph import saved_tensors_hooks
 from torchrec.distributed import comm_ops
+from torchrec.distributed.embedding_sharding import KJTListAwaitable, KJTListSplitsAwaitable
 from torchrec.distributed.types import Awaitable, GetItemLazyAwaitable, LazyAwaitable
 
 from recplug.utils import compat
@@ -20,6 +21,17 @@ class BareAwaitable(Awaitable):
 
     def wait(self) -> Any:
         return self._wait_impl()
+
+
+class InputAwaitable(BareAwaitable, KJTListSplitsAwaitable):
+    """The first of an input dist's two stages, of the type that TorchRec's pipelines take apart."""
+
+    def _wait_impl(self) -> Awaitable:
+        return _SecondStage([each.wait() for each in self.awaitables], self.ctx)
+
+
+class _SecondStage(BareAwaitable, KJTListAwaitable):
+    pass
 
 
 def gradient_divisor(group: dist.ProcessGroup) -> int:

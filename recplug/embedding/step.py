@@ -24,7 +24,7 @@ from torchrec.distributed.types import Awaitable, LazyAwaitable, ParameterShardi
 from recplug.config import ShardingConfig
 from recplug.embedding import pipelines
 from recplug.embedding.byte_counter import Fp32Bytes
-from recplug.embedding.conventions import gradient_divisor, outside_checkpoints
+from recplug.embedding.conventions import InputAwaitable, gradient_divisor, outside_checkpoints
 from recplug.embedding.input.ids_all_to_all import ReceivedBags, RefusedBags
 from recplug.embedding.input.input_dist import InputDist, PartialRows, SharedRows
 from recplug.embedding.input.validate import BatchValidator
@@ -175,7 +175,7 @@ class ShardedCollection(ShardedTables):
             if header.sent_ids:
                 self.hooks.on_sent(ctx, whole, header.sent_ids)
             ctx.result_rows, ctx.input_stream = batch.result_rows, devices.current_stream(self.device)
-        return KJTListSplitsAwaitable([header], ctx)
+        return InputAwaitable([header], ctx)
 
     def prefetch(self, dist_input: KJTList, forward_stream: torch.Stream | None = None, ctx: Any = None) -> None:
         if isinstance(dist_input[0], RefusedBags):
@@ -193,7 +193,7 @@ class ShardedCollection(ShardedTables):
             raise ConfigError("recplug's sharders cannot run inside another sharder; use recplug.sharders(config)")
         # TrainPipelineSemiSync does not wait for the ids to arrive, nor does a lookup stream of the fused pipeline's.
         devices.take_over([received, ctx], ctx.input_stream, self.device)
-        outputs, first_rows, ctx.anchor = [], np.zeros_like(received.bag_counts), self.anchor()
+        outputs, first_rows, ctx.anchor = [], 0 * received.bag_counts, self.anchor()
         with phase("recplug.lookup"), outside_checkpoints():
             received = self.hooks.on_arrival(ctx, received)
             for tbe, optimizer in zip(self.tbes, self.optimizers, strict=True):

@@ -6,6 +6,7 @@ import torch
 
 from recplug.kernels import segments
 from recplug.kernels.bags import Bags
+from recplug.kernels.cpu import scan as cpu
 from recplug.utils import devices
 from recplug.utils.arrays import INT32_MAX, Ints, ints
 
@@ -29,16 +30,24 @@ def scan(
         keys: Each output's key.
         rows: The rows of each output's table.
     """
-    if devices.kernels_for(ids.device) == "triton":
+    kernels = devices.kernels_for(ids.device)
+    if kernels == "triton":
         from recplug.kernels.cuda import scan as cuda
 
         return Scan(*cuda.scan(lengths, ids, weights, bag_counts, keys, rows))
+    bags, bad_ids = (cpu.scan if kernels == "numba" else _in_torch)(lengths, ids, weights, bag_counts, keys, rows)
+    weights = bags.weights if bags else None
+    # The sum is the quick test, but it can also overflow.
+    return Scan(bags, bad_ids, not (weights is None or weights.sum().isfinite() or weights.isfinite().all()))
+
+
+def _in_torch(
+    lengths: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor | None, bag_counts: Ints, keys: Ints, rows: Ints
+) -> tuple[Bags | None, bool]:
     if not segments.all_below(lengths, ints([len(lengths)]), ints([min(len(ids), INT32_MAX) + 1])):
-        return Scan(None, False, False)
+        return None, False
     id_counts = segments.sums(lengths, bag_counts)
     if id_counts.sum() != len(ids):
-        return Scan(None, False, False)
+        return None, False
     bags = Bags(lengths, ids, weights, bag_counts, id_counts).of_runs(keys)
-    # The sum is the quick test, but it can also overflow.
-    finite = bags.weights is None or bags.weights.sum().isfinite() or bags.weights.isfinite().all()
-    return Scan(bags, not segments.all_below(bags.ids, bags.id_counts, rows), not finite)
+    return bags, not segments.all_below(bags.ids, bags.id_counts, rows)

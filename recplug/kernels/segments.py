@@ -30,12 +30,11 @@ class Runs:
 
     def of(self, source: torch.Tensor, size: int | None = None, dtype: torch.dtype | None = None) -> torch.Tensor:
         """The runs of `source`, as `dtype`. With `targets` they stand among zeros, `size` values in all."""
+        if _numba_serves(source):
+            result = cpu.copy_runs(source, self.starts, self.counts, self.targets, size)
+            return result if dtype is None else result.to(dtype)
         total, device, dtype = int(self.counts.sum()), source.device, dtype or source.dtype
         new = source.new_empty if self.targets is None else source.new_zeros
-        if _numba_serves(source):
-            targets = starts_of(self.counts) if self.targets is None else self.targets
-            cpu.copy_runs(source, result := new(size or total), self.starts, targets, self.counts)
-            return result.to(dtype)
         if (((self.starts < 0) | (self.starts + self.counts > len(source))) & (self.counts > 0)).any():
             raise IndexError("a run passes the end of its tensor")
         if cuda := _triton_kernels(device):
@@ -53,7 +52,9 @@ class Runs:
 
 def upload(device: torch.device, runs: list[Runs], *arrays: Ints) -> list[torch.Tensor]:
     """Brings the tables of the runs to the device in one copy with the arrays, which it returns as tensors."""
-    runs = runs if devices.kernels_for(device) == "triton" else []
+    if (kernels := devices.kernels_for(device)) == "numba":
+        return list(map(torch.from_numpy, arrays))
+    runs = runs if kernels == "triton" else []
     tensors = on_device_together([*arrays, *(each.as_table() for each in runs)], device)
     for each, table in zip(runs, tensors[len(arrays) :], strict=True):
         each.table = table
@@ -121,19 +122,18 @@ def read(values: torch.Tensor, places: Ints) -> Ints:
     return values[on_device(places, values.device)].cpu().numpy()
 
 
-def group(keys: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """Sorts keys in [0, count) stably: the bounds of each key's run in that order, and the order."""
+def group(keys: torch.Tensor, count: int, runs: Ints | None = None) -> tuple[torch.Tensor, torch.Tensor]:
+    """Sorts keys in [0, count) stably: the bounds of each key's run in that order, and the order.
+
+    `runs` counts the keys in consecutive runs that the order leaves in their place. It then counts from their starts.
+    """
     if _numba_serves(keys):
         bounds, places = np.zeros(count + 2, np.int64), np.empty(len(keys), np.int64)
-        cpu.counting_sort(keys.numpy(), count, bounds, places)
+        cpu.counting_sort(keys.numpy(), count, np.array([len(places)]) if runs is None else runs, bounds, places)
         return torch.from_numpy(bounds[:-1]), torch.from_numpy(places)
     in_order, order = keys.sort(stable=True)
-    return torch.searchsorted(in_order, torch.arange(count + 1, device=keys.device)), order
-
-
-def within_runs(order: torch.Tensor, counts: Ints) -> torch.Tensor:
-    """For an order that keeps each of the consecutive runs in its place, indices from the start of their run."""
-    return shifted(order, -starts_of(counts), counts)
+    bounds = torch.searchsorted(in_order, torch.arange(count + 1, device=keys.device))
+    return bounds, order if runs is None else shifted(order, -starts_of(runs), runs)
 
 
 def _triton_kernels(device: torch.device) -> ModuleType | None:

@@ -21,12 +21,12 @@ def ints(values: Iterable[int]) -> Ints:
 def bounds_of(counts: Ints) -> Ints:
     """Where each of consecutive runs starts, then where the last one ends."""
     bounds = np.zeros(len(counts) + 1, np.int64)
-    counts.cumsum(out=bounds[1:])
+    np.add.accumulate(counts, out=bounds[1:])
     return bounds
 
 
 def starts_of(counts: Ints) -> Ints:
-    return counts.cumsum() - counts
+    return np.add.accumulate(counts) - counts
 
 
 def sums_between(values: Ints, bounds: Ints) -> Ints:

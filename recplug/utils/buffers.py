@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 _SMALLEST_POOLED_BYTES = 1 << 21  # malloc reuses smaller blocks well enough
 _CACHE_LINE = 64
@@ -30,15 +30,21 @@ class BufferPool:
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
         size = math.prod(shape) * dtype.itemsize
-        if device.type != "cpu" or size < _SMALLEST_POOLED_BYTES:
+        if size < _SMALLEST_POOLED_BYTES or device.type != "cpu":
             return torch.empty(shape, dtype=dtype, device=device)
-        memory = self._take(size + _CACHE_LINE)
-        start = -memory.ctypes.data % _CACHE_LINE
-        lease = memory[start : start + size]
-        # The tensor's storage holds the only reference to the lease.
-        weakref.finalize(lease, self._free.append, memory).atexit = False
+        storage = torch.from_numpy(self.array(size, np.uint8)).untyped_storage()
         # set_ gives a tensor that is no view: autograd forbids changing in place a view that a Function returned.
-        return torch.empty(0, dtype=dtype).set_(torch.from_numpy(lease).untyped_storage()).resize_(shape)
+        return torch.empty(0, dtype=dtype).set_(storage).resize_(shape)
+
+    def array(self, count: int, dtype: DTypeLike) -> NDArray:
+        size = count * np.dtype(dtype).itemsize
+        if size < _SMALLEST_POOLED_BYTES:
+            return np.empty(count, dtype)
+        memory = self._take(size + _CACHE_LINE)
+        # Through a memoryview, so that a slice of the lease refers to the lease, and not to the memory behind it.
+        lease = np.frombuffer(memory.data, dtype, count, -memory.ctypes.data % _CACHE_LINE)
+        weakref.finalize(lease, self._free.append, memory).atexit = False
+        return lease
 
     def _take(self, size: int) -> NDArray[np.uint8]:
         for _ in range(len(self._free)):

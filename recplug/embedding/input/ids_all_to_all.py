@@ -21,9 +21,10 @@ from recplug.embedding.layout import Layout, Link
 from recplug.errors import InputError
 from recplug.exchange.message import Message
 from recplug.exchange.shared_memory import SharedMemory
-from recplug.formats.blocks import aligned
+from recplug.formats.blocks import ALIGNMENT, aligned
 from recplug.kernels import segments
 from recplug.kernels.bags import Bags
+from recplug.kernels.cpu.native import native
 from recplug.utils import distributed
 from recplug.utils.arrays import INT32_MAX, Ints, ints, starts_of, sums_between
 from recplug.utils.profiling import phase
@@ -39,38 +40,92 @@ class _Status(NamedTuple):
     settings: int  # a checksum of those that can change between steps, and have to be alike on all ranks
 
 
+# The columns of `_Links.table`: the words of a bag's length, of an id and of a bag's number of copies; whether the
+# owner's offsets are int32; the peer; and where the link's numbers of bags and ids stand in the header.
+_LENGTH_WORDS, _ID_WORDS, _COPY_WORDS, _INT32_OFFSETS, _PEER, _COUNTS_AT = range(6)
+_ALIGNED_WORDS = ALIGNMENT // 4
+
+
 class _Links:
     """A rank's outgoing or incoming links, and where their counts stand in the header."""
 
     def __init__(
         self, links: Sequence[Link], layout: Layout, index_words: Ints, rank: int, counter: ByteCounter
     ) -> None:
-        peers, world_size = ints(link.peer for link in links), layout.world_size
+        peers, self._world_size = ints(link.peer for link in links), layout.world_size
         self.slots = ints(link.slot for link in links)
-        to_owner = ints(not link.to_reducer for link in links)
-        self.length_words = to_owner * layout.pooled  # in a sequence every bag has one id
-        managed = layout.tables[0].managed
-        self.id_words = np.where(to_owner, 2 if managed else index_words[self.slots], 1)
-        self.has_int32_offsets = index_words[self.slots] == 1
-        self.copy_words = int(managed and any(table.dedup for table in layout.tables))
         self.remote = (peers != rank).astype(np.int64)
-        self.peer_bounds = np.searchsorted(peers, np.arange(world_size + 1))
+        self._peer_bounds = bounds = np.searchsorted(peers, np.arange(layout.world_size + 1))
         # Each peer's header: the sender's status, the byte counter's note, then each link's numbers of bags and ids.
         fields = len(_Status._fields) + counter.header_fields
-        header_sizes = aligned(fields + 2 * np.diff(self.peer_bounds), 8)
+        header_sizes = aligned(fields + 2 * np.diff(bounds), 8)
         self.header_splits, starts = header_sizes.tolist(), starts_of(header_sizes)
         self.status_at, self.note_at = np.hsplit(starts[:, None] + np.arange(fields), [len(_Status._fields)])
-        self.counts_at = starts[peers] + fields + 2 * (np.arange(len(links)) - self.peer_bounds[peers])
-        self._linked_peers = np.unique(peers)
-        self._last_links = self.peer_bounds[self._linked_peers + 1] - 1
 
-    def pad(self, words: Ints, sizes: Ints) -> None:
-        """Adds to `words`, for each peer's last link, what brings the peer's `sizes` to a multiple of 16 bytes."""
-        totals = sums_between(sizes, self.peer_bounds)[self._linked_peers]
-        words[self._last_links] += aligned(totals, 4) - totals
+        to_owner, managed = ints(not link.to_reducer for link in links), layout.tables[0].managed
+        self.has_copies = bool(managed and any(table.dedup for table in layout.tables))
+        self.table = np.zeros((len(links), 6), np.int64)
+        self.table[:, _LENGTH_WORDS] = to_owner * layout.pooled  # in a sequence every bag has one id
+        self.table[:, _ID_WORDS] = np.where(to_owner, 2 if managed else index_words[self.slots], 1)
+        self.table[:, _COPY_WORDS], self.table[:, _INT32_OFFSETS] = self.has_copies, index_words[self.slots] == 1
+        self.table[:, _PEER] = peers
+        self.table[:, _COUNTS_AT] = starts[peers] + fields + 2 * (np.arange(len(links)) - bounds[peers])
+
+    def read(self, header: Ints) -> tuple[Ints, list[list[int]]]:
+        """What a header says of the message that follows it.
+
+        Returns:
+            [4, links]: each link's bags, ids and first word, and the padding after it. And for each peer its words,
+            which are padded to 16 bytes, its ids, and those of them that get int32 offsets.
+        """
+        by_link, by_peer = np.zeros((4, len(self.table)), np.int64), np.zeros((3, self._world_size), np.int64)
+        _read_counts(self.table, header, by_link, by_peer)
+        return by_link, by_peer.tolist()
 
     def splits(self, sizes: Ints) -> list[int]:
-        return sums_between(sizes, self.peer_bounds).tolist()
+        return sums_between(sizes, self._peer_bounds).tolist()
+
+
+# These loops are compiled because they run in every step, over as many links as there are ranks times tables.
+@native
+def _write_counts(links: Ints, run_of_link: Ints, bag_counts: Ints, ids_of_run: Ints, header: Ints) -> None:
+    for link in range(len(links)):
+        place = links[link, _COUNTS_AT]
+        header[place], header[place + 1] = bag_counts[link], ids_of_run[run_of_link[link]]
+
+
+@native
+def _read_counts(links: Ints, header: Ints, by_link: Ints, by_peer: Ints) -> None:
+    start = 0
+    for link in range(len(links)):
+        bags, ids, peer = header[links[link, _COUNTS_AT]], header[links[link, _COUNTS_AT] + 1], links[link, _PEER]
+        words = bags * (links[link, _LENGTH_WORDS] + links[link, _COPY_WORDS]) + ids * links[link, _ID_WORDS]
+        if link + 1 == len(links) or links[link + 1, _PEER] != peer:
+            by_link[3, link] = -(start + words) % _ALIGNED_WORDS
+            words += by_link[3, link]
+        by_link[0, link], by_link[1, link], by_link[2, link] = bags, ids, start
+        by_peer[0, peer] += words
+        by_peer[1, peer] += ids
+        by_peer[2, peer] += ids * links[link, _INT32_OFFSETS]
+        start += words
+
+
+@native
+def _find_words(links: Ints, by_link: Ints, run_of_link: Ints, ends: Ints, first_copy: int, runs: Ints) -> None:
+    """Fills [2, links, 3] with the start and the number of each link's lengths, ids and copies in the sources.
+
+    Those are all lengths, all ids as int32, all as int64, and all copies. `ends` has where each run's bags and ids end.
+    """
+    lengths, narrow_ids = ends[0, -1], ends[1, -1]
+    for link in range(len(links)):
+        run, bags, id_words = run_of_link[link], by_link[0, link], links[link, _ID_WORDS]
+        first_bag, first_id = (ends[0, run - 1], ends[1, run - 1]) if run else (0, 0)
+        runs[0, link, 0], runs[1, link, 0] = first_bag, bags * links[link, _LENGTH_WORDS]
+        runs[0, link, 1] = lengths + (id_words - 1) * narrow_ids + id_words * first_id
+        runs[0, link, 2], runs[1, link, 1] = first_copy + first_bag, by_link[1, link] * id_words
+        # The padding is whatever follows in the sources.
+        runs[1, link, 2] = bags * links[link, _COPY_WORDS]
+        runs[1, link, 1 + links[link, _COPY_WORDS]] += by_link[3, link]
 
 
 @dataclass(frozen=True)
@@ -132,54 +187,48 @@ class IdsAllToAll:
         self.group, self.memory = group, memory
         self.device = device
         self.settings: Mapping[str, str] = {}
-        self.sends_copies, self.keeps_sent_ids = bool(self.outgoing.copy_words), False
-        self._has_wide_ids = bool((self.outgoing.id_words == 2).any())
-        self._spare_words = torch.zeros(3, dtype=torch.int32, device=device)
+        self.sends_copies, self.keeps_sent_ids = self.outgoing.has_copies, False
+        table, self._header_size = self.outgoing.table, sum(self.outgoing.header_splits)
+        self._has_wide_ids = bool((table[:, _ID_WORDS] == 2).any())
+        words = table[:, _LENGTH_WORDS] + table[:, _COPY_WORDS], table[:, _ID_WORDS]
+        self._remote_words = (np.array(words) * self.outgoing.remote).ravel()  # of each link's bags, then of its ids
+        self._spare_words = torch.zeros(_ALIGNED_WORDS - 1, dtype=torch.int32, device=device)
 
     def start(
         self, bags: Bags, run_of_link: Ints, bag_counts: Ints, fp32_bytes: Fp32Bytes, problem: InputError | None
     ) -> "HeaderAwaitable":
         """Sends one run of the bags along each outgoing link. `bag_counts` are the rows that each link asks for."""
-        links, id_counts = self.outgoing, bags.id_counts[run_of_link]
-        first_ids = starts_of(bags.id_counts)[run_of_link]
-
-        # Ids are narrowed to int32 here. That wraps the ids of int64 tables, but their links read the second copy.
-        sources = [bags.lengths, bags.ids.int()]
-        starts = np.empty((len(run_of_link), 2 + links.copy_words), np.int64)
-        starts[:, 0] = starts_of(bags.bag_counts)[run_of_link]
-        starts[:, 1] = bags.lengths.numel() + first_ids
-        if self._has_wide_ids and bags.ids.numel() > 0:
-            sources.append(bags.ids.long().view(torch.int32))
-            starts[:, 1] += (links.id_words - 1) * (bags.ids.numel() + first_ids)
-        counts = np.empty_like(starts)
-        counts[:, 0] = bag_counts * links.length_words
-        counts[:, 1] = id_counts * links.id_words
-        if self.sends_copies:
-            starts[:, 2], counts[:, 2] = sum(map(len, sources)) + starts[:, 0], bag_counts
-            sources.append(torch.ones_like(bags.lengths) if bags.copies is None else bags.copies)
-        sizes = counts.sum(axis=1)
-        links.pad(counts[:, -1], sizes)  # the padding is whatever follows in the sources
-        sources.append(self._spare_words)
-        word_runs, weight_runs = segments.Runs(starts.ravel(), counts.ravel()), segments.Runs(first_ids, id_counts)
-        weights = bags.weights
-
-        header = np.zeros(sum(links.header_splits), np.int64)
+        links, weights, header = self.outgoing, bags.weights, np.zeros(self._header_size, np.int64)
+        _write_counts(links.table, run_of_link, bag_counts, bags.id_counts, header)
+        by_link, (splits, id_splits, int32_ids) = links.read(header)
+        header[links.note_at] = fp32_bytes.asked_of_peers
         header[links.status_at] = _Status(
             refused=problem is not None,
             weights_need_gradient=weights is not None and weights.requires_grad and torch.is_grad_enabled(),
-            int32_ids=max(links.splits(id_counts * links.has_int32_offsets)),
-            reply_bytes=int(bag_counts @ self._reply_row_bytes),
+            int32_ids=max(int32_ids),
+            reply_bytes=bag_counts.dot(self._reply_row_bytes),
             settings=zlib.crc32(repr(self.settings).encode()),
         )
-        header[links.counts_at] = bag_counts
-        header[links.counts_at + 1] = id_counts
-        header[links.note_at] = fp32_bytes.asked_of_peers
-        self.byte_counter.id_bytes += 4 * int(sizes @ links.remote)
-        (on_its_device,) = segments.upload(self.device, [word_runs, *[weight_runs] * (weights is not None)], header)
-        messages = [(word_runs.of(torch.cat(sources)), links.splits(counts.sum(axis=1)))]
+        self.byte_counter.id_bytes += 4 * int(by_link[:2].ravel().dot(self._remote_words))
+
+        # Ids are narrowed to int32 here. That wraps the ids of int64 tables, but their links read the second copy.
+        sources = [bags.lengths, bags.ids.int()]
+        if self._has_wide_ids and bags.ids.numel() > 0:
+            sources.append(bags.ids.long().view(torch.int32))
+        first_copy = sum(map(len, sources)) if self.sends_copies else 0
+        if self.sends_copies:
+            sources.append(torch.ones_like(bags.lengths) if bags.copies is None else bags.copies)
+        ends = np.add.accumulate([bags.bag_counts, bags.id_counts], axis=1)
+        places = np.empty((2, len(run_of_link), 3), np.int64)
+        _find_words(links.table, by_link, run_of_link, ends, first_copy, places)
+        runs = [segments.Runs(places[0].ravel(), places[1].ravel())]
+        if weights is not None or self.keeps_sent_ids:
+            runs.append(segments.Runs(starts_of(bags.id_counts)[run_of_link], by_link[1]))
+        (on_its_device,) = segments.upload(self.device, runs, header)
+        messages = [(runs[0].of(torch.cat([*sources, self._spare_words])), splits)]
         if weights is not None:
-            messages.append((weight_runs.of(weights), links.splits(id_counts)))
-        sent_ids = (weight_runs.of(bags.ids.long()), id_counts) if self.keeps_sent_ids else None
+            messages.append((runs[1].of(weights), id_splits))
+        sent_ids = (runs[1].of(bags.ids.long()), by_link[1]) if self.keeps_sent_ids else None
         return HeaderAwaitable(self, on_its_device, messages, problem, sent_ids, fp32_bytes)
 
 
@@ -209,8 +258,9 @@ class HeaderAwaitable(BareAwaitable):
         links, group = self._owner.incoming, self._owner.group
         with phase("recplug.wait_ids"):
             header = self._header.wait().cpu().numpy()
-        status = _Status(*header[links.status_at].sum(axis=0).tolist())
-        if np.ptp(header[links.status_at[:, -1]]):
+        fields = header[links.status_at].T.tolist()
+        status = _Status(*map(sum, fields))
+        if len(set(fields[-1])) > 1:
             return _ErrorAwaitable(None, group, self._settings)
         if status.refused:
             return _ErrorAwaitable(self._problem, group)
@@ -221,14 +271,12 @@ class HeaderAwaitable(BareAwaitable):
             )
             return _ErrorAwaitable(problem if group.rank() == 0 else None, group)
         self.fp32_bytes.asked_by_peers = header[links.note_at]
-        bag_counts, id_counts = header[links.counts_at], header[links.counts_at + 1]
-        sizes = bag_counts * (links.length_words + links.copy_words) + id_counts * links.id_words
-        links.pad(sizes, sizes)
+        by_link, by_peer = links.read(header)
         messages = [
-            Message(sent, splits, links.splits(received), group, self._owner.memory)
-            for (sent, splits), received in zip(self._messages, (sizes, id_counts), strict=False)
+            Message(sent, splits, received, group, self._owner.memory)
+            for (sent, splits), received in zip(self._messages, by_peer, strict=False)
         ]
-        return _BagsAwaitable(self._owner, status, messages, bag_counts, id_counts, starts_of(sizes))
+        return _BagsAwaitable(self._owner, status, messages, by_link[0], by_link[1], by_link[2])
 
 
 class _BagsAwaitable(BareAwaitable):

@@ -81,6 +81,7 @@ class InputDist:
         self._weighted_means = ints(table.mean and table.weighted for table in tables)
         # A row-wise shard sees only its part of a bag, so it sums, and the requesting rank divides by the length.
         self._divided = np.array([table.mean and table.row_split and not table.weighted for table in tables])
+        self._has_weighted_means, self._divides = bool(self._weighted_means.any()), bool(self._divided.any())
 
     def route_raw_ids(self, owners: Sequence[Callable[[torch.Tensor], torch.Tensor]]) -> None:
         if self._bucketizer:  # a single rank needs none
@@ -119,7 +120,7 @@ class InputDist:
         expected = self._result_rows(batch, row_map, outputs if self._pooled else self._run_of_link, outputs)
         if carriers is not None:
             expected, partial = self._shared_rows(batch, expected, distinct.bag_counts, carriers, result_rows)
-        if self._weighted_means.any():
+        if self._has_weighted_means:
             bags = bags.with_mean_weights(self._weighted_means)
         if self._pooled and bucketizer:
             buckets = bucketizer.split_bags(bags.of_runs(bucketizer.outputs) if self._first_bucket else bags)
@@ -159,23 +160,20 @@ class InputDist:
 
     def _row_map(self, batch: LocalBatch) -> RowMap:
         """Which result rows each bag fills, and what a mean is divided by."""
-        starts, members, divisors = self._no_map
+        row_map = self._no_map
         if batch.inverse is not None and batch.mapped.any():
-            starts, order = segments.group(batch.inverse, batch.bags.lengths.numel())
-            members = segments.within_runs(order, batch.result_rows)
-        if self._divided.any():
-            divisors = batch.bags.lengths.clamp(min=1).float()
-        return RowMap(starts, members, divisors)
+            starts, members = segments.group(batch.inverse, batch.bags.lengths.numel(), batch.result_rows)
+            row_map = RowMap(starts, members, row_map.divisors)
+        return row_map._replace(divisors=batch.bags.lengths.clamp(min=1).float()) if self._divides else row_map
 
     def _result_rows(self, batch: LocalBatch, row_map: RowMap, runs: Ints, outputs: Ints) -> BlockRows:
         """A block for each of the runs, which belong to these outputs, with a row for each of its bags."""
-        bag_counts, mapped, divided = batch.bags.bag_counts, batch.mapped[outputs], self._divided[outputs]
-        rows = BlockRows(bag_counts[runs], np.zeros_like(runs))
-        if not (mapped.any() or divided.any()):
-            return rows
-        first_bags = starts_of(bag_counts)[runs]
-        maps, divisors = np.where(mapped, first_bags, NONE), np.where(divided, first_bags, NONE)
-        return rows._replace(maps=maps, divisors=divisors, row_map=row_map)
+        rows = batch.bags.bag_counts[runs], 0 * runs
+        if row_map is self._no_map:
+            return BlockRows(*rows)
+        first_bags = starts_of(batch.bags.bag_counts)[runs]
+        maps, divisors = (np.where(each[outputs], first_bags, NONE) for each in (batch.mapped, self._divided))
+        return BlockRows(*rows, maps, divisors, row_map)
 
     def _partial_rows(self, batch: LocalBatch, row_map: RowMap, outputs: Ints, bag_of_row: torch.Tensor) -> PartialRows:
         results = self._result_rows(batch, row_map, outputs, outputs)

@@ -71,7 +71,7 @@ class BatchValidator:
             bags = self._with_ids_in_range(bags)
         if (inverse := batch.inverse_indices_or_none()) is not None:
             return self._with_inverse(bags, *inverse)
-        if self._outputs[0].table.pooled and (bags.bag_counts != bags.bag_counts[0]).any():
+        if self._outputs[0].table.pooled and len(set(bags.bag_counts.tolist())) > 1:
             raise self._error("its features differ in their batch sizes, so it needs inverse_indices")
         return LocalBatch.plain(bags)
 
@@ -154,11 +154,11 @@ class BatchValidator:
         return weights.float()
 
     def _bag_counts(self, batch: KeyedJaggedTensor, lengths: torch.Tensor) -> Ints:
-        counts, keys = ints(batch.stride_per_key()), len(batch.keys())
-        if len(counts) != keys or counts.sum() != lengths.numel() or counts.min() < 0:
-            sizes = counts.tolist() if batch.variable_stride_per_key() else batch.stride()
+        counts, keys = batch.stride_per_key(), len(batch.keys())
+        if len(counts) != keys or sum(counts) != lengths.numel() or min(counts) < 0:
+            sizes = counts if batch.variable_stride_per_key() else batch.stride()
             raise self._error(f"it has {lengths.numel()} lengths, for {keys} keys with batch size {sizes}")
-        return counts
+        return ints(counts)
 
     def _bad_lengths(self, keys: list[str], lengths: torch.Tensor, bag_counts: Ints, id_count: int) -> InputError:
         for bag in ((lengths < 0) | (lengths > min(id_count, INT32_MAX))).nonzero().flatten()[:1].tolist():

@@ -30,6 +30,7 @@ from recplug.embedding.lookup.padding import Padding
 from recplug.embedding.tables import tbe_width
 from recplug.kernels import segments
 from recplug.kernels.cpu.bag_sums import IndexedBags, store_sums
+from recplug.kernels.cpu.segments import stack_runs
 from recplug.kernels.cpu.transpose import transposed
 from recplug.utils import compat, devices
 from recplug.utils.arrays import INT32_MAX, Ints, bounds_of, ints, on_device, starts_of, sums_between
@@ -173,7 +174,7 @@ class Tbe:
         self.take_over()
         optimizer.on_lookup()
         learned = bags.weights is not None and bags.weights.requires_grad
-        if torch.is_grad_enabled() and (learned or self.trained_features.any()):
+        if torch.is_grad_enabled() and (learned or True in self.trained_features):
             return _Lookup.apply(self, optimizer, bags, anchor, bags.weights)
         # FBGEMM registers its lookup as an autograd operator only, which inference mode cannot reach.
         with torch.inference_mode(False), torch.no_grad():
@@ -316,19 +317,32 @@ class NumbaTbe(Tbe):
         super().__init__(*args)
         self._pool = BufferPool(capacity=8)
         self._table_bounds = np.searchsorted(self.table_of_feature, np.arange(len(self.tables) + 1))  # in features
+        self._runs = np.outer(self.row_bounds[self.table_of_feature], [0, 0, 1])  # IndexedBags', without the bags
 
     @property
     def weights(self) -> torch.Tensor:
         """Its tables laid end to end, [rows, padded width]."""
-        return compat.tbe_storage(self.module).detach().view(-1, self.width)
+        return self.module.weights_host.detach().view(-1, self.width)
+
+    def arrange(self, received: ReceivedBags) -> tuple[TbeInput, Ints]:
+        """In one loop, since on a small batch the many short steps of `Tbe.arrange` take longer than the lookup."""
+        counts = received.starts, received.bag_counts, received.id_counts
+        ids, offsets, first_rows, (id_counts, bag_counts) = stack_runs(
+            received.words, *counts, self.links, self._features, self.pooled, self._id_type, self.index_type
+        )
+        weights = received.weights
+        if weights is not None:
+            weights = segments.gather(weights, starts_of(received.id_counts)[self.links], counts[2][self.links])
+        return TbeInput(ids, offsets, weights, id_counts, bag_counts), first_rows
 
     def as_sequence(self, ids: torch.Tensor, id_counts: Ints) -> TbeInput:
         return TbeInput(ids, torch.arange(len(ids) + 1, dtype=self.index_type), None, id_counts, id_counts)
 
     def forward(self, bags: TbeInput) -> torch.Tensor:
         """[bags, padded width]."""
-        runs = np.stack([starts_of(bags.bag_counts), bags.bag_counts, self.row_bounds[self.table_of_feature]], axis=1)
-        sums = self._pool.empty((len(bags.offsets) - 1, self.width), torch.float32, self.device)
+        runs = self._runs.copy()
+        runs[:, 0], runs[:, 1] = starts_of(bags.bag_counts), bags.bag_counts
+        sums = self._pool.empty((bags.offsets.numel() - 1, self.width), torch.float32, self.device)
         return store_sums(IndexedBags(bags.ids, bags.offsets, bags.weights, runs), self.weights, sums, self.mean)
 
     def readers(self, bags: TbeInput) -> tuple[torch.Tensor, IndexedBags]:

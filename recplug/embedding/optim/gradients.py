@@ -140,7 +140,7 @@ def of_tables(tbe: Tbe, gradient: Gradient, tables: NDArray[np.bool_]) -> Gradie
 
 def joined(tbe: Tbe, gradients: Sequence[BagGradient], features: NDArray[np.bool_]) -> BagGradient:
     """Several lookups as one, which has only the ids of the marked features."""
-    if len(gradients) == 1 and features.all():
+    if len(gradients) == 1 and False not in features:
         return gradients[0]
     lookups, values = [each.bags for each in gradients], torch.cat([each.values for each in gradients])
     order, id_counts = _by_feature([each.id_counts for each in lookups], features, tbe.device)

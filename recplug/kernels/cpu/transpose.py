@@ -4,15 +4,16 @@ The bags are counting-sorted by row. A small table has a counter for each row, a
 That is stable, so a row's gradient is always summed in one order, and it takes no memory of a large table's size.
 """
 
+from operator import sub
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from recplug.kernels import segments
 from recplug.kernels.cpu.bag_sums import IndexedBags
 from recplug.kernels.cpu.native import native
 from recplug.kernels.cpu.threads import run_shares
-from recplug.utils.arrays import HASH_FACTOR, Ints, starts_of
+from recplug.utils.arrays import HASH_FACTOR, Ints
 from recplug.utils.buffers import BufferPool
 
 _SMALL_TABLE = 2**18  # rows, whose counts fit in cache
@@ -33,27 +34,38 @@ def transposed(
 
     `bag_bounds` and `row_bounds` have each table's first bag and first row, and then the totals.
     """
-    count, device, firsts = len(ids), ids.device, offsets.numpy()[bag_bounds].astype(np.int64)
-    most, found = int((firsts[1:] - firsts[:-1]).max()), np.zeros(len(firsts), np.int64)
-    largest = int((row_bounds[1:] - row_bounds[:-1]).max())
+    values, bounds = ids.numpy(), offsets.numpy()
+    count, firsts, row_list = len(values), bounds[bag_bounds].tolist(), row_bounds.tolist()
+    most, largest = max(map(sub, firsts[1:], firsts)), max(map(sub, row_list[1:], row_list))
     # Table `t` writes its rows from `firsts[t] + t` on, which leaves it one entry to spare.
-    rows, starts = (pool.empty((count + len(firsts),), dtype, device) for dtype in (torch.int64, ids.dtype))
-    sources = pool.empty((count,), ids.dtype, device)
-    factors = pool.empty((count,), torch.float32, device) if mean or weights is not None else None
-    lookup = ids.numpy(), offsets.numpy(), _NO_FACTORS if weights is None else weights.numpy(), bag_bounds, row_bounds
-    results = rows.numpy(), starts.numpy(), sources.numpy(), _NO_FACTORS if factors is None else factors.numpy(), found
+    rows, starts = pool.array(count + len(firsts), np.int64), pool.array(count + len(firsts), values.dtype)
+    sources, runs = pool.array(count, values.dtype), np.zeros((len(firsts) - 1, 3), np.int64)
+    factors = pool.array(count, np.float32) if mean or weights is not None else _NO_FACTORS
+    lookup = values, bounds, _NO_FACTORS if weights is None else weights.numpy(), bag_bounds, row_bounds
 
     def share(part: int, parts: int) -> None:
-        cells, cell_of_id = pool.empty((2, 4 * most + 2), ids.dtype, device).numpy()
+        cells, cell_of_id = pool.array(4 * most + 2, values.dtype), pool.array(most, values.dtype)
         cursors = np.zeros(max(len(cells), min(largest, _SMALL_TABLE, 64 * most)), cells.dtype)
-        _sort(*lookup, cells, cell_of_id, cursors, *results, part, parts)
+        _sort(*lookup, cells, cell_of_id, cursors, rows, starts, sources, factors, runs, part, parts)
 
     run_shares(share, count * _VALUES_PER_ID, None)
-    runs = np.zeros((len(found) - 1, 3), np.int64)
-    runs[:, 0], runs[:, 1] = starts_of(found[:-1]), found[:-1]
-    firsts += np.arange(len(firsts))
-    rows, starts.numpy()[-1], found[-1] = segments.gather(rows, firsts, found), count, 1
-    return rows, IndexedBags(sources, segments.gather(starts, firsts, found), factors, runs)
+    found = _close_gaps(bounds, bag_bounds, rows, starts, runs)
+    scaled = None if factors is _NO_FACTORS else torch.from_numpy(factors)
+    readers = IndexedBags(torch.from_numpy(sources), torch.from_numpy(starts[: found + 1]), scaled, runs)
+    return torch.from_numpy(rows[:found]), readers
+
+
+@native
+def _close_gaps(offsets: NDArray, bag_bounds: Ints, rows: Ints, starts: NDArray, runs: Ints) -> int:
+    """Moves each table's entries up to those of the table before. Returns the number of all."""
+    at, found = np.uint64, 0
+    for table in range(len(runs)):
+        first, runs[table, 0] = offsets[bag_bounds[table]] + table, found
+        for entry in range(first, first + runs[table, 1]):
+            rows[at(found)], starts[at(found)] = rows[at(entry)], starts[at(entry)]
+            found += 1
+    starts[found] = offsets[bag_bounds[len(runs)]]
+    return found
 
 
 @native
@@ -70,7 +82,7 @@ def _sort(
     starts: NDArray,
     sources: NDArray,
     factors: NDArray,
-    found: Ints,
+    runs: Ints,
     part: int,
     parts: int,
 ) -> None:
@@ -93,7 +105,7 @@ def _sort(
             readers = cursors[at(cell)]
             rows[at(free)], cursors[at(cell)] = cell, readers + 1
             free += readers == 0
-        found[table], total = free - own, first + 0
+        runs[table, 1], total = free - own, first + 0
         for entry in range(own, free):
             cell = rows[at(entry)]
             starts[at(entry)], cursors[at(cell)], total = total, total, total + cursors[at(cell)]
