@@ -9,11 +9,13 @@ from typing import Any
 
 import numpy as np
 import torch
+from numba.extending import register_jitable
 from numpy.typing import NDArray
 
 from recplug.kernels.bags import ALWAYS, AUTO, FEWEST_REPEATS, NEVER, ONE_IN, Bags
 from recplug.kernels.cpu.formats import clear, decode_rows, decoder, prefetch
 from recplug.kernels.cpu.native import native
+from recplug.kernels.cpu.numba_compat import BARE
 from recplug.kernels.cpu.threads import run_shares
 from recplug.utils.arrays import Ints
 
@@ -79,13 +81,19 @@ def distinct(bags: Bags, wanted: Ints, mix: int) -> tuple[torch.Tensor, Bags]:
     place, kept = np.empty(len(lengths), np.int64), tuple(map(np.empty_like, (lengths, ids, weight_bits)))
     bag_counts, id_counts = np.empty_like(bags.bag_counts), np.empty_like(bags.bag_counts)
     # Open addressing, at most half full. A cell holds a kept bag's index, and those of earlier runs count as free.
-    bits = int(2 * bags.bag_counts.max() + 1).bit_length()
+    bits = (2 * max(bags.bag_counts.tolist()) + 1).bit_length()
     table = np.full(1 << bits, -1, np.int64), 64 - bits, np.empty_like(place), mix
     runs = bags.bag_counts, bags.id_counts, wanted
     count, copied = _distinct(lengths, ids, weight_bits, *runs, *table, place, *kept, bag_counts, id_counts)
     weights = None if bags.weights is None else torch.from_numpy(kept[2][:copied].view(np.float32))
     found = Bags(torch.from_numpy(kept[0][:count]), torch.from_numpy(kept[1][:copied]), weights, bag_counts, id_counts)
     return torch.from_numpy(place), found
+
+
+@register_jitable(forceinline=True, **BARE)
+def _own(cell: int, first_kept: int, new: int) -> int:
+    """The bag in a cell, or else the new one."""
+    return cell if cell >= first_kept else new
 
 
 @native
@@ -115,7 +123,20 @@ def _distinct(
     first_bag = first_id = kept = copied = 0
     for run in range(len(bag_counts)):
         first_kept, first_copied, count, start = kept, copied, bag_counts[run], first_id
-        for bag in range(first_bag, first_bag + count * (wanted[run] != NEVER)):
+        bags = count * (wanted[run] != NEVER)
+        single = not weighted and id_counts[run] == count
+        for bag in range(first_bag, first_bag + bags):
+            single &= lengths[np.uint64(bag)] == 1
+        # Bags of one id, as all of a sequence's are, need no inner loop and no branch on whether they are new.
+        for index in range(bags * single):
+            value = kept_ids[np.uint64(copied)] = ids[np.uint64(first_id + index)]
+            cell = np.uint64((np.int64(value) * mix >> shift) & mask)
+            while kept_ids[np.uint64(_own(cells[cell], first_kept, kept) + copied - kept)] != value:
+                cell = np.uint64((np.int64(cell) + 1) & mask)
+            match = place[np.uint64(first_bag + index)] = cells[cell] = _own(cells[cell], first_kept, kept)
+            kept_lengths[np.uint64(kept)], new = 1, match == kept
+            kept, copied = kept + new, copied + new
+        for bag in range(first_bag, first_bag + bags * (not single)):
             length, match = lengths[bag], kept
             code, factor = length, 1
             for index in range(length):

@@ -96,6 +96,22 @@ def clear(address: Lanes, width: Lanes) -> None:
     cgutils.memset(builder, builder.inttoptr(address.value, I8.as_pointer()), (width * 4).value, 0)
 
 
+@callable_from_numba
+def copy_row(source: Lanes, target: Lanes, width: Lanes, ahead: Lanes) -> None:
+    """fp32, without a call, which would take longer than a narrow row. It prefetches `ahead` bytes past the target."""
+    for start, lanes in vectors(width):
+        _touch(target + start * 4 + ahead, lanes)
+        (target + start * 4).store((source + start * 4).load(F32, lanes))
+
+
+@callable_from_numba
+def add_row(source: Lanes, target: Lanes, width: Lanes, ahead: Lanes) -> None:
+    """As `copy_row`, but it adds, and prefetches past the source."""
+    for start, lanes in vectors(width):
+        _touch(source + start * 4 + ahead, lanes)
+        (target + start * 4).store((target + start * 4).load(F32, lanes) + (source + start * 4).load(F32, lanes))
+
+
 prefetch = callable_from_numba(prefetch_bytes)
 
 

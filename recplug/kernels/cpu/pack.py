@@ -20,7 +20,7 @@ from numba.extending import register_jitable
 from recplug.formats.blocks import COLUMN, DIVISOR, GROUP, KIND, MAP, MATRIX, NONE, OFFSET, ROW, ROW_BYTES, ROWS, WIDTH
 from recplug.formats.spec import FORMAT_NAMES, GROUP_SIZES, WireFormat
 from recplug.kernels.checks import ADDRESS, ELEMENT, ELEMENT_BYTES, HEIGHT, LENGTH, STRIDE_BYTES, Work
-from recplug.kernels.cpu.formats import clear, decode_rows, decoder, encode_rows, encoder, prefetch
+from recplug.kernels.cpu.formats import add_row, clear, copy_row, decode_rows, decoder, encode_rows, encoder, prefetch
 from recplug.kernels.cpu.lanes import LINE_BYTES
 from recplug.kernels.cpu.native import native
 from recplug.kernels.cpu.numba_compat import BARE
@@ -277,23 +277,27 @@ def _pack_in_row_order(
     matrices: Any, blocks: Any, wire: int, schedule: Any, codecs: Any, sums: int, part: int, parts: int
 ) -> None:
     """A share has some of the blocks. A wire row's members are summed as they come, and it is encoded at its last."""
+    at = np.uint64  # an unsigned index spares the test for a negative one
     for row in range(len(schedule)):
         start = matrices[0, ADDRESS] + row * matrices[0, STRIDE_BYTES]
         for index in range(len(blocks) * part // parts, len(blocks) * (part + 1) // parts):
-            entry, width, row_bytes = schedule[row, index], blocks[index, WIDTH], blocks[index, ROW_BYTES]
+            entry, block = schedule[at(row), at(index)], blocks[at(index)]
             if entry == NONE:
                 continue
-            source = start + 4 * blocks[index, COLUMN]
-            prefetch(source + _BYTES_AHEAD, 4 * width)
-            if entry & (_FIRST | _LAST) != _FIRST | _LAST:
-                total = sums + 4 * (entry >> _SUM_SHIFT)
-                decode_rows(codecs[_DECODE, _FP32_CODEC], source, 0, total, 0, 1, width, 1, 1 - (entry & _FIRST))
-                source = total
+            source, total, width = start + 4 * block[COLUMN], sums + 4 * (entry >> _SUM_SHIFT), block[WIDTH]
+            if not entry & _FIRST:
+                add_row(source, total, width, _BYTES_AHEAD)
+            else:
+                prefetch(source + _BYTES_AHEAD, 4 * width)
+                if entry & _LAST:
+                    total = source
+                else:
+                    copy_row(source, total, width, 0)
             if entry & _LAST:
-                target = wire + blocks[index, OFFSET] + (entry >> _ROW_SHIFT & _ROW_MASK) * row_bytes
-                codec = codecs[_ENCODE, _codec_of(blocks[index, KIND], blocks[index, GROUP])]
+                row_bytes, codec = block[ROW_BYTES], codecs[_ENCODE, at(_codec_of(block[KIND], block[GROUP]))]
+                target = wire + block[OFFSET] + (entry >> _ROW_SHIFT & _ROW_MASK) * row_bytes
                 prefetch(target + _ROWS_AHEAD * row_bytes, row_bytes)
-                encode_rows(codec, source, 0, target, row_bytes, 1, width)
+                encode_rows(codec, total, 0, target, row_bytes, 1, width)
 
 
 @native
@@ -301,16 +305,19 @@ def _unpack_in_row_order(
     matrices: Any, blocks: Any, wire: int, schedule: Any, codecs: Any, divisor: float, part: int, parts: int
 ) -> None:
     """A share has some of the matrix's rows. A wire row is decoded once for each of its members."""
+    at, looks_ahead = np.uint64, len(schedule) * matrices[0, LENGTH] > _FITS_IN_CACHE
     for row in range(len(schedule) * part // parts, len(schedule) * (part + 1) // parts):
         start, later = matrices[0, ADDRESS] + row * matrices[0, STRIDE_BYTES], row + _ROWS_AHEAD
         for index in range(len(blocks)):
-            entry, width, row_bytes = schedule[row, index], blocks[index, WIDTH], blocks[index, ROW_BYTES]
+            entry, block = schedule[at(row), at(index)], blocks[at(index)]
             if entry == NONE:
                 continue
-            first_byte = wire + blocks[index, OFFSET]
-            if later < len(schedule):
-                prefetch(first_byte + (schedule[later, index] >> _ROW_SHIFT & _ROW_MASK) * row_bytes, row_bytes)
-            source = first_byte + (entry >> _ROW_SHIFT & _ROW_MASK) * row_bytes
-            target = start + 4 * blocks[index, COLUMN]
-            codec = codecs[_DECODE, _codec_of(blocks[index, KIND], blocks[index, GROUP])]
-            decode_rows(codec, source, row_bytes, target, 16 * width, 1, width, divisor, 0)
+            first_byte, width, row_bytes = wire + block[OFFSET], block[WIDTH], block[ROW_BYTES]
+            if looks_ahead and later < len(schedule):
+                prefetch(first_byte + (schedule[at(later), at(index)] >> _ROW_SHIFT & _ROW_MASK) * row_bytes, row_bytes)
+            source, target = first_byte + (entry >> _ROW_SHIFT & _ROW_MASK) * row_bytes, start + 4 * block[COLUMN]
+            codec = _codec_of(block[KIND], block[GROUP])
+            if block[KIND] == _FP32_CODEC // 3 and divisor == 1:
+                copy_row(source, target, width, 64 * width)
+            else:
+                decode_rows(codecs[_DECODE, at(codec)], source, row_bytes, target, 16 * width, 1, width, divisor, 0)
