@@ -1,7 +1,6 @@
 """TorchRec's conventions that the input dist and the output dist both follow."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -39,11 +38,11 @@ def gradient_divisor(group: dist.ProcessGroup) -> int:
     return group.size() if comm_ops.get_gradient_division() else 1
 
 
-@contextmanager
-def with_gradients() -> Iterator[None]:
+def with_gradients() -> AbstractContextManager[object]:
     """For work that a result defers and then keeps. A first read under no_grad must not cut it from the graph."""
-    with torch.inference_mode(False), torch.enable_grad():
-        yield
+    if torch.is_grad_enabled() and not torch.is_inference_mode_enabled():
+        return nullcontext()
+    return torch.inference_mode(False)  # which also enables gradients
 
 
 def outside_checkpoints() -> saved_tensors_hooks:

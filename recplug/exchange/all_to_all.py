@@ -7,7 +7,7 @@ process group, or between the CPU ranks of one host they stay where they were pa
 
 import itertools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -114,6 +114,7 @@ class _AllToAll:
         self.exchange, self.number, self.more_collectives = exchange, next(self._numbers), more_collectives
         self.gradients: Sequence[torch.Tensor] | None = None  # that have yet to be sent
         self.gradients_stream: torch.Stream | None = None
+        self.on_backward: list[Callable[[], None]] = []  # called before the gradients reach the sources
         self.sent_back_in = -1  # a call of backward
         self._rows, self._shapes, self._gradient_divisor = rows, shapes, divisor
         self._pairwise = exchange.may_go_pairwise and exchange.message_bytes >= SMALLEST_MESSAGE
@@ -201,6 +202,8 @@ class _Send(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, _: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        for callback in ctx.all_to_all.on_backward:
+            callback()
         ctx.all_to_all.send_back()
         return None, None, *ctx.all_to_all.receive(backward=True), *[None] * ctx.others
 

@@ -92,6 +92,13 @@ def distinct_by_sorting(bags: Bags, wanted: torch.Tensor) -> Distinct:
     return Distinct(kept_before[first], Bags(lengths[keep], bags.ids[places], weights, bag_counts, id_counts))
 
 
+def copy_rows(matrix: torch.Tensor, places: torch.Tensor, copies: torch.Tensor) -> torch.Tensor:
+    """Fills `copies`, [n, width] fp32, with the rows `places`, [n] int64, of `matrix`. Both are contiguous."""
+    if devices.kernels_for(matrix.device) == "numba":
+        return cpu.copy_rows(matrix, places, copies)
+    return torch.index_select(matrix, 0, places, out=copies)
+
+
 def sum_copies(copies: Sequence[tuple[torch.Tensor, torch.Tensor]], sums: torch.Tensor) -> torch.Tensor:
     """Fills each row of `sums`, [rows, width] fp32, with the sum of its copies, which may be none.
 

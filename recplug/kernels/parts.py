@@ -6,6 +6,7 @@ import torch
 
 from recplug.kernels import segments
 from recplug.kernels.bags import Bags
+from recplug.kernels.cpu import parts as cpu
 from recplug.utils import devices
 from recplug.utils.arrays import on_device
 
@@ -23,6 +24,8 @@ def locate(bags: Bags, ranges: RowRanges) -> tuple[torch.Tensor, torch.Tensor]:
         from recplug.kernels.cuda import parts
 
         return parts.locate(bags, *ranges)
+    if devices.kernels_for(bags.ids.device) == "numba":
+        return cpu.locate(bags, *ranges)
     rows = bags.ids + segments.repeated(ranges.table_starts, on_device(bags.id_counts, bags.ids.device), len(bags.ids))
     buckets = torch.searchsorted(ranges.edges, rows, right=True) - 1
     return buckets, rows - ranges.edges[buckets]

@@ -130,8 +130,7 @@ class OutputAwaitable(BareAwaitable):
 
     def on_backward(self, callback: Callable[[], None]) -> None:
         """Calls back on every rank when a backward passes through this result, before it reaches the lookups."""
-        if self._request.token.requires_grad:
-            self._request.token.register_hook(lambda _: callback())
+        self._request.all_to_all.on_backward.append(callback)
 
     def _wait_impl(self) -> list[torch.Tensor]:
         if self._matrices is None:

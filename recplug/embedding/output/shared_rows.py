@@ -14,7 +14,7 @@ from torch.autograd.function import once_differentiable
 from recplug.embedding.input.input_dist import SharedRows
 from recplug.exchange.all_to_all import with_dense_rows
 from recplug.formats.blocks import NONE
-from recplug.kernels.dedup import sum_copies
+from recplug.kernels.dedup import copy_rows, sum_copies
 from recplug.utils.arrays import Ints
 from recplug.utils.buffers import BufferPool
 from recplug.utils.profiling import phase
@@ -39,10 +39,8 @@ class _Copy(torch.autograd.Function):
         ctx.places, ctx.pool, ctx.like = places, pool, (distinct.shape, distinct.dtype, distinct.device)
         ctx.set_materialize_grads(False)
         with phase("recplug.unpack"):
-            results = tuple(pool.empty((len(each), distinct.size(1)), *ctx.like[1:]) for each in places)
-            for own, result in zip(places, results, strict=True):
-                torch.index_select(distinct, 0, own, out=result)
-        return results
+            width = distinct.size(1)
+            return tuple(copy_rows(distinct, own, pool.empty((len(own), width), *ctx.like[1:])) for own in places)
 
     @staticmethod
     @once_differentiable

@@ -13,7 +13,7 @@ from numba.extending import register_jitable
 from numpy.typing import NDArray
 
 from recplug.kernels.bags import ALWAYS, AUTO, FEWEST_REPEATS, NEVER, ONE_IN, Bags
-from recplug.kernels.cpu.formats import clear, decode_rows, decoder, prefetch
+from recplug.kernels.cpu.formats import add_row, clear, copy_row, prefetch
 from recplug.kernels.cpu.native import native
 from recplug.kernels.cpu.numba_compat import BARE
 from recplug.kernels.cpu.threads import run_shares
@@ -184,19 +184,32 @@ def _distinct(
     return kept, copied
 
 
+def copy_rows(matrix: torch.Tensor, places: torch.Tensor, copies: torch.Tensor) -> torch.Tensor:
+    loop = partial(_copy_rows, matrix.data_ptr(), places.numpy(), copies.data_ptr(), matrix.size(1))
+    run_shares(loop, copies.numel(), (matrix, copies))
+    return copies
+
+
+@native
+def _copy_rows(matrix: int, places: Ints, copies: int, width: int, part: int, parts: int) -> None:
+    for row in range(len(places) * part // parts, len(places) * (part + 1) // parts):
+        prefetch(matrix + 4 * width * places[min(row + _ROWS_AHEAD, len(places) - 1)], 4 * width)
+        copy_row(matrix + 4 * width * places[row], copies + 4 * width * row, width, 4 * width * _ROWS_AHEAD)
+
+
 def sum_copies(copies: Sequence[tuple[torch.Tensor, torch.Tensor]], sums: torch.Tensor) -> torch.Tensor:
     """Reads each matrix once, in order. A row's first copy overwrites it, so `sums` need not be cleared."""
     table = np.array([(m.data_ptr(), 4 * m.stride(0), len(m)) for m, _ in copies], np.int64).reshape(-1, 3)
     places = np.concatenate([np.empty(0, np.int64), *(each.numpy() for _, each in copies)])
     written, width = np.zeros(len(sums), np.uint8), sums.size(1)
-    loop = partial(_sum_copies, table, places, sums.data_ptr(), width, written, decoder("fp32", 0))
+    loop = partial(_sum_copies, table, places, sums.data_ptr(), width, written)
     run_shares(loop, len(places) * width, (copies, sums))
     return sums
 
 
 @native
 def _sum_copies(
-    matrices: Ints, places: Ints, sums: int, width: int, written: NDArray, copy: int, part: int, parts: int
+    matrices: Ints, places: Ints, sums: int, width: int, written: NDArray, part: int, parts: int
 ) -> None:
     """A share has some of the rows of `sums`. `matrices` has each one's address, row stride in bytes and height."""
     begin, end, index = len(written) * part // parts, len(written) * (part + 1) // parts, 0
@@ -206,7 +219,10 @@ def _sum_copies(
             prefetch(sums + 4 * width * places[min(index + _ROWS_AHEAD, len(places) - 1)], 4 * width)
             if begin <= place < end:
                 source = matrices[matrix, 0] + row * matrices[matrix, 1]
-                decode_rows(copy, source, 0, sums + 4 * width * place, 0, 1, width, 1, written[place] > 0)
+                if written[place]:
+                    add_row(source, sums + 4 * width * place, width, 4 * width * _ROWS_AHEAD)
+                else:
+                    copy_row(source, sums + 4 * width * place, width, 0)
                 written[place] = 1
             index += 1
     for place in range(begin, end):

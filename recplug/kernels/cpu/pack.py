@@ -14,7 +14,6 @@ from functools import cache, partial
 from typing import Any
 
 import numpy as np
-import torch
 from numba.extending import register_jitable
 
 from recplug.formats.blocks import COLUMN, DIVISOR, GROUP, KIND, MAP, MATRIX, NONE, OFFSET, ROW, ROW_BYTES, ROWS, WIDTH
@@ -39,7 +38,6 @@ _FIRST, _LAST = 1, 2  # among the wire row's members
 _ROW_SHIFT, _SUM_SHIFT = 2, 32
 _ROW_MASK = (1 << _SUM_SHIFT - _ROW_SHIFT) - 1
 
-_CPU = torch.device("cpu")
 _sums = BufferPool(capacity=1)
 _inlined = register_jitable(forceinline=True, **BARE)
 
@@ -47,20 +45,20 @@ _inlined = register_jitable(forceinline=True, **BARE)
 def run(work: Work, packing: bool, divisor: float, owners: object) -> None:
     """Packs or unpacks by the loop that suits the work. `owners` are the tensors behind its addresses."""
     matrices, blocks, wire = work[:3]
-    values, widest, on_wire, in_matrices, plain, side_by_side = _survey(matrices, blocks)
+    values, widest, columns, on_wire, in_matrices, plain, side_by_side = _survey(matrices, blocks)
     if not values:
         return
     codecs = _codecs(on_wire, in_matrices) if packing else _codecs(in_matrices, on_wire)
-    height, length = matrices[0, HEIGHT], matrices[0, LENGTH]
+    height, length = matrices[0, HEIGHT:].tolist()
     kept = NONE
     # Blocks that share their columns would make a schedule that is mostly empty.
-    gains = (not plain or (values > _FITS_IN_CACHE and widest < length)) and blocks[:, WIDTH].sum() <= length
+    gains = (not plain or (values > _FITS_IN_CACHE and widest < length)) and columns <= length
     if side_by_side and gains and height * len(blocks) * widest < _ROW_MASK:
-        schedule = np.full((height, len(blocks)), NONE, np.int64)
+        schedule = np.empty((height, len(blocks)), np.int64)
         kept = _fill_schedule(blocks, work.starts, work.members, schedule)
     if kept != NONE and packing:
-        sums = _sums.empty((kept,), torch.float32, _CPU)
-        loop = partial(_pack_in_row_order, matrices, blocks, wire, schedule, codecs, sums.data_ptr())
+        sums = _sums.array(kept, np.float32)
+        loop = partial(_pack_in_row_order, matrices, blocks, wire, schedule, codecs, sums.ctypes.data)
         run_shares(loop, values, (owners, sums))
     elif kept != NONE:
         run_shares(partial(_unpack_in_row_order, matrices, blocks, wire, schedule, codecs, divisor), values, owners)
@@ -128,16 +126,17 @@ def _visit(corner: int, stride: int, span: int, members: Any, mapped: int, entry
 
 
 @native
-def _survey(matrices: Any, blocks: Any) -> tuple[int, int, int, int, bool, bool]:
+def _survey(matrices: Any, blocks: Any) -> tuple[int, int, int, int, int, bool, bool]:
     """What decides how a work list runs.
 
     Returns:
-        The values on the wire, the widest block, a bit for each codec on the wire, the same for the matrices, whether
-        all blocks are plain, and whether they only lie side by side in one fp32 matrix.
+        The values on the wire, the widest block, the sum of the widths, a bit for each codec on the wire, the same for
+        the matrices, whether all blocks are plain, and whether they only lie side by side in one fp32 matrix.
     """
-    values = widest = on_wire = in_matrices = mapped = divided = stacked = 0
+    values = widest = columns = on_wire = in_matrices = mapped = divided = stacked = 0
     for index in range(len(blocks)):
         width = blocks[index, WIDTH]
+        columns += width
         if blocks[index, ROWS] and width:
             values += blocks[index, ROWS] * width
             widest = width if width > widest else widest
@@ -147,7 +146,7 @@ def _survey(matrices: Any, blocks: Any) -> tuple[int, int, int, int, bool, bool]
             divided |= blocks[index, DIVISOR] - NONE
             stacked |= blocks[index, MATRIX] | blocks[index, ROW]
     direct = in_matrices == 1 << _FP32_CODEC and divided == 0
-    return values, widest, on_wire, in_matrices, direct and mapped == 0, direct and stacked == 0
+    return values, widest, columns, on_wire, in_matrices, direct and mapped == 0, direct and stacked == 0
 
 
 @native
@@ -250,11 +249,14 @@ def _unpack_blocks(
 
 @native
 def _fill_schedule(blocks: Any, starts: Any, members: Any, schedule: Any) -> int:
-    """Fills [matrix rows, blocks], which comes filled with NONE. Returns the number of values in all sums.
+    """Fills [matrix rows, blocks], with NONE where a block skips a row. Returns the number of values in all sums.
 
     It returns NONE if a wire row has no members, has them out of order, or shares one.
     """
     kept = 0
+    for row in range(schedule.shape[0]):
+        for index in range(schedule.shape[1]):
+            schedule[np.uint64(row), np.uint64(index)] = NONE
     for index in range(len(blocks)):
         mapped = blocks[index, MAP]
         for row in range(blocks[index, ROWS] if blocks[index, WIDTH] else 0):

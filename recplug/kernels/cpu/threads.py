@@ -25,7 +25,9 @@ def run_shares(share: Callable[[int, int], None], values: int, owners: object) -
 
     Each call holds on to `owners`, the tensors behind the addresses that it uses, in case the caller is interrupted.
     """
-    parts = max(1, min(torch.get_num_threads(), values // VALUES_PER_THREAD))
+    parts = min(torch.get_num_threads(), values // VALUES_PER_THREAD)
+    if parts <= 1:
+        return share(0, 1)
     others = [_pool().submit(lambda part, _: share(part, parts), part, owners) for part in range(1, parts)]
     share(0, parts)
     for other in others:
