@@ -13,7 +13,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torchrec import KeyedJaggedTensor
 from torchrec.distributed.embedding_sharding import KJTListSplitsAwaitable

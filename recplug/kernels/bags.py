@@ -131,5 +131,5 @@ class LocalBatch:
         `place`, [old bags] int64, has each old bag's index among the new ones. `moved`, [outputs], marks the outputs
         whose bags have changed.
         """
-        inverse = place if self.inverse is None else place[self.inverse]
+        inverse = place if self.inverse is None else place.index_select(0, self.inverse)
         return LocalBatch(bags, self.result_rows, inverse, self.mapped | moved)

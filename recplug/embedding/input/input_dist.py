@@ -262,7 +262,7 @@ class Bucketizer:
         runs, local_ids = self._locate(batch.bags)
         offsets, order = segments.group(runs, self._run_count)
         place = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
-        bags, copies = Bags.of_one(local_ids[order], offsets.diff().cpu().numpy()), batch.bags.copies
+        bags, copies = Bags.of_one(local_ids.index_select(0, order), offsets.diff().cpu().numpy()), batch.bags.copies
         return batch.with_bags(bags if copies is None else replace(bags, copies=copies[order]), place, self.split)
 
     def _locate(self, bags: Bags) -> tuple[torch.Tensor, torch.Tensor]:

@@ -208,9 +208,7 @@ def sum_copies(copies: Sequence[tuple[torch.Tensor, torch.Tensor]], sums: torch.
 
 
 @native
-def _sum_copies(
-    matrices: Ints, places: Ints, sums: int, width: int, written: NDArray, part: int, parts: int
-) -> None:
+def _sum_copies(matrices: Ints, places: Ints, sums: int, width: int, written: NDArray, part: int, parts: int) -> None:
     """A share has some of the rows of `sums`. `matrices` has each one's address, row stride in bytes and height."""
     begin, end, index = len(written) * part // parts, len(written) * (part + 1) // parts, 0
     for matrix in range(len(matrices)):
@@ -219,8 +217,9 @@ def _sum_copies(
             prefetch(sums + 4 * width * places[min(index + _ROWS_AHEAD, len(places) - 1)], 4 * width)
             if begin <= place < end:
                 source = matrices[matrix, 0] + row * matrices[matrix, 1]
+                prefetch(source + _ROWS_AHEAD * matrices[matrix, 1], 4 * width)
                 if written[place]:
-                    add_row(source, sums + 4 * width * place, width, 4 * width * _ROWS_AHEAD)
+                    add_row(source, sums + 4 * width * place, width)
                 else:
                     copy_row(source, sums + 4 * width * place, width, 0)
                 written[place] = 1

@@ -105,10 +105,20 @@ def copy_row(source: Lanes, target: Lanes, width: Lanes, ahead: Lanes) -> None:
 
 
 @callable_from_numba
-def add_row(source: Lanes, target: Lanes, width: Lanes, ahead: Lanes) -> None:
-    """As `copy_row`, but it adds, and prefetches past the source."""
+def stream_row(source: Lanes, target: Lanes, width: Lanes) -> None:
+    """Copies whole cache lines of fp32 past the caches, and so never reads the target. `end_streams` has to follow."""
+    with (width * 4 // LINE_BYTES).times() as line:
+        (target + line * LINE_BYTES).stream((source + line * LINE_BYTES).load(F32, LINE_BYTES // 4))
+
+
+@callable_from_numba
+def end_streams(any_value: Lanes) -> None:
+    any_value.builder.fence("seq_cst")
+
+
+@callable_from_numba
+def add_row(source: Lanes, target: Lanes, width: Lanes) -> None:
     for start, lanes in vectors(width):
-        _touch(source + start * 4 + ahead, lanes)
         (target + start * 4).store((target + start * 4).load(F32, lanes) + (source + start * 4).load(F32, lanes))
 
 

@@ -128,6 +128,12 @@ class Lanes:
         """Writes `lanes` to this address."""
         self.builder.store(lanes.value, self.builder.inttoptr(self.value, lanes.value.type.as_pointer()), align=1)
 
+    def stream(self, lanes: "Lanes") -> None:
+        """Writes `lanes` to this address, which starts a cache line, by a non-temporal store."""
+        pointer = self.builder.inttoptr(self.value, lanes.value.type.as_pointer())
+        store = self.builder.store(lanes.value, pointer, align=LINE_BYTES)
+        store.set_metadata("nontemporal", self.builder.module.add_metadata([I32(1)]))
+
     def then(self) -> Any:
         """A context whose code runs if this condition holds."""
         return self.builder.if_then(self.value)

@@ -19,7 +19,18 @@ from numba.extending import register_jitable
 from recplug.formats.blocks import COLUMN, DIVISOR, GROUP, KIND, MAP, MATRIX, NONE, OFFSET, ROW, ROW_BYTES, ROWS, WIDTH
 from recplug.formats.spec import FORMAT_NAMES, GROUP_SIZES, WireFormat
 from recplug.kernels.checks import ADDRESS, ELEMENT, ELEMENT_BYTES, HEIGHT, LENGTH, STRIDE_BYTES, Work
-from recplug.kernels.cpu.formats import add_row, clear, copy_row, decode_rows, decoder, encode_rows, encoder, prefetch
+from recplug.kernels.cpu.formats import (
+    add_row,
+    clear,
+    copy_row,
+    decode_rows,
+    decoder,
+    encode_rows,
+    encoder,
+    end_streams,
+    prefetch,
+    stream_row,
+)
 from recplug.kernels.cpu.lanes import LINE_BYTES
 from recplug.kernels.cpu.native import native
 from recplug.kernels.cpu.numba_compat import BARE
@@ -31,7 +42,8 @@ _ENCODE, _DECODE = range(2)  # the rows of `codecs`, which has the addresses of 
 _CODECS = 3 * len(FORMAT_NAMES)
 _FP32_CODEC = 3 * WireFormat("fp32").kind
 _FITS_IN_CACHE = 2**18  # values; the order in which so few are read does not matter
-_MEMBERS_AHEAD, _ROWS_AHEAD, _BYTES_AHEAD = 6, 4, 8192  # how far the loops prefetch
+_OUTGROWS_CACHES = 2**22  # values; the first of so many have left the caches before the last are written
+_MEMBERS_AHEAD, _ROWS_AHEAD, _BYTES_AHEAD = 6, 4, 2048  # how far the loops prefetch
 
 # An entry of the schedule has these two flags, then the wire row, and then where that row's sum is kept.
 _FIRST, _LAST = 1, 2  # among the wire row's members
@@ -60,9 +72,7 @@ def run(work: Work, packing: bool, divisor: float, owners: object) -> None:
         sums = _sums.array(kept, np.float32)
         loop = partial(_pack_in_row_order, matrices, blocks, wire, schedule, codecs, sums.ctypes.data)
         run_shares(loop, values, (owners, sums))
-    elif kept != NONE:
-        run_shares(partial(_unpack_in_row_order, matrices, blocks, wire, schedule, codecs, divisor), values, owners)
-    elif plain:
+    elif kept == NONE and plain:
         direction = _ENCODE if packing else _DECODE
         run_shares(partial(_move_plain, matrices, blocks, wire, codecs, direction, divisor), values, owners)
     else:
@@ -70,7 +80,9 @@ def run(work: Work, packing: bool, divisor: float, owners: object) -> None:
         def share(part: int, parts: int) -> None:
             memory = np.empty(4 * widest + LINE_BYTES, np.uint8)
             scratch = (memory.ctypes.data + LINE_BYTES - 1) & -LINE_BYTES
-            if packing:
+            if kept != NONE:
+                _unpack_in_row_order(matrices, blocks, wire, schedule, codecs, scratch, divisor, part, parts)
+            elif packing:
                 _pack_blocks(*work, codecs, scratch, part, parts)
             else:
                 _unpack_blocks(*work, codecs, scratch, divisor, part, parts)
@@ -287,14 +299,13 @@ def _pack_in_row_order(
             if entry == NONE:
                 continue
             source, total, width = start + 4 * block[COLUMN], sums + 4 * (entry >> _SUM_SHIFT), block[WIDTH]
+            prefetch(source + _BYTES_AHEAD, 4 * width)
             if not entry & _FIRST:
-                add_row(source, total, width, _BYTES_AHEAD)
+                add_row(source, total, width)
+            elif entry & _LAST:
+                total = source
             else:
-                prefetch(source + _BYTES_AHEAD, 4 * width)
-                if entry & _LAST:
-                    total = source
-                else:
-                    copy_row(source, total, width, 0)
+                copy_row(source, total, width, 0)
             if entry & _LAST:
                 row_bytes, codec = block[ROW_BYTES], codecs[_ENCODE, at(_codec_of(block[KIND], block[GROUP]))]
                 target = wire + block[OFFSET] + (entry >> _ROW_SHIFT & _ROW_MASK) * row_bytes
@@ -304,10 +315,18 @@ def _pack_in_row_order(
 
 @native
 def _unpack_in_row_order(
-    matrices: Any, blocks: Any, wire: int, schedule: Any, codecs: Any, divisor: float, part: int, parts: int
+    matrices: Any,
+    blocks: Any,
+    wire: int,
+    schedule: Any,
+    codecs: Any,
+    scratch: int,
+    divisor: float,
+    part: int,
+    parts: int,
 ) -> None:
     """A share has some of the matrix's rows. A wire row is decoded once for each of its members."""
-    at, looks_ahead = np.uint64, len(schedule) * matrices[0, LENGTH] > _FITS_IN_CACHE
+    at, values = np.uint64, len(schedule) * matrices[0, LENGTH]
     for row in range(len(schedule) * part // parts, len(schedule) * (part + 1) // parts):
         start, later = matrices[0, ADDRESS] + row * matrices[0, STRIDE_BYTES], row + _ROWS_AHEAD
         for index in range(len(blocks)):
@@ -315,11 +334,17 @@ def _unpack_in_row_order(
             if entry == NONE:
                 continue
             first_byte, width, row_bytes = wire + block[OFFSET], block[WIDTH], block[ROW_BYTES]
-            if looks_ahead and later < len(schedule):
+            if values > _FITS_IN_CACHE and later < len(schedule):
                 prefetch(first_byte + (schedule[at(later), at(index)] >> _ROW_SHIFT & _ROW_MASK) * row_bytes, row_bytes)
             source, target = first_byte + (entry >> _ROW_SHIFT & _ROW_MASK) * row_bytes, start + 4 * block[COLUMN]
-            codec = _codec_of(block[KIND], block[GROUP])
-            if block[KIND] == _FP32_CODEC // 3 and divisor == 1:
+            codec = codecs[_DECODE, at(_codec_of(block[KIND], block[GROUP]))]
+            as_it_is = block[KIND] == _FP32_CODEC // 3 and divisor == 1
+            if values > _OUTGROWS_CACHES and (target | 4 * width) % LINE_BYTES == 0:
+                if not as_it_is:
+                    decode_rows(codec, source, row_bytes, scratch, 0, 1, width, divisor, 0)
+                stream_row(source if as_it_is else scratch, target, width)
+            elif as_it_is:
                 copy_row(source, target, width, 64 * width)
             else:
-                decode_rows(codecs[_DECODE, at(codec)], source, row_bytes, target, 16 * width, 1, width, divisor, 0)
+                decode_rows(codec, source, row_bytes, target, 16 * width, 1, width, divisor, 0)
+    end_streams(0)

@@ -1,6 +1,7 @@
 """A simulated world's byte counts, against hand calculations and against real ranks."""
 
 import json
+import os
 from unittest import mock
 
 import pytest
@@ -60,7 +61,8 @@ def test_replicas_send_fewer_bytes_than_stocks_all_reduce(ranks, times_fewer):
 
 
 def _sent_by_a_real_rank():
-    step = _one_hot_step(recplug.shard, "data_parallel")
+    with mock.patch.dict(os.environ, GROUP_RANK=str(dist.get_rank())):  # as on three hosts
+        step = _one_hot_step(recplug.shard, "data_parallel")
     with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as spy:
         step()
     return sum(call.args[1].nbytes - call.args[3][dist.get_rank()] * call.args[1].itemsize for call in spy.mock_calls)
