@@ -12,10 +12,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from recplug.kernels.cpu.lanes import F32, Lanes, Variable, callable_from_numba
+from recplug.kernels.cpu.lanes import vectors as lanes_of
 from recplug.kernels.cpu.native import native
 from recplug.utils.buffers import BufferPool
 
 _AT_ONCE = 4  # vectors that share the loads of another one
+_SUMS_AT_ONCE = 4  # of 16 columns each, which with their factors fill AVX2's registers
 _results = BufferPool(capacity=2)
 # Sums may be reordered, so that they vectorise. NaN and Inf keep their meaning.
 _compiled = native(allocates=True, fastmath={"reassoc", "contract"})
@@ -82,28 +85,35 @@ def _forward(dense: NDArray, pooled: NDArray, result: NDArray) -> None:
             place += count - 1 - i
 
 
+@callable_from_numba
+def _weighted_sums(weights: Lanes, vectors: Lanes, count: Lanes, dim: Lanes, sums: Lanes) -> None:
+    """[_SUMS_AT_ONCE, count] times [count, dim], in vector registers. The arguments are addresses of fp32."""
+    for column, lanes in lanes_of(dim, 16):
+        totals = [Variable(count.zeros(F32, lanes)) for _ in range(_SUMS_AT_ONCE)]
+        with count.times() as index:
+            values = (vectors + (index * dim + column) * 4).load(F32, lanes)
+            for row, total in enumerate(totals):
+                total.set(total.get() + values * (weights + (count * row + index) * 4).load(F32))
+        for row, total in enumerate(totals):
+            (sums + (dim * row + column) * 4).store(total.get())
+
+
 @_compiled
 def _backward(dense: NDArray, pooled: NDArray, gradient: NDArray, of_dense: NDArray, of_pooled: NDArray) -> None:
     dim = dense.shape[1]
     count = pooled.shape[1] // dim + 1
-    flat = np.zeros((count + _AT_ONCE) * dim, dense.dtype)
-    vectors, pairs = flat.reshape(-1, dim), np.zeros((count, count + _AT_ONCE), dense.dtype)
-    total = np.empty(dim, dense.dtype)
+    vectors, sums = np.empty(count * dim, np.float32), np.empty((count + _SUMS_AT_ONCE) * dim, np.float32)
+    pairs = np.zeros((count + _SUMS_AT_ONCE, count), np.float32)
     for sample in range(len(dense)):
-        _copy(dense[sample], flat)
-        _copy(pooled[sample], flat[dim:])
+        _copy(dense[sample], vectors)
+        _copy(pooled[sample], vectors[dim:])
         place = dim
         for i in range(count):
             for j in range(i + 1, count):
                 pairs[i, j] = pairs[j, i] = gradient[sample, place]
                 place += 1
-        for i in range(count):
-            total[:] = 0
-            if i == 0:
-                _copy(gradient[sample, :dim], total)
-            for j in range(0, count, _AT_ONCE):
-                first, second, third, fourth = vectors[j], vectors[j + 1], vectors[j + 2], vectors[j + 3]
-                a, b, c, d = pairs[i, j], pairs[i, j + 1], pairs[i, j + 2], pairs[i, j + 3]
-                for k in range(dim):
-                    total[k] += a * first[k] + b * second[k] + c * third[k] + d * fourth[k]
-            _copy(total, of_pooled[sample, (i - 1) * dim :] if i else of_dense[sample])
+        for i in range(0, count, _SUMS_AT_ONCE):
+            _weighted_sums(pairs[i].ctypes.data, vectors.ctypes.data, count, dim, sums[i * dim :].ctypes.data)
+        for k in range(dim):
+            of_dense[sample, k] = gradient[sample, k] + sums[k]
+        _copy(sums[dim : count * dim], of_pooled[sample])
