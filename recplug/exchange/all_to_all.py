@@ -152,7 +152,7 @@ class _AllToAll:
             exchange.meter.add(matrices, layout.pack, labels, wire, rows.row_map, backward)
         work: Any = None
         if memory:
-            work = memory.send(buffer, start + layout.send.start, layout.send_splits)
+            work = memory.send(buffer, start + layout.send.start, layout.send_splits, kind=int(backward))
         elif exchange.group.size() > 1:
             messages = wire[layout.receive], wire[layout.send], layout.receive_splits, layout.send_splits
             if self._pairwise:

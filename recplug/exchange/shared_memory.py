@@ -76,9 +76,17 @@ def connect(transport: str, group: dist.ProcessGroup, device: torch.device) -> "
         return None
 
 
+def _check_limits() -> None:
+    """Both count the file's holes, so a later, larger step could fail that fits through the process group."""
+    if resource.getrlimit(resource.RLIMIT_FSIZE)[0] != resource.RLIM_INFINITY:
+        raise OSError("`ulimit -f` limits the size of files")
+    if resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY:
+        raise OSError("`ulimit -v` limits the address space")
+
+
 @dataclass(slots=True)
 class Buffer:
-    """A rank's own part of the file. Its head has a semaphore, the bounds of each rank's part, and its own end."""
+    """A rank's own part of the file. Its head has a semaphore, the bounds of the parts, its own end and a kind."""
 
     offset: int
     capacity: int  # with the head
@@ -91,7 +99,7 @@ class SharedMemory:
     def __init__(self, group: dist.ProcessGroup) -> None:
         self.group, self.rank, self.size, self._pid = group, group.rank(), group.size(), os.getpid()
         self.peers = [(self.rank + step) % self.size for step in range(1, self.size)]
-        self._head = _LINE + -(-8 * (self.size + 2) // _LINE) * _LINE
+        self._head = _LINE + -(-8 * (self.size + 3) // _LINE) * _LINE
         # The file opens with each rank's ring, and then a semaphore for each receiver and sender.
         self._first_semaphore = self.size * _RING * 16
         self._buffers: list[Buffer] = []
@@ -99,6 +107,7 @@ class SharedMemory:
         self._sent, self._arrived = 0, [0] * self.size
         self._open: weakref.WeakValueDictionary[int, SharedMessage] = weakref.WeakValueDictionary()
 
+        distributed.all_or_none(_check_limits, group)
         name = distributed.from_rank_0(f"recplug-{uuid.uuid4().hex}", group)
         self._link = f"/memfd:{name} (deleted)"
         first = distributed.on_rank_0(lambda: self._create(name), group)
@@ -106,8 +115,6 @@ class SharedMemory:
         distributed.all_or_none(self._check_peers, group)
 
     def _create(self, name: str) -> str:
-        if resource.getrlimit(resource.RLIMIT_FSIZE)[0] != resource.RLIM_INFINITY:
-            raise OSError("`ulimit -f` limits the size of files")
         if not hasattr(os, "memfd_create"):
             raise OSError("this Python has no os.memfd_create")
         self._keep(os.memfd_create(name))
@@ -188,16 +195,19 @@ class SharedMemory:
         _sem_init(self._address + buffer.offset, 1, 0)
         return buffer
 
-    def send(self, buffer: Buffer, start: int, splits: Sequence[int]) -> "SharedMessage":
-        """Sends a filled buffer. From `start` in the file, it has `splits[rank]` bytes for each rank in turn."""
+    def send(self, buffer: Buffer, start: int, splits: Sequence[int], kind: int) -> "SharedMessage":
+        """Sends a filled buffer. From `start` in the file, it has `splits[rank]` bytes for each rank in turn.
+
+        All ranks have to give the same `kind`. Without it, one that is out of step might take a header for ids.
+        """
         words, head = self.words, (buffer.offset + _LINE) // 8
         for rank, bound in enumerate(accumulate(splits, initial=start)):
             words[head + rank] = bound
-        words[head + self.size + 1] = buffer.offset + buffer.capacity
+        words[head + self.size + 1], words[head + self.size + 2] = buffer.offset + buffer.capacity, kind
         number, self._sent, buffer.readers = self._sent, self._sent + 1, self.size
         slot = 2 * (_RING * self.rank + number % _RING)
         words[slot], words[slot + 1] = number, buffer.offset
-        message = self._open[number] = SharedMessage(self, number, buffer.offset)
+        message = self._open[number] = SharedMessage(self, number, buffer.offset, kind)
         for peer in self.peers:
             _sem_post(self._semaphore(peer, self.rank))
         return message
@@ -206,7 +216,7 @@ class SharedMemory:
         """Sends a flat array, of which `splits[rank]` elements go to each rank in turn."""
         buffer, start = self.reserve(values.nbytes)
         self.bytes[start : start + values.nbytes] = values.view(np.uint8)
-        return self.send(buffer, start, [values.itemsize * count for count in splits])
+        return self.send(buffer, start, [values.itemsize * count for count in splits], -values.dtype.num)
 
     def receive_up_to(self, number: int) -> None:
         """Hands each peer's buffers to their messages, and gives back at once those of messages that were dropped."""
@@ -251,8 +261,8 @@ class SharedMemory:
 class SharedMessage:
     """One all-to-all. The ranks' buffers stay as they are for as long as this object lives."""
 
-    def __init__(self, memory: SharedMemory, number: int, own_buffer: int) -> None:
-        self.memory, self._number = memory, number
+    def __init__(self, memory: SharedMemory, number: int, own_buffer: int, kind: int) -> None:
+        self.memory, self._number, self._kind = memory, number, kind
         self.buffers = {memory.rank: own_buffer}  # by rank, the offsets of those that have arrived
 
     def wait(self, splits: Sequence[int]) -> list[int]:
@@ -260,11 +270,13 @@ class SharedMessage:
         memory, starts = self.memory, []
         memory.receive_up_to(self._number)
         for rank, size in enumerate(splits):
-            place = (self.buffers[rank] + _LINE) // 8 + memory.rank
-            starts.append(start := memory.words[place])
-            if (sent := memory.words[place + 1] - start) != size:
+            head = (self.buffers[rank] + _LINE) // 8
+            starts.append(start := memory.words[head + memory.rank])
+            sent, kind = memory.words[head + memory.rank + 1] - start, memory.words[head + memory.size + 2]
+            if sent != size or kind != self._kind:
+                what = f"{sent:,} bytes where {size:,} were due" if kind == self._kind else "another part of a step"
                 raise dist.DistBackendError(
-                    f"rank {rank} of the group sent {sent:,} bytes where {size:,} were due; "
+                    f"rank {rank} of the group sent {what}; "
                     "every rank has to run the same forwards and backwards, in the same order"
                 )
         return starts

@@ -5,6 +5,7 @@ import gc
 import multiprocessing
 import os
 import random
+import resource
 import signal
 import stat
 import threading
@@ -15,6 +16,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from torchrec import KeyedJaggedTensor
 
 import recplug
 from recplug.exchange import shared_memory
@@ -78,6 +80,23 @@ def _where_it_cannot_be_had(rank, name, effect):
 def test_where_it_cannot_be_had_rank_0_says_so_once(rank, name, effect, reason):
     ((collectives, (said,)), second), other = on_ranks(2, _where_it_cannot_be_had, rank, name, effect)
     assert collectives == 8 and reason in said and [second, *other] == 3 * [(8, [])]
+
+
+def _under_a_limit(rank, limit):
+    before = resource.getrlimit(limit)
+    resource.setrlimit(limit, (2**46, before[1]) if dist.get_rank() == rank else before)
+    try:
+        with mock.patch.object(shared_memory, "_problems", []):
+            return _collectives_in_training({})
+    finally:
+        resource.setrlimit(limit, before)
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+@pytest.mark.parametrize(("limit", "name"), [(resource.RLIMIT_FSIZE, "ulimit -f"), (resource.RLIMIT_AS, "ulimit -v")])
+def test_a_limit_on_any_rank_leaves_the_step_to_the_process_group(rank, limit, name):
+    (collectives, (said,)), other = on_ranks(2, _under_a_limit, rank, limit)
+    assert collectives == 8 and name in said and other == (8, [])
 
 
 def _with_different_transports():
@@ -168,6 +187,29 @@ def _a_peer_that_never_comes():
 
 def test_a_frozen_peer_of_a_subgroup_is_an_error_after_the_groups_timeout():
     on_ranks(3, _a_peer_that_never_comes)
+
+
+def _going_on_after_a_timeout():
+    """Rank 0's second header meets rank 1's first ids, which for one of these batches have as many bytes."""
+    group, tables = dist.new_group(), (T("a", 16, 500), T("b", 16, 500))
+    placement = {table.name: {"sharding": "table_wise", "rank": rank} for rank, table in enumerate(tables)}
+    model = recplug.shard(collection(tables), CONFIG | {"tables": placement}, process_group=group)
+    for samples in range(12, 0, -2):
+        batch = KeyedJaggedTensor(["a", "b"], torch.arange(2 * samples), lengths=torch.ones(2 * samples).int())
+        if dist.get_rank() == 0:
+            group.set_timeout(datetime.timedelta(seconds=0.01))
+            with pytest.raises(RuntimeError, match="timed out"):
+                model(batch)
+            group.set_timeout(datetime.timedelta(seconds=60))
+        dist.barrier()
+        with pytest.raises(RuntimeError, match="the same forwards and backwards"):
+            model(batch)
+        torch.testing.assert_close(model(batch).values(), collection(tables)(batch).values())
+        dist.barrier()
+
+
+def test_ranks_that_are_out_of_step_never_take_one_kind_of_message_for_another():
+    on_ranks(2, _going_on_after_a_timeout)
 
 
 def _train_until_killed(victim, delay, outcome):
