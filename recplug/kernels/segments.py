@@ -132,8 +132,8 @@ def group(keys: torch.Tensor, count: int, runs: Ints | None = None) -> tuple[tor
         cpu.counting_sort(keys.numpy(), count, np.array([len(places)]) if runs is None else runs, bounds, places)
         return torch.from_numpy(bounds[:-1]), torch.from_numpy(places)
     in_order, order = keys.sort(stable=True)
-    bounds = torch.searchsorted(in_order, torch.arange(count + 1, device=keys.device))
-    return bounds, order if runs is None else shifted(order, -starts_of(runs), runs)
+    edges = torch.searchsorted(in_order, torch.arange(count + 1, device=keys.device))
+    return edges, order if runs is None else shifted(order, -starts_of(runs), runs)
 
 
 def _triton_kernels(device: torch.device) -> ModuleType | None:
