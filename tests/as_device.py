@@ -25,9 +25,8 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torchrec.distributed.batched_embedding_kernel import EmbeddingFusedOptimizer
 
 import recplug
-from recplug.exchange import all_to_all
 from recplug.kernels import pack
-from recplug.utils import arrays, buffers, devices
+from recplug.utils import arrays, buffers, devices, distributed
 from tests.cuda_tbe import around, cuda_tbes
 from tests.streams import Stream, Streams
 
@@ -130,7 +129,7 @@ class Device:
     def patches(self):
         streams = self.streams
         yield patch.object(devices, "kernels_for", lambda device: "numba" if device is HOST else self.kernels)
-        yield patch.object(all_to_all, "is_available", lambda *_: False)
+        yield patch.object(distributed, "is_gloo", lambda *_: False)
         yield patch.object(buffers, "_SMALLEST_POOLED_BYTES", math.inf)
         yield patch.object(Tensor, "record_stream", lambda tensor, stream: self._record(tensor, stream))
         yield patch.multiple(

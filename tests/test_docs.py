@@ -11,6 +11,7 @@ import pytest
 import yaml
 
 import recplug
+from recplug.app.bench.contenders import RECPLUG
 from recplug.app.dlrm.config import Job, load_job
 from recplug.config import load_config
 from tests.docs.commands import COMMANDS, check_command, commands_in
@@ -81,7 +82,7 @@ def test_a_wrong_command_is_noticed(line, complaint):
 @each_page
 def test_commands_flags_and_functions_in_the_text_exist(page):
     for span in page.spans:
-        if command := re.match(r"recplug ([a-z]+)\b", span):
+        if span not in RECPLUG and (command := re.match(r"recplug ([a-z]+)\b", span)):  # those are the bench's names
             assert command[1] in COMMANDS, span
             flags = {"--help", *(flag for each in COMMANDS[command[1]].params for flag in each.opts)}
             assert set(re.findall(r"(?<= )--[\w-]+", span)) <= flags, span

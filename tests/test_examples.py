@@ -47,7 +47,7 @@ def test_own_model_learns_under_the_jobs_pages_torchx_command(tmp_path, monkeypa
     output = (result.stdout + result.stderr).replace(",", "")
     loss, sent, fp32 = map(float, re.search(r"loss (\S+); sent (\d+) bytes in place of (\d+)", output).groups())
     assert loss < 0.1
-    assert fp32 / sent == pytest.approx(128 / 17)
+    assert fp32 / sent == pytest.approx(8.44, abs=0.01)  # 128 / 17 by MX4, and the rest by dedup
 
 
 @pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*.yaml")), ids=lambda path: path.name)

@@ -1,6 +1,7 @@
 """`dense_comm`, against float64 means of each rank's own gradient and against plain DDP."""
 
 import contextlib
+import os
 import threading
 from unittest import mock
 
@@ -169,7 +170,8 @@ def _collectives():
 
 
 def _order():
-    model = _shard("mx8", **SMALL_BUCKETS)
+    with mock.patch.dict(os.environ, GROUP_RANK=str(dist.get_rank())):  # as on three hosts
+        model = _shard("mx8", **SMALL_BUCKETS)
     for step in range(3):
         loss = model(_gradients(dist.get_rank(), step))
         with _collectives() as calls:
