@@ -1,13 +1,13 @@
 """TorchRec's conventions that the input dist and the output dist both follow."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.autograd.graph import saved_tensors_hooks
 from torchrec.distributed import comm_ops
+from torchrec.distributed.embedding_sharding import KJTListAwaitable, KJTListSplitsAwaitable
 from torchrec.distributed.types import Awaitable, GetItemLazyAwaitable, LazyAwaitable
 
 from recplug.utils import compat
@@ -22,16 +22,27 @@ class BareAwaitable(Awaitable):
         return self._wait_impl()
 
 
+class InputAwaitable(BareAwaitable, KJTListSplitsAwaitable):
+    """The first of an input dist's two stages, of the type that TorchRec's pipelines take apart."""
+
+    def _wait_impl(self) -> Awaitable:
+        return _SecondStage([each.wait() for each in self.awaitables], self.ctx)
+
+
+class _SecondStage(BareAwaitable, KJTListAwaitable):
+    pass
+
+
 def gradient_divisor(group: dist.ProcessGroup) -> int:
     """What turns the sum of the ranks' gradients into the gradient of their mean loss, if TorchRec is set to."""
     return group.size() if comm_ops.get_gradient_division() else 1
 
 
-@contextmanager
-def with_gradients() -> Iterator[None]:
+def with_gradients() -> AbstractContextManager[object]:
     """For work that a result defers and then keeps. A first read under no_grad must not cut it from the graph."""
-    with torch.inference_mode(False), torch.enable_grad():
-        yield
+    if torch.is_grad_enabled() and not torch.is_inference_mode_enabled():
+        return nullcontext()
+    return torch.inference_mode(False)  # which also enables gradients
 
 
 def outside_checkpoints() -> saved_tensors_hooks:

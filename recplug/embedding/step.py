@@ -13,7 +13,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torchrec import KeyedJaggedTensor
 from torchrec.distributed.embedding_sharding import KJTListSplitsAwaitable
@@ -24,9 +23,9 @@ from torchrec.distributed.types import Awaitable, LazyAwaitable, ParameterShardi
 from recplug.config import ShardingConfig
 from recplug.embedding import pipelines
 from recplug.embedding.byte_counter import Fp32Bytes
-from recplug.embedding.conventions import gradient_divisor, outside_checkpoints
+from recplug.embedding.conventions import InputAwaitable, gradient_divisor, outside_checkpoints
 from recplug.embedding.input.ids_all_to_all import ReceivedBags, RefusedBags
-from recplug.embedding.input.input_dist import InputDist, PartialRows
+from recplug.embedding.input.input_dist import InputDist, PartialRows, SharedRows
 from recplug.embedding.input.validate import BatchValidator
 from recplug.embedding.layout import Layout
 from recplug.embedding.lookup.tbe import TbeInput
@@ -38,6 +37,7 @@ from recplug.embedding.output.partial_sums import Reduction
 from recplug.embedding.resolve import Module, resolve
 from recplug.embedding.sharded_tables import ShardedTables
 from recplug.errors import ConfigError, InputError
+from recplug.exchange import shared_memory
 from recplug.exchange.route import BlockRows
 from recplug.kernels.bags import LocalBatch
 from recplug.utils import compat, devices, distributed
@@ -56,7 +56,7 @@ class StepContext(EmbeddingBagCollectionContext):
 
     # From input_dist: the rows that this rank expects back along each outgoing link, and each output's batch size.
     expected: BlockRows | None = None
-    partial: PartialRows | None = None
+    partial: PartialRows | SharedRows | None = None
     result_rows: Ints | None = None
     input_stream: torch.Stream | None = None
     fp32_bytes: Fp32Bytes | None = None  # only for wire_stats
@@ -68,8 +68,8 @@ class StepContext(EmbeddingBagCollectionContext):
     anchor: Any = None  # see ShardedTables.anchor
 
     def record_stream(self, stream: torch.Stream) -> None:
-        blocks = (self.expected, *(self.partial[1:] if self.partial else ()))
-        for tensor in (tensor for rows in blocks if rows for tensor in rows.row_map or ()):
+        row_map = self.expected and self.expected.row_map
+        for tensor in (*(row_map or ()), *(self.partial.tensors() if self.partial else ())):
             tensor.record_stream(stream)
 
 
@@ -112,7 +112,9 @@ class ShardedCollection(ShardedTables):
         group = env.process_group
         rank = group.rank()
         self.sharding_config = config
-        self.resolved = distributed.all_or_none(lambda: resolve(module, plan, config, fused_params, device.type), group)
+        # Between the GPUs of one host, dedup may cost more than the bytes that it saves. That has not been measured.
+        site = device.type, device.type != "cuda" or distributed.spans_hosts(group)
+        self.resolved = distributed.all_or_none(lambda: resolve(module, plan, config, fused_params, *site), group)
         distributed.agree(self.resolved.facts(), group)
         for table in self.resolved.tables.values():
             if not table.frozen:
@@ -132,8 +134,9 @@ class ShardedCollection(ShardedTables):
 
         index_types = {name: choice.dtype for name, choice in self.resolved.index_types.items()}
         self.validator = BatchValidator(layout.outputs, config, rank, device)
-        self._input_dist = InputDist(layout, index_types, group, device)
-        self._output_dist = OutputDist(layout, self.tbes, group, device)
+        self.memory = shared_memory.connect(config.transport, group, device)
+        self._input_dist = InputDist(layout, index_types, group, device, self.memory)
+        self._output_dist = OutputDist(layout, self.tbes, group, device, self.memory)
         self.ids_all_to_all, self.exchanges = self._input_dist.all_to_all, self._output_dist.exchanges
         self.byte_counter = self.ids_all_to_all.byte_counter
         compat.mark_input_dist_ready(self)
@@ -171,7 +174,7 @@ class ShardedCollection(ShardedTables):
             if header.sent_ids:
                 self.hooks.on_sent(ctx, whole, header.sent_ids)
             ctx.result_rows, ctx.input_stream = batch.result_rows, devices.current_stream(self.device)
-        return KJTListSplitsAwaitable([header], ctx)
+        return InputAwaitable([header], ctx)
 
     def prefetch(self, dist_input: KJTList, forward_stream: torch.Stream | None = None, ctx: Any = None) -> None:
         if isinstance(dist_input[0], RefusedBags):
@@ -189,7 +192,7 @@ class ShardedCollection(ShardedTables):
             raise ConfigError("recplug's sharders cannot run inside another sharder; use recplug.sharders(config)")
         # TrainPipelineSemiSync does not wait for the ids to arrive, nor does a lookup stream of the fused pipeline's.
         devices.take_over([received, ctx], ctx.input_stream, self.device)
-        outputs, first_rows, ctx.anchor = [], np.zeros_like(received.bag_counts), self.anchor()
+        outputs, first_rows, ctx.anchor = [], 0 * received.bag_counts, self.anchor()
         with phase("recplug.lookup"), outside_checkpoints():
             received = self.hooks.on_arrival(ctx, received)
             for tbe, optimizer in zip(self.tbes, self.optimizers, strict=True):

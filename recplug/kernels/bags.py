@@ -10,6 +10,10 @@ from numpy.typing import NDArray
 from recplug.kernels import segments
 from recplug.utils.arrays import Ints, on_device, starts_of
 
+# What dedup does with a run. Under AUTO it goes ahead if FEWEST_REPEATS of the bags, and one in ONE_IN, are repeats.
+NEVER, ALWAYS, AUTO = range(3)
+FEWEST_REPEATS, ONE_IN = 16, 8
+
 
 @dataclass(frozen=True)
 class Bags:
@@ -111,11 +115,21 @@ class LocalBatch:
         counts = np.zeros(outputs, np.int64)
         return cls.plain(Bags(nothing, nothing, nothing.float() if weighted else None, counts, counts))
 
+    def joining(self, carriers: Ints) -> "LocalBatch":
+        """The same tensors, in which each output's bags and result rows count as those of the output in `carriers`.
+
+        Outputs that have the same carrier have to stand together.
+        """
+        counts = self.bags.bag_counts, self.bags.id_counts, self.result_rows
+        bag_counts, id_counts, rows = (np.bincount(carriers, each, len(each)).astype(np.int64) for each in counts)
+        bags = replace(self.bags, bag_counts=bag_counts, id_counts=id_counts, known_ends=None)
+        return LocalBatch(bags, rows, self.inverse, self.mapped)
+
     def with_bags(self, bags: Bags, place: torch.Tensor, moved: NDArray[np.bool_]) -> "LocalBatch":
         """The same result rows, filled from other bags.
 
         `place`, [old bags] int64, has each old bag's index among the new ones. `moved`, [outputs], marks the outputs
         whose bags have changed.
         """
-        inverse = place if self.inverse is None else place[self.inverse]
+        inverse = place if self.inverse is None else place.index_select(0, self.inverse)
         return LocalBatch(bags, self.result_rows, inverse, self.mapped | moved)

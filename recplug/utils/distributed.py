@@ -1,5 +1,7 @@
 """Collectives on Python objects, by which an error or a difference on one rank is raised on all of them."""
 
+import os
+import socket
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -33,6 +35,11 @@ def is_simulated(group: Group = None) -> bool:
     return dist.is_initialized() and dist.get_backend(group) == SIMULATED_BACKEND
 
 
+def is_gloo(group: dist.ProcessGroup, device: torch.device) -> bool:
+    """Whether the group sends this device's tensors by gloo, from host memory."""
+    return device.type == "cpu" and "cpu:gloo" in dist.get_backend_config(group).split(",")
+
+
 def collective_device(group: Group = None) -> torch.device:
     """Where a tensor has to be for the group to send it."""
     return torch.device("cpu" if not dist.is_initialized() or "cpu" in dist.get_backend_config(group) else "cuda")
@@ -53,6 +60,13 @@ def gather(value: Result, group: Group = None) -> list[Result]:
     values: list[Any] = [None] * world_size(group)
     dist.all_gather_object(values, value, group)
     return values
+
+
+def spans_hosts(group: Group = None) -> bool:
+    """Whether the ranks have different host names, or a launcher has started them as different nodes."""
+    per_node = int(os.environ.get("LOCAL_WORLD_SIZE") or world_size())
+    node = os.environ.get("GROUP_RANK") or str(own_rank() // per_node)
+    return len(set(gather((socket.gethostname(), node), group))) > 1
 
 
 def from_rank_0(value: Result, group: Group = None) -> Result:

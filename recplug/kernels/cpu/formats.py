@@ -96,6 +96,32 @@ def clear(address: Lanes, width: Lanes) -> None:
     cgutils.memset(builder, builder.inttoptr(address.value, I8.as_pointer()), (width * 4).value, 0)
 
 
+@callable_from_numba
+def copy_row(source: Lanes, target: Lanes, width: Lanes, ahead: Lanes) -> None:
+    """fp32, without a call, which would take longer than a narrow row. It prefetches `ahead` bytes past the target."""
+    for start, lanes in vectors(width):
+        _touch(target + start * 4 + ahead, lanes)
+        (target + start * 4).store((source + start * 4).load(F32, lanes))
+
+
+@callable_from_numba
+def stream_row(source: Lanes, target: Lanes, width: Lanes) -> None:
+    """Copies whole cache lines of fp32 past the caches, and so never reads the target. `end_streams` has to follow."""
+    with (width * 4 // LINE_BYTES).times() as line:
+        (target + line * LINE_BYTES).stream((source + line * LINE_BYTES).load(F32, LINE_BYTES // 4))
+
+
+@callable_from_numba
+def end_streams(any_value: Lanes) -> None:
+    any_value.builder.fence("seq_cst")
+
+
+@callable_from_numba
+def add_row(source: Lanes, target: Lanes, width: Lanes) -> None:
+    for start, lanes in vectors(width):
+        (target + start * 4).store((target + start * 4).load(F32, lanes) + (source + start * 4).load(F32, lanes))
+
+
 prefetch = callable_from_numba(prefetch_bytes)
 
 

@@ -14,13 +14,23 @@ from functools import cache, partial
 from typing import Any
 
 import numpy as np
-import torch
 from numba.extending import register_jitable
 
 from recplug.formats.blocks import COLUMN, DIVISOR, GROUP, KIND, MAP, MATRIX, NONE, OFFSET, ROW, ROW_BYTES, ROWS, WIDTH
 from recplug.formats.spec import FORMAT_NAMES, GROUP_SIZES, WireFormat
 from recplug.kernels.checks import ADDRESS, ELEMENT, ELEMENT_BYTES, HEIGHT, LENGTH, STRIDE_BYTES, Work
-from recplug.kernels.cpu.formats import clear, decode_rows, decoder, encode_rows, encoder, prefetch
+from recplug.kernels.cpu.formats import (
+    add_row,
+    clear,
+    copy_row,
+    decode_rows,
+    decoder,
+    encode_rows,
+    encoder,
+    end_streams,
+    prefetch,
+    stream_row,
+)
 from recplug.kernels.cpu.lanes import LINE_BYTES
 from recplug.kernels.cpu.native import native
 from recplug.kernels.cpu.numba_compat import BARE
@@ -32,14 +42,14 @@ _ENCODE, _DECODE = range(2)  # the rows of `codecs`, which has the addresses of 
 _CODECS = 3 * len(FORMAT_NAMES)
 _FP32_CODEC = 3 * WireFormat("fp32").kind
 _FITS_IN_CACHE = 2**18  # values; the order in which so few are read does not matter
-_MEMBERS_AHEAD, _ROWS_AHEAD, _BYTES_AHEAD = 6, 4, 8192  # how far the loops prefetch
+_OUTGROWS_CACHES = 2**22  # values; the first of so many have left the caches before the last are written
+_MEMBERS_AHEAD, _ROWS_AHEAD, _BYTES_AHEAD = 6, 4, 2048  # how far the loops prefetch
 
 # An entry of the schedule has these two flags, then the wire row, and then where that row's sum is kept.
 _FIRST, _LAST = 1, 2  # among the wire row's members
 _ROW_SHIFT, _SUM_SHIFT = 2, 32
 _ROW_MASK = (1 << _SUM_SHIFT - _ROW_SHIFT) - 1
 
-_CPU = torch.device("cpu")
 _sums = BufferPool(capacity=1)
 _inlined = register_jitable(forceinline=True, **BARE)
 
@@ -47,24 +57,22 @@ _inlined = register_jitable(forceinline=True, **BARE)
 def run(work: Work, packing: bool, divisor: float, owners: object) -> None:
     """Packs or unpacks by the loop that suits the work. `owners` are the tensors behind its addresses."""
     matrices, blocks, wire = work[:3]
-    values, widest, on_wire, in_matrices, plain, side_by_side = _survey(matrices, blocks)
+    values, widest, columns, on_wire, in_matrices, plain, side_by_side = _survey(matrices, blocks)
     if not values:
         return
     codecs = _codecs(on_wire, in_matrices) if packing else _codecs(in_matrices, on_wire)
-    height, length = matrices[0, HEIGHT], matrices[0, LENGTH]
+    height, length = matrices[0, HEIGHT:].tolist()
     kept = NONE
     # Blocks that share their columns would make a schedule that is mostly empty.
-    gains = (not plain or (values > _FITS_IN_CACHE and widest < length)) and blocks[:, WIDTH].sum() <= length
+    gains = (not plain or (values > _FITS_IN_CACHE and widest < length)) and columns <= length
     if side_by_side and gains and height * len(blocks) * widest < _ROW_MASK:
-        schedule = np.full((height, len(blocks)), NONE, np.int64)
+        schedule = np.empty((height, len(blocks)), np.int64)
         kept = _fill_schedule(blocks, work.starts, work.members, schedule)
     if kept != NONE and packing:
-        sums = _sums.empty((kept,), torch.float32, _CPU)
-        loop = partial(_pack_in_row_order, matrices, blocks, wire, schedule, codecs, sums.data_ptr())
+        sums = _sums.array(kept, np.float32)
+        loop = partial(_pack_in_row_order, matrices, blocks, wire, schedule, codecs, sums.ctypes.data)
         run_shares(loop, values, (owners, sums))
-    elif kept != NONE:
-        run_shares(partial(_unpack_in_row_order, matrices, blocks, wire, schedule, codecs, divisor), values, owners)
-    elif plain:
+    elif kept == NONE and plain:
         direction = _ENCODE if packing else _DECODE
         run_shares(partial(_move_plain, matrices, blocks, wire, codecs, direction, divisor), values, owners)
     else:
@@ -72,7 +80,9 @@ def run(work: Work, packing: bool, divisor: float, owners: object) -> None:
         def share(part: int, parts: int) -> None:
             memory = np.empty(4 * widest + LINE_BYTES, np.uint8)
             scratch = (memory.ctypes.data + LINE_BYTES - 1) & -LINE_BYTES
-            if packing:
+            if kept != NONE:
+                _unpack_in_row_order(matrices, blocks, wire, schedule, codecs, scratch, divisor, part, parts)
+            elif packing:
                 _pack_blocks(*work, codecs, scratch, part, parts)
             else:
                 _unpack_blocks(*work, codecs, scratch, divisor, part, parts)
@@ -128,16 +138,17 @@ def _visit(corner: int, stride: int, span: int, members: Any, mapped: int, entry
 
 
 @native
-def _survey(matrices: Any, blocks: Any) -> tuple[int, int, int, int, bool, bool]:
+def _survey(matrices: Any, blocks: Any) -> tuple[int, int, int, int, int, bool, bool]:
     """What decides how a work list runs.
 
     Returns:
-        The values on the wire, the widest block, a bit for each codec on the wire, the same for the matrices, whether
-        all blocks are plain, and whether they only lie side by side in one fp32 matrix.
+        The values on the wire, the widest block, the sum of the widths, a bit for each codec on the wire, the same for
+        the matrices, whether all blocks are plain, and whether they only lie side by side in one fp32 matrix.
     """
-    values = widest = on_wire = in_matrices = mapped = divided = stacked = 0
+    values = widest = columns = on_wire = in_matrices = mapped = divided = stacked = 0
     for index in range(len(blocks)):
         width = blocks[index, WIDTH]
+        columns += width
         if blocks[index, ROWS] and width:
             values += blocks[index, ROWS] * width
             widest = width if width > widest else widest
@@ -147,7 +158,7 @@ def _survey(matrices: Any, blocks: Any) -> tuple[int, int, int, int, bool, bool]
             divided |= blocks[index, DIVISOR] - NONE
             stacked |= blocks[index, MATRIX] | blocks[index, ROW]
     direct = in_matrices == 1 << _FP32_CODEC and divided == 0
-    return values, widest, on_wire, in_matrices, direct and mapped == 0, direct and stacked == 0
+    return values, widest, columns, on_wire, in_matrices, direct and mapped == 0, direct and stacked == 0
 
 
 @native
@@ -250,11 +261,14 @@ def _unpack_blocks(
 
 @native
 def _fill_schedule(blocks: Any, starts: Any, members: Any, schedule: Any) -> int:
-    """Fills [matrix rows, blocks], which comes filled with NONE. Returns the number of values in all sums.
+    """Fills [matrix rows, blocks], with NONE where a block skips a row. Returns the number of values in all sums.
 
     It returns NONE if a wire row has no members, has them out of order, or shares one.
     """
     kept = 0
+    for row in range(schedule.shape[0]):
+        for index in range(schedule.shape[1]):
+            schedule[np.uint64(row), np.uint64(index)] = NONE
     for index in range(len(blocks)):
         mapped = blocks[index, MAP]
         for row in range(blocks[index, ROWS] if blocks[index, WIDTH] else 0):
@@ -277,40 +291,60 @@ def _pack_in_row_order(
     matrices: Any, blocks: Any, wire: int, schedule: Any, codecs: Any, sums: int, part: int, parts: int
 ) -> None:
     """A share has some of the blocks. A wire row's members are summed as they come, and it is encoded at its last."""
+    at = np.uint64  # an unsigned index spares the test for a negative one
     for row in range(len(schedule)):
         start = matrices[0, ADDRESS] + row * matrices[0, STRIDE_BYTES]
         for index in range(len(blocks) * part // parts, len(blocks) * (part + 1) // parts):
-            entry, width, row_bytes = schedule[row, index], blocks[index, WIDTH], blocks[index, ROW_BYTES]
+            entry, block = schedule[at(row), at(index)], blocks[at(index)]
             if entry == NONE:
                 continue
-            source = start + 4 * blocks[index, COLUMN]
+            source, total, width = start + 4 * block[COLUMN], sums + 4 * (entry >> _SUM_SHIFT), block[WIDTH]
             prefetch(source + _BYTES_AHEAD, 4 * width)
-            if entry & (_FIRST | _LAST) != _FIRST | _LAST:
-                total = sums + 4 * (entry >> _SUM_SHIFT)
-                decode_rows(codecs[_DECODE, _FP32_CODEC], source, 0, total, 0, 1, width, 1, 1 - (entry & _FIRST))
-                source = total
+            if not entry & _FIRST:
+                add_row(source, total, width)
+            elif entry & _LAST:
+                total = source
+            else:
+                copy_row(source, total, width, 0)
             if entry & _LAST:
-                target = wire + blocks[index, OFFSET] + (entry >> _ROW_SHIFT & _ROW_MASK) * row_bytes
-                codec = codecs[_ENCODE, _codec_of(blocks[index, KIND], blocks[index, GROUP])]
+                row_bytes, codec = block[ROW_BYTES], codecs[_ENCODE, at(_codec_of(block[KIND], block[GROUP]))]
+                target = wire + block[OFFSET] + (entry >> _ROW_SHIFT & _ROW_MASK) * row_bytes
                 prefetch(target + _ROWS_AHEAD * row_bytes, row_bytes)
-                encode_rows(codec, source, 0, target, row_bytes, 1, width)
+                encode_rows(codec, total, 0, target, row_bytes, 1, width)
 
 
 @native
 def _unpack_in_row_order(
-    matrices: Any, blocks: Any, wire: int, schedule: Any, codecs: Any, divisor: float, part: int, parts: int
+    matrices: Any,
+    blocks: Any,
+    wire: int,
+    schedule: Any,
+    codecs: Any,
+    scratch: int,
+    divisor: float,
+    part: int,
+    parts: int,
 ) -> None:
     """A share has some of the matrix's rows. A wire row is decoded once for each of its members."""
+    at, values = np.uint64, len(schedule) * matrices[0, LENGTH]
     for row in range(len(schedule) * part // parts, len(schedule) * (part + 1) // parts):
         start, later = matrices[0, ADDRESS] + row * matrices[0, STRIDE_BYTES], row + _ROWS_AHEAD
         for index in range(len(blocks)):
-            entry, width, row_bytes = schedule[row, index], blocks[index, WIDTH], blocks[index, ROW_BYTES]
+            entry, block = schedule[at(row), at(index)], blocks[at(index)]
             if entry == NONE:
                 continue
-            first_byte = wire + blocks[index, OFFSET]
-            if later < len(schedule):
-                prefetch(first_byte + (schedule[later, index] >> _ROW_SHIFT & _ROW_MASK) * row_bytes, row_bytes)
-            source = first_byte + (entry >> _ROW_SHIFT & _ROW_MASK) * row_bytes
-            target = start + 4 * blocks[index, COLUMN]
-            codec = codecs[_DECODE, _codec_of(blocks[index, KIND], blocks[index, GROUP])]
-            decode_rows(codec, source, row_bytes, target, 16 * width, 1, width, divisor, 0)
+            first_byte, width, row_bytes = wire + block[OFFSET], block[WIDTH], block[ROW_BYTES]
+            if values > _FITS_IN_CACHE and later < len(schedule):
+                prefetch(first_byte + (schedule[at(later), at(index)] >> _ROW_SHIFT & _ROW_MASK) * row_bytes, row_bytes)
+            source, target = first_byte + (entry >> _ROW_SHIFT & _ROW_MASK) * row_bytes, start + 4 * block[COLUMN]
+            codec = codecs[_DECODE, at(_codec_of(block[KIND], block[GROUP]))]
+            as_it_is = block[KIND] == _FP32_CODEC // 3 and divisor == 1
+            if values > _OUTGROWS_CACHES and (target | 4 * width) % LINE_BYTES == 0:
+                if not as_it_is:
+                    decode_rows(codec, source, row_bytes, scratch, 0, 1, width, divisor, 0)
+                stream_row(source if as_it_is else scratch, target, width)
+            elif as_it_is:
+                copy_row(source, target, width, 64 * width)
+            else:
+                decode_rows(codec, source, row_bytes, target, 16 * width, 1, width, divisor, 0)
+    end_streams(0)
