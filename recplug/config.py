@@ -135,6 +135,7 @@ class Table(Section):
     sharding: Literal[Sharding, "grid"] | None = None
     rank: NonNegativeInt | None = None
     ranks: tuple[NonNegativeInt, ...] | None = Field(default=None, min_length=1)
+    shard_rows: tuple[PositiveInt, ...] | None = Field(default=None, min_length=1)
     compute_kernel: Literal["fused", "fused_uvm", "fused_uvm_caching"] | None = None
     comm: TableComm = TableComm()
     dedup: Dedup | None = None
@@ -157,6 +158,8 @@ class Table(Section):
             raise ValueError("`rank` needs `sharding: table_wise`")
         if self.ranks is not None and self.sharding in (None, "table_wise", "row_wise", "data_parallel"):
             raise ValueError("`ranks` needs a sharding of column_wise, table_row_wise, table_column_wise or grid_shard")
+        if self.shard_rows is not None and self.sharding != "row_wise":
+            raise ValueError("`shard_rows` needs `sharding: row_wise`")
         if self.sharding == "data_parallel" and self.compute_kernel:
             raise ValueError("a data_parallel table has no choice of `compute_kernel`")
         if self.sharding == "data_parallel" and self.comm.lossy:

@@ -31,6 +31,7 @@ def shard(
     model: nn.Module,
     config: ConfigSource = None,
     *,
+    batches: Any = None,
     fused_params: dict[str, Any] | None = None,
     sharders: Sequence[ModuleSharder] | None = None,
     process_group: dist.ProcessGroup | None = None,
@@ -44,6 +45,9 @@ def shard(
         model: Any module with TorchRec collections inside. It may be on the meta device, or hold weights, which are
             kept.
         config: The sharding config: a file, a shipped config's name, a dict or a `ShardingConfig`.
+        batches: A few of this rank's batches, from which the planner measures each table's load. A batch is a
+            `KeyedJaggedTensor`, or a dataclass, tuple or dict that holds some. It takes one batch or any iterable of
+            them, and reads the first 8, which an iterator then no longer has.
         fused_params: Arguments for FBGEMM's TBEs, as TorchRec's sharders take them.
         sharders: Sharders for other kinds of module. Of TorchRec's own for the modules that recplug shards, only the
             `fused_params` are taken.
@@ -56,6 +60,7 @@ def shard(
 
     Raises:
         ConfigError: On every rank, if the config is wrong, the ranks differ, or the tables do not fit in memory.
+        InputError: On every rank, if `batches` has no sample on any, or a batch is bad or lacks a feature.
 
     Example:
         model = recplug.shard(model, "balanced")
@@ -69,7 +74,7 @@ def shard(
     distributed.agree({"dense_comm": loaded.dense_comm}, group)
     chosen = distributed.all_or_none(lambda: all_sharders(loaded, fused_params, sharders or ()), group)
     with one_name_each(model, chosen), ties_kept(model):
-        placed = collective_plan(model, loaded, chosen, group, must_fit=True)
+        placed = collective_plan(model, loaded, chosen, group, batches, must_fit=True)
         # TorchRec's sharders discard the tables of a module on the CPU, and the ids of a managed one.
         stock = {each.path: each.module for each in shardable_modules(model, chosen) if not each.ours}
         tables = {

@@ -39,6 +39,8 @@ POOLED_SHARDINGS = (*SEQUENCE_SHARDINGS, "table_column_wise", *TWO_LEVEL)
 FUSED_KERNELS = ("fused", "fused_uvm", "fused_uvm_caching")
 _WEIGHT_DTYPES = {DataType.FP32: torch.float32, DataType.FP16: torch.float16}
 _WIDEST_ON_CUDA = 2048
+# The planner sets this attribute on the placement of a table that it has measured, so the figure goes with the plan.
+IDS_PER_BAG = "recplug_ids_per_bag"
 
 
 @dataclass(frozen=True)
@@ -217,7 +219,7 @@ def describe_table(
         fused=may_use_v2,
         weighted=table.is_weighted,
         width=tbe_width(width),
-        pooling_factor=config.table(table.name).pooling_factor,
+        pooling_factor=config.table(table.name).pooling_factor or getattr(placement, IDS_PER_BAG, None),
     )
     frozen, data_type, given = not info.param.requires_grad, _data_type(info), info.fused_params or {}
     fused_params = table_params(table.name, info.param, given, config, device_type)
@@ -306,6 +308,8 @@ def _check_placement(name: str, placement: ParameterSharding, config: ShardingCo
         problem = f"is {sharding} in the plan, but {wanted.sharding} in the config"
     elif wanted.placed_ranks not in (None, tuple(placement.ranks or ())):
         problem = f"is on ranks {placement.ranks} in the plan, but on {list(wanted.placed_ranks or ())} in the config"
+    elif wanted.shard_rows and wanted.shard_rows != tuple(s.shard_sizes[0] for s in placement.sharding_spec.shards):
+        problem = "has other rows in the plan's shards than in the config's `shard_rows`"
     elif sharding == "data_parallel" and wanted.comm.lossy:
         problem = "is data_parallel in the plan, so it cannot use the `comm` that the config gives it"
     elif wanted.compute_kernel not in (None, kernel):

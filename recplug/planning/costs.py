@@ -1,9 +1,11 @@
 """A table's shards under each sharding: their sizes, their cost in memory and time, and the bytes that they send.
 
-It is all arithmetic, on the bytes that recplug really sends.
+It is all arithmetic, on the bytes that recplug really sends. A GPU's times come from bandwidths, and a CPU's from
+timings.
 """
 
 from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,11 +14,13 @@ from torchrec.distributed.planner import Topology
 from torchrec.distributed.planner.constants import UVM_CACHING_RATIO, kernel_bw_lookup
 from torchrec.distributed.planner.types import Perf, Storage
 
-from recplug.config import Cluster, ShardingConfig, Table
+from recplug.config import Cluster, Dedup, Table
 from recplug.embedding.layout import alignments_of
 from recplug.embedding.tables import TWO_LEVEL, TableSpec, tbe_width
 from recplug.errors import ConfigError
 from recplug.formats.spec import WireFormat
+from recplug.kernels.bags import ONE_IN
+from recplug.planning.traffic import Traffic
 from recplug.planning.world import World
 from recplug.utils.arrays import Ints
 
@@ -35,6 +39,15 @@ _MOST_STATE = (2, 0)
 _BYTES_PER_MS_IN_A_GBPS = 1e9 / 8 / 1000
 _ID_BYTES = 4
 _LONG_BAG = 1e12
+# A CPU rank's time in a training step, for each column. They are fitted to the thread time of 2 ranks with one thread
+# each, for tables of 128 columns under row-wise Adagrad, with 100 to 100,000 rows and bags of 1 to 100.
+_CPU_MS_PER_ID = 30e-6 / 128
+_CPU_MS_PER_ROW = 190e-6 / 128  # for each distinct one, which is fetched and updated once
+_CPU_MS_PER_BAG = 150e-6 / 128
+_CPU_MS_PER_PARTIAL_SUM = 250e-6 / 128
+_CPU_MS_PER_REPLICA_ROW = 1000e-6 / 128  # for each that a rank has read, and again for each that any rank has
+_CPU_MS_TO_SPLIT_AN_ID = 22e-6  # whatever the columns: its sender finds its shard
+_SHARED_MEMORY_GBPS, _LOOPBACK_GBPS = 40, 10
 
 
 class ShardSizes(NamedTuple):
@@ -62,8 +75,17 @@ def shard_sizes(name: str, rows: int, dim: int, sharding: str, entry: Table, ran
             blocks = max(unpadded) if max(unpadded, default=1) > 1 else max(even)
         else:
             blocks = max((count for count in unpadded if dim // count >= _PLANNED_WIDTH), default=1)
+    if entry.shard_rows and (len(entry.shard_rows), sum(entry.shard_rows)) != (parts, rows):
+        raise ConfigError(
+            f"table {name!r} has {rows:,} rows for {parts} rank(s), but its `shard_rows` give "
+            f"{sum(entry.shard_rows):,} to {len(entry.shard_rows)}; change or remove them"
+        )
+    return ShardSizes(list(entry.shard_rows or even_heights(rows, parts)), blocks, dim // blocks)
+
+
+def even_heights(rows: int, parts: int) -> list[int]:
     height = -(-rows // parts)
-    return ShardSizes([max(0, min(height, rows - part * height)) for part in range(parts)], blocks, dim // blocks)
+    return [max(0, min(height, rows - part * height)) for part in range(parts)]
 
 
 @dataclass(frozen=True)
@@ -79,6 +101,30 @@ class Load:
     forward: WireFormat
     backward: WireFormat
     collision_bytes: int = 0  # for each row of a managed table: its raw id, and what the eviction policy keeps
+    traffic: Traffic | None = None
+    dedup: Dedup = False
+
+    @property
+    def ids_per_bag(self) -> float | None:
+        """None if it is neither declared nor measured. Bags that were all empty still cost a little."""
+        return self.pooling_factor or (max(self.traffic.ids_per_bag, 1e-3) if self.traffic else None)
+
+    @property
+    def after_dedup(self) -> tuple[float, float]:
+        """The shares of the bags, and of the ids, that are sent and looked up."""
+        traffic = self.traffic
+        if not (traffic and self.dedup) or (self.dedup == "auto" and traffic.distinct_bags > 1 - 1 / ONE_IN):
+            return 1, 1
+        return traffic.distinct_bags, traffic.kept_ids
+
+    def shares(self, heights: Sequence[int]) -> list[float]:
+        """Of the ids, for each range of rows."""
+        return (self.traffic.shares(heights) if self.traffic else np.divide(heights, sum(heights))).tolist()
+
+    def rows_read(self, rows: int, ids: float) -> float:
+        """The distinct rows among that many ids, of which there are most if the ids are drawn evenly."""
+        most = rows * _share_hit(1 / rows, ids)
+        return min(most, self.traffic.rows_read(ids)) if self.traffic else most
 
     def stored_bytes(self, rows: int, width: int, replicated: bool) -> int:
         """Weights and optimizer state, a managed table's ids, and the dense gradient of a replicated table."""
@@ -94,40 +140,59 @@ class Costs:
     topology: Topology
     cluster: Cluster
     ranks: World
+    shared_memory: bool = True  # whether the CPU ranks of one host use it
 
-    def of_shard(self, load: Load, sharding: str, kernel: str, sizes: ShardSizes, rows: int) -> tuple[Storage, Perf]:
-        replicated, parts = sharding == "data_parallel", len(sizes.rows)
+    def of_shard(
+        self, load: Load, sharding: str, kernel: str, sizes: ShardSizes, rows: int, share: float | None = None
+    ) -> tuple[Storage, Perf]:
+        """`share` is the part of the table's ids that falls in the shard's `rows`; by default an equal one."""
+        replicated, parts, width = sharding == "data_parallel", len(sizes.rows), sizes.width
+        share = 1 / parts if share is None else share
         bags = self.cluster.batch_size_per_rank * load.features * (1 if replicated else self.ranks.total)
-        ids = bags * (load.pooling_factor or 1) / parts
+        table_ids = bags * (load.ids_per_bag or 1)
+        ids = table_ids * share
         # Bags of unknown length may reach every shard and every row, so they earn no discount.
-        length = load.pooling_factor or _LONG_BAG
-        returned = bags if load.pooled else ids
-        if load.pooled and (parts > 1 or sharding in TWO_LEVEL):  # a shard answers the bags that have an id in it
-            returned *= _share_hit(1 / parts, length)
-        stored = load.stored_bytes(rows, sizes.width, replicated)
-        in_flight = int(2 * 4 * returned * sizes.width + _ID_BYTES * ids)  # the lookup's output, and its gradient
+        length = load.ids_per_bag or _LONG_BAG
+        returned: float = bags if load.pooled else ids
+        is_split = load.pooled and (parts > 1 or sharding in TWO_LEVEL)
+        if is_split:  # a shard answers the bags that have an id in it
+            returned *= _share_hit(share, length)
+        stored = load.stored_bytes(rows, width, replicated)
+        in_flight = int(2 * 4 * returned * width + _ID_BYTES * ids)  # the lookup's output, and its gradient
+        kept_bags, kept_ids = load.after_dedup  # which saves time, but no batch can count on it for memory
+        ids, returned = ids * kept_ids, returned * kept_bags
 
         topology = self.topology
         speed = kernel_bw_lookup(
             topology.compute_device, kernel, topology.hbm_mem_bw, topology.ddr_mem_bw, topology.hbm_to_ddr_mem_bw
         )
-        lookup_ms = sizes.width * (ids * load.value_bytes + 4 * returned) / (speed or topology.hbm_to_ddr_mem_bw)
-        if replicated:
-            forward_ms, backward_ms = 0.0, self._replica_ms(rows, sizes.width, bags * length, stored / speed)
+        if topology.compute_device == "cpu":
+            lookup_ms = _CPU_MS_PER_ID * ids * width
+            updated = load.rows_read(sum(sizes.rows), table_ids) / parts * (not load.frozen)
+            rest_ms = width * (_CPU_MS_PER_ROW * updated + _CPU_MS_PER_BAG * returned)
+            rest_ms += _CPU_MS_PER_PARTIAL_SUM * width * returned * is_split
+            rest_ms += _CPU_MS_TO_SPLIT_AN_ID * table_ids * kept_ids / parts * (parts > 1)
         else:
-            sums = bags * _share_hit(1, length) / parts if sharding in TWO_LEVEL else None
+            lookup_ms = width * (ids * load.value_bytes + 4 * returned) / (speed or topology.hbm_to_ddr_mem_bw)
+            rest_ms = 2 * lookup_ms
+        if replicated:
+            forward_ms, backward_ms = 0.0, self._replica_ms(load, rows, width, bags * length, stored / speed)
+        else:
+            sums = bags * kept_bags * _share_hit(1, length) / parts if sharding in TWO_LEVEL else None
             forward_ms, backward_ms = (
-                self._exchange_ms(returned, sums, sizes.width, wire) for wire in (load.forward, load.backward)
+                self._exchange_ms(returned, sums, width, wire) for wire in (load.forward, load.backward)
             )
             forward_ms += self._all_to_all_ms(_ID_BYTES * (ids + returned * (load.pooled + (sums is not None))))
         storage = storage_for(topology.compute_device, kernel, stored, in_flight)
-        return storage, Perf(lookup_ms, forward_ms, 2 * lookup_ms, backward_ms)
+        return storage, Perf(lookup_ms, forward_ms, rest_ms, backward_ms)
 
-    def _replica_ms(self, rows: int, width: int, ids: float, whole_step_ms: float) -> float:
+    def _replica_ms(self, load: Load, rows: int, width: int, ids: float, whole_step_ms: float) -> float:
         """A rank sends the rows that it has read, then the sums of its share of all that were read, and steps those."""
-        own, of_any = (_share_hit(1 / rows, ids * ranks) for ranks in (1, self.ranks.total))
-        sent = rows * min((4 * width + _ID_BYTES) * (own + of_any), 2 * 4 * width)
-        return sent * (1 - 1 / self.ranks.total) / self._bandwidth(self.ranks.hosts > 1) + of_any * whole_step_ms
+        own, of_any = (load.rows_read(rows, ids * ranks) for ranks in (1, self.ranks.total))
+        sent = min((4 * width + _ID_BYTES) * (own + of_any), 2 * 4 * width * rows)
+        on_cpu = self.topology.compute_device == "cpu"
+        step_ms = _CPU_MS_PER_REPLICA_ROW * width * (own + of_any) if on_cpu else of_any / rows * whole_step_ms
+        return sent * (1 - 1 / self.ranks.total) / self._bandwidth(self.ranks.hosts > 1) + step_ms
 
     def _exchange_ms(self, rows: float, sums: float | None, width: int, wire: WireFormat) -> float:
         """The shard of a two-level table sends its `rows` to the host's reducers, and `sums` as one of them."""
@@ -144,15 +209,17 @@ class Costs:
         return size / count * (inside + outside)
 
     def _bandwidth(self, between_hosts: bool) -> float:
-        return _BYTES_PER_MS_IN_A_GBPS * (
-            self.cluster.inter_host_gbps if between_hosts else self.cluster.intra_host_gbps
-        )
+        gbps = self.cluster.inter_host_gbps if between_hosts else self.cluster.intra_host_gbps
+        is_stated = between_hosts or "intra_host_gbps" in self.cluster.model_fields_set
+        if self.topology.compute_device == "cpu" and not is_stated:  # the default is that of a link between GPUs
+            gbps = _SHARED_MEMORY_GBPS if self.shared_memory else _LOOPBACK_GBPS
+        return _BYTES_PER_MS_IN_A_GBPS * gbps
 
 
-def wire_bytes(tables: list[TableSpec], config: ShardingConfig, samples: Ints) -> dict[str, Ints]:
+def wire_bytes(tables: list[TableSpec], loads: Mapping[str, Load], samples: Ints) -> dict[str, Ints]:
     """For each table of a collection, what each rank sends to others in a training step. `samples` is by rank.
 
-    For sequences and row-split tables it expects `pooling_factor` ids a sample, spread evenly over the rows. For all
+    For sequences and row-split tables it is an estimate from the length of the bags and the spread of the ids. For all
     others it is exact.
     """
     everyone, alignments = np.arange(len(samples)), alignments_of(tables)
@@ -165,9 +232,9 @@ def wire_bytes(tables: list[TableSpec], config: ShardingConfig, samples: Ints) -
         for shards in reduce_groups.values():
             owners, width = np.array([shard.rank for shard in shards]), shards[0].width
             rows = np.tile(samples, (len(shards), 1))  # by shard and requesting rank
-            ids = config.table(table.name).pooling_factor or 1
+            ids = loads[table.name].ids_per_bag or 1
             if not table.pooled or table.sparse_replies:
-                shares = np.array([shard.rows / table.rows for shard in shards])[:, None]
+                shares = np.array(loads[table.name].shares([shard.rows for shard in shards]))[:, None]
                 rows = np.rint(rows * (_share_hit(shares, ids) if table.pooled else shares * ids)).astype(np.int64)
             senders = np.tile(owners[:, None], len(samples))
             if table.two_level:
@@ -181,6 +248,17 @@ def wire_bytes(tables: list[TableSpec], config: ShardingConfig, samples: Ints) -
             _add(sent, senders, everyone, forward, backward)
         sent_by_table[table.name] = len(table.features) * sent
     return sent_by_table
+
+
+def lookups(table: TableSpec, load: Load, samples: Ints) -> Ints:
+    """The ids of a step that each rank looks up, before dedup. Every block of columns looks each id up."""
+    ids = load.features * (load.ids_per_bag or 1) * samples
+    if table.replicated:
+        return np.rint(ids).astype(np.int64)
+    block = [shard.rows for shard in table.shards if shard.column == 0]
+    shares = load.shares(block) * (len(table.shards) // len(block))
+    by_rank = np.bincount([shard.owner(0) for shard in table.shards], shares, len(samples))
+    return np.rint(by_rank * ids.sum()).astype(np.int64)
 
 
 def _add(sent: Ints, senders: Ints, receivers: Ints, forward: Ints, backward: Ints) -> None:

@@ -15,6 +15,7 @@ from recplug.embedding.resolve import refuse_tied_tables
 from recplug.embedding.sharder import RecplugSequenceSharder, RecplugSharder, WrapperSharder
 from recplug.errors import ConfigError
 from recplug.planning.costs import Load
+from recplug.planning.traffic import Measured, Wanted
 from recplug.utils import compat
 
 logger = logging.getLogger("recplug")
@@ -26,7 +27,7 @@ class Shardable(NamedTuple):
     ours: bool  # whether recplug shards it, and not one of TorchRec's sharders
     pooled: bool
     weights: dict[str, torch.Tensor]  # by table
-    features: dict[str, int]
+    features: dict[str, tuple[str, ...]]
     fused_params: dict[str, Any] | None  # its sharder's
     kind: str  # as a message names it
 
@@ -38,12 +39,15 @@ class Shardable(NamedTuple):
         """Some sharders show a table by its state dict entry, which never requires a gradient."""
         return isinstance(weight := self.weights[table], nn.Parameter) and not weight.requires_grad
 
-    def load(self, table: str, config: ShardingConfig) -> Load:
+    def wanted(self, table: str) -> Wanted:
+        return Wanted(table, self.weights[table].size(0), self.features.get(table, ()), self.pooled, self.managed)
+
+    def load(self, table: str, config: ShardingConfig, measured: Measured | None = None) -> Load:
         comm, weight = config.comm_of(table) if self.ours else Comm(), self.weights[table]
         remappers = compat.collision_modules(self.module)
         buffers = remappers[table].buffers() if table in remappers else ()
         return Load(
-            features=self.features.get(table, 1),
+            features=len(self.features[table]) if table in self.features else 1,
             pooled=self.pooled,
             pooling_factor=config.table(table).pooling_factor,
             value_bytes=weight.element_size(),
@@ -52,7 +56,14 @@ class Shardable(NamedTuple):
             forward=comm.forward_format,
             backward=comm.backward_format,
             collision_bytes=sum(each.nbytes // len(each) for each in buffers if each.shape[:1] == weight.shape[:1]),
+            traffic=measured.get(self.wanted(table)) if measured else None,
+            dedup=self.ours and config.dedup_of(table),
         )
+
+
+def tables_to_measure(model: nn.Module, sharders: Sequence[ModuleSharder]) -> list[Wanted]:
+    tables = (module.wanted(name) for module in shardable_modules(model, sharders) for name in module.weights)
+    return [table for table in dict.fromkeys(tables) if table.features]
 
 
 def shardable_modules(module: nn.Module, sharders: Sequence[ModuleSharder], path: str = "") -> Iterator[Shardable]:
@@ -62,7 +73,7 @@ def shardable_modules(module: nn.Module, sharders: Sequence[ModuleSharder], path
             yield from shardable_modules(child, sharders, f"{path}.{name}" if path else name)
         return
     features = {
-        table.name: len(table.feature_names)
+        table.name: tuple(table.feature_names)
         for inner in module.modules()
         for method in ("embedding_bag_configs", "embedding_configs")
         for table in getattr(inner, method, list)()

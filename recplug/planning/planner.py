@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import nn
@@ -12,11 +13,13 @@ from torchrec.distributed.types import ModuleSharder, ShardingPlan
 
 from recplug.config import ConfigSource, ShardingConfig, load_config
 from recplug.embedding.sharder import TOO_LARGE, all_sharders
+from recplug.embedding.tables import IDS_PER_BAG
 from recplug.errors import ConfigError
 from recplug.planning import memory, world
 from recplug.planning.memory import RanksByLimit, gather_limits
-from recplug.planning.modules import Shardable, check_model, shardable_modules, warn_of_subclasses
+from recplug.planning.modules import Shardable, check_model, shardable_modules, tables_to_measure, warn_of_subclasses
 from recplug.planning.search import Search
+from recplug.planning.traffic import Measured, measure, measure_together
 from recplug.utils import distributed
 from recplug.utils.distributed import Group
 
@@ -26,7 +29,12 @@ _FOR_TABLES = 0.85  # of a rank's memory; the rest is for the dense model, its a
 
 
 def plan(
-    model: nn.Module, config: ConfigSource = None, *, world_size: int | None = None, process_group: Group = None
+    model: nn.Module,
+    config: ConfigSource = None,
+    *,
+    batches: Any = None,
+    world_size: int | None = None,
+    process_group: Group = None,
 ) -> ShardingPlan:
     """Places the tables that the config places, and has TorchRec's planner place the rest. It allocates no table.
 
@@ -36,6 +44,8 @@ def plan(
     Args:
         model: The unsharded model.
         config: The sharding config.
+        batches: A few of this rank's batches to plan from, as for `shard`. With `world_size`, they stand for every
+            rank's.
         world_size: Plans alone, for this many ranks of the config's `cluster`.
         process_group: The ranks to plan for; by default all.
 
@@ -44,32 +54,41 @@ def plan(
 
     Raises:
         ConfigError: If no plan meets the config.
+        InputError: If `batches` has no sample, or a batch is bad or lacks a feature.
 
     Example:
         print(recplug.plan(model, "balanced", world_size=128))
     """
     if world_size is not None:
-        return plan_for(model, load_config(config), world_size, world.device_for(model))
+        loaded = load_config(config)
+        measured = measure(batches, tables_to_measure(model, all_sharders(loaded)), loaded, world_size)
+        return plan_for(model, loaded, world_size, world.device_for(model), measured=measured)
     loaded = distributed.all_or_none(lambda: load_config(config), process_group)
     chosen = distributed.all_or_none(lambda: all_sharders(loaded), process_group)
-    return collective_plan(model, loaded, chosen, process_group, must_fit=False)
+    return collective_plan(model, loaded, chosen, process_group, batches, must_fit=False)
 
 
 def collective_plan(
-    model: nn.Module, config: ShardingConfig, sharders: Sequence[ModuleSharder], group: Group, must_fit: bool
+    model: nn.Module,
+    config: ShardingConfig,
+    sharders: Sequence[ModuleSharder],
+    group: Group,
+    batches: Any,
+    must_fit: bool,
 ) -> ShardingPlan:
     device, world_size = world.device_for(model, group), distributed.world_size(group)
     modules = shardable_modules(model, sharders)
     distributed.agree({f"the tables of {each.path or 'the model'}": list(each.weights) for each in modules}, group)
     limits = gather_limits(device, group)
+    measured = measure_together(batches, tables_to_measure(model, sharders), config, group)
 
     def find() -> ShardingPlan:
         try:
-            return plan_for(model, config, world_size, device, limits, sharders)
+            return plan_for(model, config, world_size, device, limits, sharders, measured)
         except memory.TooLarge as refusal:
             if must_fit:
                 raise
-            found = plan_for(model, config, world_size, device, None, sharders)
+            found = plan_for(model, config, world_size, device, None, sharders, measured)
             logger.warning("This plan serves only the meta device: %s", refusal)
             for placements in found.plan.values():
                 for placement in placements.values():
@@ -98,12 +117,13 @@ def plan_for(
     device: torch.device,
     limits: RanksByLimit | None = None,
     chosen: Sequence[ModuleSharder] | None = None,
+    measured: Measured | None = None,
 ) -> ShardingPlan:
     """`limits` is the memory of the ranks that will run the plan, where they exist already."""
     chosen = chosen or all_sharders(config)
     check_model(model, chosen)
     warn_of_subclasses(model, chosen)
-    search = Search(model, config, world_size, device.type, chosen)
+    search = Search(model, config, world_size, device.type, chosen, measured or {})
     if config.cluster.memory_per_rank_gb:
         stated = config.cluster.memory_per_rank_gb * 1e9
     elif device.type == "cuda":
@@ -112,6 +132,10 @@ def plan_for(
         stated = max([DDR_CAP, *(limit.size_bytes / _FOR_TABLES for limit in limits or ())])
     cap = _FOR_TABLES * stated
     found = _plan_within_limits(search, cap, limits) if limits else search.within(cap)
+    for module in search.modules:
+        for name, placement in found.plan[module.path].items():
+            if traffic := search.measured.get(module.wanted(name)):
+                setattr(placement, IDS_PER_BAG, traffic.ids_per_bag or None)
     _say_what_the_config_misses(search.modules, found, config)
     return found
 

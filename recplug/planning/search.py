@@ -6,18 +6,22 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
+import numpy as np
 from torch import nn
 from torchrec.distributed.planner import EmbeddingShardingPlanner, Topology
 from torchrec.distributed.planner.enumerators import EmbeddingEnumerator
-from torchrec.distributed.planner.partitioners import GreedyPerfPartitioner
+from torchrec.distributed.planner.partitioners import GreedyPerfPartitioner, SortBy
 from torchrec.distributed.planner.storage_reservations import FixedPercentageStorageReservation
 from torchrec.distributed.planner.types import (
     ParameterConstraints,
+    Partitioner,
+    PerfModel,
     PlannerError,
     PlannerErrorType,
     Proposer,
     Shard,
     ShardingOption,
+    Storage,
 )
 from torchrec.distributed.types import ModuleSharder, ShardingPlan
 from torchrec.modules.embedding_modules import get_embedding_names_by_table
@@ -29,12 +33,16 @@ from recplug.embedding.tables import POOLED_SHARDINGS, SEQUENCE_SHARDINGS
 from recplug.errors import ConfigError, did_you_mean, quote
 from recplug.planning.costs import Costs, ShardSizes, device_bytes, gigabytes, shard_sizes
 from recplug.planning.modules import Shardable, shardable_modules
+from recplug.planning.traffic import Measured
 from recplug.planning.world import check_ranks, ranks_for
 from recplug.utils.log_filters import quiet_torchrec
 
 # The most that one shard may take of a rank's fair share of the time, and of its memory.
 _TIME_SHARES = (float("inf"), 1, 1 / 4)
 _MEMORY_SHARES = (1, 1 / 2, 1 / 8, 1 / 64, 0)
+# With measured ids, a plan whose busiest rank has 10% more lookups than the mean counts as 5% slower.
+_UNEVEN_LOOKUPS = 0.5
+_WORTH_A_CUT = 1.05  # the busiest of equal shards, over the busiest of shards that are cut by their ids
 
 
 class Search:
@@ -47,8 +55,12 @@ class Search:
         world_size: int,
         device_type: str,
         sharders: Sequence[ModuleSharder],
+        measured: Measured,
     ) -> None:
-        self.config, self.device_type = config, device_type
+        if measured and "batch_size_per_rank" not in config.cluster.model_fields_set:
+            size = {"batch_size_per_rank": max(1, *(round(each.samples) for each in measured.values()))}
+            config = config.model_copy(update={"cluster": config.cluster.model_copy(update=size)})
+        self.config, self.device_type, self.measured = config, device_type, measured
         self.ranks = ranks_for(config.cluster, world_size)
         self._model, self._sharders = model, list(sharders)
         self.modules = list(shardable_modules(model, self._sharders))
@@ -74,14 +86,15 @@ class Search:
             **{"hbm_cap" if self.device_type == "cuda" else "ddr_cap": max(int(cap_bytes), 1)},  # 0 means its default
             created_by_factory=True,  # or it logs that the job will fail
         )
-        partitioner = _Partitioner(config)
+        partitioner, costs = _Partitioner(config), Costs(topology, config.cluster, ranks, config.transport == "auto")
         planner = EmbeddingShardingPlanner(
             topology=topology,
             batch_size=config.cluster.batch_size_per_rank,
-            enumerator=_Enumerator(self.modules, config, Costs(topology, config.cluster, ranks)),
+            enumerator=_Enumerator(self.modules, config, costs, self.measured),
             storage_reservation=FixedPercentageStorageReservation(0),
             proposer=_CappedProposer(topology),
             partitioner=partitioner,
+            performance_model=_Rating(ranks.total, _UNEVEN_LOOKUPS if self.measured else 0),
             stats=[],
         )
         try:
@@ -98,7 +111,8 @@ class Search:
 class _Enumerator(EmbeddingEnumerator):
     """The ways of sharding each table that the config leaves open, each with its costs."""
 
-    def __init__(self, modules: Sequence[Shardable], config: ShardingConfig, costs: Costs) -> None:
+    def __init__(self, modules: Sequence[Shardable], config: ShardingConfig, costs: Costs, measured: Measured) -> None:
+        self._measured = measured
         self._shardables = {module.path: module for module in modules}
         self._config = config
         self._costs = costs
@@ -140,6 +154,8 @@ class _Enumerator(EmbeddingEnumerator):
             problem = f"cannot have the config's optimizer while it is data_parallel: recplug does not shard a {kind}"
         elif module.managed and entry.sharding not in (None, "row_wise"):
             problem = f"has managed collisions, so it is row_wise, and cannot be {entry.sharding}"
+        elif entry.shard_rows and (module.managed or not module.ours):
+            problem = f"is in a {kind}, which splits its rows evenly; remove `shard_rows`"
         elif entry.sharding and not module.pooled and entry.sharding not in SEQUENCE_SHARDINGS:
             problem = f"is in a {kind}, so it cannot be {entry.sharding}; choose from {', '.join(SEQUENCE_SHARDINGS)}"
         elif entry.compute_kernel not in (None, "fused") and self._costs.topology.compute_device == "cpu":
@@ -170,16 +186,31 @@ class _Enumerator(EmbeddingEnumerator):
         by_table: dict[str, list[ShardingOption]] = {}
         for option in offered:
             if self._give_shards(option):
-                by_table.setdefault(option.fqn, []).append(option)
+                by_table.setdefault(option.fqn, []).extend([option, *self._cut_by_ids(option)])
         # TorchRec offers them in the order of a set, which would break ties differently in each run.
         return [option for options in by_table.values() for option in self._fitting(sorted(options, key=_simplest))]
 
-    def _give_shards(self, option: ShardingOption) -> bool:
+    def _cut_by_ids(self, option: ShardingOption) -> list[ShardingOption]:
+        """The same option with shards of equal load, if shards of equal height would get unequal ones."""
+        module = self._shardables[option.path]
+        traffic = self._measured.get(module.wanted(option.name))
+        is_free = module.ours and not self._config.table(option.name).sharding
+        if not (traffic and is_free and option.sharding_type == "row_wise"):
+            return []
+        even = [shard.size[0] for shard in option.shards]
+        heights = traffic.balanced_heights(sum(even), len(even))
+        if not heights or traffic.shares(even).max() < _WORTH_A_CUT * traffic.shares(heights).max():
+            return []
+        self._give_shards(other := copy.copy(option), heights)
+        return [other]
+
+    def _give_shards(self, option: ShardingOption, cut: list[int] | None = None) -> bool:
         """Gives the option its shards and their costs. False if it only repeats another under a different name."""
         module, entry, sharding = self._shardables[option.path], self._config.table(option.name), option.sharding_type
         ranks, (rows, dim) = self._costs.ranks, option.tensor.shape
         if (module.ours or entry.ranks) and not module.managed:  # TorchRec cuts a managed table at its buckets
             shape = shard_sizes(option.name, rows, dim, sharding, entry, ranks)
+            shape = shape._replace(rows=cut or shape.rows)
             if not entry.sharding and self._is_redundant(sharding, shape):
                 return False
             starts = [0, *accumulate(shape.rows)]
@@ -194,13 +225,12 @@ class _Enumerator(EmbeddingEnumerator):
             shape = ShardSizes(list(heights.values()), dim // option.shards[0].size[1], option.shards[0].size[1])
             if sharding == "grid_shard" and not entry.sharding:
                 return False
-        load = module.load(option.name, self._config)
-        costs = {
-            height: self._costs.of_shard(load, sharding, option.compute_kernel, shape, height)
-            for height in {shard.size[0] for shard in option.shards}
-        }
+        load = module.load(option.name, self._config, self._measured)
+        parts = list(zip(shape.rows, load.shares(shape.rows), strict=True))
+        costs = {part: self._costs.of_shard(load, sharding, option.compute_kernel, shape, *part) for part in set(parts)}
+        by_start = dict(zip(accumulate([0, *shape.rows]), parts, strict=False))
         for shard in option.shards:
-            shard.storage, shard.perf = costs[shard.size[0]]
+            shard.storage, shard.perf = costs[by_start.get(shard.offset[0], parts[-1])]
         return True
 
     def _is_redundant(self, sharding: str, shape: ShardSizes) -> bool:
@@ -214,10 +244,10 @@ class _Enumerator(EmbeddingEnumerator):
     def _fitting(self, options: list[ShardingOption]) -> list[ShardingOption]:
         topology = self._costs.topology
         memory = topology.devices[0].storage
-        if fitting := [each for each in options if each.shards[0].storage.fits_in(memory)]:
+        if fitting := [each for each in options if _largest(each).fits_in(memory)]:
             return fitting
-        smallest = min(options, key=lambda each: each.shards[0].storage.hbm + each.shards[0].storage.ddr)
-        storage = smallest.shards[0].storage
+        smallest = min(options, key=lambda each: _largest(each).hbm + _largest(each).ddr)
+        storage = _largest(smallest)
         needed, limit = device_bytes(storage, topology), device_bytes(memory, topology)
         fix = "split it further, add ranks, or raise cluster.memory_per_rank_gb"
         if needed <= limit:
@@ -227,6 +257,10 @@ class _Enumerator(EmbeddingEnumerator):
             f"table {smallest.name!r} needs {gigabytes(needed)} on a rank as {smallest.sharding_type}, the least "
             f"that the config allows, and a rank has {gigabytes(limit)} for tables; {fix}"
         )
+
+
+def _largest(option: ShardingOption) -> Storage:
+    return max((shard.storage for shard in option.shards), key=lambda storage: storage.hbm + storage.ddr)
 
 
 def _needs_own_kernel(config: ShardingConfig) -> bool:
@@ -251,10 +285,10 @@ class _CappedProposer(Proposer):
         topology = self._topology
         tables = defaultdict(list)
         for option in search_space:
-            shard = option.shards[0]
+            slowest_ms = max(shard.perf.total for shard in option.shards)
             copies = len(option.shards) if option.sharding_type == "data_parallel" else 1
             tables[option.fqn].append(
-                (option.total_perf, shard.perf.total, copies * device_bytes(shard.storage, topology), option)
+                (option.total_perf, slowest_ms, copies * device_bytes(_largest(option), topology), option)
             )
         fair_ms = sum(min(each[0] for each in options) for options in tables.values()) / topology.world_size
         memory = device_bytes(topology.devices[0].storage, topology)
@@ -279,11 +313,25 @@ class _CappedProposer(Proposer):
             self._proposals = [each for each in self._proposals if each[0] == memory_share]
 
 
-class _Partitioner(GreedyPerfPartitioner):
+class _Rating(PerfModel):
+    """The time of the slowest rank. Prices are rough, so of two close plans the one with even lookups wins."""
+
+    def __init__(self, world_size: int, penalty: float) -> None:
+        self._world_size, self._penalty = world_size, penalty
+
+    def rate(self, plan: list[ShardingOption]) -> float:
+        total_ms, lookup_ms = np.zeros((2, self._world_size))
+        for shard in (shard for option in plan for shard in option.shards):
+            total_ms[shard.rank] += shard.perf.total
+            lookup_ms[shard.rank] += shard.perf.fwd_compute
+        excess = lookup_ms.max() / lookup_ms.mean() - 1 if lookup_ms.any() else 0
+        return float(total_ms.max() * (1 + self._penalty * excess))
+
+
+class _Partitioner(Partitioner):
     """Puts shards on the ranks that the config names, and lets TorchRec balance the others around them."""
 
     def __init__(self, config: ShardingConfig) -> None:
-        super().__init__()
         self._config = config
         self.last_problem = ""
 
@@ -304,7 +352,7 @@ class _Partitioner(GreedyPerfPartitioner):
                 device.storage -= shard.storage
                 device.perf += shard.perf
         try:
-            super().partition(free, topology)
+            _balance(free, topology)
         except PlannerError:
             sizes = {option.name: device_bytes(option.total_storage, topology) for option in proposal}
             left = [option.name for option in free if any(shard.rank is None for shard in option.shards)] or sizes
@@ -314,3 +362,13 @@ class _Partitioner(GreedyPerfPartitioner):
             )
             raise
         return proposal
+
+
+def _balance(options: list[ShardingOption], topology: Topology) -> None:
+    """Placing the slowest tables first evens the ranks' times best, and placing the largest first fits most."""
+    try:
+        GreedyPerfPartitioner(SortBy.PERF).partition(options, topology)
+    except PlannerError:
+        for shard in (shard for option in options for shard in option.shards):
+            shard.rank = None
+        GreedyPerfPartitioner(SortBy.STORAGE).partition(options, topology)

@@ -40,7 +40,7 @@ def plan(
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="Writes the plan as a sharding config.")] = None,
     overrides: Overrides = None,
 ) -> None:
-    """Show where a job's tables go, and each rank's memory and wire bytes. Allocates no table, and starts no rank."""
+    """Show where a job's tables go, and each rank's lookups, memory and wire bytes. Allocates no table."""
     from recplug.app.dlrm.config import DEFAULT_JOB, load_job
 
     job = load_job(job_file or DEFAULT_JOB, overrides or (), data, sharding)
@@ -92,12 +92,37 @@ def _print(report: "PlanReport") -> None:
             decimal(int(each.wire_bytes.sum())),
         )
     print_table(tables)
-    ranks = new_table("Rank", ">Memory", ">Wire bytes a step")
-    memory, wire = report.memory_bytes, report.wire_bytes
+    _print_measurements(report)
+    ranks = new_table("Rank", ">Lookups a step", ">Memory", ">Wire bytes a step")
+    lookups, memory, wire = report.lookups, report.memory_bytes, report.wire_bytes
     for rank in range(len(memory)):
-        ranks.add_row(str(rank), decimal(int(memory[rank])), f"{wire[rank]:,}")
-    ranks.add_row("all", decimal(int(memory.sum())), f"{wire.sum():,}")
+        ranks.add_row(str(rank), f"{lookups[rank]:,}", decimal(int(memory[rank])), f"{wire[rank]:,}")
+    ranks.add_row("all", f"{lookups.sum():,}", decimal(int(memory.sum())), f"{wire.sum():,}")
     print_table(ranks)
+
+
+def _print_measurements(report: "PlanReport") -> None:
+    from recplug.planning.costs import even_heights
+
+    if not any(each.traffic for each in report.tables):
+        console.print("No data was measured, so a bag counts as its table's pooling_factor, or else as one id.")
+        return
+    count = len(report.lookups)
+    measured = new_table(
+        "Measured", ">Ids a bag", ">Distinct bags", ">Rows a batch", f">Ids in busiest 1/{count} of rows"
+    )
+    for each in report.tables:
+        if traffic := each.traffic:
+            declared = report.config.table(each.table.name).pooling_factor
+            is_overruled = declared not in (None, traffic.ids_per_bag)
+            measured.add_row(
+                each.table.name,
+                f"{traffic.ids_per_bag:g}" + (f" (planned as {declared:g})" if is_overruled else ""),
+                f"{traffic.distinct_bags:.0%}",
+                f"{traffic.batch_rows:,.0f}",
+                f"{traffic.shares(even_heights(each.table.rows, count)).max():.0%}",
+            )
+    print_table(measured)
 
 
 def _spans(ranks: Iterable[int]) -> str:

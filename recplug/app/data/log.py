@@ -121,6 +121,9 @@ class StreamedLog(Dataset):
             yield from (samples.take(slice(*span)) for span in spans if span[0] < span[1])
             skipped = 0
 
+    def head(self, count: int) -> InMemory:
+        return self._log.head(count)
+
     @property
     def block_rows(self) -> list[int]:
         return self._blocks["rows"].tolist()

@@ -64,7 +64,7 @@ def train_pairs(job: Job, dataset: Dataset, seeds: int, out: Location, show: Cal
 
 def _twins(job: Job, dataset: Dataset) -> dict[str, ShardingConfig]:
     """Both get the job's plan, since the planner would place fp32 tables differently."""
-    report = plan_job(job, dist.get_world_size(), rank_device().type, dataset.table_rows)
+    report = plan_job(job, dist.get_world_size(), rank_device().type, dataset)
     asked = any(job.sharding.comm_of(name).lossy for name in dataset.table_rows)
     if asked and all(each.table.forward.name == each.table.backward.name == "fp32" for each in report.tables):
         raise ConfigError("every table with a lossy format is data_parallel, so none is used; place some table_wise")

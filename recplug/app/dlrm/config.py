@@ -17,7 +17,7 @@ from recplug.schema.syntax import NO_SPACE, LocatedDict, parse_yaml, passed_limi
 
 DEFAULT_JOB = shipped.FOLDER / "synthetic.yaml"
 Width = Annotated[int, Field(gt=0, le=2**16)]
-_PLACEMENT_KEYS = {"sharding", "rank", "ranks"}
+_PLACEMENT_KEYS = {"sharding", "rank", "ranks", "shard_rows"}
 
 
 class TableShape(Section):

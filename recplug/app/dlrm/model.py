@@ -2,7 +2,10 @@
 
 import copy
 import gc
+import glob
 import re
+from collections.abc import Iterator
+from contextlib import suppress
 from itertools import pairwise
 
 import numpy as np
@@ -13,9 +16,10 @@ from torchrec.distributed import DistributedModelParallel
 from torchrec.models.dlrm import DLRM, DLRM_DCN
 
 import recplug
-from recplug.app.data.dataset import Dataset
-from recplug.app.data.sources import table_rows
-from recplug.app.dlrm.batches import Batch
+from recplug.app.data.dataset import Dataset, InMemory
+from recplug.app.data.log import Log, StreamedLog
+from recplug.app.data.sources import Source, expanded, open_source, table_rows
+from recplug.app.dlrm.batches import Batch, as_batch
 from recplug.app.dlrm.config import Job, Model
 from recplug.app.dlrm.interaction import interact
 from recplug.app.dlrm.tables import INITIAL_BOUND, collection, hashed_and_managed
@@ -23,7 +27,7 @@ from recplug.app.runner.environment import rank_device
 from recplug.checkpoint.load import load
 from recplug.checkpoint.store import Location
 from recplug.collisions.rehome import TooFewRows
-from recplug.errors import ConfigError
+from recplug.errors import ConfigError, InputError
 from recplug.planning.costs import gigabytes
 from recplug.planning.memory import gather_limits
 from recplug.planning.report import PlanReport, report_plan
@@ -32,6 +36,7 @@ from recplug.utils.compat import ShardedTensor
 torch.fx.wrap("interact")  # TorchRec's pipelines trace the model
 
 _ROWS_PER_DRAW = 1 << 14
+_BATCHES_TO_PLAN_FROM, _MOST_SAMPLES_A_BATCH = 4, 8192
 _OPTIMIZER_STATES = {"sgd": 0, "adagrad": 1, "adam": 2}  # for each weight
 
 Output = tuple[torch.Tensor, torch.Tensor, Batch]  # the weighted sum of the losses, the logits, and their batch
@@ -80,14 +85,59 @@ class ClickModel(nn.Module):
         return loss_sum * batch.loss_scale, (loss_sum.detach(), logits.detach(), batch)
 
 
-def plan_job(job: Job, world_size: int, device_type: str, rows: dict[str, int] | None = None) -> PlanReport:
-    """The plan that the job would train under. `rows` spares reading the data again for its tables' sizes."""
+def plan_job(job: Job, world_size: int, device_type: str, dataset: Dataset | None = None) -> PlanReport:
+    """The plan that the job would train under. Without a `dataset` it opens the job's data, if that is there."""
+    source = dataset or _own_source(job)
     dim = job.model.embedding_dim
     shapes = {name: (table.rows, table.dim or dim) for name, table in job.model.tables.items()}
-    shapes = shapes or {name: (count, dim) for name, count in (rows or table_rows(job.data)).items()}
+    shapes = shapes or {
+        name: (count, dim) for name, count in (source.table_rows if source else table_rows(job.data)).items()
+    }
     samples = job.train.batch_size // world_size + (np.arange(world_size) < job.train.batch_size % world_size)
     tables = nn.ModuleList(each for each in hashed_and_managed(shapes, job.managed) if each is not None)
-    return report_plan(tables, job.sharding_for(world_size), samples, device_type)
+    return report_plan(tables, job.sharding_for(world_size), samples, device_type, _sample(job, source, world_size))
+
+
+def _own_source(job: Job) -> Source | None:
+    data = job.data
+    path = data.path and expanded(data.path)
+    is_there = data.source == "synthetic" or (path and (path.exists() or glob.glob(str(path), recursive=True)))
+    return open_source(data) if is_there and not (job.model.tables or data.bag_sizes) else None
+
+
+def _sample(job: Job, source: Dataset | Source | None, world_size: int) -> Iterator[Batch] | None:
+    """The batches that a job is planned from. They depend on neither its seed nor its step, so a resume has its plan.
+
+    They are a log's first rows, or drawn from all the samples that are in memory. `bag_sizes` declare the load.
+    """
+
+    def read() -> Iterator[Batch]:
+        size = min(-(-job.train.batch_size // world_size), _MOST_SAMPLES_A_BATCH)
+        assert isinstance(source, InMemory | Log | StreamedLog)
+        samples = (source if isinstance(source, InMemory) else source.head(_BATCHES_TO_PLAN_FROM * size)).samples
+        count = min(_BATCHES_TO_PLAN_FROM, len(samples) // size) * size or len(samples)
+        rows = np.random.default_rng(0).choice(len(samples), count, replace=False)
+        yield from (as_batch(samples.take(rows[start : start + size]), 1) for start in range(0, count, size))
+
+    return None if source is None or job.data.bag_sizes else read()
+
+
+def _shard(job: Job, dataset: Dataset, source: Dataset | Source | None) -> DistributedModelParallel:
+    """Rank 0 alone measures, so that `plan_job` finds the same plan in one process."""
+    ranks = dist.get_world_size()
+    batches = None if dist.get_rank() else _sample(job, source, ranks)
+    return recplug.shard(ClickModel(job.model, dataset), job.sharding_for(ranks), batches=batches)
+
+
+def _training_source(job: Job, dataset: Dataset) -> Source | None:
+    """Under a lossy format scores depend on the plan, so it comes from a run's own data, not from what it scores."""
+    with suppress(ConfigError, InputError, OSError):  # a trained run does not need its data
+        source = None if dist.get_rank() else _own_source(job)
+        hashed = [name for name in dataset.table_rows if name not in dataset.managed]
+        if source and all(source.table_rows.get(name) == dataset.table_rows[name] for name in hashed):
+            list(_sample(job, source, dist.get_world_size()) or ())  # a log may have gone bad since
+            return source
+    return None
 
 
 def check_dense_layers_fit(job: Job, dataset: Dataset) -> None:
@@ -110,7 +160,7 @@ def check_dense_layers_fit(job: Job, dataset: Dataset) -> None:
 def build_model(job: Job, dataset: Dataset) -> DistributedModelParallel:
     """The sharded model, whose initial weights follow from the seed alone, whatever the plan and world size."""
     torch.manual_seed(job.train.seed)
-    model = recplug.shard(ClickModel(job.model, dataset), job.sharding_for(dist.get_world_size()))
+    model = _shard(job, dataset, dataset)
     state = model.state_dict()
     for number, name in enumerate(dataset.table_rows):
         (table,) = (value for key, value in state.items() if key.endswith(f".embedding_bags.{name}.weight"))
@@ -125,7 +175,7 @@ def build_model(job: Job, dataset: Dataset) -> DistributedModelParallel:
 
 def load_model(job: Job, dataset: Dataset, checkpoint: Location, grown: bool = False) -> DistributedModelParallel:
     """The sharded model, with a checkpoint's weights and no optimizer state. Managed tables grow to keep every id."""
-    model = recplug.shard(ClickModel(job.model, dataset), job.sharding_for(dist.get_world_size()))
+    model = _shard(job, dataset, _training_source(job, dataset))
     try:
         load(checkpoint, model, None, weights_only=True, grow_tables=grown)
     except TooFewRows as error:

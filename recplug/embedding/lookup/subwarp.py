@@ -34,7 +34,7 @@ def choose_kernel(
     if last_chunk > _NARROW_CHUNK:
         return Kernel(False, f"a last chunk of {last_chunk} columns fills a warp")
     if pooling_factor is None:
-        return Kernel(False, "no pooling_factor is declared")
+        return Kernel(False, "no pooling_factor is declared or measured")
     if pooling_factor <= _SHORT_BAG:
         return Kernel(False, f"bags of {pooling_factor:g} are too short")
     return Kernel(True, f"a last chunk of {last_chunk} columns, and bags of {pooling_factor:g}")

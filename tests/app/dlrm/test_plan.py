@@ -5,10 +5,12 @@ import pytest
 import yaml
 
 from recplug import ConfigError
+from recplug.app.data.sources import load_dataset
 from recplug.app.dlrm.config import load_job
-from recplug.app.dlrm.model import plan_job
+from recplug.app.dlrm.model import build_model, plan_job
 from tests.app.data.files import CONFIGS
 from tests.app.dlrm.runs import train
+from tests.ranks import on_ranks
 
 TERABYTE = CONFIGS / "criteo_1tb.yaml"
 
@@ -52,3 +54,16 @@ def test_the_command_plans_tables_of_ones_own(tmp_path):
     assert yaml.safe_load((tmp_path / "plan.yaml").read_text())["tables"]["[[]b]ig"] == {"sharding": "row_wise"}
     with pytest.raises(ConfigError, match="for `recplug plan` only"):
         load_job(overrides=[tables]).check_trainable()
+
+
+def _placements_in_training(overrides):
+    job = load_job(overrides=overrides)
+    plan = build_model(job, load_dataset(job.data)).plan.plan
+    return {name: (each.sharding_type, each.ranks) for tables in plan.values() for name, each in tables.items()}
+
+
+def test_a_job_trains_under_the_measured_plan_that_the_command_shows():
+    report = plan_job(load_job(overrides=["data.samples=4000"]), 3, "cpu")
+    assert all(each.traffic for each in report.tables)
+    shown = {each.table.name: (each.table.sharding, each.ranks or [0, 1, 2]) for each in report.tables}
+    assert on_ranks(3, _placements_in_training, ["data.samples=4000", "train.seed=5"]) == [shown] * 3
