@@ -216,7 +216,8 @@ def _distinct(bags: _Bags) -> tuple[int, Ints]:
 def _count(read: Mapping[Wanted, list[list[_Bags]]], quantiles: int, offset: float) -> dict[Wanted, _Counts]:
     counts = {}
     for table, batches in read.items():
-        sums, kept = np.zeros(8, np.int64), []
+        sums = np.zeros(8, np.int64)
+        kept: list[Ints] = []
         for features in batches:
             ids, bags = np.concatenate([each.ids for each in features]), sum(len(each.lengths) for each in features)
             rows = np.unique(ids)
