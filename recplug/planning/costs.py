@@ -47,6 +47,7 @@ _CPU_MS_PER_BAG = 150e-6 / 128
 _CPU_MS_PER_PARTIAL_SUM = 250e-6 / 128
 _CPU_MS_PER_REPLICA_ROW = 1000e-6 / 128  # for each that a rank has read, and again for each that any rank has
 _CPU_MS_TO_SPLIT_AN_ID = 22e-6  # whatever the columns: its sender finds its shard
+_CPU_MS_FOR_REPLICAS = 1.0  # the exchange of their gradients, even if it is nearly empty
 _SHARED_MEMORY_GBPS, _LOOPBACK_GBPS = 40, 10
 
 
@@ -185,6 +186,10 @@ class Costs:
             forward_ms += self._all_to_all_ms(_ID_BYTES * (ids + returned * (load.pooled + (sums is not None))))
         storage = storage_for(topology.compute_device, kernel, stored, in_flight)
         return storage, Perf(lookup_ms, forward_ms, rest_ms, backward_ms)
+
+    def fixed_ms(self, shardings: set[str]) -> float:
+        """What every rank pays once, however many tables have these shardings."""
+        return _CPU_MS_FOR_REPLICAS * (self.topology.compute_device == "cpu" and "data_parallel" in shardings)
 
     def _replica_ms(self, load: Load, rows: int, width: int, ids: float, whole_step_ms: float) -> float:
         """A rank sends the rows that it has read, then the sums of its share of all that were read, and steps those."""

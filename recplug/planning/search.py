@@ -94,7 +94,7 @@ class Search:
             storage_reservation=FixedPercentageStorageReservation(0),
             proposer=_CappedProposer(topology),
             partitioner=partitioner,
-            performance_model=_Rating(ranks.total, _UNEVEN_LOOKUPS if self.measured else 0),
+            performance_model=_Rating(costs, _UNEVEN_LOOKUPS if self.measured else 0),
             stats=[],
         )
         try:
@@ -316,14 +316,15 @@ class _CappedProposer(Proposer):
 class _Rating(PerfModel):
     """The time of the slowest rank. Prices are rough, so of two close plans the one with even lookups wins."""
 
-    def __init__(self, world_size: int, penalty: float) -> None:
-        self._world_size, self._penalty = world_size, penalty
+    def __init__(self, costs: Costs, penalty: float) -> None:
+        self._costs, self._penalty = costs, penalty
 
     def rate(self, plan: list[ShardingOption]) -> float:
-        total_ms, lookup_ms = np.zeros((2, self._world_size))
+        total_ms, lookup_ms = np.zeros((2, self._costs.ranks.total))
         for shard in (shard for option in plan for shard in option.shards):
             total_ms[shard.rank] += shard.perf.total
             lookup_ms[shard.rank] += shard.perf.fwd_compute
+        total_ms += self._costs.fixed_ms({option.sharding_type for option in plan})
         excess = lookup_ms.max() / lookup_ms.mean() - 1 if lookup_ms.any() else 0
         return float(total_ms.max() * (1 + self._penalty * excess))
 

@@ -173,3 +173,10 @@ def test_bad_batches_on_one_rank_are_refused_on_all():
     expected = ["no batch", "no batch", "lacks the feature 'a'", "has the id 10", "add up to 2", "no KeyedJaggedTensor"]
     for messages in on_ranks(2, _refusals):
         assert all(part in message for part, message in zip(expected, messages, strict=True)), messages
+
+
+def test_small_tables_are_not_replicated_on_cpu_for_a_gain_below_the_cost_of_their_exchange():
+    ids = torch.randint(300, (3 * 1024 * 30,), generator=torch.Generator().manual_seed(0))
+    batch = KeyedJaggedTensor(list("abc"), ids, lengths=torch.full((3 * 1024,), 30))
+    plan = recplug.plan(tables("abc", rows=300, dim=32), batches=batch, world_size=2)
+    assert {each.sharding_type for each in plan.plan[""].values()} == {"table_wise"}
