@@ -28,7 +28,7 @@ from recplug.kernels.checks import check
 from recplug.kernels.cpu import native
 from recplug.kernels.cuda.schedule import schedule
 from recplug.kernels.optimizers import STATE
-from recplug.kernels.parts import RowRanges, locate
+from recplug.kernels.parts import RowRanges, locate, split_by_rows
 from recplug.utils.arrays import ints
 
 
@@ -52,7 +52,8 @@ def warm_cache() -> None:
     batch = KeyedJaggedTensor(["a", "b"], torch.tensor([1, 1]), lengths=torch.tensor([1, 1]))
     model(batch.to(model.device))["a"].values().sum().backward()
     for ids in (torch.zeros(1, dtype=torch.int32), torch.zeros(1, dtype=torch.int64)):  # one rank splits no table
-        locate(Bags.of_one(ids, ints([1])), RowRanges(ids.long(), ids.long()))
+        for kernel in (locate, split_by_rows):
+            kernel(Bags.of_one(ids, ints([1])), RowRanges(ids.long(), ids.long()))
     schedule(check([], work_list([]), torch.empty(0, dtype=torch.uint8), None, False))  # the host's part on a GPU
     interact(torch.ones(1, 4, requires_grad=True), torch.ones(1, 4)).sum().backward()
     with tempfile.TemporaryDirectory() as folder:

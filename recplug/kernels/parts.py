@@ -10,6 +10,8 @@ from recplug.kernels.cpu import parts as cpu
 from recplug.utils import devices
 from recplug.utils.arrays import on_device
 
+FEW_BUCKETS = 16  # for a table. Up to this many, a pass over the ids for each is faster on CPU than a sort
+
 
 class RowRanges(NamedTuple):
     """With the tables laid end to end, one search finds any id's bucket."""
@@ -45,3 +47,10 @@ def split(bags: Bags, buckets: torch.Tensor, local_ids: torch.Tensor, bucket_cou
     bag_counts, id_counts = torch.stack([bag_bounds, id_bounds]).diff().cpu().numpy()
     weights = None if bags.weights is None else bags.weights[order]
     return Bags(lengths.int(), local_ids[order], weights, bag_counts, id_counts), keys % count
+
+
+def split_by_rows(bags: Bags, ranges: RowRanges) -> tuple[Bags, torch.Tensor]:
+    """`locate` and then `split`. The parts' ids may keep the type of the bags'."""
+    if devices.kernels_for(bags.ids.device) == "numba" and len(ranges.edges) <= FEW_BUCKETS * len(ranges.table_starts):
+        return cpu.split_by_rows(bags, *ranges)
+    return split(bags, *locate(bags, ranges), len(ranges.edges))

@@ -20,6 +20,7 @@ from recplug.embedding.tables import TWO_LEVEL, TableSpec, tbe_width
 from recplug.errors import ConfigError
 from recplug.formats.spec import WireFormat
 from recplug.kernels.bags import ONE_IN
+from recplug.kernels.parts import FEW_BUCKETS
 from recplug.planning.traffic import Traffic
 from recplug.planning.world import World
 from recplug.utils.arrays import Ints
@@ -46,7 +47,8 @@ _CPU_MS_PER_ROW = 190e-6 / 128  # for each distinct one, which is fetched and up
 _CPU_MS_PER_BAG = 150e-6 / 128
 _CPU_MS_PER_PARTIAL_SUM = 250e-6 / 128
 _CPU_MS_PER_REPLICA_ROW = 1000e-6 / 128  # for each that a rank has read, and again for each that any rank has
-_CPU_MS_TO_SPLIT_AN_ID = 22e-6  # whatever the columns: its sender finds its shard
+# Whatever the columns, the sender of an id finds its shard: by a pass for each of a few shards, or else by a sort.
+_CPU_MS_TO_SIFT_AN_ID, _CPU_MS_TO_SORT_AN_ID = 0.5e-6, 22e-6
 _CPU_MS_FOR_REPLICAS = 1.0  # the exchange of their gradients, even if it is nearly empty
 _SHARED_MEMORY_GBPS, _LOOPBACK_GBPS = 40, 10
 
@@ -172,7 +174,8 @@ class Costs:
             updated = load.rows_read(sum(sizes.rows), table_ids) / parts * (not load.frozen)
             rest_ms = width * (_CPU_MS_PER_ROW * updated + _CPU_MS_PER_BAG * returned)
             rest_ms += _CPU_MS_PER_PARTIAL_SUM * width * returned * is_split
-            rest_ms += _CPU_MS_TO_SPLIT_AN_ID * table_ids * kept_ids / parts * (parts > 1)
+            split_ms = _CPU_MS_TO_SIFT_AN_ID * parts if parts <= FEW_BUCKETS else _CPU_MS_TO_SORT_AN_ID
+            rest_ms += split_ms * table_ids * kept_ids / parts * (parts > 1)
         else:
             lookup_ms = width * (ids * load.value_bytes + 4 * returned) / (speed or topology.hbm_to_ddr_mem_bw)
             rest_ms = 2 * lookup_ms

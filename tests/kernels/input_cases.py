@@ -158,7 +158,8 @@ def equal_hashes(device):
 
 
 def split_by_rows(bags, ranges):
-    return parts.split(bags, *parts.locate(bags, ranges), len(ranges.edges))
+    found, bag_of_part = parts.split_by_rows(bags, ranges)
+    return replace(found, ids=found.ids.long()), bag_of_part
 
 
 def buckets(device):

@@ -54,8 +54,9 @@ def lookups(plan, batch, world_size):
 
 @pytest.mark.parametrize("world_size", [2, 3])
 @pytest.mark.parametrize("kind", ["even", "zipf", "zipf, most frequent first"])
-def test_long_bags_are_spread_over_the_ranks(kind, world_size):
-    plan = recplug.plan(tables(), batches=[drawn(kind, 0), drawn(kind, 1)], world_size=world_size)
+@pytest.mark.parametrize("dim", [16, 128])
+def test_long_bags_are_spread_over_the_ranks(kind, world_size, dim):
+    plan = recplug.plan(tables(dim=dim), batches=[drawn(kind, 0), drawn(kind, 1)], world_size=world_size)
     counts = lookups(plan, drawn(kind, 2), world_size)
     assert counts.max() <= 1.15 * counts.mean()
 

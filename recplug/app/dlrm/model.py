@@ -5,7 +5,6 @@ import gc
 import glob
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from itertools import pairwise
 
 import numpy as np
@@ -27,7 +26,7 @@ from recplug.app.runner.environment import rank_device
 from recplug.checkpoint.load import load
 from recplug.checkpoint.store import Location
 from recplug.collisions.rehome import TooFewRows
-from recplug.errors import ConfigError, InputError
+from recplug.errors import ConfigError
 from recplug.planning.costs import gigabytes
 from recplug.planning.memory import gather_limits
 from recplug.planning.report import PlanReport, report_plan
@@ -122,24 +121,6 @@ def _sample(job: Job, source: Dataset | Source | None, world_size: int) -> Itera
     return None if source is None or job.data.bag_sizes else read()
 
 
-def _shard(job: Job, dataset: Dataset, source: Dataset | Source | None) -> DistributedModelParallel:
-    """Rank 0 alone measures, so that `plan_job` finds the same plan in one process."""
-    ranks = dist.get_world_size()
-    batches = None if dist.get_rank() else _sample(job, source, ranks)
-    return recplug.shard(ClickModel(job.model, dataset), job.sharding_for(ranks), batches=batches)
-
-
-def _training_source(job: Job, dataset: Dataset) -> Source | None:
-    """Under a lossy format scores depend on the plan, so it comes from a run's own data, not from what it scores."""
-    with suppress(ConfigError, InputError, OSError):  # a trained run does not need its data
-        source = None if dist.get_rank() else _own_source(job)
-        hashed = [name for name in dataset.table_rows if name not in dataset.managed]
-        if source and all(source.table_rows.get(name) == dataset.table_rows[name] for name in hashed):
-            list(_sample(job, source, dist.get_world_size()) or ())  # a log may have gone bad since
-            return source
-    return None
-
-
 def check_dense_layers_fit(job: Job, dataset: Dataset) -> None:
     """A collective. Every rank holds the dense layers, their gradients and their optimizer's state."""
     model, tables, device = job.model, len(dataset.table_rows), rank_device()
@@ -160,7 +141,10 @@ def check_dense_layers_fit(job: Job, dataset: Dataset) -> None:
 def build_model(job: Job, dataset: Dataset) -> DistributedModelParallel:
     """The sharded model, whose initial weights follow from the seed alone, whatever the plan and world size."""
     torch.manual_seed(job.train.seed)
-    model = _shard(job, dataset, dataset)
+    ranks = dist.get_world_size()
+    # Rank 0 alone measures, so that `plan_job` finds the same plan in one process.
+    batches = None if dist.get_rank() else _sample(job, dataset, ranks)
+    model = recplug.shard(ClickModel(job.model, dataset), job.sharding_for(ranks), batches=batches)
     state = model.state_dict()
     for number, name in enumerate(dataset.table_rows):
         (table,) = (value for key, value in state.items() if key.endswith(f".embedding_bags.{name}.weight"))
@@ -175,7 +159,7 @@ def build_model(job: Job, dataset: Dataset) -> DistributedModelParallel:
 
 def load_model(job: Job, dataset: Dataset, checkpoint: Location, grown: bool = False) -> DistributedModelParallel:
     """The sharded model, with a checkpoint's weights and no optimizer state. Managed tables grow to keep every id."""
-    model = _shard(job, dataset, _training_source(job, dataset))
+    model = recplug.shard(ClickModel(job.model, dataset), job.sharding_for(dist.get_world_size()))
     try:
         load(checkpoint, model, None, weights_only=True, grow_tables=grown)
     except TooFewRows as error:

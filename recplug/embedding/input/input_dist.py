@@ -20,7 +20,7 @@ from recplug.formats.blocks import NONE, RowMap
 from recplug.kernels import segments
 from recplug.kernels.bags import ALWAYS, AUTO, NEVER, Bags, LocalBatch
 from recplug.kernels.dedup import deduplicate
-from recplug.kernels.parts import RowRanges, locate, split
+from recplug.kernels.parts import RowRanges, locate, split, split_by_rows
 from recplug.utils.arrays import Ints, bounds_of, ints, on_device, starts_of
 from recplug.utils.profiling import phase
 
@@ -229,7 +229,10 @@ class Bucketizer:
 
     def split_bags(self, bags: Bags) -> _Buckets:
         """For pooled tables: a bucket gets only its parts of the bags that have an id in it."""
-        parts, bag_of_part = split(bags, *self._locate(bags), self._run_count)
+        if self.owners:
+            parts, bag_of_part = split(bags, *self._locate(bags), self._run_count)
+        else:
+            parts, bag_of_part = split_by_rows(bags, self._ranges)
         if bags.copies is not None:
             parts = replace(parts, copies=bags.copies[bag_of_part])
         buckets = _Buckets(parts, parts.bag_counts, starts_of(parts.bag_counts), bag_of_part)
