@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from recplug.config import ShardingConfig as ShardingConfig
     from recplug.embedding.optim.clipping import clip_grad_norm_ as clip_grad_norm_
     from recplug.embedding.optim.scaling import attach_scaler as attach_scaler
+    from recplug.embedding.report.profile import profile as profile
     from recplug.embedding.sharder import RecplugSequenceSharder as RecplugSequenceSharder
     from recplug.embedding.sharder import RecplugSharder as RecplugSharder
     from recplug.embedding.sharder import sharders as sharders
@@ -52,6 +53,7 @@ _MODULE_OF = {
     "in_step": "lockstep",
     "load_checkpoint": "checkpoint.load",
     "plan": "planning.planner",
+    "profile": "embedding.report.profile",
     "register": "registration",
     "row_lookup": "app.data.row_lookup",
     "save_checkpoint": "checkpoint.save",

@@ -14,6 +14,7 @@ from torchrec.distributed.types import LazyAwaitable, ModuleSharder, ShardedModu
 
 from recplug.collisions.rehome import keep_ids
 from recplug.config import ConfigSource, load_config
+from recplug.embedding.byte_counter import DenseCounter
 from recplug.embedding.sharder import all_sharders
 from recplug.errors import ConfigError
 from recplug.exchange.dense_gradients import DenseGradients
@@ -92,6 +93,7 @@ def shard(
         sharded.no_sync = ddp.no_sync
         ddp.register_forward_pre_hook(_sync_first_backward)
         ddp.register_forward_hook(_notice_first_backward)
+        DenseCounter(ddp)
     for path, weights in tables.items():
         if weights:
             sharded.module.get_submodule(path).load_state_dict(weights, strict=False)

@@ -1,18 +1,23 @@
-"""Counts a collection's ids in bytes, and what its steps would have sent in fp32 and int64, for `wire_stats`.
+"""Counts ids and dense gradients in bytes, and what the steps would have sent in fp32 and int64, for `wire_stats`.
 
-Nothing in a step depends on these counts. They stand for a step without dedup, in which every row-wise shard answers
-every bag. Only the requesting rank knows how many bags it had before dedup, so it works out what each peer would have
-sent for it, and tells the peer in the header of the ids.
+Nothing in a step depends on these counts. The latter stand for a step without dedup, in which every row-wise shard
+answers every bag. Only the requesting rank knows how many bags it had before dedup, so it works out what each peer
+would have sent for it, and tells the peer in the header of the ids.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import torch
+from torch.nn.parallel import DistributedDataParallel
 
 from recplug.embedding.layout import Layout
+from recplug.exchange.dense_gradients import DenseGradients, ring_bytes
 from recplug.kernels.bags import Bags
+from recplug.utils import compat
 from recplug.utils.arrays import Ints, ints, sums_between
+from recplug.utils.profiling import phase, recordings
 
 
 @dataclass
@@ -32,7 +37,8 @@ class ByteCounter:
     """The totals count what leaves this rank. The bytes of rows that did leave are in `Exchange.wire_bytes`."""
 
     def __init__(self, layout: Layout, rank: int) -> None:
-        self.id_bytes = self.int64_id_bytes = self.fp32_wire_bytes = 0
+        self.id_bytes = self.int64_id_bytes = self.fp32_wire_bytes = self.weight_bytes = 0
+        self.dense: DenseCounter | None = None  # which the collections under one DDP share
         self._pooled, links = layout.pooled, layout.outgoing(rank)
         slots, peers = [layout.slots[link.slot] for link in links], ints(link.peer for link in links)
         self._outputs = ints(slot.output for slot in slots)
@@ -73,7 +79,63 @@ class ByteCounter:
 
         on_backward(count_gradients)
 
-    def count_returned_ids(self, size_in_bytes: int) -> None:
+    def count_returned_ids(self, tables: Sequence[str], sizes_in_bytes: Ints) -> None:
         """The remapped ids of managed tables go back as they are, so they add the same to both counts."""
-        self.id_bytes += size_in_bytes
-        self.int64_id_bytes += size_in_bytes
+        self.id_bytes += (total := int(sizes_in_bytes.sum()))
+        self.int64_id_bytes += total
+        for recording in recordings:
+            recording.count(self, "id_bytes", tables, sizes_in_bytes)
+
+
+class DenseCounter:
+    """Counts and times DDP's all-reduces from outside, so that its comm hook stays free.
+
+    DDP all-reduces in the first backward after a forward that ran with gradients and outside `no_sync`. A counter is
+    made before DDP's first forward, or inside it.
+    """
+
+    def __init__(self, ddp: DistributedDataParallel, inside_forward: bool = False) -> None:
+        dense = compat.reduced_parameters(ddp)
+        self._bytes, self._fp32_bytes = (
+            ring_bytes(size, ddp.process_group.size())
+            for size in (sum(each.nbytes for each in dense), sum(4 * each.numel() for each in dense))
+        )
+        self._all_reduces, self._is_due = 0, False
+        self._hook = next((each for each in compat.comm_hook_owners(ddp) if isinstance(each, DenseGradients)), None)
+        ddp.register_forward_pre_hook(self._on_forward)
+        for parameter in dense:
+            parameter.register_post_accumulate_grad_hook(self._on_gradient)
+        for module in ddp.modules():
+            if isinstance(counter := getattr(module, "byte_counter", None), ByteCounter):
+                counter.dense = self
+        if inside_forward:
+            self._on_forward(ddp, ())
+
+    @property
+    def sent_bytes(self) -> int:
+        return self._hook.sent_bytes if self._hook else self._all_reduces * self._bytes
+
+    @property
+    def fp32_bytes(self) -> int:
+        return self._all_reduces * self._fp32_bytes
+
+    def _on_forward(self, ddp: DistributedDataParallel, _: object) -> None:
+        if torch.is_grad_enabled() and ddp.require_backward_grad_sync:
+            self._is_due = True
+
+    def _on_gradient(self, _: torch.Tensor) -> None:
+        if self._is_due:
+            self._is_due = False
+            self._all_reduces += 1
+            if not self._hook:  # which times its own waits
+                compat.at_end_of_backward(_time_all_reduce)
+
+
+def _time_all_reduce() -> None:
+    """DDP waits in a callback at the end of backward. This one comes before it, and queues another that comes after."""
+    (wait := phase("wait_dense")).__enter__()
+
+    def end() -> None:
+        wait.__exit__(None, None, None)
+
+    compat.at_end_of_backward(end)

@@ -21,6 +21,14 @@ class WireStats:
     fp32_wire_bytes: int  # what they would have taken in fp32, without dedup, and with a row from every row-wise shard
     id_bytes: int  # ids and bag lengths
     int64_id_bytes: int  # what they would have taken with int64 ids, without dedup
+    weight_bytes: int  # per-sample weights and their gradients
+    replica_bytes: int  # the gradients of data-parallel tables
+    dense_bytes: int  # the gradients of the dense layers
+    fp32_dense_bytes: int  # what they would have taken in an fp32 all-reduce
+
+    @property
+    def total_bytes(self) -> int:
+        return self.wire_bytes + self.id_bytes + self.weight_bytes + self.replica_bytes + self.dense_bytes
 
 
 def wire_stats(model: nn.Module) -> WireStats:
@@ -30,8 +38,10 @@ def wire_stats(model: nn.Module) -> WireStats:
         model: A model that recplug has sharded.
 
     Returns:
-        `wire_bytes` for embeddings and their gradients, and `id_bytes` for ids and bag lengths. `fp32_wire_bytes` and
-        `int64_id_bytes` are what those would have taken in fp32 and int64, without dedup.
+        `wire_bytes` for embeddings and their gradients, `id_bytes` for ids and bag lengths, `weight_bytes` for
+        per-sample weights and their gradients, `replica_bytes` for the gradients of data-parallel tables, `dense_bytes`
+        for those of the dense layers, and their sum, `total_bytes`. `fp32_wire_bytes`, `int64_id_bytes` and
+        `fp32_dense_bytes` are what three of those would have taken in fp32 and int64, without dedup.
 
     Raises:
         ConfigError: If recplug has sharded no collection in the model.
@@ -42,11 +52,16 @@ def wire_stats(model: nn.Module) -> WireStats:
         print(f"{stats.wire_bytes} bytes in place of {stats.fp32_wire_bytes}")
     """
     collections = collections_of(model)
+    dense = {each.byte_counter.dense for each in collections} - {None}
     return WireStats(
         wire_bytes=sum(exchange.wire_bytes for each in collections for exchange in each.exchanges),
         fp32_wire_bytes=sum(each.byte_counter.fp32_wire_bytes for each in collections),
         id_bytes=sum(each.byte_counter.id_bytes for each in collections),
         int64_id_bytes=sum(each.byte_counter.int64_id_bytes for each in collections),
+        weight_bytes=sum(each.byte_counter.weight_bytes for each in collections),
+        replica_bytes=sum(optimizer.accumulated.replica_bytes for each in collections for optimizer in each.optimizers),
+        dense_bytes=sum(each.sent_bytes for each in dense),
+        fp32_dense_bytes=sum(each.fp32_bytes for each in dense),
     )
 
 

@@ -22,7 +22,7 @@ from torchrec.distributed.types import Awaitable, LazyAwaitable, ParameterShardi
 
 from recplug.config import ShardingConfig
 from recplug.embedding import pipelines
-from recplug.embedding.byte_counter import Fp32Bytes
+from recplug.embedding.byte_counter import DenseCounter, Fp32Bytes
 from recplug.embedding.conventions import InputAwaitable, gradient_divisor, outside_checkpoints
 from recplug.embedding.input.ids_all_to_all import ReceivedBags, RefusedBags
 from recplug.embedding.input.input_dist import InputDist, PartialRows, SharedRows
@@ -34,6 +34,7 @@ from recplug.embedding.optim.table_optimizer import TableOptimizer
 from recplug.embedding.optim.updaters import check_rounding
 from recplug.embedding.output.output_dist import OutputDist
 from recplug.embedding.output.partial_sums import Reduction
+from recplug.embedding.report.measure import record_lookup
 from recplug.embedding.resolve import Module, resolve
 from recplug.embedding.sharded_tables import ShardedTables
 from recplug.errors import ConfigError, InputError
@@ -42,7 +43,7 @@ from recplug.exchange.route import BlockRows
 from recplug.kernels.bags import LocalBatch
 from recplug.utils import compat, devices, distributed
 from recplug.utils.arrays import Ints
-from recplug.utils.profiling import phase
+from recplug.utils.profiling import phase, recordings
 
 logger = logging.getLogger("recplug")
 
@@ -160,13 +161,13 @@ class ShardedCollection(ShardedTables):
     def input_dist(self, ctx: StepContext, features: KeyedJaggedTensor) -> KJTListSplitsAwaitable:
         """Checks the batch, and starts to send its bags to the ranks that own their shards."""
         problem = None
-        with phase("recplug.check"):
+        with phase("check"):
             try:
                 batch = self.hooks.read(self.validator, features)
             except InputError as error:  # this rank still takes part, with no bags, so that the others hear of it
                 batch = LocalBatch.empty(len(self.layout.outputs), self.layout.tables[0].weighted, self._device)
                 problem = error
-        with phase("recplug.send_ids"):
+        with phase("send_ids"):
             self.ids_all_to_all.settings = self._live_settings()
             whole, batch = batch, self._one_row_a_bag(ctx, batch)
             header, ctx.expected, ctx.partial = self._input_dist.start(batch, problem)
@@ -193,12 +194,17 @@ class ShardedCollection(ShardedTables):
         # TrainPipelineSemiSync does not wait for the ids to arrive, nor does a lookup stream of the fused pipeline's.
         devices.take_over([received, ctx], ctx.input_stream, self.device)
         outputs, first_rows, ctx.anchor = [], 0 * received.bag_counts, self.anchor()
-        with phase("recplug.lookup"), outside_checkpoints():
+        with outside_checkpoints():
             received = self.hooks.on_arrival(ctx, received)
             for tbe, optimizer in zip(self.tbes, self.optimizers, strict=True):
-                bags, first_rows[tbe.links] = tbe.arrange(received)
-                bags = self.hooks.before_lookup(ctx, received, optimizer, bags)
-                outputs.append(tbe.look_up(bags, ctx.anchor, optimizer))
+                with phase("lookup", tbe):
+                    bags, first_rows[tbe.links] = tbe.arrange(received)
+                    bags = self.hooks.before_lookup(ctx, received, optimizer, bags)
+                    outputs.append(tbe.look_up(bags, ctx.anchor, optimizer))
+                for recording in recordings:
+                    record_lookup(recording, tbe, bags)
+        for recording in recordings:
+            recording.count(self.byte_counter, "forwards", [""], [1])
         ctx.looked_up = BlockRows(received.bag_counts, first_rows)
         if reducer := self._output_dist.reducer:
             ctx.reduction = reducer.plan(received, ctx.looked_up)
@@ -216,6 +222,8 @@ class ShardedCollection(ShardedTables):
         blocks = ctx.looked_up, ctx.reduction, ctx.expected, ctx.partial
         rows = self._output_dist.start(output, *blocks, ctx.result_rows, ctx.anchor, ctx.learned_weights)
         self.byte_counter.count_rows(ctx.fp32_bytes, rows.on_backward)
+        if self.byte_counter.dense is None and (ddp := compat.running_ddp()) is not None:  # not by recplug.shard
+            self.byte_counter.dense = DenseCounter(ddp, inside_forward=True)
         self.fused_optimizer.on_forward()
         rows.on_backward(self._on_backward)
         return self._result(ctx, rows)

@@ -20,7 +20,7 @@ from recplug.exchange.shared_memory import SharedMemory, SharedMessage
 from recplug.kernels.pack import pack, unpack
 from recplug.utils import compat, devices, distributed
 from recplug.utils.buffers import BufferPool
-from recplug.utils.profiling import phase, waiting_for_ranks
+from recplug.utils.profiling import phase, recordings
 
 # Below this many bytes between two ranks, a send and a receive for each peer take longer than they save.
 SMALLEST_MESSAGE = 2**17
@@ -144,12 +144,16 @@ class _AllToAll:
             wire = memory.tensor[start : start + layout.send.stop]
         else:
             wire = exchange.wires.empty((layout.receive.stop,), torch.uint8, exchange.device)
-        with phase("recplug.pack"):
+        with phase("pack"):
             matrices = [with_dense_rows(matrix) for matrix in matrices]
             pack(matrices, layout.pack, wire, rows.row_map)
         if exchange.meter:
             labels = exchange.route.labels(rows, direction)
             exchange.meter.add(matrices, layout.pack, labels, wire, rows.row_map, backward)
+        for recording in recordings:
+            labels = exchange.route.labels(rows, direction)
+            recording.count(exchange, "packed", labels, layout.block_bytes())
+            recording.count(exchange, "wire_bytes", labels, layout.block_bytes(only_sent=True))
         work: Any = None
         if memory:
             work = memory.send(buffer, start + layout.send.start, layout.send_splits, kind=int(backward))
@@ -171,12 +175,12 @@ class _AllToAll:
         if backward and torch.is_anomaly_enabled():  # it looks at padding too, which no block writes
             matrices = [matrix.zero_() for matrix in matrices]
         blocks = layout.unpack
-        with phase("recplug.wait"), waiting_for_ranks:
+        with phase("wait"):
             if isinstance(work, SharedMessage):
                 blocks, wire = layout.unpack_at(start, work.wait(layout.receive_splits)), work.memory.tensor
             elif work is not None:
                 work.wait()
-        with phase("recplug.unpack"):
+        with phase("unpack"):
             divisor = self._gradient_divisor if backward else 1.0
             unpack(wire, blocks, matrices, self._rows[not backward].row_map, divisor)
         return tuple(matrices)

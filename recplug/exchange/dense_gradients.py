@@ -21,9 +21,14 @@ from recplug.kernels.pack import pack, unpack
 from recplug.utils import compat
 from recplug.utils.buffers import BufferPool
 from recplug.utils.log_filters import allow_all_gather_into_tensor
-from recplug.utils.profiling import phase, waiting_for_ranks
+from recplug.utils.profiling import phase
 
 _GROUP_SIZE = 32
+
+
+def ring_bytes(size_in_bytes: int, ranks: int) -> int:
+    """What a rank sends in a ring all-reduce: all chunks but its own, twice."""
+    return 2 * (ranks - 1) * size_in_bytes // ranks
 
 
 class DenseGradients:
@@ -36,6 +41,7 @@ class DenseGradients:
 
     def __init__(self, format_name: str, group: dist.ProcessGroup) -> None:
         self._format_name, self._group = format_name, group
+        self.sent_bytes = 0
         self._buckets: dict[int, _Bucket] = {}  # by DDP's index, which is the order of the hook's calls
         self._scratch = BufferPool(capacity=3)  # DDP's first and last buckets are smaller than the rest
         allow_all_gather_into_tensor()
@@ -50,6 +56,7 @@ class DenseGradients:
             sizes = [parameter.numel() for parameter in bucket.parameters()]
             self._buckets[index] = _Bucket(values, sizes, self._format_name, self._group)
         current = self._buckets[index]
+        self.sent_bytes += current.sent_bytes
         if not compat.is_accumulating_gradient():
             # In a static graph's first step DDP waits as soon as the hooks return, and gives every bucket index 0.
             future = current.scatter()
@@ -76,6 +83,7 @@ class _Bucket:
     def __init__(self, values: torch.Tensor, sizes: list[int], format_name: str, group: dist.ProcessGroup) -> None:
         self.values, self._group = values, group
         self._chunks = chunks = plan_chunks(sizes, format_name, group.size())
+        self.sent_bytes = ring_bytes(group.size() * chunks.chunk_bytes, group.size())
         self._matrices = [
             values[None],
             *(values[shift:].unfold(0, _GROUP_SIZE, _GROUP_SIZE) for shift in chunks.shifts),
@@ -90,7 +98,7 @@ class _Bucket:
 
     def scatter(self) -> torch.futures.Future[torch.Tensor]:
         self._wait()  # a backward that raised may have left a collective running
-        with phase("recplug.dense_pack"):
+        with phase("dense_pack"):
             pack(self._matrices, self._chunks.bucket_blocks, self._wire)
         if self._group.size() > 1:
             self._work = dist.all_to_all_single(self._parts, self._wire, group=self._group, async_op=True)
@@ -100,7 +108,7 @@ class _Bucket:
 
     def reduce_and_gather(self, scratch: BufferPool) -> None:
         self._wait()
-        with phase("recplug.dense_sum"):
+        with phase("dense_sum"):
             size = self._group.size()
             decoded = scratch.empty((size, *self._mean.shape), torch.float32, self.values.device)
             # Divided first, as DDP does, so that the sum overflows no sooner.
@@ -112,14 +120,14 @@ class _Bucket:
 
     def finish(self) -> None:
         self._wait()
-        with phase("recplug.dense_unpack"):
+        with phase("dense_unpack"):
             unpack(self._wire, self._chunks.bucket_blocks, self._matrices)
         self._future.set_result(self.values)
 
     def _wait(self) -> None:
         work, self._work = self._work, None
         if work is not None:
-            with phase("recplug.wait"), waiting_for_ranks:
+            with phase("wait_dense"):
                 work.wait()
 
 

@@ -11,7 +11,7 @@ from recplug.exchange.shared_memory import SharedMemory, SharedMessage
 from recplug.formats.blocks import aligned
 from recplug.kernels.segments import Runs
 from recplug.utils.arrays import starts_of
-from recplug.utils.profiling import waiting_for_ranks
+from recplug.utils.profiling import phase
 
 
 class Message:
@@ -28,7 +28,9 @@ class Message:
         received_splits: list[int],
         group: dist.ProcessGroup,
         memory: SharedMemory | None = None,
+        waits_in: str = "wait_ids",
     ) -> None:
+        self._waits_in = waits_in  # a phase
         self._sent = sent
         self._way_back = received_splits, splits, group, memory
         self._received = sent = sent.detach()
@@ -50,7 +52,7 @@ class Message:
             )
 
     def wait(self) -> torch.Tensor:
-        with waiting_for_ranks:
+        with phase(self._waits_in):
             if isinstance(self._work, SharedMessage):
                 received = self._work.read(self._way_back[0], self._received.numpy().dtype)
                 self._received, self._work = torch.from_numpy(received), None

@@ -59,6 +59,12 @@ class WireLayout(NamedTuple):
     send_splits: list[int]
     receive_splits: list[int]
     payload_bytes: int  # those sent, without the messages' padding
+    alignment: int
+
+    def block_bytes(self, only_sent: bool = False) -> Ints:
+        """Of each block in `pack`. With `only_sent`, this rank's own count as 0, and the sum is `payload_bytes`."""
+        sizes = (self.pack[:, b.ROWS] * self.pack[:, b.ROW_BYTES] + self.alignment - 1) & -self.alignment
+        return sizes * (self.pack[:, b.OFFSET] >= self.send.start * only_sent)
 
     def unpack_at(self, own_start: int, starts: Sequence[int]) -> b.Blocks:
         """The blocks to unpack if each peer's message stays where that peer has packed it, at its entry of `starts`."""
@@ -94,7 +100,7 @@ class Route:
         sent, received = (1, 0) if direction == BACKWARD else (0, 1)
         pack, send, send_splits, payload_bytes = blocks[sent].place(rows[sent], direction, alignment, 0)
         unpack, receive, receive_splits, _ = blocks[received].place(rows[received], direction, alignment, send.stop)
-        return WireLayout(pack, unpack, send, receive, send_splits, receive_splits, payload_bytes)
+        return WireLayout(pack, unpack, send, receive, send_splits, receive_splits, payload_bytes, alignment)
 
     def labels(self, sent_rows: BlockRows, direction: int) -> list[str]:
         """Those of the blocks in `WireLayout.pack`."""

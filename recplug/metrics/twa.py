@@ -101,7 +101,7 @@ class TWAMetric(RecMetric):
     ) -> None:
         if self._synced:
             raise RecMetricException("TWA is synced, and would lose this update; call unsync() first")
-        with phase("recplug.twa"), torch.inference_mode(False), torch.no_grad():
+        with phase("twa"), torch.inference_mode(False), torch.no_grad():
             fused = len(self._metrics_computations) == 1
             inputs = read_inputs(self._tasks, labels, weights, required_inputs or {}, same_length=fused)
             for computation in self._metrics_computations:

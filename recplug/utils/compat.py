@@ -287,6 +287,20 @@ def data_parallel_module(sharded: Any) -> Any:
     return sharded._dmp_wrapped_module
 
 
+def running_ddp() -> Any:
+    """The DistributedDataParallel whose forward the caller is in, if any."""
+    return nn.parallel.DistributedDataParallel._active_ddp_module
+
+
+def reduced_parameters(ddp: Any) -> list[nn.Parameter]:
+    return ddp._build_parameters_for_reducer()[0]
+
+
+def comm_hook_owners(ddp: Any) -> list[object]:
+    """The objects whose methods are a DistributedDataParallel's comm hooks."""
+    return [getattr(hook, "__self__", None) for hook, _ in ddp._comm_hooks]
+
+
 def awaits_first_backward(ddp: Any) -> bool:
     """Whether a DistributedDataParallel has yet to record its static graph."""
     return ddp.static_graph and not ddp._static_graph_delay_allreduce_enqueued

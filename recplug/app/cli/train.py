@@ -63,9 +63,6 @@ def _train_on_rank(start: Start) -> tuple[Summary, Location]:
 
 
 def _print_summary(summary: Summary, out: Location) -> None:
-    wire = f"{summary.wire_bytes / 1e6:,.2f} MB"
-    if 0 < summary.wire_bytes < summary.fp32_wire_bytes:
-        wire += f", {summary.fp32_wire_bytes / summary.wire_bytes:.1f} times fewer than fp32"
     table = scores_table(summary.ne, summary.auc, summary.twa)
     for name, stats in summary.managed_tables.items():
         occupancy = f"{stats['ids']:,} of {stats['capacity']:,} rows in use"
@@ -73,7 +70,16 @@ def _print_summary(summary: Summary, out: Location) -> None:
     table.add_row("Samples", f"{summary.train_samples:,} trained, {summary.eval_samples:,} evaluated")
     table.add_row("Ranks", f"{summary.world_size} on {summary.device}")
     table.add_row("Speed", f"{summary.samples_per_second:,.0f} samples/s")
-    table.add_row("Wire", wire)
+    parts = {
+        "  embeddings": (summary.wire_bytes, summary.fp32_wire_bytes),
+        "  ids": (summary.id_bytes + summary.weight_bytes, summary.int64_id_bytes + summary.weight_bytes),
+        "  replicas": (summary.replica_bytes, summary.replica_bytes),
+        "  dense gradients": (summary.dense_bytes, summary.fp32_dense_bytes),
+    }
+    whole = {"Wire": (summary.total_bytes, sum(plain for _, plain in parts.values()))}
+    for name, (sent, plain) in (whole | parts if summary.total_bytes else whole).items():
+        fewer = f", {plain / sent:.1f} times fewer than uncompressed" if 0 < 1.05 * sent < plain else ""
+        table.add_row(name, f"{sent / 1e6:,.2f} MB{fewer}")
     console.print(table)
     console.print(f"Wrote summary.json and TensorBoard logs to {out}")
 
@@ -126,7 +132,9 @@ def _print_comparison(result: Comparison) -> None:
     console.print("AUC gap  {:+.5f}, 95% interval {:+.5f} to {:+.5f}".format(result.auc_gap, *result.auc_gap_interval))
     if result.wire_bytes:
         fewer = result.fp32_wire_bytes / result.wire_bytes
-        console.print(f"Wire     {result.wire_bytes / 1e6:,.1f} MB a run, {fewer:.1f} times fewer than fp32")
+        console.print(
+            f"Wire     {result.wire_bytes / 1e6:,.1f} MB of embeddings a run, {fewer:.1f} times fewer than fp32"
+        )
     saved = 1 - result.fp32_samples_per_second / result.samples_per_second
     console.print(f"Time     {abs(saved):.0%} {'less' if saved >= 0 else 'more'} than fp32")
     budget = f"the budget of {result.budget_percent:g}%"

@@ -66,6 +66,7 @@ def run_job(
                 report(progress)
                 checkpoints.check()
 
+    sent = trainer.sent()
     summary = Summary(
         ne=scores.ne if scores else math.nan,
         auc=scores.auc if scores else math.nan,
@@ -73,7 +74,8 @@ def run_job(
         train_samples=trainer.trained_samples,
         eval_samples=scores.eval_samples if scores else 0,
         samples_per_second=trainer.trained_samples / trainer.train_seconds,
-        **asdict(trainer.sent()),
+        **asdict(sent),
+        total_bytes=sent.total_bytes,
         world_size=dist.get_world_size(),
         device=trainer.device.type,
         data=dataset.description,

@@ -55,6 +55,11 @@ class Summary:
     fp32_wire_bytes: int
     id_bytes: int
     int64_id_bytes: int
+    weight_bytes: int
+    replica_bytes: int
+    dense_bytes: int
+    fp32_dense_bytes: int
+    total_bytes: int
     world_size: int
     device: str
     data: str

@@ -18,8 +18,7 @@ from recplug.app.dlrm.model import Output, spare_rows
 from recplug.app.runner.environment import rank_device
 from recplug.embedding.stats import WireStats
 from recplug.embedding.whole_model import collections_of
-from recplug.utils import compat
-from recplug.utils.profiling import Stopwatch, waiting_for_ranks
+from recplug.utils.profiling import phase
 
 # Reading a loss waits for the device and for the other ranks, so it is done for several steps at once.
 STEPS_PER_CHECK = 10
@@ -33,11 +32,8 @@ class Stepper:
         self._spare_rows = spare_rows(model)
         self.clear_spare_rows()
         self._left = 0  # the micro-batches of this step that follow the current one
-        self.waiting_for_data = Stopwatch()
         self._collections = collections_of(model)
         self._ids_before = self._ids_after = self._ids_sent()  # around the pipeline's sending of the next batch
-        # Any other `dense_comm` has a hook, which times its own waits.
-        self._ddp_all_reduces = self._collections[0].sharding_config.dense_comm == "fp32"
         self._pipeline = TrainPipelineSparseDist(model, self, self.device, custom_model_fwd=self._forward)
 
     def steps(self, own: Iterator[Batch], no_samples: Samples) -> Iterator[list[Output]]:
@@ -71,7 +67,7 @@ class Stepper:
 
     def sum_over_ranks(self, values: list[float]) -> list[float]:
         totals = torch.tensor(values, dtype=torch.float64, device=self.device)
-        with waiting_for_ranks:
+        with phase("wait_ranks"):
             dist.all_reduce(totals)
         return totals.tolist()
 
@@ -84,15 +80,12 @@ class Stepper:
         """Of the time that `in_step` takes, what does not go into reading goes into waiting for the ranks' counts."""
 
         def read() -> Batch | None:
-            waiting_for_ranks.stop()
-            with self.waiting_for_data:
-                batch = next(own, None)
-            waiting_for_ranks.start()
-            return batch
+            with phase("wait_data"):
+                return next(own, None)
 
         batches = recplug.in_step(iter(read, None), lambda: as_batch(no_samples, 0.0), look_ahead=STEPS_PER_CHECK)
         while True:
-            with waiting_for_ranks:
+            with phase("wait_ranks"):
                 batch = next(batches, None)
             if batch is None:
                 return
@@ -109,10 +102,7 @@ class Stepper:
     def _forward(self, batch: Batch) -> tuple[torch.Tensor, Output]:
         self._ids_after = self._ids_sent()
         with torch.autocast(self.device.type, torch.bfloat16) if self._train.autocast else nullcontext():
-            loss, output = self.model(batch)
-        if loss.requires_grad and self._ddp_all_reduces:
-            loss.register_hook(_time_dense_all_reduce)
-        return loss, output
+            return self.model(batch)
 
     def zero_grad(self) -> None:
         self._ids_before = self._ids_sent()
@@ -127,9 +117,3 @@ class Stepper:
             for optimizer in self._optimizers:
                 optimizer.step()
             self.clear_spare_rows()
-
-
-def _time_dense_all_reduce(_: torch.Tensor) -> None:
-    """DDP waits for its all-reduce in a callback at the end of backward. These two come before and after that one."""
-    compat.at_end_of_backward(waiting_for_ranks.start)
-    compat.after_backward(waiting_for_ranks.stop)

@@ -32,7 +32,7 @@ from recplug.embedding.stats import CollisionStats, WireStats
 from recplug.embedding.whole_model import collections_of
 from recplug.planning.memory import fits_in_free_memory
 from recplug.utils import distributed
-from recplug.utils.profiling import waiting_for_ranks
+from recplug.utils.profiling import WAITS_FOR_RANKS, waited
 
 _DENSE_OPTIMIZERS = {"sgd": torch.optim.SGD, "adagrad": torch.optim.Adagrad, "adam": torch.optim.Adam}
 _LOWER_THE_RATE = "try a lower train.optimizer.lr or sharding.optimizer.lr"
@@ -126,11 +126,14 @@ class Trainer:
     def load(self, folder: Location) -> None:
         extra = self._load(folder)
         self.step, self.trained_samples = extra["step"], extra["samples"]
-        self.train_seconds, self._sent_before = extra["seconds"], extra["sent"]
+        self.train_seconds, sent = extra["seconds"], extra["sent"]
         self._evicted_before = extra["evictions"]
         self._averages.restore(extra["twa"])
         self._stepper.clear_spare_rows()
         self._stepper.settle_ddp(self._optimizer.param_groups[0]["params"], self._dataset.no_samples, self.step)
+        self._sent_by_steps = recplug.wire_stats(self.model)  # in settling DDP, which an unbroken run does not
+        settling = self.sum_over_ranks(list(astuple(self._sent_by_steps)))
+        self._sent_before = [saved - int(since) for saved, since in zip(sent, settling, strict=True)]
 
     def start_from(self, folder: Location) -> None:
         """Takes another run's weights and optimizer state, and keeps this job's rates and place in the data."""
@@ -234,7 +237,7 @@ class Watch:
         return dict(zip(("wire_bytes", "bad_ids"), self._stepper.sum_over_ranks(self._new_counts()), strict=True))
 
     def _clocks(self) -> np.ndarray:
-        return np.array([time.perf_counter(), self._stepper.waiting_for_data.seconds, waiting_for_ranks.seconds])
+        return np.array([time.perf_counter(), waited["wait_data"], sum(waited[name] for name in WAITS_FOR_RANKS)])
 
     def _new_counts(self) -> list[float]:
         model, before = self._stepper.model, self._counted

@@ -7,6 +7,7 @@ int32 words, whatever shardings the collection mixes, and per-sample weights as 
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -27,7 +28,7 @@ from recplug.kernels.bags import Bags
 from recplug.kernels.cpu.native import native
 from recplug.utils import distributed
 from recplug.utils.arrays import INT32_MAX, Ints, ints, starts_of, sums_between
-from recplug.utils.profiling import phase
+from recplug.utils.profiling import phase, recordings
 
 
 class _Status(NamedTuple):
@@ -54,6 +55,7 @@ class _Links:
     ) -> None:
         peers, self._world_size = ints(link.peer for link in links), layout.world_size
         self.slots = ints(link.slot for link in links)
+        self.tables = [layout.slots[link.slot].table.name for link in links]
         self.remote = (peers != rank).astype(np.int64)
         self._peer_bounds = bounds = np.searchsorted(peers, np.arange(layout.world_size + 1))
         # Each peer's header: the sender's status, the byte counter's note, then each link's numbers of bags and ids.
@@ -210,6 +212,13 @@ class IdsAllToAll:
             settings=zlib.crc32(repr(self.settings).encode()),
         )
         self.byte_counter.id_bytes += 4 * int(by_link[:2].ravel().dot(self._remote_words))
+        if weights is not None:
+            self.byte_counter.weight_bytes += 4 * int(by_link[1] @ links.remote)
+        for recording in recordings:
+            words = (by_link[:2] * self._remote_words.reshape(2, -1)).sum(axis=0)
+            words += by_link[1] * links.remote * (weights is not None)
+            recording.count(self.byte_counter, "id_bytes", links.tables, 4 * words)
+            recording.count(self.byte_counter, "asked", links.tables, by_link[0] + by_link[1])
 
         # Ids are narrowed to int32 here. That wraps the ids of int64 tables, but their links read the second copy.
         sources = [bags.lengths, bags.ids.int()]
@@ -230,6 +239,11 @@ class IdsAllToAll:
             messages.append((runs[1].of(weights), id_splits))
         sent_ids = (runs[1].of(bags.ids.long()), by_link[1]) if self.keeps_sent_ids else None
         return HeaderAwaitable(self, on_its_device, messages, problem, sent_ids, fp32_bytes)
+
+    def count_weight_gradients(self, id_counts: Ints, _: torch.Tensor) -> None:
+        self.byte_counter.weight_bytes += int((sizes := 4 * id_counts * self.incoming.remote).sum())
+        for recording in recordings:
+            recording.count(self.byte_counter, "id_bytes", self.incoming.tables, sizes)
 
 
 class HeaderAwaitable(BareAwaitable):
@@ -256,7 +270,7 @@ class HeaderAwaitable(BareAwaitable):
 
     def _wait_impl(self) -> Awaitable:
         links, group = self._owner.incoming, self._owner.group
-        with phase("recplug.wait_ids"):
+        with phase("wait_ids"):  # on CUDA, it is the copy that waits
             header = self._header.wait().cpu().numpy()
         fields = header[links.status_at].T.tolist()
         status = _Status(*map(sum, fields))
@@ -290,11 +304,12 @@ class _BagsAwaitable(BareAwaitable):
         self._counts_and_starts = counts_and_starts
 
     def _wait_impl(self) -> ReceivedBags:
-        with phase("recplug.wait_ids"):
-            words, *weights = (message.wait() for message in self._messages)
+        words, *weights = (message.wait() for message in self._messages)
         if self._status.weights_need_gradient:
             # Like any activation, a weight gets the gradient of its own rank's loss, undivided.
             weights = [self._messages[1].wait_with_gradient(gradient_divisor(self._owner.group))]
+            if weights[0].requires_grad:
+                weights[0].register_hook(partial(self._owner.count_weight_gradients, self._counts_and_starts[1]))
         sizes = self._status.reply_bytes, *self._counts_and_starts
         return ReceivedBags(words, weights[0] if weights else None, *sizes, has_copies=self._owner.sends_copies)
 

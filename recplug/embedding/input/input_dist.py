@@ -105,7 +105,7 @@ class InputDist:
         """
         whole, result_rows, outputs, carriers = batch.bags, batch.result_rows, self._output_of_link, None
         if self._dedup is not None:
-            with phase("recplug.dedup"):
+            with phase("dedup"):
                 if self._may_share:
                     whole, batch, carriers = self._deduplicate_tables(batch, self._dedup)
                 else:

@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from recplug.embedding.whole_model import dense_gradients, trained_collections
 from recplug.errors import ConfigError
-from recplug.utils.profiling import waiting_for_ranks
+from recplug.utils.profiling import phase
 
 _EPSILON = 1e-6  # as in torch's clip_grad_norm_
 
@@ -65,7 +65,7 @@ def clip_grad_norm_(model: nn.Module, max_norm: float) -> torch.Tensor:
             (replicated if optimizer.tbe.settings.replicated else sharded).append(gradient.values)
     # The mean over ranks counts a replica once, and gives all of them the same bits.
     squares = _squared_norm(sharded, device) + _squared_norm(replicated, device) / group.size()
-    with waiting_for_ranks:
+    with phase("wait_ranks"):
         dist.all_reduce(squares, group=group)
     norm = squares.sqrt().float()
     factor = (max_norm / (norm + _EPSILON)).clamp(max=1.0)

@@ -14,11 +14,12 @@ from numpy.typing import NDArray
 from torch import nn
 
 from recplug.embedding.lookup.tbe import BagGradient, NumbaTbe, Tbe, TbeInput
+from recplug.exchange.dense_gradients import ring_bytes
 from recplug.exchange.message import Message
 from recplug.kernels import segments
 from recplug.utils import compat, devices
 from recplug.utils.arrays import Ints, on_device, starts_of
-from recplug.utils.profiling import waiting_for_ranks
+from recplug.utils.profiling import phase
 
 _SHORTEST_PIECE = 64
 # Replicas of up to this many values together are all-reduced whole, since more collectives would take longer.
@@ -173,6 +174,7 @@ class Accumulator:
 
     def __init__(self, tbe: Tbe, group: dist.ProcessGroup) -> None:
         self._tbe, self._group = tbe, group
+        self.replica_bytes = 0  # sent to other ranks
         self._own: BagGradient | RowGradient | None = None
         self._summed: RowGradient | None = None  # what `by_row` gave out, which for a replica is over all ranks
         self._stream: torch.Stream | None = None  # on which they were last used
@@ -194,7 +196,8 @@ class Accumulator:
         if self._own is not None:
             new, self._own = by_row(self._tbe, [self._own]), None
             if self._tbe.settings.replicated:
-                new = sum_over_ranks(self._tbe, new, self._group)
+                new, sent_bytes = sum_over_ranks(self._tbe, new, self._group)
+                self.replica_bytes += sent_bytes
             self._summed = new if self._summed is None else by_row(self._tbe, [self._summed, new])
         return self._summed
 
@@ -229,15 +232,16 @@ class Accumulator:
         self._summed = self._summed and of_tables(self._tbe, self._summed, tables)
 
 
-def sum_over_ranks(tbe: Tbe, gradient: RowGradient, group: dist.ProcessGroup) -> RowGradient:
-    """The gradient of data-parallel tables, with the same bits on every rank. The exchange has divided it already.
+def sum_over_ranks(tbe: Tbe, gradient: RowGradient, group: dist.ProcessGroup) -> tuple[RowGradient, int]:
+    """The gradient of data-parallel tables, with the same bits on every rank, and the bytes that this rank sent.
 
-    Each row goes with its number to one rank, which sums it and sends the sum to all. Where so many rows were read that
-    this could send more than an all-reduce of the whole tables, the ranks take that all-reduce.
+    The exchange has divided it already. Each row goes with its number to one rank, which sums it and sends the sum to
+    all. Where that could send more than an all-reduce of the whole tables, the ranks take that all-reduce.
     """
     ranks, rows, width = group.size(), int(tbe.row_bounds[-1]), sent_width(tbe)
     if ranks == 1:
-        return gradient
+        return gradient, 0
+    sent_bytes = ring_bytes(rows * (4 * width + 1), ranks)
     gradient, total = RowGradient(gradient.rows, gradient.values[:, :width]), None
     if rows * width > SMALL_VALUES:
         bounds, order = segments.group(gradient.rows % ranks, ranks)
@@ -245,12 +249,14 @@ def sum_over_ranks(tbe: Tbe, gradient: RowGradient, group: dist.ProcessGroup) ->
         if (read / ranks + min(read, rows)) * (4 * width + tbe.index_type.itemsize) < 2 * rows * (4 * width + 1):
             received = _sent(_as_words(gradient, tbe.index_type)[order], counts, arriving, group)
             sums = _as_words(_summed_by_row(*_from_words(received, tbe)), tbe.index_type)
+            sent_bytes = 4 * sums.size(1) * int(counts.sum() - counts[group.rank()] + len(sums) * (ranks - 1))
             counts, arriving, _ = _counts(bounds.new_full((ranks,), len(sums)), group)
             found, values = _from_words(_sent(sums.repeat(ranks, 1), counts, arriving, group), tbe)
             found, order = found.sort()
             total = RowGradient(found, values[order])
     found, values = total or _all_reduced(gradient, rows, group)
-    return RowGradient(found, values if width == tbe.width else nn.functional.pad(values, (0, tbe.width - width)))
+    values = values if width == tbe.width else nn.functional.pad(values, (0, tbe.width - width))
+    return RowGradient(found, values), sent_bytes
 
 
 def sent_width(tbe: Tbe) -> int:
@@ -272,13 +278,16 @@ def _from_words(words: torch.Tensor, tbe: Tbe) -> tuple[torch.Tensor, torch.Tens
 def _counts(counts: torch.Tensor, group: dist.ProcessGroup) -> tuple[Ints, Ints, int]:
     """The rows that go to each rank, those that will come from each, and those that all ranks send together."""
     sent, each = torch.stack([counts, counts.sum().expand_as(counts)], dim=1), [2] * group.size()
-    both = torch.cat([sent, Message(sent.flatten(), each, each, group).wait().view(-1, 2)], dim=1).cpu().numpy()
+    arriving = Message(sent.flatten(), each, each, group, waits_in="wait_replicas").wait()
+    both = torch.cat([sent, arriving.view(-1, 2)], dim=1).cpu().numpy()
     return both[:, 0], both[:, 2], int(both[:, 3].sum())
 
 
 def _sent(words: torch.Tensor, counts: Ints, arriving: Ints, group: dist.ProcessGroup) -> torch.Tensor:
     width = words.size(1)
-    message = Message(words.flatten(), (counts * width).tolist(), (arriving * width).tolist(), group)
+    message = Message(
+        words.flatten(), (counts * width).tolist(), (arriving * width).tolist(), group, waits_in="wait_replicas"
+    )
     return message.wait().view(-1, width)
 
 
@@ -286,7 +295,7 @@ def _all_reduced(gradient: RowGradient, rows: int, group: dist.ProcessGroup) -> 
     dense = gradient.values.new_zeros(rows, gradient.values.size(1)).index_copy_(0, gradient.rows, gradient.values)
     is_read = dense.new_zeros(rows, dtype=torch.uint8).index_fill_(0, gradient.rows, 1)
     marking = dist.all_reduce(is_read, dist.ReduceOp.MAX, group, async_op=True)
-    with waiting_for_ranks:
+    with phase("wait_replicas"):
         dist.all_reduce(dense, group=group)
         marking.wait()
     read = is_read.nonzero().squeeze(1)

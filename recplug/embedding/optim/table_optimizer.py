@@ -100,7 +100,7 @@ class TableOptimizer(FusedOptimizer):
         self._has_hidden_lookups = self._steps_at_end = False
         if not pending or not self.tbe.trained_features.any():
             return
-        with phase("recplug.accumulate"):
+        with phase("accumulate", self.tbe):
             self.accumulated.add(gradients.joined(self.tbe, pending, self.tbe.trained_features))
         self._with_gradient |= self.tbe.trained
         if self.tbe.settings.external:
@@ -111,7 +111,7 @@ class TableOptimizer(FusedOptimizer):
     @torch.no_grad()
     def step(self, closure: Callable[[], float] | None = None) -> None:
         """Takes one step in what has accumulated, if anything has. For data-parallel tables it is a collective."""
-        with phase("recplug.update"):
+        with phase("update", self.tbe):
             gradient, bound = self.accumulated.take(), self.tbe.settings.max_gradient
             if gradient is not None:
                 self.tbe.take_over()

@@ -63,7 +63,7 @@ class NumbaUpdater:
             rows, each = gradient.rows, torch.arange(len(gradient.rows) + 1, dtype=tbe.index_type)
             readers = IndexedBags(each[:-1], each, None, np.array([[0, len(rows), 0]]))
         else:
-            with phase("recplug.sort"):
+            with phase("sort", tbe):
                 rows, readers = tbe.readers(gradient.bags)
         values = gradient.values.contiguous()
         seeds = _row_seeds(tbe, rows, steps) if tbe.is_rounded_here else None

@@ -38,7 +38,7 @@ class _Copy(torch.autograd.Function):
     ) -> tuple[torch.Tensor, ...]:
         ctx.places, ctx.pool, ctx.like = places, pool, (distinct.shape, distinct.dtype, distinct.device)
         ctx.set_materialize_grads(False)
-        with phase("recplug.unpack"):
+        with phase("unpack"):
             width = distinct.size(1)
             return tuple(copy_rows(distinct, own, pool.empty((len(own), width), *ctx.like[1:])) for own in places)
 
@@ -46,6 +46,6 @@ class _Copy(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, *gradients: torch.Tensor | None) -> tuple[torch.Tensor, None, None]:
         pairs = zip(gradients, ctx.places, strict=True)
-        with phase("recplug.pack"):
+        with phase("pack"):
             copies = [(with_dense_rows(gradient), own) for gradient, own in pairs if gradient is not None]
             return sum_copies(copies, ctx.pool.empty(*ctx.like)), None, None

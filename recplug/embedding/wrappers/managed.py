@@ -157,7 +157,7 @@ class _RawIds(StepHooks):
         copies = received.copies_of_ids(links, self._pooled)
         rows, id_counts = [], np.split(bags.id_counts, bounds[1:-1])
         sharing = sharing_unknown_rows(self._tables, tbe, self._group)
-        with phase("recplug.remap"), torch.inference_mode(False), torch.no_grad(), sharing:
+        with phase("remap"), torch.inference_mode(False), torch.no_grad(), sharing:
             for index, (table, end) in enumerate(zip(tbe.tables, ends, strict=True)):
                 own = slice(end - id_counts[index].sum(), end)
                 own_copies = None if copies is None else copies[own]
@@ -191,7 +191,9 @@ class _RemappedIds(LazyResult):
         self._carrier_of_link = self._layout.carriers[
             [self._layout.slots[slot].output for slot in links.outgoing.slots]
         ]
-        collection.byte_counter.count_returned_ids(rows.element_size() * int(counts @ links.incoming.remote))
+        collection.byte_counter.count_returned_ids(
+            links.incoming.tables, rows.element_size() * counts * links.incoming.remote
+        )
 
     @cached_property
     def _answers(self) -> list[tuple[torch.Tensor, torch.Tensor]]:

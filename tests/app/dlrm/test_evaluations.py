@@ -101,7 +101,7 @@ def test_a_resumed_run_counts_each_byte_once(tmp_path):
     for phase, step in [("train", 10), ("eval", 13)]:  # with a batch under way, and with an evaluation to repeat
         on_ranks(2, _stopped_at, load_job(overrides=job), broken, phase, step)
     resumed = train(broken, 2, *job)
-    for key in ("id_bytes", "int64_id_bytes", "wire_bytes", "fp32_wire_bytes"):
+    for key in ("id_bytes", "int64_id_bytes", "wire_bytes", "fp32_wire_bytes", "dense_bytes", "total_bytes"):
         assert getattr(resumed, key) == getattr(whole, key) > 0, key
 
 

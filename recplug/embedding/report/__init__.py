@@ -1,0 +1,1 @@
+"""`recplug.profile`: measure.py takes the figures, advice.py draws conclusions, and profile.py shows both."""
