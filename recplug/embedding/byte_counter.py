@@ -95,7 +95,8 @@ class DenseCounter:
     """
 
     def __init__(self, ddp: DistributedDataParallel, inside_forward: bool = False) -> None:
-        dense = compat.reduced_parameters(ddp)
+        named = ddp.module.named_parameters()
+        dense = [each for name, each in named if each.requires_grad and name not in ddp.parameters_to_ignore]
         self._bytes, self._fp32_bytes = (
             ring_bytes(size, ddp.process_group.size())
             for size in (sum(each.nbytes for each in dense), sum(4 * each.numel() for each in dense))

@@ -292,10 +292,6 @@ def running_ddp() -> Any:
     return nn.parallel.DistributedDataParallel._active_ddp_module
 
 
-def reduced_parameters(ddp: Any) -> list[nn.Parameter]:
-    return ddp._build_parameters_for_reducer()[0]
-
-
 def comm_hook_owners(ddp: Any) -> list[object]:
     """The objects whose methods are a DistributedDataParallel's comm hooks."""
     return [getattr(hook, "__self__", None) for hook, _ in ddp._comm_hooks]

@@ -1,4 +1,4 @@
-"""`recplug.profile` and the count of every byte. Advice is tested on set times, so that no test depends on the clock."""
+"""`recplug.profile` and the count of every byte. Advice is tested on set times, and not by the clock."""
 
 import itertools
 from contextlib import nullcontext

@@ -94,8 +94,9 @@ def test_a_run_resumes_at_and_between_evaluations_and_with_another_interval(tmp_
     assert_same_weights(job, unbroken, broken, world_size=world_size)
 
 
-def test_a_resumed_run_counts_each_byte_once(tmp_path):
-    job, broken = [*streamed(tmp_path), "sharding.tables.user.sharding=row_wise"], tmp_path / "broken"
+@pytest.mark.parametrize("changes", [[], ["train.micro_batches=2", "sharding.dense_comm=mx8"]])
+def test_a_resumed_run_counts_each_byte_once(tmp_path, changes):
+    job, broken = [*streamed(tmp_path), "sharding.tables.user.sharding=row_wise", *changes], tmp_path / "broken"
     whole = train(tmp_path / "whole", 2, *job)
     broken.mkdir()
     for phase, step in [("train", 10), ("eval", 13)]:  # with a batch under way, and with an evaluation to repeat
