@@ -13,8 +13,10 @@ from torchrec.distributed import DistributedModelParallel, TrainPipelineSparseDi
 
 import recplug
 from recplug.utils import profiling
+from tests.as_device import as_device
 from tests.embedding.models import Batch, Model, dense_optimizer
 from tests.embedding.twins import T, collection, make_batch
+from tests.embedding.wrapped import managed, raw_batch
 from tests.ranks import on_ranks
 
 ON = [{"sharding": "table_wise", "rank": rank} for rank in range(2)]
@@ -178,6 +180,35 @@ def _two_collections_on_the_last_rank():
 
 def test_it_takes_several_collections_and_a_subgroup():
     on_ranks(2, _two_collections_on_the_last_rank)
+
+
+def _managed():
+    model = recplug.shard(managed([T("t", rows=40)], returns=True), {"optimizer": {}, "dedup": False})
+    batch = raw_batch([T("t")], 20, dist.get_rank())
+    with recplug.profile(model) as report:
+        model(batch)[0].values().sum().backward()
+    assert report.ranks[dist.get_rank()].sent_bytes["ids"] == recplug.wire_stats(model).id_bytes
+    assert report.ranks[0].tables["t"].seconds["remap"] > 0 and not report.advice
+    return len(batch.values()), report.ranks[dist.get_rank()].tables["t"].ids
+
+
+def test_it_counts_the_ids_of_a_managed_table():
+    given, looked_up = zip(*on_ranks(2, _managed), strict=True)
+    assert sum(given) == sum(looked_up)
+
+
+def _syncs_on_a_device(profiled):
+    with as_device("torch") as device:
+        model = recplug.shard(collection(MIXED), {"tables": PLACES, "optimizer": {}, "backward_kernel": "fbgemm"})
+        batch = make_batch(MIXED, 6, dist.get_rank()).to(model.device)
+        with recplug.profile(model) if profiled else nullcontext(), device.counted() as log:
+            model(batch).values().sum().backward()
+    return [name for kind, name in log if kind == "syncs"]
+
+
+def test_it_adds_no_wait_for_a_device_to_a_step():
+    plain, profiled = (on_ranks(2, _syncs_on_a_device, each) for each in (False, True))
+    assert all(plain) and profiled == plain
 
 
 def _no_step_and_an_error():

@@ -57,7 +57,9 @@ def _placements(table: TableSpec, ranks: Sequence[RankFigures], work: float) -> 
     if table.managed or table.replicated:
         return []
     size = len(ranks)
-    found = [({"sharding": "table_wise", "rank": rank}, work * (np.arange(size) == rank)) for rank in range(size)]
+    found: list[tuple[dict[str, Any], Any]] = [
+        ({"sharding": "table_wise", "rank": rank}, work * (np.arange(size) == rank)) for rank in range(size)
+    ]
     found = found if table.dim == table.width else []  # it may be too wide for one shard
     if table.rows >= size and table.dim == table.width:
         by_rows = sum(rank.tables[table.name].work_by_rows for rank in ranks)
@@ -101,7 +103,7 @@ def formats(ranks: Sequence[RankFigures], specs: Mapping[str, TableSpec], config
         )
         saved += (1 - then / now) * sum(rank.tables[name].sent_bytes["embeddings"] for rank in ranks)
     sent = {kind: sum(rank.sent_bytes[kind] for rank in ranks) for kind in ("embeddings", "dense")}
-    candidates = [
+    candidates: list[tuple[str, str, float, dict[str, Any]]] = [
         ("embeddings", "wait", 0 if config.comm.lossy else saved, {"comm": comm}),
         ("dense", "wait_dense", sent["dense"] / 2 * (config.dense_comm == "fp32"), {"dense_comm": "bf16"}),
     ]

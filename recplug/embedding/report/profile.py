@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import textwrap
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -26,7 +27,7 @@ _COLUMNS = {
     "lookup": (("lookup",), "#0072b2"),
     "pack": (("pack", "unpack"), "#009e73"),
     "update": (("accumulate", "sort", "update"), "#e69f00"),
-    "wait": (tuple(waited), "#d55e00"),
+    "wait": (tuple(waited), "#cc79a7"),
 }
 _OF_TABLES = list(_COLUMNS)[:-1]
 _MOST_TABLES = 30  # that are printed for a rank, or drawn in all
@@ -159,7 +160,8 @@ class Report:
             figure = Figure(figsize=(10, 2 + 0.24 * sum(heights)), layout="constrained")
             top, bottom = figure.subplots(2, height_ratios=heights)
             text = [self._heading(), self._verdict(), *map(self._promise, self.advice)]
-            figure.suptitle("\n".join(text), x=0.01, ha="left", fontsize=10, wrap=True)
+            # matplotlib's own wrapping would read a name with dollar signs as mathematics.
+            figure.suptitle("\n".join(textwrap.fill(line, 120) for line in text), x=0.01, ha="left", fontsize=10)
             _bars(
                 top,
                 "Each rank's step",
@@ -173,7 +175,7 @@ class Report:
                 + f": the {len(drawn)} longest of {len(rows)}" * (len(drawn) < len(rows)),
                 [f"{_shown(name)}, rank {index}" for index, name, _ in drawn],
                 [[_ms(table, column) for column in _OF_TABLES] for _, _, table in drawn],
-                [f"{table.ids:,.0f} ids, {table.distinct_rows:,.0f} distinct rows" for _, _, table in drawn],
+                [_lookups(table) for _, _, table in drawn],
             )
             figure.legend(*top.get_legend_handles_labels(), loc="outside lower center", ncols=6, frameon=False)
             figure.savefig(picture := io.BytesIO(), format=Path(path).suffix[1:] or "png", dpi=110)
@@ -215,6 +217,10 @@ def _step_ms(rank: RankFigures) -> list[float]:
     """Each column, and the rest. On CUDA, phases on different streams overlap, and can add up to more than a step."""
     times = [_ms(rank, column) for column in _COLUMNS]
     return [*times, max(1e3 * rank.step_seconds - sum(times), 0)]
+
+
+def _lookups(table: TableFigures) -> str:
+    return f"{table.ids:,.0f} ids, {table.distinct_rows:,.0f} distinct rows" if table.ids else "looked up elsewhere"
 
 
 def _shown(name: str) -> str:
