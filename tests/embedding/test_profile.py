@@ -123,8 +123,9 @@ def _pasted(report, config):
     return config
 
 
+@pytest.mark.filterwarnings("error:Glyph")
 def test_it_names_the_rank_and_the_tables_and_its_advice_evens_them_out(tmp_path):
-    names = ["$\\frac{x$ [0]", "no", "user", "item"]
+    names = ["$\\frac{x$ [0]", "no", "用户", "item"]
     tables, bags = [T(name, rows=1000) for name in names], (200, 160, 1, 1)
     ids = [torch.arange(10 * size).view(10, size) % 1000 for size in bags]
     entries = {"$*": ON[1] | {"optimizer": {"lr": 1e-8}}, "no": ON[1] | {"dedup": False}, "*": ON[0]}

@@ -47,7 +47,12 @@ def placement(ranks: Sequence[RankFigures], specs: Mapping[str, TableSpec], conf
     if gain < _SMALLEST_GAIN * max(rank.step_seconds for rank in ranks):
         return []
     # The planner might put the other heavy tables elsewhere next time, so those are held in place.
-    held = {name: _as_placed(specs[name]) for name in heavy if name not in moved}
+    places = {name: _as_placed(specs[name]) for name in heavy if name not in moved}
+    held = {
+        name: place
+        for name, place in places.items()
+        if not place.items() <= config.table(name).model_dump(mode="json").items()
+    }
     reason = f"Even out the lookups, with {len(moved)} table{'s' * (len(moved) > 1)} placed anew"
     return [Advice(reason, gain, {"tables": _entries(moved | held, list(specs), config)})]
 
@@ -84,7 +89,7 @@ def _entries(placed: Mapping[str, dict[str, Any]], names: Sequence[str], config:
     for name, place in placed.items():
         own = config.table(name).model_dump(mode="json", exclude_defaults=True)
         kept = {key: value for key, value in own.items() if key not in ("sharding", "rank", "ranks")}
-        entries[glob.escape(name)] = own if place.items() <= own.items() else place | kept
+        entries[glob.escape(name)] = place | kept
     match = Patterns.of(config.tables).first_match
     hidden = {match(name) for name in placed} - {match(name) for name in names if name not in placed}
     rest = {key: each for key, each in config.tables.items() if key not in hidden}

@@ -30,7 +30,8 @@ _COLUMNS = {
     "wait": (tuple(waited), "#cc79a7"),
 }
 _OF_TABLES = list(_COLUMNS)[:-1]
-_MOST_TABLES = 30  # that are printed for a rank, or drawn in all
+_MOST_BARS = 30
+_MOST_LINES = 64  # of tables, in a printed report, unless that leaves a rank fewer than two
 
 
 @contextmanager
@@ -111,11 +112,12 @@ class Report:
             return "No step was measured: the profile's block is still open, has raised, or ran no forward."
         by_rank = [["rank", *_COLUMNS, "rest", "ids kB", "embeddings kB", "replicas kB", "dense kB", "total kB"]]
         by_table = [["table", "rank", "ids", "distinct rows", "sent kB", *_OF_TABLES]]
+        most = max(_MOST_LINES // len(self.ranks), 2)
         for index, rank in enumerate(self.ranks):
             sent = [*rank.sent_bytes.values(), sum(rank.sent_bytes.values())]
             by_rank.append([str(index), *(f"{ms:.2f}" for ms in _step_ms(rank)), *(f"{n / 1e3:,.1f}" for n in sent)])
             tables = _slowest_first(rank)
-            for name, table in tables[:_MOST_TABLES]:
+            for name, table in tables[:most]:
                 counts = (
                     f"{table.ids:,.0f}",
                     f"{table.distinct_rows:,.0f}",
@@ -123,8 +125,8 @@ class Report:
                 )
                 times = (f"{_ms(table, column):.2f}" for column in _OF_TABLES)
                 by_table.append([_shown(name), str(index), *counts, *times])
-            if len(tables) > _MOST_TABLES:
-                by_table.append([f"({len(tables) - _MOST_TABLES} more)", str(index)])
+            if len(tables) > most:
+                by_table.append([f"({len(tables) - most} more)", str(index)])
         note = (
             "Tables that share a TBE share its time by (ids + distinct rows) x width, input by ids, and pack by bytes."
         )
@@ -154,12 +156,12 @@ class Report:
         from matplotlib.figure import Figure
 
         rows = [(index, *each) for index, rank in enumerate(self.ranks) for each in _slowest_first(rank)]
-        drawn = sorted(rows, key=lambda row: -_seconds(row[2]))[:_MOST_TABLES]
-        heights = [min(len(self.ranks), 64) + 2, len(drawn) + 2]
+        drawn = sorted(rows, key=lambda row: -_seconds(row[2]))[:_MOST_BARS]
+        heights = [len(self.ranks) + 2, len(drawn) + 2]
         with mpl.rc_context({"text.parse_math": False, "text.usetex": False, "font.size": 9}):
             figure = Figure(figsize=(10, 2 + 0.24 * sum(heights)), layout="constrained")
             top, bottom = figure.subplots(2, height_ratios=heights)
-            text = [self._heading(), self._verdict(), *map(self._promise, self.advice)]
+            text = [self._heading(), _drawable(self._verdict()), *map(self._promise, self.advice)]
             # matplotlib's own wrapping would read a name with dollar signs as mathematics.
             figure.suptitle("\n".join(textwrap.fill(line, 120) for line in text), x=0.01, ha="left", fontsize=10)
             _bars(
@@ -173,7 +175,7 @@ class Report:
                 bottom,
                 "Each table's work on each rank"
                 + f": the {len(drawn)} longest of {len(rows)}" * (len(drawn) < len(rows)),
-                [f"{_shown(name)}, rank {index}" for index, name, _ in drawn],
+                [f"{_drawable(_shown(name))}, rank {index}" for index, name, _ in drawn],
                 [[_ms(table, column) for column in _OF_TABLES] for _, _, table in drawn],
                 [_lookups(table) for _, _, table in drawn],
             )
@@ -226,6 +228,14 @@ def _lookups(table: TableFigures) -> str:
 def _shown(name: str) -> str:
     name = name if name.isprintable() else repr(name)
     return name if len(name) <= 40 else f"{name[:22]}...{name[-15:]}"
+
+
+def _drawable(text: str) -> str:
+    """A character that matplotlib's font lacks would be a box, like every other, so it becomes its escape."""
+    from matplotlib import font_manager
+
+    known = font_manager.get_font(font_manager.findfont(font_manager.FontProperties())).get_charmap()
+    return "".join(each if ord(each) in known else ascii(each)[1:-1] for each in text)
 
 
 def _flow(value: Any) -> str:
