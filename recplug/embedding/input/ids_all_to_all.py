@@ -286,10 +286,11 @@ class HeaderAwaitable(BareAwaitable):
             return _ErrorAwaitable(problem if group.rank() == 0 else None, group)
         self.fp32_bytes.asked_by_peers = header[links.note_at]
         by_link, by_peer = links.read(header)
-        messages = [
-            Message(sent, splits, received, group, self._owner.memory)
-            for (sent, splits), received in zip(self._messages, by_peer, strict=False)
-        ]
+        with phase("send_ids"):
+            messages = [
+                Message(sent, splits, received, group, self._owner.memory)
+                for (sent, splits), received in zip(self._messages, by_peer, strict=False)
+            ]
         return _BagsAwaitable(self._owner, status, messages, by_link[0], by_link[1], by_link[2])
 
 

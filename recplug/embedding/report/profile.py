@@ -35,7 +35,7 @@ _MOST_LINES = 64  # of tables, in a printed report, unless that leaves a rank fe
 
 
 @contextmanager
-def profile(model: nn.Module) -> Iterator["Report"]:
+def profile(model: nn.Module) -> Iterator["StepProfile"]:
     """Measures where the steps inside the `with` block go, on each rank and for each table.
 
     It does not change their results. Every rank has to enter the block. Run a few steps first, since those are slow.
@@ -61,7 +61,7 @@ def profile(model: nn.Module) -> Iterator["Report"]:
     collections: list[Any] = collections_of(model)
     widest = max(collections, key=lambda each: each.group.size())
     config, group = widest.sharding_config, widest.group
-    report, recording = Report(config), Recording(widest.device)
+    report, recording = StepProfile(config), Recording(widest.device)
     replicas, dense, started = replica_bytes(collections), wire_stats(model).dense_bytes, recording.clock()
     recordings.append(recording)
     try:
@@ -82,7 +82,7 @@ def profile(model: nn.Module) -> Iterator["Report"]:
             report.advice += [] if widest.memory else advice.formats(ranks, specs, config)
 
 
-class Report:
+class StepProfile:
     """A mean step. A step is a forward of the collection that ran most often, and ranks count in the model's group."""
 
     def __init__(self, config: ShardingConfig) -> None:
