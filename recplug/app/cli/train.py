@@ -70,18 +70,22 @@ def _print_summary(summary: Summary, out: Location) -> None:
     table.add_row("Samples", f"{summary.train_samples:,} trained, {summary.eval_samples:,} evaluated")
     table.add_row("Ranks", f"{summary.world_size} on {summary.device}")
     table.add_row("Speed", f"{summary.samples_per_second:,.0f} samples/s")
-    parts = {
-        "  embeddings": (summary.wire_bytes, summary.fp32_wire_bytes),
-        "  ids": (summary.id_bytes + summary.weight_bytes, summary.int64_id_bytes + summary.weight_bytes),
-        "  replicas": (summary.replica_bytes, summary.replica_bytes),
-        "  dense gradients": (summary.dense_bytes, summary.fp32_dense_bytes),
-    }
-    whole = {"Wire": (summary.total_bytes, sum(plain for _, plain in parts.values()))}
-    for name, (sent, plain) in (whole | parts if summary.total_bytes else whole).items():
-        fewer = f", {plain / sent:.1f} times fewer than uncompressed" if 0 < 1.05 * sent < plain else ""
-        table.add_row(name, f"{sent / 1e6:,.2f} MB{fewer}")
+    table.add_row("Wire", _wire(summary))
     console.print(table)
     console.print(f"Wrote summary.json and TensorBoard logs to {out}")
+
+
+def _wire(summary: Summary) -> str:
+    """All that was sent, against fp32 and int64 without dedup, and the parts that are not 0."""
+    parts = {"embeddings": summary.wire_bytes, "ids": summary.id_bytes + summary.weight_bytes}
+    parts |= {"replicas": summary.replica_bytes, "dense": summary.dense_bytes}
+    plain = summary.fp32_wire_bytes + summary.int64_id_bytes + summary.fp32_dense_bytes
+    plain += summary.weight_bytes + summary.replica_bytes
+    text = f"{summary.total_bytes / 1e6:,.2f} MB"
+    if 0 < summary.total_bytes < plain:
+        text += f", {plain / summary.total_bytes:.1f} times fewer"
+    listed = ", ".join(f"{name} {size / 1e6:,.2f}" for name, size in parts.items() if size)
+    return f"{text} ({listed})" if listed else text
 
 
 def compare(
