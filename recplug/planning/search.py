@@ -39,6 +39,7 @@ from recplug.utils.log_filters import quiet_torchrec
 
 # The most that one shard may take of a rank's fair share of the time, and of its memory.
 _TIME_SHARES = (float("inf"), 1, 1 / 4)
+_EVEN_ENOUGH = 1.15  # the busiest rank's lookups, over the mean
 _MEMORY_SHARES = (1, 1 / 2, 1 / 8, 1 / 64, 0)
 # With measured ids, a plan whose busiest rank has 10% more lookups than the mean counts as 5% slower.
 _UNEVEN_LOOKUPS = 0.5
@@ -325,7 +326,7 @@ class _Rating(PerfModel):
             total_ms[shard.rank] += shard.perf.total
             lookup_ms[shard.rank] += shard.perf.fwd_compute
         total_ms += self._costs.fixed_ms({option.sharding_type for option in plan})
-        excess = lookup_ms.max() / lookup_ms.mean() - 1 if lookup_ms.any() else 0
+        excess = max(lookup_ms.max() / lookup_ms.mean() - _EVEN_ENOUGH, 0) if lookup_ms.any() else 0
         return float(total_ms.max() * (1 + self._penalty * excess))
 
 

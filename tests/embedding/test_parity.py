@@ -44,6 +44,13 @@ def test_planner_fills_in_the_rest(sharding):
     on_ranks(2, train_beside_twin, Case(TABLES, {"tables": {"*": {"sharding": sharding}}}))
 
 
+def test_a_result_that_outgrows_the_caches():
+    """It is written row by row and past them, also beside a row-wise table's partial sums."""
+    tables = T("a", 1024, 500), T("split", 16, 500), T("b", 1024, 5)
+    config = {"tables": {"split": {"sharding": "row_wise"}, "*": {"sharding": "table_wise"}}, "optimizer": {"lr": 0.01}}
+    on_ranks(2, train_beside_twin, Case(tables, config, (2100, 300), steps=1))
+
+
 def _update_of_one_step(sharding, divide):
     module = collection([T("t", rows=1, dim=8)])
     torch.nn.init.zeros_(module.embedding_bags["t"].weight)

@@ -60,6 +60,13 @@ def run(work: Work, packing: bool, divisor: float, owners: object) -> None:
     values, widest, columns, on_wire, in_matrices, plain, side_by_side = _survey(matrices, blocks)
     if not values:
         return
+    if len(matrices) > 1 and values > _FITS_IN_CACHE and not side_by_side:
+        # Beside a matrix of partial sums, the blocks of the result can still go in row order.
+        first = blocks[:, MATRIX] == 0
+        if 1 < first.sum() < len(blocks) and not blocks[first, ROW].any():
+            for part in (first, ~first):
+                run(work._replace(blocks=blocks[part]), packing, divisor, owners)
+            return
     codecs = _codecs(on_wire, in_matrices) if packing else _codecs(in_matrices, on_wire)
     height, length = matrices[0, HEIGHT:].tolist()
     kept = NONE
