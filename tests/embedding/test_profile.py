@@ -100,8 +100,13 @@ def _set_seconds(recording, wait=0):
     return seconds
 
 
-def _advised(tables, ids, config, wait=0):
-    model = recplug.shard(collection(tables), config)
+def _advised(tables, ids, config, wait=0, placed_by=None):
+    """`placed_by` is another config, whose plan stands for one that the planner has measured."""
+    if placed_by:
+        plan = recplug.plan(module := collection(tables), placed_by)
+        model = DistributedModelParallel(module, plan=plan, sharders=recplug.sharders(config))
+    else:
+        model = recplug.shard(collection(tables), config)
     lengths = torch.tensor([each.size(1) for each in ids]).repeat_interleave(len(ids[0]))
     batch = KeyedJaggedTensor(
         [each.name for each in tables], torch.cat([each.ravel() for each in ids]), lengths=lengths
@@ -153,6 +158,22 @@ def test_one_heavy_table_is_split_by_rows_only_if_its_ids_spread(rows_read, shar
     config = {"tables": {"t": ON[0]}, "optimizer": {}, "dedup": False}
     config = _pasted(on_ranks(2, _advised, *case, config)[0], config)
     assert config["tables"]["t"]["sharding"] == sharding and not on_ranks(2, _advised, *case, config)[0].advice
+
+
+def test_a_table_that_is_placed_anew_loses_its_shard_rows():
+    case = [T("t", 64, 2000)], [torch.arange(4000).view(10, -1) % 1000]
+    config = {"tables": {"t": {"sharding": "row_wise", "shard_rows": [1999, 1]}}, "optimizer": {}, "dedup": False}
+    config = _pasted(on_ranks(2, _advised, *case, config)[0], config)
+    assert config["tables"] == {"t": {"sharding": "column_wise", "ranks": [0, 1]}}
+    assert not on_ranks(2, _advised, *case, config)[0].advice
+
+
+def test_a_table_that_is_held_in_place_keeps_its_unequal_shards():
+    tables = [T("a", rows=1000), T("b", rows=1000), T("cut", rows=1000)]
+    ids = [torch.arange(2000).view(10, -1) % rows for rows in (1000, 1000, 200)]
+    config, cut = {"optimizer": {}, "dedup": False}, {"sharding": "row_wise", "shard_rows": [100, 900]}
+    report = on_ranks(2, _advised, tables, ids, config, placed_by={"tables": {"cut": cut, "*": ON[0]}})[0]
+    assert _pasted(report, config)["tables"]["cut"] == cut
 
 
 def test_a_format_is_advised_where_all_ranks_wait_for_many_bytes():

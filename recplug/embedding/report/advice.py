@@ -79,6 +79,10 @@ def _placements(table: TableSpec, ranks: Sequence[RankFigures], work: float) -> 
 def _as_placed(table: TableSpec) -> dict[str, Any]:
     if table.sharding == "table_wise":
         return {"sharding": table.sharding, "rank": table.shards[0].rank}
+    if table.sharding == "row_wise" and not table.managed:
+        heights, even = [shard.rows for shard in table.shards], -(-table.rows // len(table.shards))
+        if all(heights) and set(heights[:-1]) - {even}:
+            return {"sharding": table.sharding, "shard_rows": heights}
     by_columns = table.sharding in ("column_wise", "table_column_wise")
     return {"sharding": table.sharding} | ({"ranks": [shard.rank for shard in table.shards]} if by_columns else {})
 
@@ -88,11 +92,11 @@ def _entries(placed: Mapping[str, dict[str, Any]], names: Sequence[str], config:
     entries = {}
     for name, place in placed.items():
         own = config.table(name).model_dump(mode="json", exclude_defaults=True)
-        kept = {key: value for key, value in own.items() if key not in ("sharding", "rank", "ranks")}
+        kept = {key: value for key, value in own.items() if key not in ("sharding", "rank", "ranks", "shard_rows")}
         entries[glob.escape(name)] = place | kept
     match = Patterns.of(config.tables).first_match
     hidden = {match(name) for name in placed} - {match(name) for name in names if name not in placed}
-    rest = {key: each for key, each in config.tables.items() if key not in hidden}
+    rest = {key: each for key, each in config.tables.items() if key not in hidden and key not in entries}
     return entries | {key: each.model_dump(mode="json", exclude_defaults=True) for key, each in rest.items()}
 
 
