@@ -69,7 +69,7 @@ def _sift(
                 row = rows[at(kept)] = ids[at(index)] - first_row
                 if len(order):
                     order[at(kept)] = index
-                kept += at(row) < height  # as unsigned, a row before the bucket is large
+                kept += int(at(row) < height)  # as unsigned, a row before the bucket is large
             part_lengths[at(parts)], bag_of_part[at(parts)] = kept - before, bag
             parts, start = parts + (kept > before), stop
         part_counts[bucket], kept_counts[bucket] = parts - first_part, kept - first_kept

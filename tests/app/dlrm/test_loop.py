@@ -129,7 +129,8 @@ def test_a_lossless_job_equals_unsharded_training(tmp_path, world_size, source):
     (expected,) = on_ranks(
         1, train_unsharded, load_job(overrides=[*overrides, "sharding.tables.*.sharding=table_wise"])
     )
-    plan = "sharding.tables={user: {sharding: column_wise}, region: {sharding: data_parallel}}"
+    others = "'*': {sharding: table_wise}"  # a row-wise shard would answer only some of the bags
+    plan = f"sharding.tables={{user: {{sharding: column_wise}}, region: {{sharding: data_parallel}}, {others}}}"
     summary = train(tmp_path, world_size, *overrides, plan, "sharding.dedup=false")
     assert (summary.train_samples, summary.eval_samples) == (2 * 213, 54)
     assert {"ne": summary.ne, "auc": summary.auc} == pytest.approx(expected, abs=2e-6)
