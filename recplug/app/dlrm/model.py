@@ -2,7 +2,9 @@
 
 import copy
 import gc
+import glob
 import re
+from collections.abc import Iterator
 from itertools import pairwise
 
 import numpy as np
@@ -13,9 +15,10 @@ from torchrec.distributed import DistributedModelParallel
 from torchrec.models.dlrm import DLRM, DLRM_DCN
 
 import recplug
-from recplug.app.data.dataset import Dataset
-from recplug.app.data.sources import table_rows
-from recplug.app.dlrm.batches import Batch
+from recplug.app.data.dataset import Dataset, InMemory
+from recplug.app.data.log import Log, StreamedLog
+from recplug.app.data.sources import Source, expanded, open_source, table_rows
+from recplug.app.dlrm.batches import Batch, as_batch
 from recplug.app.dlrm.config import Job, Model
 from recplug.app.dlrm.interaction import interact
 from recplug.app.dlrm.tables import INITIAL_BOUND, collection, hashed_and_managed
@@ -32,6 +35,7 @@ from recplug.utils.compat import ShardedTensor
 torch.fx.wrap("interact")  # TorchRec's pipelines trace the model
 
 _ROWS_PER_DRAW = 1 << 14
+_BATCHES_TO_PLAN_FROM, _MOST_SAMPLES_A_BATCH = 4, 8192
 _OPTIMIZER_STATES = {"sgd": 0, "adagrad": 1, "adam": 2}  # for each weight
 
 Output = tuple[torch.Tensor, torch.Tensor, Batch]  # the weighted sum of the losses, the logits, and their batch
@@ -80,14 +84,41 @@ class ClickModel(nn.Module):
         return loss_sum * batch.loss_scale, (loss_sum.detach(), logits.detach(), batch)
 
 
-def plan_job(job: Job, world_size: int, device_type: str, rows: dict[str, int] | None = None) -> PlanReport:
-    """The plan that the job would train under. `rows` spares reading the data again for its tables' sizes."""
+def plan_job(job: Job, world_size: int, device_type: str, dataset: Dataset | None = None) -> PlanReport:
+    """The plan that the job would train under. Without a `dataset` it opens the job's data, if that is there."""
+    source = dataset or _own_source(job)
     dim = job.model.embedding_dim
     shapes = {name: (table.rows, table.dim or dim) for name, table in job.model.tables.items()}
-    shapes = shapes or {name: (count, dim) for name, count in (rows or table_rows(job.data)).items()}
+    shapes = shapes or {
+        name: (count, dim) for name, count in (source.table_rows if source else table_rows(job.data)).items()
+    }
     samples = job.train.batch_size // world_size + (np.arange(world_size) < job.train.batch_size % world_size)
     tables = nn.ModuleList(each for each in hashed_and_managed(shapes, job.managed) if each is not None)
-    return report_plan(tables, job.sharding_for(world_size), samples, device_type)
+    return report_plan(tables, job.sharding_for(world_size), samples, device_type, _sample(job, source, world_size))
+
+
+def _own_source(job: Job) -> Source | None:
+    data = job.data
+    path = data.path and expanded(data.path)
+    is_there = data.source == "synthetic" or (path and (path.exists() or glob.glob(str(path), recursive=True)))
+    return open_source(data) if is_there and not (job.model.tables or data.bag_sizes) else None
+
+
+def _sample(job: Job, source: Dataset | Source | None, world_size: int) -> Iterator[Batch] | None:
+    """The batches that a job is planned from. They depend on neither its seed nor its step, so a resume has its plan.
+
+    They are a log's first rows, or drawn from all the samples that are in memory. `bag_sizes` declare the load.
+    """
+
+    def read() -> Iterator[Batch]:
+        size = min(-(-job.train.batch_size // world_size), _MOST_SAMPLES_A_BATCH)
+        assert isinstance(source, InMemory | Log | StreamedLog)
+        samples = (source if isinstance(source, InMemory) else source.head(_BATCHES_TO_PLAN_FROM * size)).samples
+        count = min(_BATCHES_TO_PLAN_FROM, len(samples) // size) * size or len(samples)
+        rows = np.random.default_rng(0).choice(len(samples), count, replace=False)
+        yield from (as_batch(samples.take(rows[start : start + size]), 1) for start in range(0, count, size))
+
+    return None if source is None or job.data.bag_sizes else read()
 
 
 def check_dense_layers_fit(job: Job, dataset: Dataset) -> None:
@@ -110,7 +141,10 @@ def check_dense_layers_fit(job: Job, dataset: Dataset) -> None:
 def build_model(job: Job, dataset: Dataset) -> DistributedModelParallel:
     """The sharded model, whose initial weights follow from the seed alone, whatever the plan and world size."""
     torch.manual_seed(job.train.seed)
-    model = recplug.shard(ClickModel(job.model, dataset), job.sharding_for(dist.get_world_size()))
+    ranks = dist.get_world_size()
+    # Rank 0 alone measures, so that `plan_job` finds the same plan in one process.
+    batches = None if dist.get_rank() else _sample(job, dataset, ranks)
+    model = recplug.shard(ClickModel(job.model, dataset), job.sharding_for(ranks), batches=batches)
     state = model.state_dict()
     for number, name in enumerate(dataset.table_rows):
         (table,) = (value for key, value in state.items() if key.endswith(f".embedding_bags.{name}.weight"))
