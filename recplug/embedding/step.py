@@ -116,7 +116,7 @@ class ShardedCollection(ShardedTables):
         # Between the GPUs of one host, dedup may cost more than the bytes that it saves. That has not been measured.
         site = device.type, device.type != "cuda" or distributed.spans_hosts(group)
         self.resolved = distributed.all_or_none(lambda: resolve(module, plan, config, fused_params, *site), group)
-        distributed.agree(self.resolved.facts(), group)
+        distributed.agree(self.resolved.facts() | {"the transport": config.transport}, group)
         for table in self.resolved.tables.values():
             if not table.frozen:
                 check_rounding(table, device)

@@ -58,8 +58,7 @@ _sem_timedwait = _libc("sem_timedwait", ctypes.c_void_p, blocks=True)
 
 
 def connect(transport: str, group: dist.ProcessGroup, device: torch.device) -> "SharedMemory | None":
-    """The group's memory, or None on all ranks if they have to use the process group. Every rank has to call it."""
-    distributed.agree({"the transport": transport}, group)
+    """The group's memory, or None on all ranks if they have to use the process group. All have to call it alike."""
     on_cpu = devices.kernels_for(device) == "numba" and distributed.is_gloo(group, device)
     if transport != "auto" or group.size() == 1 or not on_cpu or distributed.spans_hosts(group):
         return None
@@ -107,27 +106,27 @@ class SharedMemory:
         self._sent, self._arrived = 0, [0] * self.size
         self._open: weakref.WeakValueDictionary[int, SharedMessage] = weakref.WeakValueDictionary()
 
-        distributed.all_or_none(_check_limits, group)
-        name = distributed.from_rank_0(f"recplug-{uuid.uuid4().hex}", group)
-        self._link = f"/memfd:{name} (deleted)"
-        first = distributed.on_rank_0(lambda: self._create(name), group)
-        self._paths = distributed.gather(distributed.all_or_none(lambda: self._join(first), group), group)
-        distributed.all_or_none(self._check_peers, group)
+        first, self._link = distributed.on_rank_0(self._create, group)
+        distributed.all_or_none(lambda: self._join(first), group)
+        distributed.all_or_none(self._find_peers, group)
 
-    def _create(self, name: str) -> str:
+    def _create(self) -> tuple[str, str]:
+        """The file's path, and what that links to."""
+        name = f"recplug-{uuid.uuid4().hex}"
         if not hasattr(os, "memfd_create"):
             raise OSError("this Python has no os.memfd_create")
         self._keep(os.memfd_create(name))
         os.fchmod(self._file, 0o600)
         os.posix_fallocate(self._file, 0, self._first_semaphore + _LINE * self.size**2)
-        return f"/proc/{self._pid}/fd/{self._file}"
+        return f"/proc/{self._pid}/fd/{self._file}", f"/memfd:{name} (deleted)"
 
     def _keep(self, file: int) -> None:
         self._file = file
         weakref.finalize(self, os.close, file).atexit = False
 
-    def _join(self, first: str) -> str:
-        """Maps rank 0's file, and leaves this rank's mark in it."""
+    def _join(self, first: str) -> None:
+        """Maps rank 0's file, and notes at the start of this rank's ring where the others can see it in /proc."""
+        _check_limits()
         if self.rank:
             if os.readlink(first) != self._link:  # in another namespace, that number is another process's
                 raise OSError(f"{first} is not rank 0's memory")
@@ -135,12 +134,13 @@ class SharedMemory:
         self._map()
         for sender in self.peers:
             _sem_init(self._semaphore(self.rank, sender), 1, 0)
-        self.words[2 * _RING * self.rank] = -self._pid
-        return f"/proc/{self._pid}/fd/{self._file}"
+        self.words[2 * _RING * self.rank], self.words[2 * _RING * self.rank + 1] = self._pid, self._file
 
-    def _check_peers(self) -> None:
+    def _find_peers(self) -> None:
+        """Reading a peer's note proves that the two share the memory."""
+        self._paths = ["/proc/{}/fd/{}".format(*self.words[2 * _RING * rank :][:2]) for rank in range(self.size)]
         for peer in self.peers:
-            if f"/proc/{-self.words[2 * _RING * peer]}/" not in self._paths[peer] or not self._is_running(peer):
+            if not self._is_running(peer):
                 raise OSError(f"rank {peer} cannot be seen through /proc")
 
     def _is_running(self, peer: int) -> bool:

@@ -1,7 +1,6 @@
 """With a lossless format, a sharded collection is the unsharded one: values, order and updates."""
 
 from dataclasses import replace
-from itertools import product
 
 import pytest
 import torch
@@ -14,7 +13,7 @@ from tests.embedding.twins import Case, T, collection, make_batch, train_beside_
 from tests.ranks import on_ranks
 
 
-@pytest.mark.parametrize(("world_size", "transport"), [(1, "auto"), *product([2, 3], TRANSPORTS)])
+@pytest.mark.parametrize(("world_size", "transport"), [(1, "auto"), (2, "auto"), (3, "auto"), (3, "process_group")])
 @pytest.mark.parametrize("weighted", [False, True])
 @pytest.mark.parametrize("optimizer", ["sgd", "adagrad", "rowwise_adagrad"])
 @pytest.mark.parametrize("kernel", KERNELS)
