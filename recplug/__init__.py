@@ -30,6 +30,8 @@ if TYPE_CHECKING:
     from recplug.planning.planner import plan as plan
     from recplug.registration import register as register
     from recplug.registration import unregister as unregister
+    from recplug.serving.apply import apply_updates as apply_updates
+    from recplug.serving.publish import publish as publish
     from recplug.sharding import shard as shard
 
 # Names load on first use: importing TorchRec takes seconds, and `recplug --help` has to work without it.
@@ -42,6 +44,7 @@ _MODULE_OF = {
     "ShardingConfig": "config",
     "TWA": "metrics.twa",
     "TWAMetric": "metrics.twa",
+    "apply_updates": "serving.apply",
     "attach_scaler": "embedding.optim.scaling",
     "bad_id_counts": "embedding.stats",
     "clip_grad_norm_": "embedding.optim.clipping",
@@ -54,6 +57,7 @@ _MODULE_OF = {
     "load_checkpoint": "checkpoint.load",
     "plan": "planning.planner",
     "profile": "embedding.report.profile",
+    "publish": "serving.publish",
     "register": "registration",
     "row_lookup": "app.data.row_lookup",
     "save_checkpoint": "checkpoint.save",

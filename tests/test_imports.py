@@ -15,7 +15,7 @@ import recplug
 ROOT = Path(recplug.__file__).parent
 # Each may import those after it. "recplug" is the package's own list of public names.
 PROGRAMS = ["__main__", "app.cli", "app.doctor", "app.warm", "app.bench", "app.dlrm", "app.runner"]
-LAYERS = [*PROGRAMS, "recplug", "app.data", "registration", "sharding", "planning", "embedding", "exchange"]
+LAYERS = [*PROGRAMS, "recplug", "app.data", "registration", "serving", "sharding", "planning", "embedding", "exchange"]
 # The layers may import these, which import no layer and not each other.
 ALONE = ["checkpoint", "metrics"]
 # Every other part, `formats` among them, is shared: it imports only shared parts.

@@ -23,7 +23,7 @@ import uuid
 import zlib
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from recplug.checkpoint.lock import has_died, this_process
 from recplug.checkpoint.store import Location, children, remove_tree, sync, write_whole
@@ -35,10 +35,21 @@ STATE_FILE = "state.pt"
 _DATA_OR_MARK = re.compile(r"(recplug-[0-9a-f]{32})(\.writing|\.committing)?")
 
 
-def new_data_folder(folder: Location) -> str:
+class FolderFormat(NamedTuple):
+    """What a folder holds. An update for serving is committed in the same way as a checkpoint."""
+
+    noun: str
+    manifest: str
+    version: int
+
+
+CHECKPOINT = FolderFormat("checkpoint", MANIFEST, FORMAT_VERSION)
+
+
+def new_data_folder(folder: Location, kind: FolderFormat = CHECKPOINT) -> str:
     """Also clears away what killed saves left, which may be what fills the disk."""
     folder.mkdir(parents=True, exist_ok=True)
-    prune(folder)
+    prune(folder, kind=kind)
     name = f"recplug-{uuid.uuid4().hex}"
     (folder / f"{name}.writing").write_bytes(b"")
     (folder / name).mkdir()
@@ -60,12 +71,12 @@ def abandon(data: Location) -> None:
         (data.parent / f"{data.name}.writing").unlink(missing_ok=True)
 
 
-def prune(folder: Location, keep: str | None = None) -> None:
+def prune(folder: Location, keep: str | None = None, kind: FolderFormat = CHECKPOINT) -> None:
     names = {match[1] for path in children(folder) if (match := _DATA_OR_MARK.fullmatch(path.name))}
     for name in sorted(names - {keep}):
         with suppress(OSError, InputError):  # with a damaged manifest, all stays until a save is complete
             (folder / f"{name}.writing").unlink(missing_ok=True)
-            if not _may_yet_commit(folder / f"{name}.committing") and name != _named_data(folder):
+            if not _may_yet_commit(folder / f"{name}.committing") and name != _named_data(folder, kind):
                 remove_tree(folder / name)
 
 
@@ -77,12 +88,12 @@ def _may_yet_commit(mark: Location) -> bool:
     return False
 
 
-def _named_data(folder: Location) -> str | None:
-    return read_manifest(folder)["data"] if (folder / MANIFEST).exists() else None
+def _named_data(folder: Location, kind: FolderFormat) -> str | None:
+    return read_manifest(folder, kind)["data"] if (folder / kind.manifest).exists() else None
 
 
-def commit(folder: Location, content: dict[str, Any]) -> None:
-    name, manifest = content["data"], manifest_bytes(content)
+def commit(folder: Location, content: dict[str, Any], kind: FolderFormat = CHECKPOINT) -> None:
+    name, manifest = content["data"], manifest_bytes({"format_version": kind.version} | content)
     writing, committing = folder / f"{name}.writing", folder / f"{name}.committing"
     committing.write_bytes(manifest if isinstance(folder, Path) else this_process())
     try:
@@ -91,9 +102,9 @@ def commit(folder: Location, content: dict[str, Any]) -> None:
         if not writing.exists():
             raise FileNotFoundError(writing)
         if isinstance(folder, Path):
-            (folder / committing.name).replace(folder / MANIFEST)
+            (folder / committing.name).replace(folder / kind.manifest)
         else:
-            write_whole(folder / MANIFEST, manifest)
+            write_whole(folder / kind.manifest, manifest)
     except FileNotFoundError:
         committing.unlink(missing_ok=True)
         raise OSError(f"another writer has taken over {folder}, so this save is dropped") from None
@@ -101,7 +112,7 @@ def commit(folder: Location, content: dict[str, Any]) -> None:
     with suppress(OSError):  # the save has taken effect
         committing.unlink(missing_ok=True)
         writing.unlink(missing_ok=True)
-        prune(folder, name)
+        prune(folder, name, kind)
 
 
 def manifest_bytes(content: dict[str, Any]) -> bytes:
@@ -109,21 +120,21 @@ def manifest_bytes(content: dict[str, Any]) -> bytes:
     return json.dumps(manifest | {"checksum": _checksum(manifest)}, indent=1).encode()
 
 
-def read_manifest(folder: Location) -> dict[str, Any]:
-    path = folder / MANIFEST
+def read_manifest(folder: Location, kind: FolderFormat = CHECKPOINT) -> dict[str, Any]:
+    path = folder / kind.manifest
     try:
         manifest = json.loads(path.read_bytes())
         version = manifest["format_version"]
     except OSError as error:
-        raise InputError(f"{folder} holds no checkpoint: cannot read {MANIFEST}: {error.strerror}") from None
+        raise InputError(f"{folder} holds no {kind.noun}: cannot read {kind.manifest}: {error.strerror}") from None
     except (ValueError, KeyError, TypeError):
-        raise InputError(f"checkpoint file {path} is damaged: it is not a manifest") from None
-    if version not in range(1, FORMAT_VERSION + 1):
+        raise InputError(f"{kind.noun} file {path} is damaged: it is not a manifest") from None
+    if version not in range(1, kind.version + 1):
         raise InputError(
-            f"{path} has format version {version}, and this recplug reads 1 to {FORMAT_VERSION}; upgrade recplug"
+            f"{path} has format version {version}, and this recplug reads 1 to {kind.version}; upgrade recplug"
         )
     if manifest.pop("checksum", None) != _checksum(manifest):
-        raise InputError(f"checkpoint file {path} is damaged: its checksum differs")
+        raise InputError(f"{kind.noun} file {path} is damaged: its checksum differs")
     return manifest
 
 

@@ -21,6 +21,7 @@ from recplug.embedding.lookup import initial_weights
 from recplug.embedding.lookup.padding import Padding, resized, with_dense_shards
 from recplug.embedding.lookup.parameters import PartParameter, TableHolder, TableParameter
 from recplug.embedding.lookup.tbe import FbgemmTbe, NumbaTbe, Tbe
+from recplug.embedding.lookup.tracking import TrackerFeed, refuse_state_tracker
 from recplug.embedding.optim import updaters
 from recplug.embedding.optim.fused_optimizer import CollectionOptimizer
 from recplug.embedding.optim.table_optimizer import TableOptimizer
@@ -41,6 +42,7 @@ class ShardedTables(ShardedEmbeddingModule):
     layout: Layout
     group: dist.ProcessGroup
     device: torch.device
+    tracker_feed: TrackerFeed | None = None
 
     def _build(
         self, module: Module, plan: dict[str, ParameterSharding], env: ShardingEnv, options: dict[str, Any]
@@ -56,6 +58,8 @@ class ShardedTables(ShardedEmbeddingModule):
             super(ShardedTables, self).__init__(_stand_in(module, tables), placements, env, device=device, **options)
             if not hasattr(self, prefix):  # TorchRec leaves this out under the fake backend
                 self._initialize_torch_state()
+            for lookup in compat.lookups(self):
+                lookup.register_optim_state_tracker_fn = refuse_state_tracker
             rank, self.padding = group.rank(), Padding()
             incoming = self.layout.incoming(rank)
             self.tbes: list[Tbe] = []
@@ -170,8 +174,9 @@ class ShardedTables(ShardedEmbeddingModule):
     def update_shards(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise ConfigError("recplug cannot reshard a live model; save it, and load it under the new plan")
 
-    def register_post_lookup_tracker_fn(self, record_fn: Callable[..., None]) -> NoReturn:
-        raise ConfigError("recplug does not feed TorchRec's model trackers; use TorchRec's own sharder with them")
+    def register_post_lookup_tracker_fn(self, record_fn: Callable[..., None]) -> None:
+        self.tracker_feed = TrackerFeed(record_fn, self.layout.tables)
+        super().register_post_lookup_tracker_fn(record_fn)
 
 
 def _before_state_dict(module: ShardedTables, prefix: str, keep_vars: bool) -> None:

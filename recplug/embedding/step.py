@@ -201,6 +201,8 @@ class ShardedCollection(ShardedTables):
                     bags, first_rows[tbe.links] = tbe.arrange(received)
                     bags = self.hooks.before_lookup(ctx, received, optimizer, bags)
                     outputs.append(tbe.look_up(bags, ctx.anchor, optimizer))
+                if self.tracker_feed:
+                    self.tracker_feed.record(self, tbe, bags, outputs[-1])
                 for recording in recordings:
                     record_lookup(recording, tbe, bags)
         for recording in recordings:
@@ -226,6 +228,8 @@ class ShardedCollection(ShardedTables):
             self.byte_counter.dense = DenseCounter(ddp, inside_forward=True)
         self.fused_optimizer.on_forward()
         rows.on_backward(self._on_backward)
+        if self.post_odist_tracker_fn:  # the delta tracker compacts its ids while the rows travel
+            self.post_odist_tracker_fn()
         return self._result(ctx, rows)
 
     def _on_backward(self) -> None:
