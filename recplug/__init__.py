@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from recplug.embedding.stats import collision_stats as collision_stats
     from recplug.embedding.stats import wire_errors as wire_errors
     from recplug.embedding.stats import wire_stats as wire_stats
+    from recplug.embedding.wrappers.dynamic_ids import DynamicIds as DynamicIds
     from recplug.errors import ConfigError as ConfigError
     from recplug.errors import InputError as InputError
     from recplug.exchange.codec import codec_registry as codec_registry
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
 # No module at the root may have one of these names, since importing it would put the module in their place.
 _MODULE_OF = {
     "ConfigError": "errors",
+    "DynamicIds": "embedding.wrappers.dynamic_ids",
     "InputError": "errors",
     "RecplugSequenceSharder": "embedding.sharder",
     "RecplugSharder": "embedding.sharder",

@@ -8,14 +8,17 @@ model that admitted ids before it was sharded.
 
 import zlib
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torchrec.modules.mc_modules import MCHManagedCollisionModule
 
-from recplug.collisions.slots import EMPTY, MchTable, Slots, mch_tables, owners_by, signed
+from recplug.collisions.dynamic import BaseDynamicIds
+from recplug.collisions.id_map import COUNT, ID, STEP
+from recplug.collisions.slots import EMPTY, CollisionTable, Slots, held, managed_tables, owners_by, signed, spread
 from recplug.errors import ConfigError, InputError
 from recplug.utils import compat, distributed
 
@@ -61,6 +64,11 @@ class Peers:
         sent, ones = ranks.bincount(minlength=self.count), [1] * self.count
         return ranks.argsort(stable=True), sent.tolist(), self.exchange(sent, ones, ones).tolist()
 
+    def send(self, items: Tensor, ranks: Tensor) -> Tensor:
+        """Sends each item to its rank, and returns those that came."""
+        order, sent, received = self.route(ranks)
+        return self.exchange(items[order], sent, received)
+
     def exchange(self, items: Tensor, sent: list[int], received: list[int]) -> Tensor:
         if self.count == 1:
             return items
@@ -70,7 +78,7 @@ class Peers:
         return incoming.to(items.device)
 
 
-def choose_rule(table: MchTable, ids: Tensor, segments: Tensor) -> tuple[bool, int]:
+def choose_rule(table: CollisionTable, ids: Tensor, segments: Tensor) -> tuple[bool, int]:
     """Whether the table spreads these ids, and 0 if they fit, or else the rows that they need. It is a collective.
 
     `ids` are the saved ones that fall to this shard's slots by position, and `segments` were saved with them.
@@ -91,7 +99,7 @@ def choose_rule(table: MchTable, ids: Tensor, segments: Tensor) -> tuple[bool, i
 
 
 @torch.no_grad()
-def rehome(table: MchTable, slots: Slots, tensors: Sequence[Tensor]) -> None:
+def rehome(table: CollisionTable, slots: Slots, tensors: Sequence[Tensor]) -> None:
     """Rewrites `slots` and `tensors`, or leaves them alone and refuses to lose an id. It is a collective.
 
     `tensors` are this rank's [rows, columns] of the weights and of each optimizer state. They may have more rows than
@@ -115,12 +123,7 @@ def rehome(table: MchTable, slots: Slots, tensors: Sequence[Tensor]) -> None:
         return
 
     unknown = _rows_for_unknown_ids(tensors, entries[:, 1], old_bounds, first, peers)
-    order, sent, received = peers.route(homes)
-    entries = peers.exchange(entries[order], sent, received)
-    entries = entries[entries[:, 0].argsort(stable=True)]
-    rows = _rows_of_slots(entries[:, 1] - first, size) + first
-    moved = entries[:, 1] != rows[: len(entries)]
-    _fetch(tensors, entries[moved, 1], rows[: len(entries)][moved], bounds, peers)
+    entries, rows = _move(entries, homes, tensors, bounds, peers)
     for tensor, values in zip(tensors, unknown, strict=True):
         tensor.detach()[-1].copy_(values)
 
@@ -128,6 +131,61 @@ def rehome(table: MchTable, slots: Slots, tensors: Sequence[Tensor]) -> None:
         column.zero_()[: len(entries)] = values
     slots.ids[len(entries) :] = EMPTY
     slots.rows.copy_(rows)
+
+
+class SavedIds(NamedTuple):
+    """This rank's part of the ids that a DynamicIds is to take, whoever owns them. All are on the host."""
+
+    entries: Tensor  # [ids, 3]
+    rows: Tensor  # [ids]: where their values lie in the whole table
+    waiting: Tensor  # [ids, 3]
+
+    @classmethod
+    def of(cls, entries: Tensor, waiting: Tensor, first: int) -> "SavedIds":
+        """From the buffers of a module, or a run of their rows that starts at `first`."""
+        rows, waiting = entries[:, COUNT].nonzero()[:, 0], waiting.view(-1, 3)
+        return cls(entries[rows], rows + first, waiting[waiting[:, COUNT] > 0])
+
+    def rows_needed(self, table: CollisionTable) -> int:
+        """0 if they fit. It is a collective."""
+        peers = Peers(table.group)
+        counts = peers.sum(spread(self.entries[:, ID], peers.count).bincount(minlength=peers.count))
+        sizes = torch.tensor(peers.gather(table.module.rows))
+        return 0 if (counts < sizes).all() else max(int(counts.max()) + 1, int(sizes[0])) * peers.count
+
+
+@torch.no_grad()
+def rehome_dynamic(table: CollisionTable, saved: SavedIds, tensors: Sequence[Tensor]) -> None:
+    """As `rehome`, for a DynamicIds. Of more waiting ids than a rank has room for, it keeps those seen last."""
+    peers, module = Peers(table.group), table.module
+    if needed := saved.rows_needed(table):
+        raise ConfigError(str(TooFewRows.of({table.name: needed}, peers.count)))
+    bounds, entries = peers.bounds(module.rows), torch.cat([saved.entries, saved.rows[:, None]], 1)[:, [0, 3, 1, 2]]
+    entries, rows = _move(entries, spread(entries[:, 0], peers.count), tensors, bounds, peers)
+    module.entries.zero_()[rows[: len(entries)] - bounds[peers.rank]] = entries[:, [0, 2, 3]]
+    for tensor in tensors:
+        tensor.detach()[-1] = 0
+    waiting = peers.send(saved.waiting, spread(saved.waiting[:, ID], peers.count))
+    order = np.lexsort([waiting[:, column].numpy() for column in (ID, COUNT, STEP)])
+    kept = waiting[torch.from_numpy(order).flip(0)[: len(module.waiting)]]
+    module.waiting.zero_()[: len(kept)] = kept
+    module.set_segments(signed(bounds, True))
+
+
+def _move(
+    entries: Tensor, homes: Tensor, tensors: Sequence[Tensor], bounds: list[int], peers: Peers
+) -> tuple[Tensor, Tensor]:
+    """Sends each entry, which starts with an id and its row, to its home, and moves that row's values.
+
+    Returns this rank's entries, sorted by id, and all its rows: first theirs, and then the free ones.
+    """
+    first, end = bounds[peers.rank : peers.rank + 2]
+    entries = peers.send(entries, homes)
+    entries = entries[entries[:, 0].argsort(stable=True)]
+    rows = _rows_of_slots(entries[:, 1] - first, end - first) + first
+    moved = entries[:, 1] != rows[: len(entries)]
+    _fetch(tensors, entries[moved, 1], rows[: len(entries)][moved], bounds, peers)
+    return entries, rows
 
 
 def weighed(row: Tensor, ids: Tensor) -> Tensor:
@@ -199,8 +257,9 @@ def keep_ids(unsharded: Mapping[str, Any], sharded: nn.Module, group: Any) -> No
     `unsharded` has the collision modules by table, and `sharded` the tables' weights by now. It is a collective.
     """
     shards = compat.collision_modules(sharded)
-    held = {name: _is_held(module) and _is_held(shards[name]) for name, module in unsharded.items()}
-    used = {name: _checksum_of_ids(unsharded[name]) for name in held if held[name]}
+    used = {
+        name: _checksum_of_ids(each) for name, each in unsharded.items() if _is_held(each) and _is_held(shards[name])
+    }
     by_rank = distributed.gather(used, group)
     common = [name for name in used if all(name in each for each in by_rank)]
     if differing := [name for name in common if len({each[name] for each in by_rank}) > 1]:
@@ -213,15 +272,21 @@ def keep_ids(unsharded: Mapping[str, Any], sharded: nn.Module, group: Any) -> No
     if not names:
         return
     state, peers = sharded.state_dict(keep_vars=True), Peers(group)
-    tables = {table.name: table for table in mch_tables(sharded, state)}
+    tables = {table.name: table for table in managed_tables(sharded, state)}
     for name in names:
         whole, shard = unsharded[name], shards[name]
         first = peers.bounds(shard.output_size())[peers.rank]
         if name not in tables:
             _take_buckets(whole, shard, first)
             continue
-        slots, weights = _take_slots(whole, shard, first, group), state[tables[name].weight_key].local_shards()
-        rehome(tables[name], slots, [each.tensor for each in weights])
+        weights = [each.tensor for each in state[tables[name].weight_key].local_shards()]
+        if isinstance(whole, BaseDynamicIds):
+            own = slice(first, first + shard.rows)
+            waiting = whole.waiting.tensor_split(peers.count)[peers.rank]
+            rehome_dynamic(tables[name], SavedIds.of(whole.entries[own], waiting, first), weights)
+            shard.steps.copy_(whole.steps)
+            continue
+        rehome(tables[name], slots := _take_slots(whole, shard, first, group), weights)
         if waited[name]:
             waiting, room = compat.history(whole)
             own = owners_by(shard, waiting[:, 0], peers.count, slots.spreads) == peers.rank
@@ -234,9 +299,11 @@ def _is_held(module: nn.Module) -> bool:
 
 def _checksum_of_ids(module: nn.Module) -> int:
     """The CRC-32 of the ids and their rows, or of a HashZch module's taken rows. It is 0 if there are none."""
-    if isinstance(module, MCHManagedCollisionModule):
-        slots = Slots.of(module)
-        found = torch.stack([slots.ids, slots.rows], 1)[slots.ids != EMPTY]
+    if isinstance(module, BaseDynamicIds):  # whose counts and ages are kept too
+        saved = SavedIds.of(module.entries, module.waiting, 0)
+        found = torch.cat([*(each.flatten() for each in saved), module.steps[module.steps > 0]])
+    elif isinstance(module, MCHManagedCollisionModule):
+        found = torch.stack(held(module), 1)
     else:
         found = torch.empty(0) if (taken := compat.taken_identities(module)) is None else taken.nonzero()
     return zlib.crc32(found.cpu().numpy().tobytes())

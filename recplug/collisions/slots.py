@@ -1,6 +1,6 @@
-"""The state of TorchRec's MCH module, and the rank that gives a raw id its row.
+"""A model's managed tables, the state of TorchRec's MCH module, and the rank that gives a raw id its row.
 
-The module has a slot for each row, sorted by raw id, with the empty slots last. An id's rank follows recplug's rule,
+That module has a slot for each row, sorted by raw id, with the empty slots last. An id's rank follows recplug's rule,
 `spread`, or stock TorchRec's, `owners`.
 """
 
@@ -11,9 +11,10 @@ import torch
 from torch import Tensor, nn
 from torchrec.modules.mc_modules import MCHManagedCollisionModule
 
+from recplug.collisions.dynamic import BaseDynamicIds
 from recplug.utils import compat
 
-EMPTY = torch.iinfo(torch.int64).max  # in place of an id
+EMPTY = compat.MCH_EMPTY  # in place of an id
 # Checkpoints depend on it. It was chosen to share out even a few ids well if they are consecutive, or a power of 2 or
 # of 10 apart. The golden ratio, the usual choice, gives long runs of some such ids to one rank.
 _MULTIPLIER = 0x5C6326A63151B311
@@ -80,29 +81,53 @@ def owners_by(module: Any, ids: Tensor, ranks: int, spreads: bool) -> Tensor:
     return spread(ids, ranks) if spreads else owners(ids, module.input_size(), module.buckets(), ranks)
 
 
-class MchTable(NamedTuple):
+class CollisionTable(NamedTuple):
     name: str
-    module: MCHManagedCollisionModule
+    module: Any  # an MCH module or a DynamicIds, or this rank's shard of one
     group: Any  # None if it is not sharded
     may_spread: bool  # whether recplug sends its ids, and not TorchRec
     prefix: str = ""  # of the module's keys
     weight_key: str = ""  # none in a ManagedCollisionCollection that stands alone
 
 
-def mch_modules(model: nn.Module, state: Mapping[str, Any]) -> Iterator[MchTable]:
-    """Those of the model's collections, with a table or without. `state` is its `state_dict(keep_vars=True)`."""
+def find_modules(model: nn.Module, state: Mapping[str, Any], kind: Any) -> Iterator[CollisionTable]:
+    """The collision modules of this class, with a table or without. `state` is the `state_dict(keep_vars=True)`."""
     # Wrappers such as DistributedModelParallel rename keys, so a module's are found by one of its tensors.
     found = {
-        id(Slots.of(module).steps): (name, module, compat.group_of_model(owner), hasattr(owner, "managed_tables"))
+        id(module.get_buffer(compat.STEPS)): (
+            name,
+            module,
+            compat.group_of_model(owner),
+            hasattr(owner, "managed_tables"),
+        )
         for owner in reversed(list(model.modules()))  # so that the outermost owner counts
         for name, module in compat.collision_modules(owner).items()
-        if isinstance(module, MCHManagedCollisionModule)
+        if isinstance(module, kind)
     }
     for key, entry in state.items():
         if id(entry) in found:
             prefix = key[: key.rfind(".") + 1]
-            yield MchTable(*found[id(entry)], prefix, compat.managed_weight_key(state, prefix) or "")
+            yield CollisionTable(*found[id(entry)], prefix, compat.managed_weight_key(state, prefix) or "")
 
 
-def mch_tables(model: nn.Module, state: Mapping[str, Any]) -> list[MchTable]:
+def mch_modules(model: nn.Module, state: Mapping[str, Any]) -> Iterator[CollisionTable]:
+    return find_modules(model, state, MCHManagedCollisionModule)
+
+
+def mch_tables(model: nn.Module, state: Mapping[str, Any]) -> list[CollisionTable]:
     return [each for each in mch_modules(model, state) if each.weight_key]
+
+
+def managed_tables(model: nn.Module, state: Mapping[str, Any] | None = None) -> list[CollisionTable]:
+    """The tables of any model, sharded or not, that have an MCH module or a DynamicIds."""
+    state = model.state_dict(keep_vars=True) if state is None else state
+    return [each for each in find_modules(model, state, MCHManagedCollisionModule | BaseDynamicIds) if each.weight_key]
+
+
+def held(module: nn.Module) -> tuple[Tensor, Tensor]:
+    """Every id that has a row in this module or shard, and its row in the whole table: [ids] int64, on the host."""
+    if isinstance(module, BaseDynamicIds):
+        return module.held()
+    slots = Slots.of(module)
+    taken = slots.ids != EMPTY
+    return slots.ids[taken].cpu(), slots.rows[taken].cpu()

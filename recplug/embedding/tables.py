@@ -14,6 +14,7 @@ from torchrec.distributed.types import ParameterSharding
 from torchrec.modules.hash_mc_modules import HashZchManagedCollisionModule
 from torchrec.modules.mc_modules import MCHManagedCollisionModule
 
+from recplug.collisions.dynamic import BaseDynamicIds
 from recplug.config import Comm, Dedup, ShardingConfig
 from recplug.embedding.lookup.subwarp import Kernel, choose_kernel
 from recplug.embedding.optim.arguments import (
@@ -248,7 +249,8 @@ def describe_table(
     if dedup == "auto" and not (auto_dedup and max_output_gradient is None):  # which would bound the copies' sum
         dedup = False
     # A collision module is told each feature's number of ids, and one that is not TorchRec's may tell them apart.
-    features_are_alike = not managed or type(collisions) in (MCHManagedCollisionModule, HashZchManagedCollisionModule)
+    is_stock = type(collisions) in (MCHManagedCollisionModule, HashZchManagedCollisionModule)
+    features_are_alike = not managed or is_stock or isinstance(collisions, BaseDynamicIds)
     # Tables share a TBE whatever their widths, unless its rows are handled one by one.
     by_row = bool(width % 4 or not pooled or table.is_weighted or replicated or manual or max_gradient or own_kernel)
     by_row |= data_type == DataType.FP16 and device_type == "cpu"  # see RoundingUpdater

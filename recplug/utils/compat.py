@@ -39,6 +39,12 @@ TBE_GROUP_KEY = "_batch_key"
 # The name under which some of FBGEMM's optimizers have the TBE's count of steps in each table's state.
 STEP_COUNT = "iter"
 
+# The buffers of any collision module: the bounds of all shards' rows, and the count of training forwards.
+SEGMENTS, STEPS = "_output_segments_tensor", "_current_iter_tensor"
+# Those of an MCH module, and what it has in place of an id in an open slot.
+MCH_IDS, MCH_ROWS, MCH_COUNTS = "_mch_sorted_raw_ids", "_mch_remapped_ids_mapping", "_mch_counts"
+MCH_EMPTY = torch.iinfo(torch.int64).max
+
 # The fused parameters that TorchRec reads itself, and does not pass on to the TBE.
 TORCHREC_FUSED_PARAMS = (
     *(TBE_GROUP_KEY, "use_one_tbe_per_table", "__register_ssd_table_list", "res_enabled_tables", "res_store_shards"),
@@ -204,6 +210,11 @@ def as_plain_tensors() -> Any:
     return torch._C.DisableTorchFunctionSubclass()
 
 
+def version_of(tensor: torch.Tensor) -> tuple[int, int]:
+    """It changes when torch writes to the tensor or replaces its memory, and not when NumPy writes to it."""
+    return tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version
+
+
 def has_gradient_hooks(tensor: torch.Tensor) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
@@ -269,7 +280,9 @@ def wrap_next_batch(kind: Any, wrapper: Callable[..., Any]) -> None:
 
 
 def has_hooks(module: nn.Module) -> bool:
-    return any((module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks))
+    """Leaves out recplug's own that only an unsharded table needs."""
+    after_forward = [each for each in module._forward_hooks.values() if not hasattr(each, "ends_with_sharding")]
+    return any((after_forward, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks))
 
 
 def group_of_model(model: nn.Module) -> Any:
@@ -440,6 +453,11 @@ def collision_modules(owner: Any) -> Mapping[str, Any]:
     return getattr(getattr(owner, "_managed_collision_collection", owner), "_managed_collision_modules", {})
 
 
+def managed_configs(wrapper: Any) -> Any:
+    """The tables of an unsharded managed-collision collection."""
+    return wrapper._managed_collision_collection.embedding_configs()
+
+
 def unsupported_collision_option(module: Any) -> str | None:
     """An option with which a collision module changes a batch's lengths, or needs more of it than its ids."""
     options = "disable_fallback", "enable_per_feature_lookups", "write_runtime_meta_dim"
@@ -503,8 +521,7 @@ def mch_state(module: Any, state: Mapping[str, Any] | None = None, prefix: str =
     They are its own buffers, or else their entries in `state`.
     """
     state = dict(module.named_buffers()) if state is None else state
-    names = "_mch_sorted_raw_ids", "_mch_remapped_ids_mapping", "_output_segments_tensor", "_current_iter_tensor"
-    ids, rows, segments, steps = (state[prefix + name] for name in names)
+    ids, rows, segments, steps = (state[prefix + name] for name in (MCH_IDS, MCH_ROWS, SEGMENTS, STEPS))
     return ids, rows, {name: state[f"{prefix}_mch_{name}"] for name in module._mch_metadata}, segments, steps
 
 

@@ -91,6 +91,7 @@ class Tbe:
         links: The incoming links that the TBE answers, in the order in which their bags stand in its input.
         side_by_side: Whether its output has columns for each feature, as FBGEMM's pooled one does, or else rows.
         trained: For each of its tables, whether it is not frozen now. `trained_features` says that of each feature.
+        untrained_rows: Rows of its tables, laid end to end, that get no gradient from the next lookup.
         lookups: The autograd nodes that may still get a gradient.
     """
 
@@ -143,6 +144,7 @@ class Tbe:
 
         self.trained = np.full(len(self.tables), not self.settings.frozen)
         self.trained_features = self.trained[self.table_of_feature]
+        self.untrained_rows: list[torch.Tensor] = []
         self.lookups: weakref.WeakSet[Any] = weakref.WeakSet()
         self.is_rounded_here = self.settings.is_rounded_here(self.device)
         self._stream: torch.Stream | None = None  # on which the tables were last read or written
@@ -289,7 +291,7 @@ class _Lookup(torch.autograd.Function):
     ) -> torch.Tensor:
         bags = bags if weights is None else bags._replace(weights=weights.detach())
         ctx.optimizer, ctx.counts = optimizer, (bags.id_counts, bags.bag_counts)
-        ctx.features, ctx.evicted, ctx.backward_id = tbe.trained_features, [], None
+        ctx.features, ctx.evicted, ctx.backward_id = tbe.trained_features, list(tbe.untrained_rows), None
         ctx.save_for_backward(bags.ids, bags.offsets, bags.weights)
         tbe.lookups.add(ctx)
         output, graph = tbe.forward_to_train(bags, optimizer.lr, optimizer.steps)

@@ -13,6 +13,7 @@ from torchrec.distributed.mc_modules import ManagedCollisionCollectionSharder
 from torchrec.distributed.types import NoWait, ParameterSharding, ShardingEnv
 from torchrec.modules.mc_embedding_modules import BaseManagedCollisionEmbeddingCollection
 
+from recplug.collisions.dynamic import sharded_by_recplug
 from recplug.collisions.rehome import keep_ids
 from recplug.embedding.collections import SequenceContext
 from recplug.embedding.conventions import LazyResult
@@ -48,7 +49,8 @@ class ShardedManagedCollection(ShardedWrapper):
             if table.fused_params.get("prefetch_pipeline"):
                 raise ConfigError(f"managed table {table.name!r} is remapped too late for prefetch_pipeline")
         sharders = sharder_that_gives(collection), ManagedCollisionCollectionSharder()
-        super().__init__(module, plan, *sharders, env, collection.device)
+        with sharded_by_recplug():
+            super().__init__(module, plan, *sharders, env, collection.device)
         collisions = self._managed_collision_collection
         compat.mark_input_dist_ready(collisions)
         self.train(module.training)
@@ -64,6 +66,9 @@ class ShardedManagedCollection(ShardedWrapper):
             # As in the unsharded module, unknown ids start with the table's last row.
             with sharing_unknown_rows(self.managed_tables, tbe, collection.group, collection.group.size() - 1):
                 pass
+            with tbe.edited_weights() as weights:
+                for name in (each.name for each in tbe.tables if self.managed_tables[each.name].is_dynamic):
+                    weights[name][-1] = 0
         self._returns_ids = self._return_remapped_features or getattr(collection, "returns_ids", False)
         collection.context_type = _ManagedContext if collection.layout.pooled else _ManagedSequenceContext
         collection.hooks = _RawIds(collection, self.managed_tables, collisions.need_preprocess, self._returns_ids)
@@ -155,6 +160,7 @@ class _RawIds(StepHooks):
         bounds = np.searchsorted(tbe.table_of_feature, np.arange(len(tbe.tables) + 1))
         ends = bounds_of(bags.id_counts)[bounds[1:]]
         copies = received.copies_of_ids(links, self._pooled)
+        tbe.untrained_rows = []
         rows, id_counts = [], np.split(bags.id_counts, bounds[1:-1])
         sharing = sharing_unknown_rows(self._tables, tbe, self._group)
         with phase("remap"), torch.inference_mode(False), torch.no_grad(), sharing:

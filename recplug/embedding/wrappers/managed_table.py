@@ -1,4 +1,4 @@
-"""One rank's shard of a managed table: TorchRec's module gives raw ids their rows, and this resets those it evicts."""
+"""One rank's shard of a managed table: its collision module gives raw ids rows, and this resets those it evicts."""
 
 import zlib
 from collections.abc import Iterator, Mapping
@@ -12,12 +12,14 @@ from torchrec import JaggedTensor
 from torchrec.modules.hash_mc_modules import HashZchManagedCollisionModule
 from torchrec.modules.mc_modules import ManagedCollisionModule, MCHManagedCollisionModule
 
-from recplug.collisions.rehome import mean_of, rehome, weighed
-from recplug.collisions.slots import EMPTY, MchTable, Slots, owners_by, signed
+from recplug.collisions.dynamic import BaseDynamicIds
+from recplug.collisions.rehome import SavedIds, mean_of, rehome, rehome_dynamic, weighed
+from recplug.collisions.slots import EMPTY, CollisionTable, Slots, owners_by, signed
 from recplug.embedding.lookup import initial_weights
 from recplug.embedding.lookup.tbe import Tbe
 from recplug.embedding.optim.table_optimizer import TableOptimizer
 from recplug.embedding.step import ShardedCollection
+from recplug.embedding.wrappers.dynamic_ids import FirstVectors
 from recplug.kernels import segments
 from recplug.utils import compat
 from recplug.utils.arrays import Ints, ints
@@ -29,16 +31,22 @@ class ManagedTable:
         self._shard = self.spec.shards[collection.group.rank()]
         # TorchRec's MCH module counts ids in `profile`, and its `remap` only reads. Any other may do either in both.
         self._only_profile_counts = type(module).remap is MCHManagedCollisionModule.remap
-        self.preprocesses = compat.preprocesses_ids(module)
+        self.preprocesses = compat.preprocesses_ids(module) and type(module).preprocess is not BaseDynamicIds.preprocess
         self.evictions: Any = 0
-        self.is_mch = self._spreads = isinstance(module, MCHManagedCollisionModule)  # others may need TorchRec's rule
+        self.is_mch, self.is_dynamic = isinstance(module, MCHManagedCollisionModule), isinstance(module, BaseDynamicIds)
+        self._spreads = self.is_mch or self.is_dynamic  # others may need TorchRec's rule
         self._segments = signed([*(shard.row for shard in self.spec.shards), self.spec.rows], True)
         if self.is_mch:
             Slots.of(module).set_segments(self._segments)
             # TorchRec's check after a load refuses the slots of other shards, which `settle` takes.
             module.validate_state = partial(_after_load, module)
+        elif self.is_dynamic:
+            module.set_segments(self._segments)
+            self._first = FirstVectors(name, self.spec.rows, self.spec.dim, collection.init_fn(name))
 
     def facts(self) -> str:
+        if self.is_dynamic:
+            return f"a DynamicIds with min_count={self.module.min_count} and ttl={self.module.ttl}"
         return f"a {type(self.module).__name__} of {self.module.buckets()} buckets for {self.module.input_size()} ids"
 
     def owners(self, ids: torch.Tensor) -> torch.Tensor:
@@ -52,16 +60,19 @@ class ManagedTable:
 
         `load_state_dict` cannot do that itself, since the optimizer's state may be loaded after it, by the old rows.
         """
-        name, count = self.spec.name, len(self._segments)
-        if not self.is_mch or (slots := Slots.of(self.module)).segments[:count].tolist() == self._segments:
+        name, count, module = self.spec.name, len(self._segments), self.module
+        if not (self.is_mch or self.is_dynamic) or getattr(module, compat.SEGMENTS)[:count].tolist() == self._segments:
             return
+        table = CollisionTable(name, module, self._collection.group, True)
         optimizer = next(each for each in self._collection.optimizers if name in (t.name for t in each.tbe.tables))
         state = {key: each for own in optimizer.state.values() for key, each in own.items()}
         keys = sorted(key for key in state if key.startswith(f"{name}.") and key != f"{name}.{compat.STEP_COUNT}")
         with torch.inference_mode(False), optimizer.tbe.edited_weights() as weights:
             shards = [shard.tensor.data for key in keys for shard in state[key].local_shards()]
             tensors = [weights[name], *(each if each.dim() == 2 else each[:, None] for each in shards)]
-            rehome(MchTable(name, self.module, self._collection.group, True), slots, tensors)
+            if self.is_dynamic:
+                return rehome_dynamic(table, SavedIds.of(module.entries, module.waiting, self._shard.row), tensors)
+            rehome(table, slots := Slots.of(module), tensors)
         self._segments, self._spreads = slots.segments[:count].tolist(), slots.spreads
 
     def remap(
@@ -71,6 +82,8 @@ class ManagedTable:
 
         Each id stands for as many as `copies` says, which dedup has removed. `id_counts` has each feature's number.
         """
+        if self.is_dynamic:
+            return self._remap_dynamic(ids, copies, optimizer, index)
         module, name, per_feature = self.module, self.spec.name, torch.from_numpy(id_counts)
         was_training = module.training
         # In a backward, an activation checkpoint repeats a forward whose ids have been counted.
@@ -97,6 +110,21 @@ class ManagedTable:
             self.evictions += len(evicted) - (open_slots - module.open_slots()).sum()
             self._reset(evicted - self._shard.row, optimizer, index)
         return rows
+
+    def _remap_dynamic(
+        self, ids: torch.Tensor, copies: torch.Tensor | None, optimizer: TableOptimizer, index: int
+    ) -> torch.Tensor:
+        module, tbe, evictions = self.module, optimizer.tbe, self.module.evictions
+        rows = module.rows_of(ids.cpu(), module.is_counting() and self.spec.name not in self._collection.frozen, copies)
+        self.evictions += module.evictions - evictions
+        new_ids, new_rows = module.take_admitted()
+        if len(new_ids):
+            optimizer.reset_rows(
+                index, new_rows.to(ids.device), self._first.of(new_ids).to(ids.device, self.spec.dtype)
+            )
+        if len(rows) and rows.numpy().max() == module.rows - 1:
+            tbe.untrained_rows.append(ids.new_tensor([tbe.row_bounds[index + 1] - 1]))
+        return rows.to(ids.device)
 
     def _features(self, ids: torch.Tensor, per_feature: torch.Tensor) -> dict[str, JaggedTensor]:
         """TorchRec passes each feature's number of ids as the weights."""
@@ -127,7 +155,7 @@ class ManagedTable:
         """The ids that have a row in this shard, and the most that can."""
         if (taken := compat.taken_identities(self.module)) is not None:
             return int(taken.sum()), len(taken)
-        capacity = self._shard.rows - self.is_mch  # the row of unknown ids
+        capacity = self._shard.rows - (self.is_mch or self.is_dynamic)  # the row of unknown ids
         return capacity - int(self.module.open_slots()), capacity
 
 
