@@ -29,6 +29,7 @@ class _Applied(NamedTuple):
 
     number: int
     id: str
+    steps: list[int]  # each DynamicIds' training forwards, in which it would have changed its ids by itself
 
 
 def apply_updates(folder: str | os.PathLike[str], model: nn.Module, after: int | None = None) -> int:
@@ -62,12 +63,13 @@ def apply_updates(folder: str | os.PathLike[str], model: nn.Module, after: int |
         raise ConfigError(
             "apply_updates takes an unsharded model; to bring a sharded one up to date, load a checkpoint"
         )
+    state, applied = ServedState.of(module), getattr(module, "recplug_update", None)
+    steps = [int(each.steps) for each in state.id_maps.values()]
     try:
-        applied = getattr(module, "recplug_update", None) if after else None
+        applied = applied if after and applied and applied.steps == steps else None
         last, updates = _needed(root, after or 0, applied)
         if not updates:
             return last["number"]
-        state = ServedState.of(module)
         if problem := _misfit(last, state, module):
             raise InputError(f"update {last['number']} in {root} is another model's: {problem}")
         with tempfile.SpooledTemporaryFile(_SPOOLED_BYTES) as spool:
@@ -80,7 +82,7 @@ def apply_updates(folder: str | os.PathLike[str], model: nn.Module, after: int |
         raise InputError(f"cannot read the updates in {root}: {error}") from error
     orders = output_orders(module)
     take_orders(module, {path: order for path, order in last["output_orders"].items() if order != orders[path]})
-    vars(module)["recplug_update"] = _Applied(last["number"], last["id"])
+    vars(module)["recplug_update"] = _Applied(last["number"], last["id"], steps)
     return last["number"]
 
 
@@ -165,13 +167,20 @@ def _parts(update: Manifest, spool: IO[bytes], sizes: list[int]) -> Iterator[dic
 
 @torch.no_grad()
 def _apply(update: Manifest, parts: Iterator[dict[str, Any]], state: ServedState) -> None:
+    no_ids = torch.empty(0, dtype=torch.int64, device="cpu")
+    if update["parent"] is None:
+        for id_map in state.id_maps.values():
+            id_map.serve(no_ids, id_map.held()[0])
     for part in parts:
         key = part["key"]
         (target,) = (state.tables.get(key) or state.dense[key]).local.values()
-        if "offsets" in part:
+        if "gone" in part:
+            state.id_maps[key].serve(no_ids, part["gone"])
+        elif "offsets" in part:
             values = part["values"]
             box = zip(part["offsets"], values.shape, strict=True)
             target[tuple(slice(start, start + size) for start, size in box)] = values.to(target)
         else:
             values = dequantized(part["values"], part.get("scales")).to(target)
-            target[part["rows"].to(target.device), part["column"] : part["column"] + values.size(1)] = values
+            rows = state.id_maps[key].serve(part["ids"], no_ids) if "ids" in part else part["rows"]
+            target[rows.to(target.device), part["column"] : part["column"] + values.size(1)] = values

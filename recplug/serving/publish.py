@@ -17,6 +17,7 @@ from recplug.checkpoint.column_order import output_orders
 from recplug.checkpoint.lock import WriterLock
 from recplug.checkpoint.ranks import CHUNK_BYTES, Participants
 from recplug.checkpoint.store import Location, locate, sync
+from recplug.collisions.dynamic import BaseDynamicIds
 from recplug.errors import ConfigError, InputError
 from recplug.serving.changes import ShardRecord, changed, fingerprints, gone
 from recplug.serving.quantize import check_dtype, quantized
@@ -24,6 +25,7 @@ from recplug.serving.updates import UPDATE, ServedState, numbers_in, unwrapped, 
 
 _REMEMBERED_FOLDERS = 8  # each costs 8 bytes a row. One that has been forgotten gets a full update
 
+Files = list[dict[str, Any]]  # their entries in the manifest
 Place = tuple[str, tuple[int, ...]]  # a shard's key in the state dict, and its offsets
 
 
@@ -113,7 +115,7 @@ def _write_update(
     parameters = {key for key, _ in module.named_parameters(remove_duplicate=False)}
     is_draft = ranks.rank == 0
 
-    def write() -> list[dict[str, Any]]:
+    def write() -> tuple[Files, Files]:
         disk.check_shared(data)
         for place, shard in places.items():
             if place[0] in state.tables:
@@ -122,11 +124,12 @@ def _write_update(
                 writer.add_dense(place, shard, is_parameter=place[0] in parameters)
         return writer.finish()
 
-    def commit(files_by_rank: list[list[dict[str, Any]]]) -> None:
+    def commit(by_rank: list[tuple[Files, Files]]) -> None:
         nonlocal is_draft
         lock.check()
-        is_draft, files = False, [file for files in files_by_rank for file in files]
         sync(root)
+        # Ids go before any come, since one may have moved to another rank, or have left its row to another.
+        is_draft, files = False, [file for kind in (0, 1) for own in by_rank for file in own[kind]]
         disk.commit(folder, {"data": data.name, **manifest, "files": files}, UPDATE)
         lock.release()  # before any rank hears that the update is there
 
@@ -167,12 +170,13 @@ class _ShardWriter:
     def __init__(self, data: Location, rank: int, dtype: str, before: dict[Place, ShardRecord]) -> None:
         self._data, self._rank, self._dtype, self._before = data, rank, dtype, before
         self.records: dict[Place, ShardRecord] = {}
-        self._files: list[dict[str, Any]] = []
+        self._files: Files = []
         self._parts: list[dict[str, Any]] = []  # of the file that is being filled
         self._tensors: dict[str, Tensor] = {}
         self._bytes = 0
+        self._gone: dict[str, Tensor] = {}
 
-    def add_table(self, place: Place, shard: Tensor, id_map: Any) -> None:
+    def add_table(self, place: Place, shard: Tensor, id_map: BaseDynamicIds | None) -> None:
         (key, (first_row, column)), before, rows = place, self._before.get(place), None
         if id_map is None:
             now = ShardRecord(fingerprints(shard))
@@ -183,7 +187,7 @@ class _ShardWriter:
             now = ShardRecord(fingerprints(shard)[rows], ids)
         self.records[place] = now
         if (ids := gone(now, before)) is not None:
-            self._add({"key": key}, gone=ids)
+            self._gone[key] = ids
         for chunk in changed(now, before).split(max(CHUNK_BYTES // (4 * shard.size(1)), 1)):
             if not len(chunk):
                 continue
@@ -205,10 +209,14 @@ class _ShardWriter:
         # A copy, because safetensors refuses tensors that share memory, as tied ones do.
         self._add({"key": place[0], "offsets": list(place[1])}, values=shard.to("cpu", copy=True))
 
-    def finish(self) -> list[dict[str, Any]]:
-        """The manifest's entries for this rank's files."""
+    def finish(self) -> tuple[Files, Files]:
+        """The manifest's entries for this rank's files: those with the ids that have gone, and the others."""
         self._write_file()
-        return self._files
+        others = len(self._files)
+        for key, ids in self._gone.items():
+            self._add({"key": key}, gone=ids)
+        self._write_file()
+        return self._files[others:], self._files[:others]
 
     def _add(self, part: dict[str, Any], **tensors: Tensor | None) -> None:
         for name, tensor in tensors.items():

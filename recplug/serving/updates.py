@@ -13,6 +13,8 @@ from recplug.checkpoint import folder as disk
 from recplug.checkpoint.contents import table_name
 from recplug.checkpoint.ranks import LocalShards
 from recplug.checkpoint.store import Location, children
+from recplug.collisions.dynamic import BaseDynamicIds
+from recplug.collisions.slots import find_modules
 from recplug.errors import ConfigError
 from recplug.utils import compat
 
@@ -41,14 +43,24 @@ class ServedState:
     """The part of a model's state dict that serving needs, by its keys. The shards alias the model."""
 
     tables: dict[str, LocalShards]
-    id_maps: dict[str, Any]  # the DynamicIds of those tables that have one
+    id_maps: dict[str, BaseDynamicIds]  # the DynamicIds of those tables that have one
     dense: dict[str, LocalShards]  # all other parameters and buffers
 
     @classmethod
     def of(cls, module: nn.Module) -> "ServedState":
-        state, id_maps = module.state_dict(keep_vars=True), dict[str, Any]()
-        # MANAGED
-        shards = {key: LocalShards.of(key, tensor) for key, tensor in state.items()}
+        for owner in module.modules():
+            for name, each in compat.collision_modules(owner).items():
+                if not isinstance(each, BaseDynamicIds):
+                    raise ConfigError(
+                        f"table {name!r} has a {type(each).__name__}, whose ids updates cannot carry; give it "
+                        "recplug.DynamicIds, into which a checkpoint of an MCH table loads"
+                    )
+        state = module.state_dict(keep_vars=True)
+        managed = list(find_modules(module, state, BaseDynamicIds))
+        if loose := next((each.name for each in managed if not each.weight_key), None):
+            raise ConfigError(f"the DynamicIds of {loose!r} is in no managed-collision collection with its table")
+        id_maps, prefixes = {each.weight_key: each.module for each in managed}, tuple(each.prefix for each in managed)
+        shards = {key: LocalShards.of(key, tensor) for key, tensor in state.items() if not key.startswith(prefixes)}
         tables = {key: each for key, each in shards.items() if table_name(key) and len(each.shape) == 2}
         return cls(tables, id_maps, {key: each for key, each in shards.items() if key not in tables})
 

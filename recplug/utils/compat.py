@@ -62,6 +62,11 @@ def kernels(sharded: Any) -> Iterator[Any]:
         yield from getattr(lookup, "module", lookup)._emb_modules
 
 
+def tracking_mode(tracker: Any) -> str:
+    """The name of a delta tracker's TrackingMode."""
+    return tracker._mode.name
+
+
 def mark_input_dist_ready(sharded: Any) -> None:
     """TorchRec's pipelines refuse a collection that has not said so."""
     sharded._has_uninitialized_input_dist = False

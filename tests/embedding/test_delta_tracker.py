@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torchrec import EmbeddingCollection, EmbeddingConfig
+from torchrec import EmbeddingCollection, EmbeddingConfig, KeyedJaggedTensor
 from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.embedding import EmbeddingCollectionSharder
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
@@ -39,8 +39,9 @@ def _as_stock(pooled, sharding, mode, dedup):
     trackers = [model.init_torchrec_delta_tracker(tracking) for model in (ours, stock)]
     seen = 0
     for step in range(4):
+        batch = make_batch(TABLES, 12, 20 * step + 2 * dist.get_rank())
         for model in (ours, stock):
-            model(make_batch(TABLES, 6, 20 * step + 2 * dist.get_rank())).backward()
+            model(KeyedJaggedTensor.from_jt_dict({key: batch[key] for key in 'xyz'})).backward()
         for consumer in ["often", "rarely"][: 1 + step % 2]:
             found, expected = (
                 {key: vars(rows) for key, rows in each.get_unique(consumer).items()} for each in trackers
@@ -79,11 +80,11 @@ def test_each_table_of_a_shared_feature_has_its_ids():
 
 
 def _refused(mode):
-    model = recplug.shard(Tracked(True), {"tables": {"*": {"sharding": "table_wise", "rank": 0}}})
+    model = recplug.shard(Tracked(True), {"tables": {"*": {"sharding": "row_wise"}}})
     with pytest.raises(recplug.ConfigError, match="modes for optimizer state"):
         model.init_torchrec_delta_tracker(DeltaTrackerConfig(mode))
 
 
 @pytest.mark.parametrize("mode", [TrackingMode.MOMENTUM_LAST, TrackingMode.MOMENTUM_DIFF, TrackingMode.ROWWISE_ADAGRAD])
-def test_the_modes_for_optimizer_state_are_refused_on_every_rank(mode):
+def test_the_modes_for_optimizer_state_are_refused(mode):
     on_ranks(2, _refused, mode)

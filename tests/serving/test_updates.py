@@ -30,7 +30,7 @@ def _catch_up(folder, model, served, after):
 
 
 def _follow(folder, sharding, options):
-    tables = {"*": {"sharding": sharding}, "a": {"sharding": sharding.replace("column_wise", "table_wise")}}
+    tables = {"a": {"sharding": sharding.replace("column_wise", "table_wise")}, "*": {"sharding": sharding}}
     order = ["d", "b", "a", "c"]
     model = recplug.shard(Ranker(**options), {"tables": tables, "output_order": order, "optimizer": {"name": "adam"}})
     served, after = Ranker(seed=1, **options).eval(), None

@@ -12,6 +12,7 @@ from torchrec.distributed.model_tracker.model_delta_tracker import ModelDeltaTra
 from recplug.embedding.lookup.tbe import Tbe, TbeInput
 from recplug.embedding.tables import TableSpec
 from recplug.errors import ConfigError
+from recplug.utils import compat
 
 
 class TrackerFeed:
@@ -26,7 +27,7 @@ class TrackerFeed:
         tracker: Any = getattr(record, "__self__", None)
         if not isinstance(tracker, ModelDeltaTrackerTrec):
             return
-        self._needs_rows = tracker._mode.name == "EMBEDDING"
+        self._needs_rows = compat.tracking_mode(tracker) == "EMBEDDING"
         readers = Counter(feature for features in tracker.fqn_to_feature_names().values() for feature in features)
         for table in tables:
             if self._needs_rows and len({shard.rank for shard in table.shards}) < len(table.shards):

@@ -20,6 +20,7 @@ from recplug.embedding.conventions import LazyResult
 from recplug.embedding.input.ids_all_to_all import ReceivedBags
 from recplug.embedding.input.validate import BatchValidator
 from recplug.embedding.lookup.tbe import TbeInput
+from recplug.embedding.lookup.tracking import refuse_raw_id_tracker
 from recplug.embedding.optim.table_optimizer import TableOptimizer
 from recplug.embedding.step import ShardedCollection, StepContext, StepHooks
 from recplug.embedding.wrappers.managed_table import ManagedTable, sharing_unknown_rows
@@ -53,6 +54,7 @@ class ShardedManagedCollection(ShardedWrapper):
             super().__init__(module, plan, *sharders, env, collection.device)
         collisions = self._managed_collision_collection
         compat.mark_input_dist_ready(collisions)
+        collisions.register_post_lookup_tracker_fn = refuse_raw_id_tracker
         self.train(module.training)
         modules = compat.collision_modules(collisions)
         self.managed_tables = {
