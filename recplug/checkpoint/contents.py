@@ -20,8 +20,18 @@ from torchrec.modules.mc_modules import MCHManagedCollisionModule
 from recplug.checkpoint.optimizers import DenseState, FusedTable, fused_tables
 from recplug.checkpoint.ranks import LocalShards, Participants, ShardsByOffset, in_small_chunks
 from recplug.checkpoint.store import Location
-from recplug.collisions.rehome import Peers, TooFewRows, choose_rule, rehome
-from recplug.collisions.slots import EMPTY, Slots, mch_modules, mch_tables, owners_by
+from recplug.collisions.dynamic import HELD, WAITING, WAITING_PER_ROW, BaseDynamicIds, entries_of_mch
+from recplug.collisions.rehome import Peers, SavedIds, TooFewRows, choose_rule, rehome, rehome_dynamic
+from recplug.collisions.slots import (
+    EMPTY,
+    CollisionTable,
+    Slots,
+    find_modules,
+    managed_tables,
+    mch_modules,
+    owners_by,
+    signed,
+)
 from recplug.errors import InputError
 from recplug.utils import compat
 from recplug.utils.compat import ShardedTensor, is_fused, uncompiled
@@ -210,8 +220,34 @@ def waiting_ids(contents: ModelState, ranks: Participants) -> tuple[dict[str, An
     return entries, tensors
 
 
+def with_ids_aside(contents: ModelState, saved: Mapping[str, list[int]]) -> ModelState:
+    """Puts new tensors in the place of each DynamicIds' own, to read whatever its table's module has saved.
+
+    That may have been an MCH module, or one with fewer rows or another `min_count`. `saved` has the saved shapes.
+    """
+    weights = dict(contents.weights)
+    for table in find_modules(contents.module, contents.state_dict, BaseDynamicIds):
+        module, prefix = table.module, table.prefix
+        rows, size = weights[prefix + HELD].shape[0], saved.get(prefix + HELD) or saved.get(prefix + compat.MCH_IDS)
+        if not size or size[0] > rows or (size[0] < rows and not table.weight_key):
+            continue  # and the load refuses it
+        shapes = {HELD: [size[0], 3], WAITING: [size[0], WAITING_PER_ROW, 3]}
+        if prefix + HELD not in saved:
+            shapes = {key.removeprefix(prefix): size for key in saved if key.startswith(f"{prefix}_mch_")}
+        for key in (HELD, WAITING):
+            weights.pop(prefix + key, None)
+        for key, shape in shapes.items():
+            if prefix + key in saved:
+                part = torch.full([module.rows, *shape[1:]], EMPTY if key == compat.MCH_IDS else 0, device="cpu")
+                offsets = (module.first_row, *[0] * len(shape[1:]))
+                weights[prefix + key] = LocalShards(tuple(shape), torch.int64, {offsets: part})
+        for key in (prefix + compat.SEGMENTS, prefix + compat.STEPS):
+            weights[key] = LocalShards.of(key, contents.state_dict[key].clone())
+    return replace(contents, weights=weights)
+
+
 class ManagedLoad:
-    """A load's part for the tables that have an MCH module."""
+    """A load's part for the tables that have an MCH module, or a DynamicIds that `with_ids_aside` has stood in for."""
 
     def __init__(
         self, contents: ModelState, manifest: Mapping[str, Any], read: Callable[[Mapping[str, LocalShards]], None]
@@ -220,7 +256,9 @@ class ManagedLoad:
         self._contents, self._saved = contents, manifest["waiting"]
         self._tables = list(mch_modules(contents.module, contents.state_dict))
         self._waiting: dict[str, torch.Tensor] = {}  # an even share of them, whoever owns them
-        tensors, previews = {}, {}
+        self._dynamic = list(find_modules(contents.module, contents.state_dict, BaseDynamicIds))
+        tensors = {f"model/{key}": contents.weights[key] for table in self._dynamic for key in self._keys_of(table)}
+        previews = {}
 
         def aside(key: Any) -> torch.Tensor:
             ((offsets, shard),) = (own := contents.weights[key]).local.items()
@@ -242,28 +280,70 @@ class ManagedLoad:
                 previews[table] = aside(keys.ids), aside(keys.segments)
         if tensors:
             read(tensors)
-        if needed := {table: rows for table, saved in previews.items() if (rows := choose_rule(table, *saved)[1])}:
-            raise TooFewRows.of({table.name: rows for table, rows in needed.items()}, next(iter(needed)).group.size())
+        needs = {table: choose_rule(table, *saved)[1] for table, saved in previews.items()}
+        needs |= {table: self._saved_ids(table).rows_needed(table) for table in self._dynamic}
+        if needed := {table: rows for table, rows in needs.items() if rows}:
+            raise TooFewRows.of(
+                {table.name: rows for table, rows in needed.items()}, Peers(next(iter(needed)).group).count
+            )
+
+    def _keys_of(self, table: CollisionTable) -> list[str]:
+        return [key for key in self._contents.weights if key.startswith(table.prefix)]
+
+    def _aside(self, table: CollisionTable) -> dict[str, torch.Tensor]:
+        weights = self._contents.weights
+        return {
+            key.removeprefix(table.prefix): own for key in self._keys_of(table) for own in weights[key].local.values()
+        }
+
+    def _saved_ids(self, table: CollisionTable) -> SavedIds:
+        saved, none = self._aside(table), table.module.entries[:0]
+        if HELD in saved:
+            return SavedIds.of(saved[HELD], saved.get(WAITING, none), table.module.first_row)
+        return SavedIds(*entries_of_mch(saved), none)
+
+    def _row_tensors(self, table: CollisionTable) -> list[torch.Tensor]:
+        """This rank's part of the table's weights, and of each state of its fused optimizer."""
+        if not (key := table.weight_key):
+            return []
+        state = self._contents.tables[key].state if key in self._contents.tables else {}
+        entries = [self._contents.weights[key], *(state[name] for name in sorted(state))]
+        return [shard for entry in entries for shard in entry.local.values()]
+
+    def _fill_dynamic(self, table: CollisionTable) -> None:
+        """Onto the shards that saved it, it comes back as it was, down to the order in which free rows are taken."""
+        module, saved = table.module, self._aside(table)
+        segments = signed(Peers(table.group).bounds(module.rows), True)
+        if HELD in saved and saved[compat.SEGMENTS][: len(segments)].tolist() == segments:
+            for key, buffer in module.named_buffers():
+                buffer.copy_(saved.get(key, 0))
+        else:
+            rehome_dynamic(table, self._saved_ids(table), self._row_tensors(table))
+            module.steps.copy_(saved[compat.STEPS])
 
     def move_ids(self) -> None:
         """Call it once the tensors are read, and before the load hooks, which refuse another shard's slots."""
         for module in self._contents.module.modules():
             if isinstance(module, MCHManagedCollisionModule):
                 compat.forget_history(module)
+        for table in self._dynamic:
+            self._fill_dynamic(table)
         for table in self._tables:
             slots, peers = Slots.of(table.module), Peers(table.group)
-            if key := table.weight_key:
-                state = self._contents.tables[key].state if key in self._contents.tables else {}
-                entries = [self._contents.weights[key], *(state[name] for name in sorted(state))]
-                rehome(table, slots, [shard for entry in entries for shard in entry.local.values()])
+            if table.weight_key:
+                rehome(table, slots, self._row_tensors(table))
             if saved := self._saved.get(table.prefix):
                 waiting, rooms = self._waiting[table.prefix], saved["room"]
-                order, sent, received = peers.route(owners_by(table.module, waiting[:, 0], peers.count, slots.spreads))
+                homes = owners_by(table.module, waiting[:, 0], peers.count, slots.spreads)
                 room = rooms[peers.rank] if len(rooms) == peers.count else sum(rooms) // peers.count
-                compat.set_history(table.module, peers.exchange(waiting[order], sent, received), room, saved["steps"])
+                compat.set_history(table.module, peers.send(waiting, homes), room, saved["steps"])
 
 
 def _merge_gathered_ids(model: nn.Module, sharded: Mapping[str, Any], whole: Mapping[str, Any]) -> None:
     """Makes the shards that lie end to end in `whole` one shard, which has room for all their ids."""
-    for table in mch_tables(model, sharded):
-        rehome(table._replace(group=None), Slots.of(table.module, whole, table.prefix), [whole[table.weight_key]])
+    for table in managed_tables(model, sharded):
+        weight = whole[table.weight_key]
+        if isinstance(table.module, BaseDynamicIds):  # one shard can leave every id in its row
+            whole[table.prefix + compat.SEGMENTS].fill_(-1)[:2] = torch.tensor([0, len(weight)])
+        else:
+            rehome(table._replace(group=None), Slots.of(table.module, whole, table.prefix), [weight])

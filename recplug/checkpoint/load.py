@@ -18,7 +18,7 @@ from torchrec.distributed.model_parallel import get_unwrapped_module
 from recplug.checkpoint import background, migrations
 from recplug.checkpoint import folder as disk
 from recplug.checkpoint.column_order import PooledCollection, SavedOrders, choose_orders, take_orders
-from recplug.checkpoint.contents import ManagedLoad, ModelState, table_name
+from recplug.checkpoint.contents import ManagedLoad, ModelState, table_name, with_ids_aside
 from recplug.checkpoint.optimizers import (
     hand_over_learning_rates,
     make_room_for_state,
@@ -32,7 +32,7 @@ from recplug.checkpoint.plain import PlainCheckpoint, PlainFolder
 from recplug.checkpoint.ranks import LocalShards, Participants
 from recplug.checkpoint.reader import METADATA, DataReader, refused_object
 from recplug.checkpoint.store import Location, inside, locate
-from recplug.collisions.slots import mch_tables
+from recplug.collisions.slots import managed_tables
 from recplug.errors import InputError, clip
 from recplug.utils import compat
 
@@ -153,6 +153,7 @@ class _PendingLoad:
         if with_optimizers:
             ranks.each(lambda: make_room_for_state(get_unwrapped_module(model), saved.tables_with_state()))
         whole = ranks.each(lambda: ModelState.of(model, optimizer if with_optimizers else None, with_optimizers))
+        whole = ranks.each(lambda: with_ids_aside(whole, saved.manifest["weights"]))
         self._grown = ranks.each(lambda: _grown_tables(whole, saved.manifest["weights"], grow_tables, self._folder))
         shapes = saved.manifest["weights"] | {key: list(whole.weights[key].shape) for key in self._grown}
         if isinstance(saved, PlainCheckpoint) and with_optimizers and shapes == whole.describe_weights():
@@ -270,7 +271,7 @@ def _grown_tables(
         for path, owner in contents.module.named_modules()
         for table in compat.collision_modules(owner)
     ]
-    slots = {table.weight_key: table.prefix for table in mch_tables(contents.module, contents.state_dict)}
+    slots = {table.weight_key: table.prefix for table in managed_tables(contents.module, contents.state_dict)}
     grown: dict[str, int] = {}
     shapes = contents.describe_weights()
     for key, own in shapes.items():
@@ -278,7 +279,7 @@ def _grown_tables(
         if shape == own or not table_name(key) or not len(shape) == len(own) == 2:
             continue
         if key not in slots and any(key.startswith(path) and table == table_name(key) for path, table in managed):
-            reason = "only an MCH module's managed-collision table can grow, since others place their ids by its size"
+            reason = "only a table of DynamicIds or an MCH module can grow, since others place their ids by its size"
         elif shape[1] != own[1]:
             reason = "a table's dim cannot change"
         elif shape[0] > own[0]:

@@ -17,6 +17,7 @@ from recplug.utils.arrays import INT32_MAX, Ints
 ID, STEP, COUNT = range(3)
 _OLDER, _NEWER = range(2)  # the columns of the list's links
 _LOW = 0xFFFFFFFF
+INDEX_BYTES = 2 * 8 + 2 * 4 + 4  # for each entry: two slots, two links, and a place in the stack
 
 
 class IdMap:
@@ -102,7 +103,7 @@ def first_vectors(pool: NDArray[np.float32], ids: Ints) -> NDArray[np.float32]:
     return vectors
 
 
-@native(inline="always")
+@native
 def _hash(value: int) -> int:
     """32 bits, by the constants of SplitMix64. They are independent of the hash that chooses an id's rank."""
     value = (value ^ (value >> 30 & (1 << 34) - 1)) * -0x40A7B892E31B1A47
@@ -110,18 +111,18 @@ def _hash(value: int) -> int:
     return value >> 32 & _LOW
 
 
-@native(inline="always")
+@native
 def _next(slots: Ints, place: int) -> int:
     return place + 1 if place + 1 < len(slots) else 0
 
 
-@native(inline="always")
+@native
 def _unlink(links: Ints, row: int) -> None:
     older, newer = links[row, _OLDER], links[row, _NEWER]
     links[older, _NEWER], links[newer, _OLDER] = newer, older
 
 
-@native(inline="always")
+@native
 def _link_as_newest(links: Ints, row: int) -> None:
     end = len(links) - 1
     links[row, _OLDER], links[row, _NEWER] = links[end, _OLDER], end
@@ -145,7 +146,8 @@ def _find(slots: Ints, entries: Ints, ids: Ints, rows: Ints) -> None:
 @native
 def _see(links: Ints, entries: Ints, rows: Ints, copies: Ints, step: int) -> None:
     for index in range(len(rows)):
-        if (row := rows[index]) >= 0:
+        row = rows[index]
+        if row >= 0:
             entries[row, COUNT] += copies[index]
             if entries[row, STEP] != step:
                 entries[row, STEP] = step

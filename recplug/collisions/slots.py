@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torchrec.modules.mc_modules import MCHManagedCollisionModule
 
 from recplug.collisions.dynamic import BaseDynamicIds
+from recplug.collisions.id_map import INDEX_BYTES
 from recplug.utils import compat
 
 EMPTY = compat.MCH_EMPTY  # in place of an id
@@ -122,6 +123,13 @@ def managed_tables(model: nn.Module, state: Mapping[str, Any] | None = None) -> 
     """The tables of any model, sharded or not, that have an MCH module or a DynamicIds."""
     state = model.state_dict(keep_vars=True) if state is None else state
     return [each for each in find_modules(model, state, MCHManagedCollisionModule | BaseDynamicIds) if each.weight_key]
+
+
+def bytes_per_row(module: Any) -> int:
+    """What any collision module keeps for each row of its table."""
+    rows = module.output_size()
+    indexed = 1 + len(module.waiting) // rows if isinstance(module, BaseDynamicIds) else 0
+    return sum(each.nbytes // rows for each in module.buffers() if each.shape[:1] == (rows,)) + indexed * INDEX_BYTES
 
 
 def held(module: nn.Module) -> tuple[Tensor, Tensor]:

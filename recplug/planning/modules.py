@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torchrec.distributed.types import ModuleSharder
 
+from recplug.collisions.slots import bytes_per_row
 from recplug.config import Comm, ShardingConfig
 from recplug.embedding.optim.arguments import optimizer_name
 from recplug.embedding.resolve import refuse_tied_tables
@@ -45,7 +46,6 @@ class Shardable(NamedTuple):
     def load(self, table: str, config: ShardingConfig, measured: Measured | None = None) -> Load:
         comm, weight = config.comm_of(table) if self.ours else Comm(), self.weights[table]
         remappers = compat.collision_modules(self.module)
-        buffers = remappers[table].buffers() if table in remappers else ()
         return Load(
             features=len(self.features[table]) if table in self.features else 1,
             pooled=self.pooled,
@@ -55,7 +55,7 @@ class Shardable(NamedTuple):
             frozen=self.is_frozen(table),
             forward=comm.forward_format,
             backward=comm.backward_format,
-            collision_bytes=sum(each.nbytes // len(each) for each in buffers if each.shape[:1] == weight.shape[:1]),
+            collision_bytes=bytes_per_row(remappers[table]) if table in remappers else 0,
             traffic=measured.get(self.wanted(table)) if measured else None,
             dedup=self.ours and config.dedup_of(table),
         )
