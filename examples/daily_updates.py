@@ -1,8 +1,8 @@
 """Trains day by day on ids that keep coming, and keeps served copies up to date by publishing what has changed.
 
-Run it with `python examples/daily_updates.py`, or under `torchrun --standalone --nproc-per-node 2`. It makes up ten days
-of purchases, unless it is given a Parquet file with the columns household_id, product_id, transaction_timestamp and
-retail_disc. The label is whether a purchase had a discount.
+Run it with `python examples/daily_updates.py`, or under `torchrun --standalone --nproc-per-node 2`. It makes up ten
+days of purchases, unless it is given a Parquet file with the columns household_id, product_id, transaction_timestamp
+and retail_disc. The label is whether a purchase had a discount.
 """
 
 import sys

@@ -8,7 +8,7 @@ from typing import IO, Any, NamedTuple
 
 import safetensors.torch
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torchrec.distributed.types import ShardedModule
 
 from recplug.checkpoint.column_order import output_orders, take_orders

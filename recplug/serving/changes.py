@@ -6,11 +6,11 @@ Fingerprints see every change, whoever made it, for one pass over the shard at e
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-# The values that are fingerprinted at once: on CPU as many as stay in the cache, elsewhere enough to fill a launch.
-_CPU_BLOCK, _DEVICE_BLOCK = 1 << 17, 1 << 23
+_BLOCK_VALUES = 1 << 23  # that a GPU widens to int64 at once
 
 
 class ShardRecord(NamedTuple):
@@ -29,8 +29,10 @@ def fingerprints(shard: Tensor) -> Tensor:
     words = shard.view(torch.int16 if shard.element_size() == 2 else torch.int32)
     generator, limits = torch.Generator().manual_seed(0), torch.iinfo(torch.int64)
     factors = torch.randint(limits.min, limits.max, [words.size(1)], generator=generator, device="cpu") | 1
+    if shard.is_cpu:  # einsum widens a little at a time, which is about twice as fast
+        return torch.from_numpy(np.einsum("ij,j->i", words.numpy(), factors.numpy()))
     factors, sums = factors.to(shard.device), torch.empty(len(shard), dtype=torch.int64, device=shard.device)
-    rows = max((_CPU_BLOCK if shard.is_cpu else _DEVICE_BLOCK) // words.size(1), 1)
+    rows = max(_BLOCK_VALUES // words.size(1), 1)
     for block, out in zip(words.split(rows), sums.split(rows), strict=True):
         torch.sum(block.long().mul_(factors), dim=1, out=out)
     return sums.cpu()

@@ -41,7 +41,7 @@ def _as_stock(pooled, sharding, mode, dedup):
     for step in range(4):
         batch = make_batch(TABLES, 12, 20 * step + 2 * dist.get_rank())
         for model in (ours, stock):
-            model(KeyedJaggedTensor.from_jt_dict({key: batch[key] for key in 'xyz'})).backward()
+            model(KeyedJaggedTensor.from_jt_dict({key: batch[key] for key in "xyz"})).backward()
         for consumer in ["often", "rarely"][: 1 + step % 2]:
             found, expected = (
                 {key: vars(rows) for key, rows in each.get_unique(consumer).items()} for each in trackers

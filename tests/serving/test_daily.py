@@ -145,7 +145,7 @@ def _track():
     tracker = model.init_torchrec_delta_tracker(DeltaTrackerConfig())
     _train(model, 1, dist.get_rank())
     ids = model.module.items.managed_tables["item"].module
-    found = tracker.get_unique_ids()[ITEMS.removesuffix(".weight")]
+    found = tracker.get_unique_ids()[tracker.table_to_fqn["item"]]
     assert found.tolist() == sorted((ids.held()[1] - ids.first_row).tolist())
 
 

@@ -14,6 +14,7 @@ from torchrec.distributed import DistributedModelParallel
 
 import recplug
 from recplug.checkpoint.lock import WriterLock
+from recplug.serving.changes import fingerprints
 from tests.embedding.twins import T, local_parts
 from tests.ranks import on_ranks
 from tests.serving.models import POOLED, Ranker, assert_state, batch, copy_of, data_files, manifest, step, written
@@ -229,7 +230,8 @@ def test_a_copy_of_the_served_model_reads_only_what_is_new(tmp_path):
     step(model, 5)
     recplug.publish(tmp_path, model)
     shutil.rmtree(tmp_path / "00000001")
-    assert recplug.apply_updates(tmp_path, spare := copy.deepcopy(served), 1) == 2
+    spare = copy.deepcopy(served)
+    assert recplug.apply_updates(tmp_path, spare, 1) == 2
     assert recplug.apply_updates(tmp_path, spare, 2) == 2
     assert_state(spare, model.state_dict())
 
@@ -293,3 +295,11 @@ def test_a_large_shard_goes_into_several_files(tmp_path):
     assert len(data_files(tmp_path, 1)) > 8
     recplug.apply_updates(tmp_path, served)
     assert_state(served, model.state_dict())
+
+
+def test_the_fingerprints_of_a_gpu_are_those_of_the_cpu():
+    shard = torch.randn(50, 12)[:, :10]
+    with patch.object(torch.Tensor, "is_cpu", False), patch("recplug.serving.changes._BLOCK_VALUES", 70):
+        in_blocks = fingerprints(shard)
+    assert torch.equal(in_blocks, fingerprints(shard))
+    assert len(torch.cat([in_blocks, fingerprints(-shard), fingerprints(shard.flip(1))]).unique()) == 150
