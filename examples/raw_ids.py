@@ -10,7 +10,7 @@ from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTens
 from torchrec.modules.feature_processor_ import PositionWeightedModuleCollection
 from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
 from torchrec.modules.mc_embedding_modules import ManagedCollisionEmbeddingBagCollection
-from torchrec.modules.mc_modules import LFU_EvictionPolicy, ManagedCollisionCollection, MCHManagedCollisionModule
+from torchrec.modules.mc_modules import ManagedCollisionCollection
 from torchrec.optim.optimizers import in_backward_optimizer_filter
 
 import recplug
@@ -23,7 +23,7 @@ class Clicks(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         users = [EmbeddingBagConfig(USER_ROWS, DIM, "user", feature_names=["user"])]
-        remapper = MCHManagedCollisionModule(USER_ROWS, META, LFU_EvictionPolicy(), eviction_interval=1)
+        remapper = recplug.DynamicIds(USER_ROWS, min_count=2, ttl=50)
         self.users = ManagedCollisionEmbeddingBagCollection(
             EmbeddingBagCollection(users, device=META), ManagedCollisionCollection({"user": remapper}, users)
         )

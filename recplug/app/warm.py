@@ -21,6 +21,7 @@ from recplug.app.data.config import Data
 from recplug.app.data.sources import load_dataset
 from recplug.app.dlrm.interaction import interact
 from recplug.app.runner.errors import JobError
+from recplug.collisions.id_map import first_vectors
 from recplug.formats.blocks import work_list
 from recplug.formats.spec import FORMAT_NAMES, GROUP_SIZES
 from recplug.kernels.bags import Bags
@@ -51,6 +52,10 @@ def warm_cache() -> None:
     model = recplug.shard(shared, {"dedup": True, "optimizer": {"name": "sgd"}})
     batch = KeyedJaggedTensor(["a", "b"], torch.tensor([1, 1]), lengths=torch.tensor([1, 1]))
     model(batch.to(model.device))["a"].values().sum().backward()
+    dynamic = recplug.DynamicIds(2, min_count=2, ttl=1)
+    for raw in ([1, 1, 2], [3, 3], []):
+        dynamic.rows_of(torch.tensor(raw, dtype=torch.int64), counts=True)
+    first_vectors(torch.ones(2, 4).numpy(), ints([1]))
     for ids in (torch.zeros(1, dtype=torch.int32), torch.zeros(1, dtype=torch.int64)):  # one rank splits no table
         for kernel in (locate, split_by_rows):
             kernel(Bags.of_one(ids, ints([1])), RowRanges(ids.long(), ids.long()))

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import nn
 from torchrec import EmbeddingCollection, EmbeddingConfig, KeyedJaggedTensor, KeyedTensor
 from torchrec.distributed import DistributedModelParallel, TrainPipelineSparseDist
@@ -25,15 +26,19 @@ from recplug.app.bench.contenders import OPTIMIZER, RECPLUG, alternating_plan, c
 from recplug.app.bench.meters import Result, take_turns
 from recplug.app.bench.workload import BATCHES, SEQUENCE_TABLE, Workload, fresh
 from recplug.app.dlrm.model import ClickModel
+from recplug.collisions.slots import managed_tables
 from recplug.config import Optimizer, load_config
 from recplug.embedding.optim.arguments import optimizer_params
 from recplug.embedding.sharder import RecplugSequenceSharder, all_sharders
 from recplug.embedding.stats import wire_stats
 from recplug.embedding.step import ShardedCollection
+from recplug.embedding.wrappers.dynamic_ids import DynamicIds
 from recplug.planning.planner import plan
 
 _WEIGHTED_CONTENDERS = ("stock fp32", "recplug default", "recplug fp32")
 _WRAPPED_CONTENDERS = (*_WEIGHTED_CONTENDERS, "recplug fp32 dedup", "recplug mx4", "recplug balanced")
+# Beside "recplug default", which has MCH modules there: that config with DynamicIds, and what the rows are divided by.
+_DYNAMIC = {"recplug dynamic": 1, "recplug dynamic/10": 10}
 _STOCK_DEDUP = "stock fp32 dedup"  # with TorchRec's `use_index_dedup`, which only sequences have
 _SMALL_TURNS_IN_A_ROUND = 20  # a step of a few ms needs many turns for a steady median
 _BAG_LENGTH = 8
@@ -81,7 +86,8 @@ def bench_positions(names: Sequence[str], workload: Workload, rounds: int, devic
 
 
 def bench_managed(names: Sequence[str], workload: Workload, rounds: int, device: torch.device) -> list[Result]:
-    return _measure("managed", _managed_step, _among(names, _WRAPPED_CONTENDERS), workload, rounds, device)
+    names = [*_among(names, _WRAPPED_CONTENDERS), *(_DYNAMIC if "recplug default" in names else ())]
+    return _measure("managed", _managed_step, names, workload, rounds, device)
 
 
 def _among(names: Sequence[str], allowed: Sequence[str]) -> list[str]:
@@ -199,15 +205,24 @@ def _positions_step(name: str, workload: Workload, device: torch.device) -> tupl
 
 def _managed_step(name: str, workload: Workload, device: torch.device) -> tuple[nn.Module, Step]:
     """Under SGD, since stock cannot reset any optimizer's state on CPU. Ids go to their owner by their remainder."""
+    if divisor := _DYNAMIC.get(name):
+        name, least = "recplug default", 2 * dist.get_world_size()
+        sizes = {table: max(rows // divisor, least) for table, rows in workload.dataset.table_rows.items()}
+        workload = replace(workload, dataset=replace(workload.dataset, table_rows=sizes))
     tables, meta = workload.collection(), torch.device("meta")
     remappers = {
-        table: MCHManagedCollisionModule(rows, meta, LFU_EvictionPolicy(), _EVICTION_INTERVAL, input_hash_size=0)
+        table: DynamicIds(rows)
+        if divisor
+        else MCHManagedCollisionModule(rows, meta, LFU_EvictionPolicy(), _EVICTION_INTERVAL, input_hash_size=0)
         for table, rows in workload.dataset.table_rows.items()
     }
     collisions = ManagedCollisionCollection(remappers, tables.embedding_bag_configs())
     model = _Pooled(ManagedCollisionEmbeddingBagCollection(tables, collisions))
     sharders = _sharders(name, ManagedCollisionEmbeddingBagCollectionSharder, Optimizer(name="sgd"), device)
     sharded = DistributedModelParallel(model, device=device, plan=plan(model), sharders=sharders)
+    for table in managed_tables(sharded) if divisor else ():  # full of other ids, as after long training
+        table.module.rows_of(-1 - torch.arange(table.module.rows), counts=True)
+        table.module.take_admitted()
     return sharded, embedding_step(sharded, workload, device)
 
 

@@ -18,6 +18,7 @@ from torchrec.modules.mc_embedding_modules import BaseManagedCollisionEmbeddingC
 from recplug.collisions.dynamic import BaseDynamicIds
 from recplug.collisions.id_map import first_vectors
 from recplug.embedding.lookup import initial_weights
+from recplug.errors import ConfigError
 from recplug.utils import compat
 
 _POOL_ROWS = 1024
@@ -42,6 +43,13 @@ class DynamicIds(BaseDynamicIds):
     """
 
     _table: "_UnshardedTable | None" = None
+
+    def take_table(self, embedding: nn.Module, config: Any) -> None:
+        if self._table is not None:
+            if self._table.embedding is embedding:
+                return
+            self._table.lookups.abandoned = self._table.name
+        self._table = _UnshardedTable(embedding, config)
 
     def is_counting(self) -> bool:
         return super().is_counting() and (self._table is None or self._table.embedding.weight.requires_grad)
@@ -84,10 +92,11 @@ class _UnshardedTable:
     """Does to an `nn.EmbeddingBag` or `nn.Embedding` what `TableOptimizer.reset_rows` does to a shard."""
 
     def __init__(self, embedding: Any, config: Any) -> None:
-        self.embedding, self._lookups = embedding, _Lookups()
+        self.name, self.embedding, self.lookups = config.name, embedding, _Lookups()
         self._first = FirstVectors(config.name, config.num_embeddings, config.embedding_dim, config.init_fn)
         self.with_old_state: Tensor | None = None  # for each row, whether the optimizer has its last owner's state
-        embedding.register_forward_hook(self._lookups)
+        embedding.register_forward_hook(self.lookups)
+        embedding.weight.data[-1] = 0
 
     def reset(self, ids: Tensor, rows: Tensor) -> None:
         """Before a lookup. The last row is zeroed each time, since a load or an initialisation may have written it."""
@@ -100,7 +109,7 @@ class _UnshardedTable:
             weight.data[rows] = self._first.of(ids).to(weight)
             if weight.grad is not None:
                 weight.grad.index_fill_(0, rows, 0)
-            for lookup in self._lookups.pending:
+            for lookup in self.lookups.pending:
                 lookup.untrained.append(rows)
             if self.with_old_state is None:
                 self.with_old_state = torch.zeros(len(weight), dtype=torch.bool, device=weight.device)
@@ -138,17 +147,20 @@ class _Lookups:
 
     ends_with_sharding = True  # see compat.has_hooks
 
-    def __init__(self) -> None:
+    def __init__(self, abandoned: str | None = None) -> None:
+        self.abandoned = abandoned  # the table's name, once its module has taken another
         self.pending: weakref.WeakSet[_Lookup] = weakref.WeakSet()
 
     @torch.compiler.disable
     def __call__(self, embedding: nn.Module, args: Any, output: Tensor) -> None:
+        if self.abandoned:
+            raise ConfigError(f"table {self.abandoned!r} shares its DynamicIds with another table; give each its own")
         if output.grad_fn is not None:
             self.pending.add(lookup := _Lookup())
             output.grad_fn.register_hook(lookup)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Lookups, ()
+        return _Lookups, (self.abandoned,)
 
 
 def _bind_tables(parent: nn.Module, name: str, child: nn.Module | None) -> None:
@@ -157,10 +169,10 @@ def _bind_tables(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     ):
         return
     holders = getattr(child, "embedding_bags", None) or getattr(child, "embeddings", None)
-    if isinstance(holders, nn.ModuleDict):
-        for config in compat.managed_configs(parent):
-            if isinstance(module := modules[config.name], DynamicIds):
-                module._table = _UnshardedTable(holders[config.name], config)
+    for config in compat.managed_configs(parent) if isinstance(holders, nn.ModuleDict) else ():
+        module, embedding = modules[config.name], holders[config.name]
+        if isinstance(module, DynamicIds) and isinstance(embedding, nn.EmbeddingBag | nn.Embedding):
+            module.take_table(embedding, config)
 
 
 def _before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:

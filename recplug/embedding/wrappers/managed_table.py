@@ -123,6 +123,8 @@ class ManagedTable:
                 index, new_rows.to(ids.device), self._first.of(new_ids).to(ids.device, self.spec.dtype)
             )
         if len(rows) and rows.numpy().max() == module.rows - 1:
+            with tbe.edited_weights() as weights:  # any load may have written this row
+                weights[self.spec.name][-1] = 0
             tbe.untrained_rows.append(ids.new_tensor([tbe.row_bounds[index + 1] - 1]))
         return rows.to(ids.device)
 

@@ -28,6 +28,7 @@ def test_bench_reports_every_contender(tmp_path):
     assert results["embedding", "recplug mx4"]["wire_bytes"] == rows_sent * 17
     for section in ("positions", "managed"):
         assert 0 < 7 * results[section, "recplug mx4"]["wire_bytes"] < results[section, "recplug fp32"]["wire_bytes"]
+    assert results["managed", "recplug dynamic"]["wire_bytes"] == results["managed", "recplug default"]["wire_bytes"]
     assert results["dlrm", "recplug mx4 dedup"]["wire_bytes"] < rows_sent * 17
     assert results["embedding", "stock fp32"]["link_bytes"] > rows_sent * 128
     assert {section for section, _ in results} == {
