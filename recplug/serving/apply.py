@@ -52,7 +52,10 @@ def apply_updates(folder: str | os.PathLike[str], model: nn.Module, after: int |
         ConfigError: If the model is sharded, or a managed table has another module than `DynamicIds`.
 
     Example:
-        served = Model().eval()
+        from torchrec import EmbeddingBagCollection, EmbeddingBagConfig
+
+        trainer, served = (EmbeddingBagCollection([EmbeddingBagConfig(1000, 32, "user")]) for _ in range(2))
+        recplug.publish("updates", recplug.shard(trainer))
         number = recplug.apply_updates("updates", served)
         number = recplug.apply_updates("updates", served, after=number)
     """

@@ -186,8 +186,8 @@ class _ShardWriter:
             rows = rows[order] - first_row
             now = ShardRecord(fingerprints(shard)[rows], ids)
         self.records[place] = now
-        if (ids := gone(now, before)) is not None:
-            self._gone[key] = ids
+        if (went := gone(now, before)) is not None:
+            self._gone[key] = went
         for chunk in changed(now, before).split(max(CHUNK_BYTES // (4 * shard.size(1)), 1)):
             if not len(chunk):
                 continue
