@@ -210,7 +210,7 @@ class Twins:
     """The unsharded twin takes all three parts of a step's batch at once, however many ranks share them."""
 
     def __init__(self, kind, dedup="auto", rows=150, **options):
-        self.tables = [T("a", 8, rows, ("a0", "a1"), kind == "mean"), T("b", 6, rows + 1, mean=kind == "mean")]
+        self.tables = [T("a", 6 if kind == "sequence" else 8, rows, ("a0", "a1"), kind == "mean"), T("b", 6, rows + 1, mean=kind == "mean")]
         self.kind, self.config = kind, {"dedup": dedup, "optimizer": {"name": "adagrad", "lr": LR, "eps": 1e-3}}
         self.twin, self.module = dynamic(self.tables, kind, **options), dynamic(self.tables, kind, **options)
         self.optimizer = torch.optim.Adagrad(self.twin.parameters(), lr=LR, eps=1e-3)
@@ -376,7 +376,8 @@ def test_a_state_dict_of_an_mch_table_or_another_min_count_loads():
     expected = mch.look_up(source)
     for min_count in (2, 1, 3):
         (model := one_table(min_count=min_count)).load_state_dict(source.state_dict())
-        assert torch.equal(mch.look_up(source := model), expected)
+        assert torch.equal(mch.look_up(model), expected)
+        source = model
 
 
 def _refusals(folder):
