@@ -60,6 +60,7 @@ def _as_stock(pooled, sharding, mode, dedup):
         (True, "data_parallel", TrackingMode.ID_ONLY, False),
         (False, "row_wise", TrackingMode.EMBEDDING, True),
         (False, "table_wise", TrackingMode.EMBEDDING, False),
+        (False, "column_wise", TrackingMode.EMBEDDING, False),
     ],
 )
 def test_the_tracker_reports_what_it_does_under_stock(pooled, sharding, mode, dedup):
@@ -88,3 +89,13 @@ def _refused(mode):
 @pytest.mark.parametrize("mode", [TrackingMode.MOMENTUM_LAST, TrackingMode.MOMENTUM_DIFF, TrackingMode.ROWWISE_ADAGRAD])
 def test_the_modes_for_optimizer_state_are_refused(mode):
     on_ranks(2, _refused, mode)
+
+
+def _two_shards_on_a_rank():
+    model = recplug.shard(Tracked(False), {"tables": {"first": {"sharding": "column_wise", "ranks": [1, 1]}}})
+    with pytest.raises(recplug.ConfigError, match="'first' has several shards on one rank"):
+        model.init_torchrec_delta_tracker(DeltaTrackerConfig(TrackingMode.EMBEDDING))
+
+
+def test_vectors_are_refused_where_a_rank_has_two_parts_of_each():
+    on_ranks(2, _two_shards_on_a_rank)
