@@ -22,7 +22,7 @@ from recplug.embedding.input.validate import BatchValidator
 from recplug.embedding.lookup.tbe import TbeInput
 from recplug.embedding.optim.table_optimizer import TableOptimizer
 from recplug.embedding.step import ShardedCollection, StepContext, StepHooks
-from recplug.embedding.wrappers.managed_table import ManagedTable, sharing_unknown_rows
+from recplug.embedding.wrappers.managed_table import ManagedTable, facts_of, sharing_unknown_rows
 from recplug.embedding.wrappers.wrapper import ShardedWrapper, sharder_that_gives
 from recplug.errors import ConfigError, InputError, clip
 from recplug.exchange.message import Message
@@ -48,6 +48,9 @@ class ShardedManagedCollection(ShardedWrapper):
                 raise ConfigError(f"managed table {table.name!r} has too few rows to give two to every rank")
             if table.fused_params.get("prefetch_pipeline"):
                 raise ConfigError(f"managed table {table.name!r} is remapped too late for prefetch_pipeline")
+        # First, since TorchRec takes a collective for each buffer that a module has.
+        facts = {f"the collision module of {n!r}": facts_of(m) for n, m in compat.collision_modules(module).items()}
+        distributed.agree(facts, collection.group)
         sharders = sharder_that_gives(collection), ManagedCollisionCollectionSharder()
         with sharded_by_recplug():
             super().__init__(module, plan, *sharders, env, collection.device)
@@ -58,9 +61,6 @@ class ShardedManagedCollection(ShardedWrapper):
         self.managed_tables = {
             name: ManagedTable(collection, name, modules[name]) for name in collection.resolved.tables
         }
-        distributed.agree(
-            {f"the collision module of {n!r}": t.facts() for n, t in self.managed_tables.items()}, collection.group
-        )
         keep_ids(compat.collision_modules(module), self, collection.group)
         for tbe in collection.tbes if collection.device.type != "meta" else ():
             # As in the unsharded module, unknown ids start with the table's last row.

@@ -44,11 +44,6 @@ class ManagedTable:
             module.set_segments(self._segments)
             self._first = FirstVectors(name, self.spec.rows, self.spec.dim, collection.init_fn(name))
 
-    def facts(self) -> str:
-        if self.is_dynamic:
-            return f"a DynamicIds with min_count={self.module.min_count} and ttl={self.module.ttl}"
-        return f"a {type(self.module).__name__} of {self.module.buckets()} buckets for {self.module.input_size()} ids"
-
     def owners(self, ids: torch.Tensor) -> torch.Tensor:
         if isinstance(self.module, HashZchManagedCollisionModule) and self.module.input_size() == 0:
             # It finds a negative id's bucket by the signed remainder, and on another rank would name a row outside.
@@ -159,6 +154,13 @@ class ManagedTable:
             return int(taken.sum()), len(taken)
         capacity = self._shard.rows - (self.is_mch or self.is_dynamic)  # the row of unknown ids
         return capacity - int(self.module.open_slots()), capacity
+
+
+def facts_of(module: ManagedCollisionModule) -> str:
+    """What all ranks must have alike."""
+    if isinstance(module, BaseDynamicIds):
+        return f"a DynamicIds with min_count={module.min_count} and ttl={module.ttl}"
+    return f"a {type(module).__name__} of {module.buckets()} buckets for {module.input_size()} ids"
 
 
 @contextmanager

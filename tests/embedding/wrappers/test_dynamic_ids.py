@@ -210,7 +210,10 @@ class Twins:
     """The unsharded twin takes all three parts of a step's batch at once, however many ranks share them."""
 
     def __init__(self, kind, dedup="auto", rows=150, **options):
-        self.tables = [T("a", 6 if kind == "sequence" else 8, rows, ("a0", "a1"), kind == "mean"), T("b", 6, rows + 1, mean=kind == "mean")]
+        self.tables = [
+            T("a", 6 if kind == "sequence" else 8, rows, ("a0", "a1"), kind == "mean"),
+            T("b", 6, rows + 1, mean=kind == "mean"),
+        ]
         self.kind, self.config = kind, {"dedup": dedup, "optimizer": {"name": "adagrad", "lr": LR, "eps": 1e-3}}
         self.twin, self.module = dynamic(self.tables, kind, **options), dynamic(self.tables, kind, **options)
         self.optimizer = torch.optim.Adagrad(self.twin.parameters(), lr=LR, eps=1e-3)
@@ -295,7 +298,7 @@ def test_a_resume_at_any_step_is_exact(tmp_path):
 
 
 def _save(folder, plain):
-    twins = Twins("sum", min_count=3, ttl=3, init_fn=torch.nn.init.normal_)
+    twins = Twins("sum", rows=1100, min_count=3, ttl=3, init_fn=torch.nn.init.normal_)
     twins.train(range(3), model := twins.sharded())
     if plain:
         dcp.save({"model": model.state_dict(), "optimizer": model.fused_optimizer.state_dict()}, checkpoint_id=folder)
@@ -315,7 +318,7 @@ def _load(folder, rows, by_dcp):
         )
         model.load_state_dict(state["model"]), model.fused_optimizer.load_state_dict(state["optimizer"])
     else:
-        recplug.load_checkpoint(folder, model, grow_tables=rows > 150)
+        recplug.load_checkpoint(folder, model, grow_tables=rows > 1100, output_order=["a0", "a1", "b"])
     twins.train(range(3, 7), model)
     twins.assert_same_ids(model)
 
@@ -323,12 +326,12 @@ def _load(folder, rows, by_dcp):
 @pytest.mark.parametrize(
     ("saver", "loader", "rows", "how"),
     [
-        (3, 2, 150, "recplug"),
-        (1, 3, 150, "recplug"),
-        (2, 2, 401, "recplug"),
-        (3, 1, 200, "recplug"),
-        (2, 3, 150, "plain folder"),
-        (3, 2, 150, "dcp"),
+        (3, 2, 1100, "recplug"),
+        (1, 3, 1100, "recplug"),
+        (2, 2, 2401, "recplug"),
+        (3, 1, 1200, "recplug"),
+        (2, 3, 1100, "plain folder"),
+        (3, 2, 1100, "dcp"),
     ],
 )
 def test_training_goes_on_with_other_ranks_or_more_rows(tmp_path, saver, loader, rows, how):
