@@ -13,15 +13,17 @@ from torchrec.distributed.mc_modules import ManagedCollisionCollectionSharder
 from torchrec.distributed.types import NoWait, ParameterSharding, ShardingEnv
 from torchrec.modules.mc_embedding_modules import BaseManagedCollisionEmbeddingCollection
 
+from recplug.collisions.dynamic import sharded_by_recplug
 from recplug.collisions.rehome import keep_ids
 from recplug.embedding.collections import SequenceContext
 from recplug.embedding.conventions import LazyResult
 from recplug.embedding.input.ids_all_to_all import ReceivedBags
 from recplug.embedding.input.validate import BatchValidator
 from recplug.embedding.lookup.tbe import TbeInput
+from recplug.embedding.lookup.tracking import refuse_raw_id_tracker
 from recplug.embedding.optim.table_optimizer import TableOptimizer
 from recplug.embedding.step import ShardedCollection, StepContext, StepHooks
-from recplug.embedding.wrappers.managed_table import ManagedTable, sharing_unknown_rows
+from recplug.embedding.wrappers.managed_table import ManagedTable, facts_of, sharing_unknown_rows
 from recplug.embedding.wrappers.wrapper import ShardedWrapper, sharder_that_gives
 from recplug.errors import ConfigError, InputError, clip
 from recplug.exchange.message import Message
@@ -47,23 +49,28 @@ class ShardedManagedCollection(ShardedWrapper):
                 raise ConfigError(f"managed table {table.name!r} has too few rows to give two to every rank")
             if table.fused_params.get("prefetch_pipeline"):
                 raise ConfigError(f"managed table {table.name!r} is remapped too late for prefetch_pipeline")
+        # First, since TorchRec takes a collective for each buffer that a module has.
+        facts = {f"the collision module of {n!r}": facts_of(m) for n, m in compat.collision_modules(module).items()}
+        distributed.agree(facts, collection.group)
         sharders = sharder_that_gives(collection), ManagedCollisionCollectionSharder()
-        super().__init__(module, plan, *sharders, env, collection.device)
+        with sharded_by_recplug():
+            super().__init__(module, plan, *sharders, env, collection.device)
         collisions = self._managed_collision_collection
         compat.mark_input_dist_ready(collisions)
+        collisions.register_post_lookup_tracker_fn = refuse_raw_id_tracker
         self.train(module.training)
         modules = compat.collision_modules(collisions)
         self.managed_tables = {
             name: ManagedTable(collection, name, modules[name]) for name in collection.resolved.tables
         }
-        distributed.agree(
-            {f"the collision module of {n!r}": t.facts() for n, t in self.managed_tables.items()}, collection.group
-        )
         keep_ids(compat.collision_modules(module), self, collection.group)
         for tbe in collection.tbes if collection.device.type != "meta" else ():
             # As in the unsharded module, unknown ids start with the table's last row.
             with sharing_unknown_rows(self.managed_tables, tbe, collection.group, collection.group.size() - 1):
                 pass
+            with tbe.edited_weights() as weights:
+                for name in (each.name for each in tbe.tables if self.managed_tables[each.name].is_dynamic):
+                    weights[name][-1] = 0
         self._returns_ids = self._return_remapped_features or getattr(collection, "returns_ids", False)
         collection.context_type = _ManagedContext if collection.layout.pooled else _ManagedSequenceContext
         collection.hooks = _RawIds(collection, self.managed_tables, collisions.need_preprocess, self._returns_ids)
@@ -155,6 +162,7 @@ class _RawIds(StepHooks):
         bounds = np.searchsorted(tbe.table_of_feature, np.arange(len(tbe.tables) + 1))
         ends = bounds_of(bags.id_counts)[bounds[1:]]
         copies = received.copies_of_ids(links, self._pooled)
+        tbe.untrained_rows = []
         rows, id_counts = [], np.split(bags.id_counts, bounds[1:-1])
         sharing = sharing_unknown_rows(self._tables, tbe, self._group)
         with phase("remap"), torch.inference_mode(False), torch.no_grad(), sharing:
