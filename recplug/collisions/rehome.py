@@ -281,9 +281,8 @@ def keep_ids(unsharded: Mapping[str, Any], sharded: nn.Module, group: Any) -> No
             continue
         weights = [each.tensor for each in state[tables[name].weight_key].local_shards()]
         if isinstance(whole, BaseDynamicIds):
-            own = slice(first, first + shard.rows)
             waiting = whole.waiting.tensor_split(peers.count)[peers.rank]
-            rehome_dynamic(tables[name], SavedIds.of(whole.entries[own], waiting, first), weights)
+            rehome_dynamic(tables[name], SavedIds.of(whole.entries[first:][: shard.rows], waiting, first), weights)
             shard.steps.copy_(whole.steps)
             continue
         rehome(tables[name], slots := _take_slots(whole, shard, first, group), weights)

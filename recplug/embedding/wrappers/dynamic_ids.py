@@ -169,7 +169,9 @@ def _bind_tables(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     ):
         return
     holders = getattr(child, "embedding_bags", None) or getattr(child, "embeddings", None)
-    for config in compat.managed_configs(parent) if isinstance(holders, nn.ModuleDict) else ():
+    if not isinstance(holders, nn.ModuleDict):
+        return
+    for config in compat.managed_configs(parent):
         module, embedding = modules[config.name], holders[config.name]
         if isinstance(module, DynamicIds) and isinstance(embedding, nn.EmbeddingBag | nn.Embedding):
             module.take_table(embedding, config)
