@@ -99,7 +99,7 @@ class BaseDynamicIds(ManagedCollisionModule):
 
     def _train(self, held: IdMap, ids: Ints, rows: Ints, copies: Ints) -> None:
         """Counts and admits ids, writing the new ones' rows into `rows`, and then drops the stale ones."""
-        self.steps.numpy()[0] = step = int(self.steps) + 1
+        step = int(self.steps.add_(1))
         held.see(rows, copies, step)
         if len(missed := np.flatnonzero(rows < 0)):
             new, inverse = np.unique(ids[missed], return_inverse=True)
@@ -107,8 +107,7 @@ class BaseDynamicIds(ManagedCollisionModule):
             rows[missed], given = given[inverse], given[given >= 0]
             self._admitted = np.union1d(self._admitted, given) if len(self._admitted) else given
         if self.ttl is not None:
-            held.remove(stale := held.least_useful(self.rows, step - self.ttl), step)
-            self.evictions += len(stale)
+            self.evictions += held.evict(self.rows, step - self.ttl, step)
 
     def _admit(self, held: IdMap, ids: Ints, counts: Ints, step: int) -> Ints:
         """The row of each of these distinct ids, or -1 for one that has to wait."""

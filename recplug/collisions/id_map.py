@@ -63,13 +63,12 @@ class IdMap:
 
         No id that this step has seen makes room. If there is too little, the new ids with the lowest counts get -1.
         """
-        evicted = self.least_useful(len(ids) - self.open, step - 1)
-        self.remove(evicted, step)
+        evicted = self.evict(len(ids) - self.open, step - 1, step)
         if len(ids) <= self.open:
-            return self.add(ids, counts, step), len(evicted)
+            return self.add(ids, counts, step), evicted
         rows, best = np.full(len(ids), -1), np.argsort(-counts, kind="stable")[: self.open]
         rows[best] = self.add(ids[best], counts[best], step)
-        return rows, len(evicted)
+        return rows, evicted
 
     def remove(self, rows: Ints, step: int) -> None:
         """Frees distinct rows. They are the next to be given out, the lowest first."""
@@ -81,15 +80,17 @@ class IdMap:
             self.open += len(rows)
             self._free[start : self.open] = np.sort(np.append(self._free[start : self.open - len(rows)], rows))[::-1]
 
-    def least_useful(self, count: int, until: int) -> Ints:
-        """The rows of at most `count` ids that no step after `until` has seen."""
+    def evict(self, count: int, until: int, step: int) -> int:
+        """Removes the least useful ids that no step after `until` has seen, at most `count`, and returns how many."""
         if count <= 0:
-            return np.empty(0, np.int64)
+            return 0
         rows = _oldest(self._links, self.entries, count, until, self._sorted_until)
-        if len(rows) <= count:
-            return rows
-        tied = int(np.searchsorted(steps := self.entries[rows, STEP], steps[-1]))
-        return np.append(rows[:tied], self._by_usefulness(rows[tied:])[: count - tied])
+        if len(rows) > count:  # the rest of that step's rows stay sorted, so that a huge batch is paid for once
+            tied = int(np.searchsorted(steps := self.entries[rows, STEP], steps[-1]))
+            rows[tied:], self._sorted_until = self._by_usefulness(rows[tied:]), int(steps[-1])
+            _put_first(self._links, rows[count:])
+        self.remove(rows[:count], step)
+        return min(len(rows), count)
 
     def _by_usefulness(self, rows: Ints) -> Ints:
         """First the ids that were seen longest ago, and among those the rarest."""
@@ -153,6 +154,17 @@ def _see(links: Ints, entries: Ints, rows: Ints, copies: Ints, step: int) -> Non
                 entries[row, STEP] = step
                 _unlink(links, row)
                 _link_as_newest(links, row)
+
+
+@native
+def _put_first(links: Ints, rows: Ints) -> None:
+    end = len(links) - 1
+    for index in range(len(rows) - 1, -1, -1):
+        row = rows[index]
+        _unlink(links, row)
+        links[row, _OLDER], links[row, _NEWER] = end, links[end, _NEWER]
+        links[links[end, _NEWER], _OLDER] = row
+        links[end, _NEWER] = row
 
 
 @native

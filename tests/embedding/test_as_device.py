@@ -38,7 +38,7 @@ from tests.embedding.twins import (
     sequences_beside_twin,
     train_beside_twin,
 )
-from tests.embedding.wrapped import managed, processed, raw_batch
+from tests.embedding.wrapped import dynamic, managed, processed, raw_batch
 from tests.ranks import close_ranks, on_ranks
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton is built for Linux only")
@@ -325,6 +325,7 @@ def test_a_crash_that_only_a_cuda_tbe_causes_is_caught():
 def _wrapped_steps(kind):
     tables = [T("a", features=("a", "c")), T("b")]
     module = processed(tables) if kind == "positions" else managed(tables, kind == "bags", returns=True, interval=1)
+    module = dynamic(tables, min_count=2, ttl=1, returns=True) if kind == "dynamic" else module
     config = {"tables": {"*": {"sharding": "row_wise"}}, "dedup": True, "optimizer": {"lr": 0.1}} | FBGEMM
     batches = [(make_batch if kind == "positions" else raw_batch)(tables, 9, n + dist.get_rank()) for n in (0, 10)]
     found = []
@@ -340,6 +341,6 @@ def _wrapped_steps(kind):
     torch.testing.assert_close(*found)
 
 
-@pytest.mark.parametrize("kind", ["positions", "bags", "sequences"])
+@pytest.mark.parametrize("kind", ["positions", "bags", "sequences", "dynamic"])
 def test_wrapped_collections_give_the_hosts_results(kind):
     on_two(_wrapped_steps, kind)

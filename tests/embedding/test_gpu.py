@@ -35,7 +35,7 @@ from tests.embedding.twins import (
     sequences_beside_twin,
     train_beside_twin,
 )
-from tests.embedding.wrapped import managed, raw_batch, train_processed_beside_twin
+from tests.embedding.wrapped import dynamic, managed, raw_batch, train_processed_beside_twin
 from tests.ranks import on_ranks
 
 pytestmark = pytest.mark.gpu
@@ -79,10 +79,13 @@ def test_learned_weights_and_position_weights():
     sharing_a_gpu(train_processed_beside_twin, case, "collection")
 
 
-def _managed_steps(pooled):
+def _managed_steps(pooled, is_dynamic):
     tables, found = [T("a", features=("a", "c")), T("b")], []
     config = {"dedup": True, "optimizer": {"name": "rowwise_adagrad", "lr": 0.1, "eps": 0.01}}
-    model = recplug.shard(managed(tables, pooled, returns=True), config)
+    module = (
+        dynamic(tables, "sum" if pooled else "sequence", 2, 2) if is_dynamic else managed(tables, pooled, returns=True)
+    )
+    model = recplug.shard(module, config)
     for step in range(6):
         result, _ = model(raw_batch(tables, 4, dist.get_rank(), distinct=9).to(model.device))
         values = result.values() if pooled else result["b"].values()
@@ -92,8 +95,11 @@ def _managed_steps(pooled):
 
 
 @pytest.mark.parametrize("pooled", [False, True])
-def test_managed_tables_equal_the_hosts(pooled):
-    torch.testing.assert_close(sharing_a_gpu(_managed_steps, pooled), on_ranks(2, _managed_steps, pooled))
+@pytest.mark.parametrize("is_dynamic", [False, True])
+def test_managed_tables_equal_the_hosts(pooled, is_dynamic):
+    torch.testing.assert_close(
+        sharing_a_gpu(_managed_steps, pooled, is_dynamic), on_ranks(2, _managed_steps, pooled, is_dynamic)
+    )
 
 
 OPTIMIZERS = {

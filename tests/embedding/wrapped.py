@@ -82,6 +82,17 @@ def managed(tables, pooled=True, policy=LFU_EvictionPolicy, weighted=False, retu
     return kind(inner, ManagedCollisionCollection(modules, configs), returns)
 
 
+def dynamic(tables, kind="sum", min_count=1, ttl=None, returns=False, **options):
+    if kind == "sequence":
+        configs = [EmbeddingConfig(t.rows, t.dim, t.name, feature_names=t.keys, **options) for t in tables]
+        inner, wrapper = EmbeddingCollection(configs), ManagedCollisionEmbeddingCollection
+    else:
+        inner = collection(tables, kind == "weighted", **options)
+        configs, wrapper = inner.embedding_bag_configs(), ManagedCollisionEmbeddingBagCollection
+    modules = {table.name: recplug.DynamicIds(table.rows, min_count, ttl) for table in tables}
+    return wrapper(inner, ManagedCollisionCollection(modules, configs), returns)
+
+
 def raw_batch(tables, samples, seed, weighted=False, distinct=40):
     """Ids from all of int64, some far more often than others. The popular ones change with the seed."""
     generator, keys = torch.Generator().manual_seed(seed), [key for table in tables for key in table.keys]

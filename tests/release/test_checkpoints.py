@@ -1,9 +1,12 @@
 """A release's checkpoints open whole. The expected values are those of the model that was saved, as it trained on."""
 
+from unittest import mock
+
 import pytest
 import torch
 
 import recplug
+from recplug.collisions.slots import managed_tables
 from tests.ranks import on_ranks
 from tests.release import models
 from tests.release.records import RELEASES, read_json, recorded
@@ -64,6 +67,25 @@ def test_managed_and_feature_processed_tables_predict_the_same_on_any_ranks(rele
         assert len(values) == len(models.Wrapped.MANAGED) * models.ROWS
         assert (values, keys) == (loaded[0][0], expected["keys"])
         assert_close(predictions, expected["predictions"])
+
+
+def _load_into_dynamic_ids(folder, keys):
+    with mock.patch.object(models, "MCHManagedCollisionModule", lambda rows, *_, **__: recplug.DynamicIds(rows)):
+        model = models.sharded_wrapped(output_order=[key for collection in keys for key in collection])
+    recplug.load_checkpoint(folder, model)
+    values, state = {}, recplug.full_state_dict(model)
+    for table in managed_tables(model) if state else ():
+        for (raw, _, count), row in zip(state[table.prefix + "held_v1"].tolist(), state[table.weight_key], strict=True):
+            values |= {f"{table.name} {raw}": [*row.tolist(), float(count)]} if count else {}
+    return values, models.predictions(model)
+
+
+@each_release
+def test_mch_tables_load_into_dynamic_ids(release):
+    expected = read_json(release / "wrapped.json")
+    values, predictions = on_ranks(3, _load_into_dynamic_ids, release / "wrapped", expected["keys"])[0]
+    assert values == on_ranks(2, _load_wrapped, release / "wrapped", expected["keys"])[0][0]
+    assert_close(predictions, expected["predictions"])
 
 
 def _resume_training(folder):

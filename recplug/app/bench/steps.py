@@ -221,8 +221,9 @@ def _managed_step(name: str, workload: Workload, device: torch.device) -> tuple[
     sharders = _sharders(name, ManagedCollisionEmbeddingBagCollectionSharder, Optimizer(name="sgd"), device)
     sharded = DistributedModelParallel(model, device=device, plan=plan(model), sharders=sharders)
     for table in managed_tables(sharded) if divisor else ():  # full of other ids, as after long training
-        table.module.rows_of(-1 - torch.arange(table.module.rows), counts=True)
-        table.module.take_admitted()
+        for ids in (-1 - torch.arange(table.module.rows)).split(workload.batch_size):
+            table.module.rows_of(ids, counts=True)
+            table.module.take_admitted()
     return sharded, embedding_step(sharded, workload, device)
 
 

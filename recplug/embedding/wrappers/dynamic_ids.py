@@ -129,7 +129,7 @@ class _UnshardedTable:
         _with_new_ids.discard(self)
 
 
-class _Lookup:
+class _GradientFilter:
     """A hook on a lookup's autograd node. It drops the gradient of the last row, and of those with a new id since."""
 
     def __init__(self) -> None:
@@ -143,20 +143,20 @@ class _Lookup:
 
 
 class _Lookups:
-    """A table's forward hook, which gives each lookup a `_Lookup`."""
+    """A table's forward hook, which gives each lookup a `_GradientFilter`."""
 
     ends_with_sharding = True  # see compat.has_hooks
 
     def __init__(self, abandoned: str | None = None) -> None:
         self.abandoned = abandoned  # the table's name, once its module has taken another
-        self.pending: weakref.WeakSet[_Lookup] = weakref.WeakSet()
+        self.pending: weakref.WeakSet[_GradientFilter] = weakref.WeakSet()
 
     @torch.compiler.disable
     def __call__(self, embedding: nn.Module, args: Any, output: Tensor) -> None:
         if self.abandoned:
             raise ConfigError(f"table {self.abandoned!r} shares its DynamicIds with another table; give each its own")
         if output.grad_fn is not None:
-            self.pending.add(lookup := _Lookup())
+            self.pending.add(lookup := _GradientFilter())
             output.grad_fn.register_hook(lookup)
 
     def __reduce__(self) -> tuple[Any, ...]:

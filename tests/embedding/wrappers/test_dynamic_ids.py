@@ -9,12 +9,11 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.utils.checkpoint import checkpoint
-from torchrec import EmbeddingCollection, EmbeddingConfig, JaggedTensor, KeyedJaggedTensor
+from torchrec import JaggedTensor, KeyedJaggedTensor
 from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.mc_embeddingbag import ManagedCollisionEmbeddingBagCollectionSharder
 from torchrec.modules.mc_embedding_modules import (
     ManagedCollisionEmbeddingBagCollection,
-    ManagedCollisionEmbeddingCollection,
 )
 from torchrec.modules.mc_modules import ManagedCollisionCollection
 
@@ -22,22 +21,11 @@ import recplug
 from recplug.collisions.slots import held, managed_tables
 from tests.checkpoint import test_managed_ids as mch
 from tests.embedding.twins import T, collection, gradient_for
-from tests.embedding.wrapped import raw_batch
+from tests.embedding.wrapped import dynamic, raw_batch
 from tests.ranks import on_ranks
 
 EDGES = [-(2**63), -1, 0, 2**63 - 1]
 LR = 0.1
-
-
-def dynamic(tables, kind="sum", min_count=1, ttl=None, **options):
-    if kind == "sequence":
-        configs = [EmbeddingConfig(t.rows, t.dim, t.name, feature_names=t.keys, **options) for t in tables]
-        inner, wrapper = EmbeddingCollection(configs), ManagedCollisionEmbeddingCollection
-    else:
-        inner = collection(tables, kind == "weighted", **options)
-        configs, wrapper = inner.embedding_bag_configs(), ManagedCollisionEmbeddingBagCollection
-    modules = {table.name: recplug.DynamicIds(table.rows, min_count, ttl) for table in tables}
-    return wrapper(inner, ManagedCollisionCollection(modules, configs))
 
 
 def one_table(rows=59, dim=8, **options):
