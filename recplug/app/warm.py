@@ -55,8 +55,8 @@ def warm_cache() -> None:
     dynamic = recplug.DynamicIds(3, min_count=2, ttl=2)
     for raw in ([1, 1, 2, 2, 4], [3, 3], [], [], [5, 5, 6, 6]):
         dynamic.rows_of(torch.tensor(raw, dtype=torch.int64), counts=True)
-    for raw in (5, 6):
-        dynamic.serve(torch.tensor([], dtype=torch.int64), torch.tensor([raw]))
+    for gone in (5, 6):
+        dynamic.serve(torch.tensor([], dtype=torch.int64), torch.tensor([gone]))
     first_vectors(torch.ones(2, 4).numpy(), ints([1]))
     for ids in (torch.zeros(1, dtype=torch.int32), torch.zeros(1, dtype=torch.int64)):  # one rank splits no table
         for kernel in (locate, split_by_rows):
