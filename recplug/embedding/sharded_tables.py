@@ -21,7 +21,7 @@ from recplug.embedding.lookup import initial_weights
 from recplug.embedding.lookup.padding import Padding, resized, with_dense_shards
 from recplug.embedding.lookup.parameters import PartParameter, TableHolder, TableParameter
 from recplug.embedding.lookup.tbe import FbgemmTbe, NumbaTbe, Tbe
-from recplug.embedding.lookup.tracking import TrackerFeed, refuse_state_tracker
+from recplug.embedding.lookup.tracking import TrackerFeed, refuse_state_trackers
 from recplug.embedding.optim import updaters
 from recplug.embedding.optim.fused_optimizer import CollectionOptimizer
 from recplug.embedding.optim.table_optimizer import TableOptimizer
@@ -53,13 +53,12 @@ class ShardedTables(ShardedEmbeddingModule):
         placements = {name: _real_placement(plan[name], table, devices) for name, table in tables.items()}
         per_host = next((table.ranks_per_host for table in tables.values() if table.two_level), None)
         self._init_fns: dict[str, Any] = {}
+        refuse_state_trackers()
 
         def build() -> None:
             super(ShardedTables, self).__init__(_stand_in(module, tables), placements, env, device=device, **options)
             if not hasattr(self, prefix):  # TorchRec leaves this out under the fake backend
                 self._initialize_torch_state()
-            for lookup in compat.lookups(self):
-                lookup.register_optim_state_tracker_fn = refuse_state_tracker
             rank, self.padding = group.rank(), Padding()
             incoming = self.layout.incoming(rank)
             self.tbes: list[Tbe] = []

@@ -38,6 +38,7 @@ TBE_GROUP_KEY = "_batch_key"
 
 # The name under which some of FBGEMM's optimizers have the TBE's count of steps in each table's state.
 STEP_COUNT = "iter"
+EXTRA_STATE = "_extra_state"  # the last part of the key of what `get_extra_state` returns
 
 # The buffers of any collision module: the bounds of all shards' rows, and the count of training forwards.
 SEGMENTS, STEPS = "_output_segments_tensor", "_current_iter_tensor"
@@ -65,6 +66,17 @@ def kernels(sharded: Any) -> Iterator[Any]:
 def tracking_mode(tracker: Any) -> str:
     """The name of a delta tracker's TrackingMode."""
     return tracker._mode.name
+
+
+def check_delta_trackers(tracker_class: Any, check: Callable[[Any], None]) -> None:
+    """From now on, each new tracker goes through `check` once it has found its modules, and before it hooks them."""
+    start = tracker_class._validate_and_init_tracker_fns
+
+    def checked(tracker: Any) -> None:
+        check(tracker)
+        start(tracker)
+
+    tracker_class._validate_and_init_tracker_fns = checked
 
 
 def mark_input_dist_ready(sharded: Any) -> None:

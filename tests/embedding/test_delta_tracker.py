@@ -80,15 +80,16 @@ def test_each_table_of_a_shared_feature_has_its_ids():
     on_ranks(1, _shared_feature)
 
 
-def _refused(mode):
-    model = recplug.shard(Tracked(True), {"tables": {"*": {"sharding": "row_wise"}}})
+def _refused(mode, placement):
+    model = recplug.shard(Tracked(True), {"tables": {"*": placement}})
     with pytest.raises(recplug.ConfigError, match="modes for optimizer state"):
         model.init_torchrec_delta_tracker(DeltaTrackerConfig(mode))
 
 
 @pytest.mark.parametrize("mode", [TrackingMode.MOMENTUM_LAST, TrackingMode.MOMENTUM_DIFF, TrackingMode.ROWWISE_ADAGRAD])
-def test_the_modes_for_optimizer_state_are_refused(mode):
-    on_ranks(2, _refused, mode)
+@pytest.mark.parametrize("placement", [{"sharding": "column_wise", "ranks": [1, 1]}, {"sharding": "data_parallel"}])
+def test_the_modes_for_optimizer_state_are_refused_on_every_rank(mode, placement):
+    on_ranks(2, _refused, mode, placement)
 
 
 def _two_shards_on_a_rank():

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any, NoReturn
 
 import torch
@@ -58,11 +59,19 @@ class TrackerFeed:
                 self._record(batch, rows.clone(memory_format=torch.contiguous_format), collection, None)
 
 
-def refuse_state_tracker(record: Callable[..., None]) -> NoReturn:
-    raise ConfigError(
-        "the delta tracker's modes for optimizer state take a TBE to hold one table, with FBGEMM's own state, and "
-        "recplug's TBEs need not; use TrackingMode.ID_ONLY or TrackingMode.EMBEDDING"
-    )
+@cache
+def refuse_state_trackers() -> None:
+    """The tracker itself has to ask, since in those modes it calls nothing on a rank that has no shard."""
+
+    def check(tracker: ModelDeltaTrackerTrec) -> None:
+        is_ours = any(hasattr(each, "tracker_feed") for each in tracker.get_tracked_modules().values())
+        if is_ours and compat.tracking_mode(tracker) not in ("ID_ONLY", "EMBEDDING"):
+            raise ConfigError(
+                "the delta tracker's modes for optimizer state take a TBE to hold one table, with FBGEMM's own state, "
+                "and recplug's TBEs need not; use TrackingMode.ID_ONLY or TrackingMode.EMBEDDING"
+            )
+
+    compat.check_delta_trackers(ModelDeltaTrackerTrec, check)
 
 
 def refuse_raw_id_tracker(record: Callable[..., None]) -> NoReturn:
