@@ -17,6 +17,7 @@ from recplug.checkpoint.store import Location, inside, locate
 from recplug.errors import ConfigError, InputError, quote
 from recplug.serving.quantize import dequantized
 from recplug.serving.updates import UPDATE, ServedState, numbers_in, unwrapped, update_folder
+from recplug.utils import compat
 
 _SPOOLED_BYTES = 1 << 28  # checked files wait in memory up to this size, and beyond it in a temporary file
 _KINDS = {"rows": "a plain table", "ids": "a table with DynamicIds", "dense": "no table"}
@@ -40,8 +41,8 @@ def apply_updates(folder: str | os.PathLike[str], model: nn.Module, after: int |
     Args:
         folder: A path, or an fsspec URL as a string.
         model: The trainer's model, unsharded, on any real device.
-        after: What the last call returned for this model. Without it, and for a model that has taken no update yet,
-            the call begins at the last full update.
+        after: What the last call returned for this model. Without it, and for a model that has taken no update since
+            it was built or loaded, the call begins at the last full update.
 
     Returns:
         The number of the last update, which the model now has.
@@ -61,7 +62,7 @@ def apply_updates(folder: str | os.PathLike[str], model: nn.Module, after: int |
     """
     if after is not None and (isinstance(after, bool) or not isinstance(after, int) or after < 0):
         raise ConfigError(f"`after` is an update's number or None, not {quote(after)}")
-    root, module = locate(folder), unwrapped(model)
+    module, root = unwrapped(model), locate(folder)
     if any(isinstance(each, ShardedModule) for each in module.modules()):
         raise ConfigError(
             "apply_updates takes an unsharded model; to bring a sharded one up to date, load a checkpoint"
@@ -78,15 +79,26 @@ def apply_updates(folder: str | os.PathLike[str], model: nn.Module, after: int |
         with tempfile.SpooledTemporaryFile(_SPOOLED_BYTES) as spool:
             sizes = [[spool.write(content) for content in _checked_files(root, each)] for each in updates]
             spool.seek(0)
-            vars(module).pop("recplug_update", None)  # after an interruption, the next call starts from a full update
+            if not hasattr(module, "recplug_update"):
+                module.register_load_state_dict_post_hook(_forget_update)
+            _forget_update(module)  # in case of an interruption
             for update, own_sizes in zip(updates, sizes, strict=True):
                 _apply(update, _parts(update, spool, own_sizes), state)
     except OSError as error:
         raise InputError(f"cannot read the updates in {root}: {error}") from error
+    for key, shards in state.dense.items():  # extra state is a copy, which its module has yet to take
+        path, _, name = key.rpartition(".")
+        if name == compat.EXTRA_STATE:
+            module.get_submodule(path).set_extra_state(*shards.local.values())
     orders = output_orders(module)
     take_orders(module, {path: order for path, order in last["output_orders"].items() if order != orders[path]})
     vars(module)["recplug_update"] = _Applied(last["number"], last["id"], steps)
     return last["number"]
+
+
+def _forget_update(module: nn.Module, *_: Any) -> None:
+    """The model's weights are no longer those of an update, so the next call begins at the last full one."""
+    vars(module)["recplug_update"] = None
 
 
 def _needed(root: Location, after: int, applied: _Applied | None) -> tuple[Manifest, list[Manifest]]:
@@ -168,7 +180,7 @@ def _parts(update: Manifest, spool: IO[bytes], sizes: list[int]) -> Iterator[dic
         yield from parts
 
 
-@torch.no_grad()
+@torch.inference_mode()  # no_grad could not write to a model that was built in inference mode
 def _apply(update: Manifest, parts: Iterator[dict[str, Any]], state: ServedState) -> None:
     no_ids = torch.empty(0, dtype=torch.int64, device="cpu")
     if update["parent"] is None:

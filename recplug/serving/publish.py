@@ -1,5 +1,6 @@
 """Writes an update. Each rank writes the changed rows of its own shards, and then rank 0 commits the manifest."""
 
+import logging
 import os
 import uuid
 import weakref
@@ -23,6 +24,8 @@ from recplug.serving.changes import ShardRecord, changed, fingerprints, gone
 from recplug.serving.quantize import check_dtype, quantized
 from recplug.serving.updates import UPDATE, ServedState, numbers_in, unwrapped, update_folder
 
+logger = logging.getLogger("recplug")
+
 _REMEMBERED_FOLDERS = 8  # each costs 8 bytes a row. One that has been forgotten gets a full update
 
 Files = list[dict[str, Any]]  # their entries in the manifest
@@ -40,7 +43,7 @@ class _Published(NamedTuple):
 _published: weakref.WeakKeyDictionary[nn.Module, dict[str, _Published]] = weakref.WeakKeyDictionary()
 
 
-def publish(folder: str | os.PathLike[str], model: nn.Module, dtype: str = "fp32") -> int:
+def publish(folder: str | os.PathLike[str], model: nn.Module, dtype: str = "fp32", *, full: bool = False) -> int:
     """Writes an update for the model's served copies, which take it by `recplug.apply_updates`.
 
     The first update has the whole model. A later one has the rows that have changed, the ids that came and went, and
@@ -52,6 +55,7 @@ def publish(folder: str | os.PathLike[str], model: nn.Module, dtype: str = "fp32
         model: A model sharded by recplug or by TorchRec, or an unsharded one.
         dtype: The type of the tables' rows: `"fp32"`, `"fp16"`, or `"int8"` with a scale for each row. The dense
             layers keep their own.
+        full: Whether to write the whole model in any case, after which the earlier updates can be deleted.
 
     Returns:
         The update's number. A folder's updates count from 1.
@@ -73,7 +77,7 @@ def publish(folder: str | os.PathLike[str], model: nn.Module, dtype: str = "fp32
     by_folder = _published.setdefault(module, {})
     try:
         ranks.patiently(lambda: None if ranks.rank else lock.acquire())
-        number, published = _write_update(root, module, state, dtype, ranks, lock, by_folder.get(name))
+        number, published = _write_update(root, module, state, dtype, ranks, lock, by_folder.get(name), full)
     except OSError as error:
         raise OSError(f"cannot publish to {root}: {error}") from error
     finally:
@@ -94,12 +98,19 @@ def _write_update(
     ranks: Participants,
     lock: WriterLock,
     before: _Published | None,
+    full: bool,
 ) -> tuple[int, _Published]:
     places, tensors = _places_to_write(state, ranks), state.describe()
     layout = dtype, tensors, {place: (shard.shape, shard.dtype) for place, shard in places.items()}
     number, last, update_id = ranks.first(lambda: (*_next_update(root), uuid.uuid4().hex))
     follows = before is not None and last is not None and (before.id, before.layout) == (last["id"], layout)
-    follows = all(ranks.merge({ranks.rank: follows}).values())
+    follows = all(ranks.merge({ranks.rank: follows and not full}).values())
+    if before and last and before.id != last["id"] and ranks.rank == 0:
+        logger.warning(
+            "the last update in %s is not the one that this model wrote, so it writes a full one. If two trainers "
+            "share the folder, served copies switch between their models; give each its own",
+            root,
+        )
     manifest = {
         "number": number,
         "id": update_id,

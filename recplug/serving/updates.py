@@ -35,6 +35,8 @@ def numbers_in(folder: Location) -> list[int]:
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
+    if not isinstance(model, nn.Module):
+        raise ConfigError(f"`model` has to be an nn.Module, not a {type(model).__name__}; the folder comes first")
     return get_unwrapped_module(compat.uncompiled(model))
 
 

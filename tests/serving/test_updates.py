@@ -16,7 +16,7 @@ import recplug
 from recplug.checkpoint.lock import WriterLock
 from recplug.serving.changes import fingerprints
 from tests.embedding.twins import T, local_parts
-from tests.ranks import on_ranks
+from tests.ranks import logged_warnings, on_ranks
 from tests.serving.models import POOLED, Ranker, assert_state, batch, copy_of, data_files, manifest, step, written
 
 C = "pooled.embedding_bags.c.weight"
@@ -234,6 +234,69 @@ def test_a_copy_of_the_served_model_reads_only_what_is_new(tmp_path):
     assert recplug.apply_updates(tmp_path, spare, 1) == 2
     assert recplug.apply_updates(tmp_path, spare, 2) == 2
     assert_state(spare, model.state_dict())
+
+
+def test_a_full_update_on_request_makes_the_earlier_ones_needless(tmp_path):
+    model, served = _trained(tmp_path, 2), Ranker(seed=1)
+    recplug.publish(tmp_path, model, full=True)
+    for name in ("00000001", "00000002"):
+        shutil.rmtree(tmp_path / name)
+    step(model, 5)
+    assert manifest(tmp_path, recplug.publish(tmp_path, model))["last_full"] == 3
+    recplug.apply_updates(tmp_path, served)
+    assert_state(served, model.state_dict())
+
+
+def test_a_trainer_warns_once_another_has_written_to_its_folder(tmp_path):
+    with logged_warnings() as said:
+        first, _ = _trained(tmp_path, 2), _trained(tmp_path, 2, seed=1)
+        assert not said  # so far, this may be a resume
+        recplug.publish(tmp_path, first)
+    assert len(said) == 1 and "two trainers" in said[0]
+
+
+def test_a_served_model_that_was_loaded_since_begins_at_the_last_full_update(tmp_path):
+    model, served = _trained(tmp_path, 1), Ranker(seed=1)
+    recplug.apply_updates(tmp_path, served)
+    step(model, 5)
+    recplug.publish(tmp_path, model)
+    for each in (copy.deepcopy(served), served):
+        each.load_state_dict(Ranker(seed=2).state_dict())
+        recplug.apply_updates(tmp_path, each, 1)
+        assert_state(each, model.state_dict())
+
+
+def test_a_model_that_was_built_in_inference_mode_takes_updates(tmp_path):
+    model = _trained(tmp_path, 2)
+    with torch.inference_mode():
+        served = Ranker(seed=1)
+    recplug.apply_updates(tmp_path, served)
+    assert_state(served, model.state_dict())
+
+
+class Calibrated(torch.nn.Module):
+    def __init__(self, shift):
+        super().__init__()
+        self.shift = shift
+
+    def get_extra_state(self):
+        return torch.tensor(self.shift)
+
+    def set_extra_state(self, state):
+        self.shift = state.item()
+
+
+def test_extra_state_reaches_the_served_model(tmp_path):
+    model, served = (torch.nn.Sequential(Calibrated(shift)) for shift in (0.5, 0.0))
+    recplug.publish(tmp_path, model)
+    recplug.apply_updates(tmp_path, served)
+    assert served[0].shift == 0.5
+
+
+@pytest.mark.parametrize("function", [recplug.publish, recplug.apply_updates])
+def test_swapped_arguments_are_refused(tmp_path, function):
+    with pytest.raises(recplug.ConfigError, match="the folder comes first"):
+        function(Ranker(), tmp_path)
 
 
 def _flip(path):
