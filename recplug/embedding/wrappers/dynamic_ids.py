@@ -101,7 +101,8 @@ class _UnshardedTable:
     def reset(self, ids: Tensor, rows: Tensor) -> None:
         """Before a lookup. The last row is zeroed each time, since a load or an initialisation may have written it."""
         weight = self.embedding.weight
-        weight.data[-1] = 0
+        with torch.inference_mode(weight.is_inference()):
+            weight.data[-1] = 0
         if not len(rows):
             return
         with torch.inference_mode(False), torch.no_grad():

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.utils.checkpoint import checkpoint
-from torchrec import JaggedTensor, KeyedJaggedTensor
+from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, JaggedTensor, KeyedJaggedTensor
 from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.mc_embeddingbag import ManagedCollisionEmbeddingBagCollectionSharder
 from torchrec.modules.mc_embedding_modules import (
@@ -392,3 +392,13 @@ def test_what_would_lose_an_id_or_train_wrongly_is_refused(tmp_path):
     forward(full := one_table(12), range(11))
     recplug.save_checkpoint(tmp_path, full)
     on_ranks(2, _refusals, tmp_path)
+
+
+def test_a_model_that_was_built_in_inference_mode_answers_outside_it():
+    configs = [EmbeddingBagConfig(4, 4, "t", feature_names=["t"])]
+    with torch.inference_mode():
+        collisions = ManagedCollisionCollection({"t": recplug.DynamicIds(4)}, configs)
+        model = ManagedCollisionEmbeddingBagCollection(EmbeddingBagCollection(configs), collisions).eval()
+        next(model.parameters()).fill_(1)
+    with torch.no_grad():
+        assert not model(KeyedJaggedTensor(["t"], torch.tensor([7]), lengths=torch.tensor([1])))[0]["t"].any()
