@@ -114,7 +114,7 @@ def test_an_export_serves_the_same_and_so_does_a_new_one_in_its_place(run, folde
     files, features = {path.name for path in export.iterdir()}, read_json(export / "features.json")
     (export / "model.pt2").write_bytes(b"")
     run(folder, "export", "run", "--out=export")
-    assert {path.name for path in export.iterdir()} >= files
+    assert {path.name for path in export.iterdir()} == files - {"weights.safetensors"}  # as CHANGELOG.md says
     assert read_json(export / "features.json").keys() >= features.keys()
     assert_same_predictions(serve(export, samples), folder)
 

@@ -1,6 +1,7 @@
 """The commands that use a trained run: `recplug eval`, `recplug predict` and `recplug export`."""
 
 from contextlib import suppress
+from enum import StrEnum
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -28,6 +29,12 @@ if TYPE_CHECKING:
     from recplug.app.dlrm.trained import TrainedRun
 
 _ROWS = "A file, glob or folder, with the columns of the run's data."
+
+
+class Dtype(StrEnum):
+    fp32 = "fp32"
+    fp16 = "fp16"
+    int8 = "int8"
 
 
 def evaluate(
@@ -147,6 +154,7 @@ def export(
     ] = None,
     trained_on: TrainedOn = None,
     overrides: ReadingOverrides = None,
+    dtype: Annotated[Dtype, typer.Option(help="Of the tables. int8 has a scale for each row.")] = Dtype.fp32,
 ) -> None:
     """Write a run's model as files that load with torch alone."""
     from recplug.app.data.features import features_of
@@ -166,7 +174,7 @@ def export(
     from recplug.app.dlrm.export import write_export
 
     console.print(f"Model: {run}")
-    write_export(run, features, target, vectors or ())
+    write_export(run, features, target, vectors or (), dtype.value)
     console.print(f"Wrote {', '.join(sorted(path.name for path in target.iterdir()))} to {target}")
 
 

@@ -16,7 +16,8 @@ FEATURES_FILE = "features.json"
 VOCABULARY_FILE = "vocabulary.json"
 MANAGED_FILE = "managed.safetensors"
 
-_FORMAT = {"format": "recplug export", "format_version": 1}
+_VERSION = 2  # version 1 also had weights.safetensors, and all rows of a managed table
+_FORMAT = {"format": "recplug export", "format_version": _VERSION}
 _HASH_RULE = {
     "name": "fnv1a64-folded",
     "rule": "h = 0xcbf29ce484222325; for each byte of the id's UTF-8 text: h = (h ^ byte) * 0x100000001b3 mod 2**64; "
@@ -101,8 +102,8 @@ def read_export_json(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} is damaged: {error}") from None
     if content.get("format") != _FORMAT["format"]:
         raise InputError(f"{path.parent} is not an export: `recplug export` did not write its {path.name}")
-    if (version := content.get("format_version")) != _FORMAT["format_version"]:
-        raise InputError(f"{path} has format version {version}, and this recplug reads {_FORMAT['format_version']}")
+    if (version := content.get("format_version")) not in range(1, _VERSION + 1):
+        raise InputError(f"{path} has format version {version}, and this recplug reads 1 to {_VERSION}")
     return content
 
 

@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -14,6 +15,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
+from torchrec.models.dlrm import DLRM
 
 from recplug.app.data.dataset import InMemory, Samples
 from recplug.app.data.features import MANAGED_FILE, DenseFeature, Features, write_features, write_vocabulary
@@ -24,46 +26,80 @@ from recplug.checkpoint.contents import table_name
 from recplug.checkpoint.load import load
 from recplug.collisions.slots import EMPTY, Slots, mch_tables
 from recplug.errors import InputError
+from recplug.serving.quantize import dequantized, quantized
 from recplug.utils import compat
 
 _PROGRAM_FILE = "model.pt2"
-_WEIGHTS_FILE = "weights.safetensors"
 _VALUES_PER_GROUP = 1 << 22  # of a Parquet file's rows
 
-ManagedIds = dict[str, tuple[Tensor, Tensor]]  # by table, its ids' hashes in ascending order, and the row of each
+Hashes = dict[str, Tensor]  # by managed table, its ids' hashes in ascending order, which is that of its exported rows
 
 
-def write_export(run: TrainedRun, features: Features, out: Path, vectors: Sequence[str]) -> None:
-    """`vectors` names the tables that also go into Parquet files."""
+def write_export(run: TrainedRun, features: Features, out: Path, vectors: Sequence[str], dtype: str) -> None:
+    """`vectors` names the tables that also go into Parquet files, and `dtype` is that of all tables."""
     vector_files = {name: f"vectors-{quote(name, safe='')}.parquet" for name in vectors}
     try:
         with replacing(out) as draft:
-            model, managed = _load_serving_model(run, features)
-            tables = {name: weight.detach() for name, weight in zip(features.tables, model.tables, strict=True)}
-            layers = {key: value for key, value in model.state_dict().items() if not key.startswith("tables.")}
-            save_file({f"tables.{name}": weight for name, weight in tables.items()} | layers, draft / _WEIGHTS_FILE)
+            model, hashes = _load_serving_model(run, features, dtype)
+            tables = dict(zip(features.tables, model.tables, strict=True))
+            sized = {name: replace(features.tables[name], rows=len(table.weight)) for name, table in tables.items()}
             _save_program(_export_program(model, features), draft / _PROGRAM_FILE)
-            if managed:
-                hashes = {f"{name}.hashes": each for name, (each, _) in managed.items()}
-                save_file(hashes | {f"{name}.rows": each for name, (_, each) in managed.items()}, draft / MANAGED_FILE)
+            if hashes:
+                rows = {f"{name}.rows": torch.arange(len(each)) for name, each in hashes.items()}
+                save_file({f"{name}.hashes": each for name, each in hashes.items()} | rows, draft / MANAGED_FILE)
             if run.vocabulary:
                 write_vocabulary(draft, run.vocabulary)
             for name, file_name in vector_files.items():
-                _write_vectors(draft / file_name, tables[name].numpy(), _keys(run, name, len(tables[name]), managed))
+                _write_vectors(draft / file_name, tables[name], _keys(run, name, sized[name].rows, hashes))
             about = {"checkpoint": run.checkpoint.name, "torch": torch.__version__, "vectors": vector_files}
-            write_features(draft, features, about | {"model": run.job.model.model_dump(exclude={"tables"})})
+            about |= {"dtype": dtype, "model": run.job.model.model_dump(exclude={"tables"})}
+            write_features(draft, replace(features, tables=sized), about)
     except (OSError, SafetensorError) as error:
         raise InputError(f"cannot export to {out}: {error}") from None
 
 
-class ServingModel(nn.Module):
-    """It shares the weights of an unsharded `ClickModel`. `order` is that in which the layers read the tables."""
+class ServingTable(nn.Module):
+    """A table in the export's dtype. Only the rows that a batch reads are converted back to fp32."""
 
-    def __init__(self, model: ClickModel, features: Features, order: Sequence[str]) -> None:
+    weight: Tensor
+    scales: Tensor | None
+
+    def __init__(self, name: str, rows: Tensor, dtype: str) -> None:
         super().__init__()
-        weights = {table_name(key): weight for key, weight in model.named_parameters()}
-        self.tables = nn.ParameterList(weights[name] for name in features.tables)
-        dlrm = model.dlrm
+        try:
+            # An absent id reads row 0 with a weight of 0, so even a table without ids needs that row.
+            weight, scales = quantized(rows if len(rows) else rows.new_zeros(1, rows.shape[1]), dtype)
+        except InputError as error:
+            raise InputError(f"cannot export table {name!r}: {error}") from None
+        self.register_buffer("weight", weight)
+        self.register_buffer("scales", scales)
+
+    def forward(self, rows: Tensor, lengths: Tensor | None, place: int) -> Tensor:
+        """[batch, dim] fp32. A negative row adds nothing. `place` names the table in an error."""
+        present, rows = (rows >= 0).float(), rows.clamp(min=0)
+        if lengths is None:
+            return self.vectors(rows) * present.unsqueeze(1)
+        fits = (lengths.sum() == rows.shape[0]) & (lengths >= 0).all()
+        compat.assert_in_graph(fits, f"the lengths of rows[{place}] must be 0 or more, and add up to its size")
+        weight = self.weight
+        if weight.dtype != torch.float32:
+            weight, rows = self.vectors(rows), torch.ones_like(rows).cumsum(0) - 1
+        return nn.functional.embedding_bag(
+            rows, weight, lengths.cumsum(0) - lengths, mode="sum", per_sample_weights=present
+        )
+
+    def vectors(self, rows: Tensor) -> Tensor:
+        """[rows, dim] fp32."""
+        scales = None if self.scales is None else self.scales.index_select(0, rows)
+        return dequantized(self.weight.index_select(0, rows), scales)
+
+
+class ServingModel(nn.Module):
+    """It shares the dense layers of a DLRM. `order` is that in which they read the tables."""
+
+    def __init__(self, dlrm: DLRM, tables: Sequence[ServingTable], features: Features, order: Sequence[str]) -> None:
+        super().__init__()
+        self.tables = nn.ModuleList(tables)
         self.dense_arch, self.inter_arch, self.over_arch = dlrm.dense_arch, dlrm.inter_arch, dlrm.over_arch
         self._features, self._order = features, order
 
@@ -75,7 +111,7 @@ class ServingModel(nn.Module):
         """
         bags = iter(lengths)
         pooled = {
-            name: _pooled(self.tables[place], rows[place], next(bags) if feature.multi_hot else None, place)
+            name: self.tables[place](rows[place], next(bags) if feature.multi_hot else None, place)
             for place, (name, feature) in enumerate(self._features.tables.items())
         }
         bottom = self.dense_arch(_transformed(dense, self._features.dense))
@@ -97,20 +133,8 @@ def _transformed(dense: Tensor, features: Sequence[DenseFeature]) -> Tensor:
     return (torch.stack(columns, dim=1) if columns else zeros).float()
 
 
-def _pooled(weight: Tensor, rows: Tensor, lengths: Tensor | None, place: int) -> Tensor:
-    """[batch, dim]. A negative row adds nothing."""
-    present, rows = (rows >= 0).float(), rows.clamp(min=0)
-    if lengths is None:
-        return nn.functional.embedding(rows, weight) * present.unsqueeze(1)
-    fits = (lengths.sum() == rows.shape[0]) & (lengths >= 0).all()
-    compat.assert_in_graph(fits, f"the lengths of rows[{place}] must be 0 or more, and add up to its size")
-    return nn.functional.embedding_bag(
-        rows, weight, lengths.cumsum(0) - lengths, mode="sum", per_sample_weights=present
-    )
-
-
-def _load_serving_model(run: TrainedRun, features: Features) -> tuple[ServingModel, ManagedIds]:
-    """The checkpoint is read into the one copy of each table. On one rank, a managed table has room for all its ids."""
+def _load_serving_model(run: TrainedRun, features: Features, dtype: str) -> tuple[ServingModel, Hashes]:
+    """The checkpoint is read into an unsharded model, of whose managed tables only the rows with an id are kept."""
     managed, given = run.job.data.managed, run.job.sharding.output_order
     places = {name: place for place, name in enumerate(given)}
     order = sorted(features.tables, key=lambda name: (name in managed, places.get(name, 0)))
@@ -120,11 +144,15 @@ def _load_serving_model(run: TrainedRun, features: Features) -> tuple[ServingMod
     model = ClickModel(run.job.model, shapes, "cpu")
     load(run.checkpoint, model, None, weights_only=True)
 
-    ids = {}
+    weights = {table_name(key): weight.detach() for key, weight in model.named_parameters()}
+    hashes = {}
     for table in mch_tables(model, model.state_dict(keep_vars=True)):
         slots = Slots.of(table.module)
-        ids[str(table_name(table.weight_key))] = slots.ids[slots.ids != EMPTY], slots.rows[slots.ids != EMPTY]
-    return ServingModel(model, features, order).eval().requires_grad_(False), ids
+        ids, rows = slots.ids[slots.ids != EMPTY], slots.rows[slots.ids != EMPTY]
+        hashes[table.name], by_hash = ids.sort()
+        weights[table.name] = weights[table.name][rows[by_hash]]
+    tables = [ServingTable(name, weights.pop(name), dtype) for name in features.tables]
+    return ServingModel(model.dlrm, tables, features, order).eval().requires_grad_(False), hashes
 
 
 def _export_program(model: ServingModel, features: Features) -> ExportedProgram:
@@ -163,22 +191,22 @@ def _save_program(program: torch.export.ExportedProgram, path: Path) -> None:
         raise file.error
 
 
-def _keys(run: TrainedRun, table: str, rows: int, managed: ManagedIds) -> pa.Table:
+def _keys(run: TrainedRun, table: str, rows: int, hashes: Hashes) -> pa.Table:
     """The rows that some id can have, in order, with what the run knows of that id."""
-    if table in managed:
-        hashes, taken = managed[table]
-        return pa.table({"row": taken.numpy(), "hash": hashes.numpy()}).sort_by("row")
+    if table in hashes:
+        return pa.table({"row": np.arange(len(hashes[table])), "hash": hashes[table].numpy()})
     if run.vocabulary and table in run.vocabulary.ids:
         ids = pa.array(run.vocabulary.ids[table], pa.string())
         return pa.table({"row": np.arange(len(ids)), "id": ids})
     return pa.table({"row": np.arange(rows)})
 
 
-def _write_vectors(path: Path, weight: np.ndarray, keys: pa.Table) -> None:
-    dim = weight.shape[1]
+def _write_vectors(path: Path, table: ServingTable, keys: pa.Table) -> None:
+    dim = table.weight.shape[1]
     schema, step = keys.schema.append(pa.field("vector", pa.list_(pa.float32(), dim))), _VALUES_PER_GROUP // dim
     with pa.OSFile(str(path), "wb") as file, pyarrow.parquet.ParquetWriter(file, schema) as writer:
         for start in range(0, len(keys), step):
             part = keys.slice(start, step)
-            vectors = pa.FixedSizeListArray.from_arrays(weight[part["row"].to_numpy()].ravel(), dim)
+            values = table.vectors(torch.arange(start, start + len(part))).numpy()
+            vectors = pa.FixedSizeListArray.from_arrays(values.ravel(), dim)
             writer.write_table(part.append_column("vector", vectors))

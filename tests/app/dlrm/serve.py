@@ -5,12 +5,17 @@ import re
 import sys
 from pathlib import Path
 
-if __name__ == "__main__":
-    sys.modules.update(dict.fromkeys(["recplug", "torchrec", "fbgemm_gpu"]))  # importing one now fails
+
+def manuals_scorer():
     page, names = (Path(__file__).parents[3] / "docs" / "jobs.md").read_text(), {}
     exec(re.search(r"^```python\n(.*?)^```", page, re.M | re.S)[1], names)
+    return names["Scorer"]
+
+
+if __name__ == "__main__":
+    sys.modules.update(dict.fromkeys(["recplug", "torchrec", "fbgemm_gpu"]))  # importing one now fails
     answers = {}
     for export, samples in json.loads(Path(sys.argv[1]).read_text()).items():
-        scorer = names["Scorer"](export)
+        scorer = manuals_scorer()(export)
         answers[export] = scorer(samples).tolist(), [scorer([each]).item() for each in samples[:20]]
     print(json.dumps(answers))

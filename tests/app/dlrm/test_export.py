@@ -20,7 +20,7 @@ from safetensors.torch import load_file
 
 import recplug
 from recplug import ConfigError, InputError
-from recplug.app.cli.score import _predict_on_rank, export
+from recplug.app.cli.score import Dtype, _predict_on_rank, export
 from recplug.app.cli.start import prepare
 from recplug.app.cli.train import _train_on_rank
 from recplug.app.data.sources import load_dataset, open_log
@@ -28,6 +28,7 @@ from recplug.app.dlrm.batches import as_batch
 from recplug.app.dlrm.model import load_model
 from recplug.app.dlrm.trained import open_run
 from tests.app.data.files import CHECKOUT, CONFIGS, features, row_of, write_ratings_folder, write_rows
+from tests.app.dlrm.serve import manuals_scorer
 from tests.ranks import logged_warnings, on_ranks
 
 RELEASED = CHECKOUT / "tests" / "release" / "0.1.0"
@@ -126,7 +127,11 @@ each_case = pytest.mark.parametrize("name", [make.__name__ for make in MAKERS])
 
 @pytest.fixture(scope="module")
 def cases(tmp_path_factory):
-    return {make.__name__: make(tmp_path_factory.mktemp(make.__name__)) for make in MAKERS}
+    made = {make.__name__: make(tmp_path_factory.mktemp(make.__name__)) for make in MAKERS}
+    for dtype in (Dtype.fp16, Dtype.int8):
+        made[dtype] = case = made["mixed"]._replace(export=tmp_path_factory.mktemp(dtype))
+        export(str(case.run), str(case.export), ["user", "site", "class", ODD], dtype=dtype)
+    return made
 
 
 @pytest.fixture(scope="module")
@@ -144,6 +149,21 @@ def test_the_program_predicts_the_same_with_torch_alone(cases, served, name):
     assert np.ptp(case.predicted) > 1e-3
     assert together == pytest.approx(case.predicted, abs=1e-5)
     assert one_by_one == pytest.approx(case.predicted[:20], abs=1e-5)
+
+
+@pytest.mark.parametrize("name", ["fp16", "int8"])
+def test_smaller_tables_predict_as_fp32_ones_with_their_values(cases, served, name, tmp_path):
+    folder = shutil.copytree(cases["mixed"].export, tmp_path / "rounded")
+    program = torch.export.load(folder / "model.pt2")
+    for place, table in enumerate(stored_tables(cases[name].export).values()):
+        program.state_dict[f"tables.{place}.weight"].copy_(
+            table["weight"] * table.get("scales", torch.ones(1))[:, None]
+        )
+    torch.export.save(program, folder / "model.pt2")
+    expected = manuals_scorer()(folder)(cases[name].samples).tolist()
+    together, one_by_one = served[str(cases[name].export)]
+    assert together == pytest.approx(expected, abs=1e-6) and one_by_one == pytest.approx(expected[:20], abs=1e-6)
+    assert together == pytest.approx(cases[name].predicted, abs=0.01)
 
 
 def sharded_predictions(run):
@@ -181,16 +201,51 @@ def test_the_program_refuses_rows_and_lengths_that_do_not_fit(cases):
             score(user, tags, [1, 1])
 
 
-def test_the_files_have_the_same_weights_and_nothing_of_this_install(cases):
+def test_the_files_have_nothing_of_this_install(cases):
     folder = cases["mixed"].export
-    program, saved = torch.export.load(folder / "model.pt2"), load_file(folder / "weights.safetensors")
-    names = {f"tables.{place}": f"tables.{name}" for place, name in enumerate(["user", "site", "class", ODD])}
-    torch.testing.assert_close(saved, {names.get(key, key): each for key, each in program.state_dict.items()})
+    program = torch.export.load(folder / "model.pt2")
     operators = {str(node.target) for node in program.graph.nodes if node.op == "call_function"}
     assert {each for each in operators if not each.startswith(("aten.", "<built-in"))} == set()
     with zipfile.ZipFile(folder / "model.pt2") as archive:
         assert not any(str(CHECKOUT).encode() in archive.read(name) for name in archive.namelist())
     assert len({path.stat().st_mode for path in folder.iterdir()}) == 1
+
+
+def stored_tables(folder):
+    state = torch.export.load(folder / "model.pt2").state_dict
+    return {
+        name: {key: state[full] for key in ("weight", "scales") if (full := f"tables.{place}.{key}") in state}
+        for place, name in enumerate(json.loads((folder / "features.json").read_text())["tables"])
+    }
+
+
+def test_an_export_has_each_weight_once_and_no_row_without_an_id(cases):
+    folder = cases["mixed"].export
+    tables = json.loads((folder / "features.json").read_text())["tables"]
+    assert tables["user"]["rows"] == 20 and tables["class"]["rows"] == 11  # of 64 managed and 11 hashed rows
+    assert {name: each["weight"].shape for name, each in stored_tables(folder).items()} == {
+        name: (each["rows"], 4) for name, each in tables.items()
+    }
+    assert [path.name for path in folder.glob("*.safetensors")] == ["managed.safetensors"]
+    assert {each.dtype for each in load_file(folder / "managed.safetensors").values()} == {torch.int64}
+    with zipfile.ZipFile(folder / "model.pt2") as archive:
+        stored = sum(each.file_size for each in archive.infolist() if "/weights/weight_" in each.filename)
+    assert stored == sum(each.nbytes for each in torch.export.load(folder / "model.pt2").state_dict.values())
+
+
+@pytest.mark.parametrize(("name", "dtype", "row_bytes"), [("fp16", torch.float16, 8), ("int8", torch.int8, 4 + 4)])
+def test_smaller_tables_are_within_their_rounding(cases, name, dtype, row_bytes):
+    exact, folder = stored_tables(cases["mixed"].export), cases[name].export
+    about = json.loads((folder / "features.json").read_text())
+    assert about["dtype"] == name
+    for table, stored in stored_tables(folder).items():
+        weight = exact[table]["weight"]
+        assert stored["weight"].dtype == dtype
+        assert sum(each.nbytes for each in stored.values()) == len(weight) * row_bytes
+        vectors = torch.tensor(pq.read_table(folder / about["vectors"][table])["vector"].to_pylist())
+        assert torch.equal(vectors, stored["weight"].float() * stored.get("scales", torch.ones(1))[:, None])
+        bound = weight.abs().amax(1, keepdim=True) / (253.9 if name == "int8" else 2**11)
+        assert ((vectors - weight).abs() <= bound).all()
 
 
 def test_vectors_have_their_rows_and_ids(cases):
@@ -199,9 +254,7 @@ def test_vectors_have_their_rows_and_ids(cases):
         found = pq.read_table(folder / json.loads((folder / "features.json").read_text())["vectors"][table])
         assert found["vector"].type.list_size == 4
         found = found.to_pydict()
-        assert (
-            found.pop("vector") == load_file(folder / "weights.safetensors")[f"tables.{table}"][found["row"]].tolist()
-        )
+        assert found.pop("vector") == stored_tables(folder)[table]["weight"].tolist()
         return found
 
     assert read("ratings", "movie") == {"row": list(range(10)), "id": [str(movie) for movie in range(10)]}
@@ -251,7 +304,7 @@ def contents(folder):
 
 def export_to_a_full_disk(run, out):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, limits[1]))  # room for the weights, but not for the program
+    resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, limits[1]))  # less than the program takes
     try:
         with pytest.raises(InputError, match="File too large"):
             export(run, str(out))
@@ -265,7 +318,7 @@ def test_an_export_replaces_another_whole_or_not_at_all(cases, tmp_path):
     on_ranks(1, export_to_a_full_disk, run, out)
     assert contents(tmp_path) == before
     export(run, str(out))
-    assert {path.name for path in contents(tmp_path)} == {"out", "features.json", "model.pt2", "weights.safetensors"}
+    assert {path.name for path in contents(tmp_path)} == {"out", "features.json", "model.pt2"}
 
 
 def test_what_is_not_an_export_is_left_alone(cases, tmp_path, monkeypatch):
