@@ -127,6 +127,13 @@ class BaseDynamicIds(ManagedCollisionModule):
         self.evictions += evictions
         return rows
 
+    def rescale_ages(self, old: int, new: int) -> None:
+        """For a loop whose steps had `old` forwards each and now have `new`: every id keeps its age in whole steps."""
+        now = int(self.steps)
+        self.steps.fill_(-(-now // old) * new)
+        for entries in (self.entries, self.waiting):
+            entries[:, STEP] = self.steps - (now - entries[:, STEP]) // old * new
+
     def take_admitted(self) -> tuple[Tensor, Tensor]:
         """The ids that have been given a row since the last call, and those rows of this shard, on the host."""
         rows, self._admitted = self._admitted, self._admitted[:0]

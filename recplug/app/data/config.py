@@ -30,6 +30,7 @@ _PRESET_TABLES = {
 }
 
 TableRows = Annotated[int, Field(gt=0, lt=2**31)]
+_Limit = Annotated[int, Field(gt=0, lt=2**40)]
 Name = Annotated[str, Field(min_length=1)]
 _NAMED_SEPARATORS = {"\\t": "\t", "tab": "\t", "space": " ", "comma": ",", "semicolon": ";", "pipe": "|"}
 Separator = Annotated[Name, AfterValidator(lambda text: _NAMED_SEPARATORS.get(text.lower(), text))]
@@ -47,6 +48,14 @@ class IdColumn(Section):
     column: Name | None = None
     rows: TableRows | None = None
     managed: bool = False
+    min_count: _Limit = 1
+    ttl: _Limit | None = None  # in steps
+
+    @model_validator(mode="after")
+    def _limits_need_managed(self) -> Self:
+        if not self.managed and (self.min_count != 1 or self.ttl):
+            raise ValueError(f"`{'ttl' if self.ttl else 'min_count'}` needs `managed: true`")
+        return self
 
 
 class BagColumn(IdColumn):
@@ -159,7 +168,7 @@ class Data(Section):
                 if name not in known:
                     has = ", ".join(known) or "none"
                     raise ValueError(f"{key}: `source: {self.source}` has no table {quote(name)} here; it has {has}")
-                if others := entry.model_dump(exclude_none=True).keys() - {"rows", "managed"}:
+                if others := entry.model_dump(exclude_none=True).keys() - {"rows", "managed", "min_count", "ttl"}:
                     raise ValueError(f"{key}.{name}: `{min(others)}` needs `source: files`")
                 if self.source == "ratings" and entry.rows is None:
                     raise ValueError(f"{key}.{name}: give the table's `rows`, or remove it to keep a row for every id")

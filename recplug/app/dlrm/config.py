@@ -124,6 +124,18 @@ class Job(Section):
         """The data's managed tables, unless `model.tables` takes the place of its tables."""
         return () if self.model.tables else self.data.managed
 
+    @property
+    def id_limits(self) -> dict[str, tuple[int, int | None]]:
+        """Each managed table's `min_count`, and its `ttl` in forwards, of which a step has one for each micro-batch.
+
+        An id that a step's first micro-batch saw still has `ttl` whole steps after that step's last one.
+        """
+        parts, tables = self.train.micro_batches, self.data.tables
+        return {
+            name: (tables[name].min_count, (ttl + 1) * parts - 1 if (ttl := tables[name].ttl) else None)
+            for name in self.managed
+        }
+
     def check_trainable(self) -> None:
         if self.model.tables:
             raise ConfigError(

@@ -24,7 +24,7 @@ from recplug.app.dlrm.model import ClickModel
 from recplug.app.dlrm.trained import TrainedRun
 from recplug.checkpoint.contents import table_name
 from recplug.checkpoint.load import load
-from recplug.collisions.slots import EMPTY, Slots, mch_tables
+from recplug.collisions.slots import held, managed_tables
 from recplug.errors import InputError
 from recplug.serving.quantize import dequantized, quantized
 from recplug.utils import compat
@@ -146,9 +146,8 @@ def _load_serving_model(run: TrainedRun, features: Features, dtype: str) -> tupl
 
     weights = {table_name(key): weight.detach() for key, weight in model.named_parameters()}
     hashes = {}
-    for table in mch_tables(model, model.state_dict(keep_vars=True)):
-        slots = Slots.of(table.module)
-        ids, rows = slots.ids[slots.ids != EMPTY], slots.rows[slots.ids != EMPTY]
+    for table in managed_tables(model):
+        ids, rows = held(table.module)
         hashes[table.name], by_hash = ids.sort()
         weights[table.name] = weights[table.name][rows[by_hash]]
     tables = [ServingTable(name, weights.pop(name), dtype) for name in features.tables]

@@ -17,18 +17,20 @@ from recplug.checkpoint.folder import read_manifest
 from recplug.checkpoint.store import Location
 from recplug.errors import ConfigError, InputError
 
-STATE_VERSION = 4
+STATE_VERSION = 5
 _COLUMN_BLOCKS = ("dense", "ids", "multi_hot")
 
 
 def job_state(extra: dict[str, Any], folder: Location) -> dict[str, Any]:
     """A checkpoint's job state, in the current version.
 
-    Version 2 has `evictions` only with managed tables. Up to version 3, `sent` has only embeddings and ids.
+    Version 2 has `evictions` only with managed tables. Up to version 3, `sent` has only embeddings and ids. Up to
+    version 4 there is no `micro_batches`, and managed tables are MCH's, whose ids all count as seen at the load.
     """
-    if (version := extra.get("version")) not in (2, 3, STATE_VERSION):
+    if (version := extra.get("version")) not in range(2, STATE_VERSION + 1):
         raise JobError(f"{folder} has job state of version {version}, and this recplug reads 2 to {STATE_VERSION}")
-    return {"evictions": {}} | extra | ({"sent": (*extra["sent"], 0, 0, 0, 0)} if version in (2, 3) else {})
+    sent = {"sent": (*extra["sent"], 0, 0, 0, 0)} if version in (2, 3) else {}
+    return {"evictions": {}, "micro_batches": None} | extra | sent
 
 
 def lacks_counts_of_steps(checkpoint: Location) -> bool:

@@ -3,7 +3,6 @@
 import copy
 import gc
 import glob
-import re
 from collections.abc import Iterator
 from itertools import pairwise
 
@@ -21,7 +20,7 @@ from recplug.app.data.sources import Source, expanded, open_source, table_rows
 from recplug.app.dlrm.batches import Batch, as_batch
 from recplug.app.dlrm.config import Job, Model
 from recplug.app.dlrm.interaction import interact
-from recplug.app.dlrm.tables import INITIAL_BOUND, collection, hashed_and_managed
+from recplug.app.dlrm.tables import INITIAL_BOUND, IdLimits, collection, hashed_and_managed
 from recplug.app.runner.environment import rank_device
 from recplug.checkpoint.load import load
 from recplug.checkpoint.store import Location
@@ -47,12 +46,14 @@ class ClickModel(nn.Module):
     The DLRM's own collection has the hashed tables, and `managed` the others. Either is None if it would be empty.
     """
 
-    def __init__(self, config: Model, dataset: Dataset, table_device: str = "meta") -> None:
+    def __init__(
+        self, config: Model, dataset: Dataset, table_device: str = "meta", limits: IdLimits | None = None
+    ) -> None:
         super().__init__()
         tables = {name: (rows, config.embedding_dim) for name, rows in dataset.table_rows.items()}
         self._dcn = dcn = config.interaction == "dcn"
         cross = {"dcn_num_layers": config.cross_layers, "dcn_low_rank_dim": config.cross_rank} if dcn else {}
-        hashed, managed = hashed_and_managed(tables, dataset.managed, table_device)
+        hashed, managed = hashed_and_managed(tables, dataset.managed, table_device, limits)
         self.dlrm = (DLRM_DCN if dcn else DLRM)(
             collection(tables),  # only to size the layers
             dense_in_features=dataset.no_samples.dense.shape[1],
@@ -93,7 +94,8 @@ def plan_job(job: Job, world_size: int, device_type: str, dataset: Dataset | Non
         name: (count, dim) for name, count in (source.table_rows if source else table_rows(job.data)).items()
     }
     samples = job.train.batch_size // world_size + (np.arange(world_size) < job.train.batch_size % world_size)
-    tables = nn.ModuleList(each for each in hashed_and_managed(shapes, job.managed) if each is not None)
+    collections = hashed_and_managed(shapes, job.managed, limits=job.id_limits)
+    tables = nn.ModuleList(each for each in collections if each is not None)
     return report_plan(tables, job.sharding_for(world_size), samples, device_type, _sample(job, source, world_size))
 
 
@@ -144,9 +146,13 @@ def build_model(job: Job, dataset: Dataset) -> DistributedModelParallel:
     ranks = dist.get_world_size()
     # Rank 0 alone measures, so that `plan_job` finds the same plan in one process.
     batches = None if dist.get_rank() else _sample(job, dataset, ranks)
-    model = recplug.shard(ClickModel(job.model, dataset), job.sharding_for(ranks), batches=batches)
+    model = recplug.shard(
+        ClickModel(job.model, dataset, limits=job.id_limits), job.sharding_for(ranks), batches=batches
+    )
     state = model.state_dict()
     for number, name in enumerate(dataset.table_rows):
+        if name in dataset.managed:  # an id gets its first vector along with its row
+            continue
         (table,) = (value for key, value in state.items() if key.endswith(f".embedding_bags.{name}.weight"))
         if isinstance(table, ShardedTensor):
             shards = [(shard.tensor, shard.metadata.shard_offsets) for shard in table.local_shards()]
@@ -168,15 +174,7 @@ def load_model(job: Job, dataset: Dataset, checkpoint: Location, grown: bool = F
     if model is None:
         gc.collect()  # the first model's tables
         return load_model(job, dataset, checkpoint, grown=True)
-    for row in spare_rows(model):
-        row.zero_()
     return model
-
-
-def spare_rows(model: DistributedModelParallel) -> list[torch.Tensor]:
-    """The last row of each local shard of a managed table, which TorchRec gives to every id that has none."""
-    tables = (value for key, value in model.state_dict().items() if re.match(r"managed\..*\.weight$", key))
-    return [shard.tensor.detach()[-1:] for table in tables for shard in table.local_shards()]
 
 
 def _fill(shard: torch.Tensor, first_row: int, first_column: int, table_width: int, seed: tuple[int, int]) -> None:

@@ -14,7 +14,7 @@ import recplug
 from recplug.app.data.dataset import Samples
 from recplug.app.dlrm.batches import Batch, as_batch
 from recplug.app.dlrm.config import Train
-from recplug.app.dlrm.model import Output, spare_rows
+from recplug.app.dlrm.model import Output
 from recplug.app.runner.environment import rank_device
 from recplug.embedding.stats import WireStats
 from recplug.embedding.whole_model import collections_of
@@ -29,8 +29,6 @@ class Stepper:
 
     def __init__(self, model: DistributedModelParallel, train: Train, *optimizers: torch.optim.Optimizer) -> None:
         self.model, self.device, self._train, self._optimizers = model, rank_device(), train, optimizers
-        self._spare_rows = spare_rows(model)
-        self.clear_spare_rows()
         self._left = 0  # the micro-batches of this step that follow the current one
         self._collections = collections_of(model)
         self._ids_before = self._ids_after = self._ids_sent()  # around the pipeline's sending of the next batch
@@ -70,11 +68,6 @@ class Stepper:
         with phase("wait_ranks"):
             dist.all_reduce(totals)
         return totals.tolist()
-
-    def clear_spare_rows(self) -> None:
-        """So that an id without a row means the same on every rank, at any world size, and in an exported model."""
-        for row in self._spare_rows:
-            row.zero_()
 
     def _in_step(self, own: Iterator[Batch], no_samples: Samples) -> Iterator[Batch]:
         """Of the time that `in_step` takes, what does not go into reading goes into waiting for the ranks' counts."""
@@ -116,4 +109,3 @@ class Stepper:
                 recplug.clip_grad_norm_(self.model, self._train.max_grad_norm)
             for optimizer in self._optimizers:
                 optimizer.step()
-            self.clear_spare_rows()

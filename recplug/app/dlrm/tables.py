@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
+import recplug
 from recplug.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
 
 INITIAL_BOUND = 0.01
 _MAX_WEIGHTS = 2**60  # torch counts a tensor's bytes in 64 bits
+
+IdLimits = Mapping[str, tuple[int, int | None]]  # by managed table, the `min_count` and `ttl` of its DynamicIds
 
 
 def check_table_names(names: Iterable[str]) -> None:
@@ -48,31 +51,22 @@ def collection(
 
 
 def hashed_and_managed(
-    shapes: Mapping[str, tuple[int, int]], managed: Collection[str], device: str = "meta"
+    shapes: Mapping[str, tuple[int, int]],
+    managed: Collection[str],
+    device: str = "meta",
+    limits: IdLimits | None = None,
 ) -> tuple["EmbeddingBagCollection | None", "ManagedCollisionEmbeddingBagCollection | None"]:
-    """A collection for each kind of table, or None if there is no table of that kind."""
+    """A collection for each kind of table, or None if there is no table of that kind. Only training needs `limits`."""
+    from torchrec.modules.mc_embedding_modules import ManagedCollisionEmbeddingBagCollection
+    from torchrec.modules.mc_modules import ManagedCollisionCollection
+
     hashed = {name: shape for name, shape in shapes.items() if name not in managed}
     raw = {name: shape for name, shape in shapes.items() if name in managed}
-    return collection(hashed, device) if hashed else None, _managed_collection(raw, device) if raw else None
-
-
-def _managed_collection(shapes: Mapping[str, tuple[int, int]], device: str) -> "ManagedCollisionEmbeddingBagCollection":
-    from torchrec.modules.mc_embedding_modules import ManagedCollisionEmbeddingBagCollection
-    from torchrec.modules.mc_modules import (
-        DistanceLFU_EvictionPolicy,
-        ManagedCollisionCollection,
-        MCHManagedCollisionModule,
-    )
-
-    # An evicted row starts again from `init_fn`.
-    tables = collection(shapes, device, init_fn=partial(torch.nn.init.uniform_, a=-INITIAL_BOUND, b=INITIAL_BOUND))
-    # With an interval of 1, an id has its row from its first step. Checkpoints whose ids lie by TorchRec's rule were
-    # written with a hash size of 0.
-    modules = {
-        name: MCHManagedCollisionModule(
-            rows, torch.device(device), DistanceLFU_EvictionPolicy(), eviction_interval=1, input_hash_size=0
-        )
-        for name, (rows, _) in shapes.items()
-    }
+    plain = collection(hashed, device) if hashed else None
+    if not raw:
+        return plain, None
+    # A new id's vector comes from `init_fn`.
+    tables = collection(raw, device, init_fn=partial(torch.nn.init.uniform_, a=-INITIAL_BOUND, b=INITIAL_BOUND))
+    modules = {name: recplug.DynamicIds(rows, *(limits or {}).get(name, ())) for name, (rows, _) in raw.items()}
     collisions = ManagedCollisionCollection(modules, tables.embedding_bag_configs())
-    return ManagedCollisionEmbeddingBagCollection(tables, collisions)
+    return plain, ManagedCollisionEmbeddingBagCollection(tables, collisions)

@@ -28,6 +28,7 @@ from recplug.app.runner.errors import JobError
 from recplug.checkpoint.load import load
 from recplug.checkpoint.save import save, snapshot_bytes
 from recplug.checkpoint.store import Location
+from recplug.collisions.slots import managed_tables
 from recplug.embedding.stats import CollisionStats, WireStats
 from recplug.embedding.whole_model import collections_of
 from recplug.planning.memory import fits_in_free_memory
@@ -116,6 +117,7 @@ class Trainer:
         extra: dict[str, object] = {"version": STATE_VERSION, "step": self.step, "samples": self.trained_samples}
         extra |= {"seconds": self.train_seconds, "sent": astuple(self._in_all(self._sent_by_steps))}
         extra["evictions"] = {name: stats.evictions for name, stats in self.managed_tables().items()}
+        extra["micro_batches"] = self._job.train.micro_batches
         extra["twa"] = self._averages.state()
         asynchronous = may_overlap and fits_in_free_memory(snapshot_bytes(self.model, self._optimizer))
         try:
@@ -129,7 +131,6 @@ class Trainer:
         self.train_seconds, sent = extra["seconds"], extra["sent"]
         self._evicted_before = extra["evictions"]
         self._averages.restore(extra["twa"])
-        self._stepper.clear_spare_rows()
         self._stepper.settle_ddp(self._optimizer.param_groups[0]["params"], self._dataset.no_samples, self.step)
         self._sent_by_steps = recplug.wire_stats(self.model)  # in settling DDP, which an unbroken run does not
         settling = self.sum_over_ranks(list(astuple(self._sent_by_steps)))
@@ -138,13 +139,15 @@ class Trainer:
     def start_from(self, folder: Location) -> None:
         """Takes another run's weights and optimizer state, and keeps this job's rates and place in the data."""
         self._load(folder, is_new_run=True)
-        self._stepper.clear_spare_rows()
 
     def _load(self, folder: Location, is_new_run: bool = False) -> dict[str, Any]:
         saved = load(folder, self.model, self._optimizer, keep_rates=is_new_run, grow_tables=is_new_run)
         extra = job_state(saved, folder)
         if distributed.on_rank_0(lambda: lacks_counts_of_steps(folder)):
             self.model.fused_optimizer.set_optimizer_step(extra["step"])
+        if extra["micro_batches"] not in (None, parts := self._job.train.micro_batches):
+            for table in managed_tables(self.model):
+                table.module.rescale_ages(extra["micro_batches"], parts)
         return extra
 
     def sent(self) -> WireStats:

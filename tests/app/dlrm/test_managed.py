@@ -1,12 +1,14 @@
 import json
 import shutil
 
+import pyarrow.parquet as pq
 import pytest
 import torch
 import yaml
 
-from recplug import ConfigError, InputError, collision_stats
+from recplug import ConfigError, InputError, collision_stats, row_lookup
 from recplug.app.cli.bench import bench
+from recplug.app.cli.score import Dtype, export
 from recplug.app.cli.train import _print_summary
 from recplug.app.data.sources import load_dataset
 from recplug.app.dlrm import run_folder
@@ -18,6 +20,7 @@ from recplug.app.dlrm.trainer import Trainer
 from recplug.collisions.slots import spread
 from tests.app.data.files import CONFIGS, criteo_rows, features, load, row_of, write_ratings_folder, write_rows
 from tests.app.dlrm.runs import run, train
+from tests.app.dlrm.serve import manuals_scorer
 from tests.ranks import on_ranks
 
 MOVIES = CONFIGS / "movies.yaml"
@@ -63,6 +66,9 @@ def test_a_preset_hashes_or_manages_the_tables_that_have_an_entry(tmp_path):
         ("data.ids.users.rows=5", "no table 'users' here; it has user, movie"),
         ("data.ids.user.managed=true", "give the table's `rows`"),
         ("data.ids.user={rows: 5, column: id}", "`column` needs `source: files`"),
+        ("data.ids.user={rows: 5, min_count: 2}", "`min_count` needs `managed: true`"),
+        ("data.multi_hot.genres={rows: 5, ttl: 9}", "`ttl` needs `managed: true`"),
+        ("data.ids.user={rows: 5, managed: true, ttl: 0}", "ttl"),
         ("data={ids: {user: {managed: true}}}", "`ids` needs `source: files` or"),
     ],
 )
@@ -153,6 +159,60 @@ def test_a_mixed_job_learns_reports_and_resumes(tmp_path, capsys):
     assert on_ranks(3, start_on_other_ranks, job, larger, run_folder.checkpoints(out)[-1])[0] == 14
 
 
+def passing_users_job(folder, *overrides):
+    """20 steps in the log's order. Step s has user s 15 times, and a visitor who never comes back."""
+    rows = [(n % 2, n // 16 if n % 16 != 9 else f"visitor {n}") for n in range(320)]
+    path = write_rows(folder / "log.csv", [("y", "user"), *rows], ",")
+    user = "{rows: 64, managed: true, min_count: 2, ttl: 5}"
+    data = f"data={{source: files, label: y, eval_fraction: 0, shuffle_rows: 1, ids: {{user: {user}}}}}"
+    return load_job(MOVIES, [data, "train.batch_size=16", "train.checkpoint_every=10", *overrides], path)
+
+
+def run_in(out, job, world_size=2):
+    out.mkdir(exist_ok=True)
+    run_folder.claim(out, run_folder.identity(job, load_dataset(job.data), "train"), job=job)
+    return on_ranks(world_size, run, job, out)[0]
+
+
+def users_of(out):
+    """The exported vector of each id that has a row."""
+    export(str(out), str(folder := out.with_name("export")), ["user"])
+    found = pq.read_table(folder / "vectors-user.parquet").to_pydict()
+    return dict(zip(found["hash"], found["vector"], strict=True))
+
+
+def test_rare_ids_stay_out_stale_ones_go_and_a_resume_is_exact(tmp_path):
+    job, out = passing_users_job(tmp_path), tmp_path / "run"
+    whole, users = run_in(out, job), users_of(out)
+    assert users.keys() == {raw_id(user) for user in range(15, 20)}
+    assert whole.managed_tables["user"]["evictions"] == 15
+    shutil.rmtree(run_folder.checkpoint_at(out, 20))
+    assert (run_in(out, job).managed_tables, users_of(out)) == (whole.managed_tables, users)
+    for key in ("min_count", "ttl"):
+        with pytest.raises(ConfigError, match=f"data.ids.user.{key} is .*--init-from"):
+            run_in(out, other := passing_users_job(tmp_path, f"data.ids.user.{key}=3"))
+        open_run(out).check_can_start(other, None)
+
+
+@pytest.mark.parametrize(("before", "after"), [(4, 1), (1, 4)])
+def test_ttl_counts_steps_when_a_resume_changes_the_micro_batches(tmp_path, before, after):
+    out, ttl = tmp_path / "run", "data.ids.user.ttl=15"
+    run_in(out, passing_users_job(tmp_path, ttl, f"train.micro_batches={before}"))
+    shutil.rmtree(run_folder.checkpoint_at(out, 20))
+    summary = run_in(out, passing_users_job(tmp_path, ttl, f"train.micro_batches={after}"), world_size=3)
+    assert summary.managed_tables["user"]["ids"] == (15 if after == 1 else 16)  # micro-batches may add a step
+
+
+def test_a_table_that_has_admitted_no_id_exports(tmp_path):
+    run_in(tmp_path / "run", log_job(tmp_path, "data.ids.user.min_count=999", "data.multi_hot.tags.min_count=999"))
+    export(str(tmp_path / "run"), str(tmp_path / "export"), ["tags"], dtype=Dtype.int8)
+    assert row_lookup(tmp_path / "export", "user")(range(20)).tolist() == [-1] * 20
+    assert pq.read_table(tmp_path / "export/vectors-tags.parquet").num_rows == 0
+    samples = [{"user": "1", "site": "0", "tags": "t1|t2"}, {"user": "2", "site": "0", "tags": ""}]
+    first, second = manuals_scorer()(tmp_path / "export")(samples).tolist()
+    assert 0 < first < 1 and first == pytest.approx(second, abs=1e-7)
+
+
 def test_every_table_may_be_managed(tmp_path):
     entry = "{rows: 40, managed: true}"
     overrides = [f"data.ids={{user: {entry}, movie: {entry}}}", f"data.multi_hot.genres={entry}", "train.batch_size=8"]
@@ -171,4 +231,10 @@ def test_a_job_that_only_hashes_reports_no_managed_tables(tmp_path):
     on_ranks(1, run, job, tmp_path / "run")
     summary = json.loads((tmp_path / "run/summary.json").read_text())
     assert "managed_tables" not in summary
-    assert summary["job"]["data"]["ids"]["user"] == {"column": None, "rows": 64, "managed": False}
+    assert summary["job"]["data"]["ids"]["user"] == {
+        "column": None,
+        "rows": 64,
+        "managed": False,
+        "min_count": 1,
+        "ttl": None,
+    }
