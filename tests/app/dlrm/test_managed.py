@@ -86,11 +86,11 @@ def test_the_plan_has_managed_tables_row_wise_with_their_ids(tmp_path):
     job = log_job(tmp_path, "sharding.tables.*.comm={forward: bf16}")
     report = plan_job(job, 3, "cpu")
     found = {each.table.name: (each.table.sharding, each.memory_bytes.sum()) for each in report.tables}
-    row = 32 * 4 + 4  # weights and Adagrad's sum; a managed row adds its id, number, count and last step
+    row = 32 * 4 + 4  # weights and Adagrad's sum; a managed row adds its id, count, last step and index
     assert found == {
         "site": ("table_wise", 8 * row),
-        "user": ("row_wise", 64 * (row + 32)),
-        "tags": ("row_wise", 16 * (row + 32)),
+        "user": ("row_wise", 64 * (row + 52)),
+        "tags": ("row_wise", 16 * (row + 52)),
     }
     assert {each.table.forward.name for each in report.tables} == {"bf16"}
     again = plan_job(log_job(tmp_path, f"sharding={yaml.safe_dump(report.as_config())}"), 3, "cpu")
