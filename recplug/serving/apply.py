@@ -49,7 +49,7 @@ def apply_updates(folder: str | os.PathLike[str], model: nn.Module, after: int |
 
     Raises:
         InputError: Before the model changes, if the folder has no update, or one that is needed is missing, damaged
-            or another model's.
+            or another model's, or has a value that an fp16 tensor of the model cannot hold.
         ConfigError: If the model is sharded, or a managed table has another module than `DynamicIds`.
 
     Example:
@@ -79,6 +79,10 @@ def apply_updates(folder: str | os.PathLike[str], model: nn.Module, after: int |
         with tempfile.SpooledTemporaryFile(_SPOOLED_BYTES) as spool:
             sizes = [[spool.write(content) for content in _checked_files(root, each)] for each in updates]
             spool.seek(0)
+            if narrow := _fp16_keys(state):
+                for update, own_sizes in zip(updates, sizes, strict=True):
+                    _check_range(update, _parts(update, spool, own_sizes), narrow)
+                spool.seek(0)
             if not hasattr(module, "recplug_update"):
                 module.register_load_state_dict_post_hook(_forget_update)
             _forget_update(module)  # in case of an interruption
@@ -178,6 +182,20 @@ def _parts(update: Manifest, spool: IO[bytes], sizes: list[int]) -> Iterator[dic
             index, _, field = name.partition(".")
             parts[int(index)][field] = tensor
         yield from parts
+
+
+def _fp16_keys(state: ServedState) -> set[str]:
+    tensors = ((key, tensor) for key, each in (state.tables | state.dense).items() for tensor in each.local.values())
+    return {key for key, tensor in tensors if tensor.dtype == torch.float16}
+
+
+def _check_range(update: Manifest, parts: Iterator[dict[str, Any]], fp16_keys: set[str]) -> None:
+    for part in (part for part in parts if part["key"] in fp16_keys and "values" in part):
+        values = dequantized(part["values"], part.get("scales"))
+        if (values.half().isinf() & values.isfinite()).any():
+            raise InputError(
+                f"update {update['number']} has a value beyond 65,504 in {part['key']}, which is fp16 in the model"
+            )
 
 
 @torch.inference_mode()  # no_grad could not write to a model that was built in inference mode

@@ -344,6 +344,20 @@ def test_a_bad_update_is_refused_before_anything_changes(tmp_path, damage, after
     assert_state(served, before)
 
 
+def test_a_value_that_an_fp16_model_cannot_hold_is_refused(tmp_path):
+    trainer, served = (
+        EmbeddingBagCollection([EmbeddingBagConfig(9, 4, "t", data_type=kind)])
+        for kind in (DataType.FP32, DataType.FP16)
+    )
+    recplug.publish(tmp_path, trainer)
+    after, before = recplug.apply_updates(tmp_path, served), copy_of(served)
+    trainer.embedding_bags["t"].weight.data[:2, 0] = torch.tensor([1, 7e4])
+    recplug.publish(tmp_path, trainer)
+    with pytest.raises(recplug.InputError, match="beyond 65,504"):
+        recplug.apply_updates(tmp_path, served, after)
+    assert_state(served, before)
+
+
 def test_a_second_publisher_is_refused(tmp_path):
     (lock := WriterLock(Path(tmp_path))).acquire()
     with pytest.raises(OSError, match=r"another .* is writing"):
