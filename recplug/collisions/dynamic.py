@@ -122,7 +122,7 @@ class BaseDynamicIds(ManagedCollisionModule):
             rows[ready], evictions = held.admit(ids[ready], counts[ready], step)
             waiting.remove(places[waits & (rows >= 0)], step)
             first_seen = ~waits & (rows < 0)
-            waiting.admit(ids[first_seen], counts[first_seen], step)
+            waiting.admit(ids[first_seen], counts[first_seen], step, by_age=True)
         self.evictions += evictions
         return rows
 

@@ -16,6 +16,7 @@ from recplug.utils.arrays import INT32_MAX, Ints
 # and the step that freed it. Checkpoints depend on these.
 ID, STEP, COUNT = range(3)
 _OLDER, _NEWER = range(2)  # the columns of the list's links
+_SAMPLED_PER_EVICTION = 8
 _LOW = 0xFFFFFFFF
 INDEX_BYTES = 2 * 8 + 2 * 4 + 4  # for each entry: two slots, two links, and a place in the stack
 
@@ -58,12 +59,13 @@ class IdMap:
         _enter(self._slots, self._links, self.entries, rows)
         return rows
 
-    def admit(self, ids: Ints, counts: Ints, step: int) -> tuple[Ints, int]:
+    def admit(self, ids: Ints, counts: Ints, step: int, by_age: bool = False) -> tuple[Ints, int]:
         """The row of each of the distinct new `ids`, and the number of ids that had to make room.
 
         No id that this step has seen makes room. If there is too little, the new ids with the lowest counts get -1.
+        With `by_age`, the oldest ids make room, however often they were seen.
         """
-        evicted = self.evict(len(ids) - self.open, step - 1, step)
+        evicted = self.evict(len(ids) - self.open, step - 1, step, by_age)
         if len(ids) <= self.open:
             return self.add(ids, counts, step), evicted
         rows, best = np.full(len(ids), -1), np.argsort(-counts, kind="stable")[: self.open]
@@ -80,7 +82,7 @@ class IdMap:
             self.open += len(rows)
             self._free[start : self.open] = np.sort(np.append(self._free[start : self.open - len(rows)], rows))[::-1]
 
-    def evict(self, count: int, until: int, step: int) -> int:
+    def evict(self, count: int, until: int, step: int, by_age: bool = True) -> int:
         """Removes the least useful ids that no step after `until` has seen, at most `count`, and returns how many."""
         if count <= 0:
             return 0
@@ -88,9 +90,22 @@ class IdMap:
         if len(rows) > count:  # the rest of that step's rows stay sorted, so that a huge batch is paid for once
             tied = int(np.searchsorted(steps := self.entries[rows, STEP], steps[-1]))
             rows[tied:], self._sorted_until = self._by_usefulness(rows[tied:]), int(steps[-1])
-            _put_first(self._links, rows[count:])
-        self.remove(rows[:count], step)
+            _put_first(self._links, rows)
+        self.remove(rows[:count] if by_age or not len(rows) else self._rarest_for_their_age(rows[:count], step), step)
         return min(len(rows), count)
+
+    def _rarest_for_their_age(self, oldest: Ints, step: int) -> Ints:
+        """As many rows as `oldest` has: of these and a sample of all rows, those with the lowest count over age.
+
+        By age alone, a stream of ids that come once would push out the frequent ones. The sample follows from the step.
+        """
+        draws = np.random.PCG64(step).random_raw(_SAMPLED_PER_EVICTION * len(oldest))
+        rows = np.sort(np.append(oldest, (draws % np.uint64(len(self.entries))).astype(np.int64)))
+        own = self.entries.take(rows, axis=0)
+        may_go = (own[:, COUNT] > 0) & (own[:, STEP] < step) & (np.diff(rows, prepend=-1) > 0)
+        rows, worth = rows[may_go], own[:, COUNT][may_go] / (step - own[:, STEP][may_go])
+        bound = np.partition(worth, len(oldest) - 1)[len(oldest) - 1]
+        return np.append(rows[worth < bound], rows[worth == bound])[: len(oldest)]
 
     def _by_usefulness(self, rows: Ints) -> Ints:
         """First the ids that were seen longest ago, and among those the rarest."""

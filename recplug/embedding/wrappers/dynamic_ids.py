@@ -28,7 +28,7 @@ class DynamicIds(BaseDynamicIds):
     """A collision module for TorchRec's managed collections, whose ids come and go. A step's time follows its batch.
 
     An id without a row is a zero vector, and trains nothing. `eval()` and a frozen table neither count nor admit ids.
-    When a shard is full, the id that was seen longest ago makes room, and among those the rarest.
+    When a shard is full, the ids that were seen least often for the time since they last were make room.
 
     Args:
         rows: The table's `num_embeddings`. Each shard keeps one of them for the ids that have none.

@@ -4,6 +4,7 @@ import copy
 from collections import Counter
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -50,6 +51,15 @@ class Rules:
         self.rows, self.min_count, self.ttl = rows, min_count, ttl
         self.held, self.waiting, self.step = {}, {}, 0
 
+    def _make_room(self, count, row_of):
+        """Of the oldest ids and those in the step's sample of rows, the ones with the lowest count over age go."""
+        idle = sorted((entry, raw) for raw, entry in self.held.items() if entry[0] < self.step)
+        oldest = [raw for _, raw in idle[: max(count, 0)]]
+        sample = {draw % (self.rows - 1) for draw in np.random.PCG64(self.step).random_raw(8 * len(oldest)).tolist()}
+        ranked = sorted((n / (self.step - step), row_of[raw], raw) for (step, n), raw in idle)
+        for raw in [raw for _, row, raw in ranked if raw in oldest or row in sample][: len(oldest)]:
+            del self.held[raw]
+
     def _admit(self, table, room, new):
         for raw in sorted(new, key=lambda raw: (-new[raw], raw)):
             if len(table) == room:
@@ -59,7 +69,7 @@ class Rules:
                 del table[oldest]
             table[raw] = self.step, new[raw]
 
-    def train(self, ids):
+    def train(self, ids, row_of):
         self.step += 1
         counts = Counter(ids)
         for table in self.held, self.waiting:
@@ -67,6 +77,7 @@ class Rules:
                 counts[raw] += table[raw][1]
                 table[raw] = self.step, counts[raw]
         ready = {raw: count for raw, count in counts.items() if raw not in self.held and count >= self.min_count}
+        self._make_room(len(self.held) + len(ready) - (self.rows - 1), row_of)
         self._admit(self.held, self.rows - 1, ready)
         self.waiting = {raw: entry for raw, entry in self.waiting.items() if raw not in self.held}
         if self.min_count > 1:
@@ -82,18 +93,27 @@ def test_ids_come_and_go_by_the_rules_whatever_their_order_and_across_a_load(row
     generator, rules = torch.Generator().manual_seed(rows), Rules(rows, min_count, ttl)
     vocabulary = torch.cat([torch.tensor(EDGES), torch.randint(-(2**62), 2**62, [200], generator=generator)])
     module, reloaded = (recplug.DynamicIds(rows, min_count, ttl) for _ in range(2))
+    row_of = {}
     for step in range(200):
         ids = vocabulary[(torch.rand(step * 7 % 50, generator=generator) ** 2 * len(vocabulary)).long()]
         reloaded.load_state_dict(module.state_dict())
         found = module({"t": JaggedTensor(ids, lengths=torch.ones_like(ids))})["t"].values()
         reloaded({"t": JaggedTensor(ids.flip(0), lengths=torch.ones_like(ids))})
-        rules.train(ids.tolist())
+        rules.train(ids.tolist(), row_of)
         row_of = dict(zip(*(each.tolist() for each in module.held()), strict=True))
         assert row_of.keys() == rules.held.keys()
         assert found.tolist() == [row_of.get(raw, rows - 1) for raw in ids.tolist()]
         assert int(module.open_slots()) == rows - 1 - len(row_of)
         torch.testing.assert_close(reloaded.state_dict(), module.state_dict())
     assert module.evictions > 20
+
+
+def test_ids_that_come_once_do_not_push_out_a_frequent_one():
+    model = one_table(rows=41)
+    forward(model, [-1] * 100)
+    for step in range(20):
+        forward(model, range(10 * step, 10 * step + 10))
+    assert -1 in ids_of(model)
 
 
 @pytest.mark.parametrize("arguments", [(1,), (8.0,), (8, 0), (8, True), (8, 1, 0), (8, 1, "3")], ids=str)
