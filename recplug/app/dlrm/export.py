@@ -4,7 +4,7 @@ import io
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 from urllib.parse import quote
 
 import numpy as np
@@ -41,7 +41,7 @@ def write_export(run: TrainedRun, features: Features, out: Path, vectors: Sequen
     try:
         with replacing(out) as draft:
             model, hashes = _load_serving_model(run, features, dtype)
-            tables = dict(zip(features.tables, model.tables, strict=True))
+            tables = dict(zip(features.tables, cast(Sequence[ServingTable], model.tables), strict=True))
             sized = {name: replace(features.tables[name], rows=len(table.weight)) for name, table in tables.items()}
             _save_program(_export_program(model, features), draft / _PROGRAM_FILE)
             if hashes:
