@@ -87,9 +87,9 @@ class IdMap:
         if count <= 0:
             return 0
         rows = _oldest(self._links, self.entries, count, until, self._sorted_until)
-        if len(rows) > count:  # the rest of that step's rows stay sorted, so that a huge batch is paid for once
-            tied = int(np.searchsorted(steps := self.entries[rows, STEP], steps[-1]))
-            rows[tied:], self._sorted_until = self._by_usefulness(rows[tied:]), int(steps[-1])
+        if len(rows) > count:  # those that are not evicted stay sorted, so that a huge batch is paid for once
+            start = int(np.searchsorted(steps := self.entries[rows, STEP], self._sorted_until, "right"))
+            rows[start:], self._sorted_until = self._by_usefulness(rows[start:]), int(steps[-1])
             _put_first(self._links, rows)
         self.remove(rows[:count] if by_age or not len(rows) else self._rarest_for_their_age(rows[:count], step), step)
         return min(len(rows), count)

@@ -108,6 +108,19 @@ def test_ids_come_and_go_by_the_rules_whatever_their_order_and_across_a_load(row
     assert module.evictions > 20
 
 
+@pytest.mark.parametrize("loads", [False, True])
+def test_ids_that_outlive_an_eviction_go_in_the_same_order_with_or_without_a_load(loads):
+    module = recplug.DynamicIds(200)
+    module.rows_of(torch.arange(10), True, copies=109 - torch.arange(10))
+    module.rows_of(torch.arange(10, 199), True)
+    module.rows_of(torch.arange(199, 219), True)  # looks at the first ten, and evicts rarer ones
+    if loads:
+        module.load_state_dict(copy.deepcopy(module.state_dict()))
+    ids = module.held()[0]
+    module.rows_of(torch.cat([ids[ids >= 10], torch.tensor([219])]), True)
+    assert set(ids.tolist()) - set(module.held()[0].tolist()) == {9}
+
+
 def test_ids_that_come_once_do_not_push_out_a_frequent_one():
     model = one_table(rows=41)
     forward(model, [-1] * 100)
