@@ -155,6 +155,7 @@ def _slow_on_rank_1(folder):
         recplug.save_checkpoint(folder, model, extra={"step": 7})
     with mock.patch.object(reader, "read_range", slow(reader.read_range)):
         assert recplug.load_checkpoint(folder, model) == {"step": 7}
+    del model  # DDP would end the group while it holds the GIL, for which gloo's thread may be waiting
     dist.destroy_process_group(group)
 
 

@@ -51,7 +51,9 @@ def test_replicas_take_any_batch(batch_sizes, indices, kernel):
 
 def _results_that_one_rank_drops():
     rank, twin = dist.get_rank(), collection(TABLES)
-    model = recplug.shard(collection(TABLES), mixed(2, optimizer={}, transport="process_group").config)
+    config = mixed(2, optimizer={}, transport="process_group", dedup=False).config
+    config["tables"]["free"] = {"sharding": "table_wise"}
+    model = recplug.shard(collection(TABLES), config)
     with mock.patch.object(all_to_all, "_wait_for", wraps=all_to_all._wait_for) as waits, torch.no_grad():
         for step in range(4):
             batch = make_batch(TABLES, 2000, 2 * step + rank)
