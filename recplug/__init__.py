@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from recplug.embedding.stats import collision_stats as collision_stats
     from recplug.embedding.stats import wire_errors as wire_errors
     from recplug.embedding.stats import wire_stats as wire_stats
+    from recplug.embedding.wrappers.dynamic_ids import DynamicIds as DynamicIds
     from recplug.errors import ConfigError as ConfigError
     from recplug.errors import InputError as InputError
     from recplug.exchange.codec import codec_registry as codec_registry
@@ -30,18 +31,22 @@ if TYPE_CHECKING:
     from recplug.planning.planner import plan as plan
     from recplug.registration import register as register
     from recplug.registration import unregister as unregister
+    from recplug.serving.apply import apply_updates as apply_updates
+    from recplug.serving.publish import publish as publish
     from recplug.sharding import shard as shard
 
 # Names load on first use: importing TorchRec takes seconds, and `recplug --help` has to work without it.
 # No module at the root may have one of these names, since importing it would put the module in their place.
 _MODULE_OF = {
     "ConfigError": "errors",
+    "DynamicIds": "embedding.wrappers.dynamic_ids",
     "InputError": "errors",
     "RecplugSequenceSharder": "embedding.sharder",
     "RecplugSharder": "embedding.sharder",
     "ShardingConfig": "config",
     "TWA": "metrics.twa",
     "TWAMetric": "metrics.twa",
+    "apply_updates": "serving.apply",
     "attach_scaler": "embedding.optim.scaling",
     "bad_id_counts": "embedding.stats",
     "clip_grad_norm_": "embedding.optim.clipping",
@@ -54,6 +59,7 @@ _MODULE_OF = {
     "load_checkpoint": "checkpoint.load",
     "plan": "planning.planner",
     "profile": "embedding.report.profile",
+    "publish": "serving.publish",
     "register": "registration",
     "row_lookup": "app.data.row_lookup",
     "save_checkpoint": "checkpoint.save",
