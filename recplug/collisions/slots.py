@@ -115,10 +115,6 @@ def mch_modules(model: nn.Module, state: Mapping[str, Any]) -> Iterator[Collisio
     return find_modules(model, state, MCHManagedCollisionModule)
 
 
-def mch_tables(model: nn.Module, state: Mapping[str, Any]) -> list[CollisionTable]:
-    return [each for each in mch_modules(model, state) if each.weight_key]
-
-
 def managed_tables(model: nn.Module, state: Mapping[str, Any] | None = None) -> list[CollisionTable]:
     """The tables of any model, sharded or not, that have an MCH module or a DynamicIds."""
     state = model.state_dict(keep_vars=True) if state is None else state
