@@ -5,7 +5,9 @@ answers every bag. Only the requesting rank knows how many bags it had before de
 would have sent for it, and tells the peer in the header of the ids.
 """
 
+import weakref
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 import numpy as np
@@ -134,9 +136,11 @@ class DenseCounter:
 
 def _time_all_reduce() -> None:
     """DDP waits in a callback at the end of backward. This one comes before it, and queues another that comes after."""
-    (wait := phase("wait_dense")).__enter__()
+    wait = ExitStack()
+    wait.enter_context(phase("wait_dense"))
 
     def end() -> None:
-        wait.__exit__(None, None, None)
+        wait.close()
 
+    weakref.finalize(end, wait.close)  # if a callback between the two raises, autograd drops `end` without calling it
     compat.at_end_of_backward(end)

@@ -33,12 +33,12 @@ class Recording:
         self._device = device
         self._marks: defaultdict[int, list[tuple[_Key | None, Any]]] = defaultdict(list)  # each thread's
 
-    def mark(self, ended: _Key | None) -> None:
+    def mark(self, thread: int, ended: _Key | None) -> None:
         now: Any = time.perf_counter()
         if self._device.type == "cuda":
             now = torch.cuda.Event(enable_timing=True)
             now.record(torch.cuda.current_stream(self._device))
-        self._marks[threading.get_ident()].append((ended, now))
+        self._marks[thread].append((ended, now))
 
     def count(self, owner: Hashable, kind: str, tables: Iterable[str], values: Iterable[float]) -> None:
         for table, value in zip(tables, values, strict=True):
@@ -70,31 +70,41 @@ def phase(name: str, owner: Hashable = None) -> AbstractContextManager[object]:
 
 class _Phase:
     def __init__(self, name: str, owner: Hashable) -> None:
-        self._key = name, owner
+        self.key = name, owner
         self._label: Any = torch.profiler.record_function(f"recplug.{name}") if is_profiling() else _UNTIMED
 
     def __enter__(self) -> None:
         self._label.__enter__()
-        self._outer = _current.switch(self._key)
+        self._timeline = _this_thread.timeline
+        self._timeline.advance()
+        self._timeline.open.append(self)
 
     def __exit__(self, *error: object) -> None:
-        _current.switch(self._outer)
+        self._timeline.advance()
+        self._timeline.open.remove(self)  # not always the last: two models' waits for dense gradients overlap
         self._label.__exit__(*error)
 
 
-class _Current(threading.local):
-    key: _Key | None = None
-    since = 0.0
+class _Timeline:
+    """One thread's open phases, with the innermost last."""
 
-    def switch(self, key: _Key | None) -> _Key | None:
-        """Returns the phase that this thread leaves."""
-        ended, now = self.key, time.perf_counter()
+    def __init__(self) -> None:
+        self.open: list[_Phase] = []
+        self._thread, self._since = threading.get_ident(), 0.0
+
+    def advance(self) -> None:
+        """Gives the time since the last call to the innermost phase."""
+        ended, now = self.open[-1].key if self.open else None, time.perf_counter()
         if ended and ended[0] in waited:
-            waited[ended[0]] += now - self.since
-        self.key, self.since = key, now
+            waited[ended[0]] += now - self._since
+        self._since = now
         for recording in recordings:
-            recording.mark(ended)
-        return ended
+            recording.mark(self._thread, ended)
 
 
-_current = _Current()
+class _ThisThread(threading.local):
+    def __init__(self) -> None:
+        self.timeline = _Timeline()
+
+
+_this_thread = _ThisThread()

@@ -12,7 +12,7 @@ from torchrec import EmbeddingCollection, EmbeddingConfig, KeyedJaggedTensor
 from torchrec.distributed import DistributedModelParallel, TrainPipelineSparseDist
 
 import recplug
-from recplug.utils import profiling
+from recplug.utils import compat, profiling
 from tests.as_device import as_device
 from tests.embedding.models import Batch, Model, dense_optimizer
 from tests.embedding.twins import T, collection, make_batch
@@ -248,6 +248,30 @@ def _no_step_and_an_error():
 
 def test_a_block_may_be_empty_or_raise():
     on_ranks(2, _no_step_and_an_error)
+
+
+def _waits_after(case):
+    models = [recplug.shard(Model(MIXED), {"optimizer": {}}) for _ in range(2)]
+    losses = [model(Batch(make_batch(MIXED, 6, dist.get_rank())))[0] for model in models]
+    if case == "two models":
+        sum(losses).backward()
+    else:
+
+        def fail():
+            raise KeyError
+
+        last = [each for each in models[0].parameters() if type(each) is torch.nn.Parameter][-1]
+        last.register_post_accumulate_grad_hook(lambda _: compat.at_end_of_backward(fail))
+        with pytest.raises(KeyError):
+            losses[0].backward()
+    before = profiling.waited["wait_dense"]
+    with profiling.phase("wait_data"):
+        return profiling.waited["wait_dense"] - before
+
+
+@pytest.mark.parametrize("case", ["two models", "an error at its end"])
+def test_the_wait_for_dense_gradients_ends_with_backward(case):
+    assert on_ranks(2, _waits_after, case) == [0, 0]
 
 
 def test_on_cuda_the_times_are_those_of_events_and_belong_to_the_innermost_phase():
