@@ -71,6 +71,7 @@ OptimizerName = Literal[
     "sgd", "adagrad", "rowwise_adagrad", "adam", "partial_rowwise_adam", "lamb", "partial_rowwise_lamb", "lars_sgd"
 ]
 Step = Literal["backward", "manual"]
+PLACEMENT_KEYS = {"sharding", "rank", "ranks", "shard_rows"}  # of a table's entry
 STEPPING_KEYS = {"step", "max_gradient"}  # they say how to step, and not with which optimizer
 
 

@@ -233,7 +233,7 @@ def with_ids_aside(contents: ModelState, saved: Mapping[str, list[int]]) -> Mode
             continue  # and the load refuses it
         shapes = {HELD: [size[0], 3], WAITING: [size[0], WAITING_PER_ROW, 3]}
         if prefix + HELD not in saved:
-            shapes = {key.removeprefix(prefix): size for key in saved if key.startswith(f"{prefix}_mch_")}
+            shapes = {key.removeprefix(prefix): size for key in saved if key.startswith(prefix + compat.MCH_PREFIX)}
         for key in (HELD, WAITING):
             weights.pop(prefix + key, None)
         for key, shape in shapes.items():

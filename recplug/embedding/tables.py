@@ -37,11 +37,19 @@ SEQUENCE_SHARDINGS = ("table_wise", "column_wise", "row_wise", "data_parallel")
 TWO_LEVEL = ("table_row_wise", "grid_shard")  # the shardings that split rows inside a host
 _ROW_SPLIT = ("row_wise", *TWO_LEVEL)
 POOLED_SHARDINGS = (*SEQUENCE_SHARDINGS, "table_column_wise", *TWO_LEVEL)
+ON_EVERY_RANK = ("row_wise", "data_parallel")  # the shardings that leave no choice of ranks
+EVEN_ENOUGH = 1.15  # the busiest rank's lookups, over the mean
 FUSED_KERNELS = ("fused", "fused_uvm", "fused_uvm_caching")
 _WEIGHT_DTYPES = {DataType.FP32: torch.float32, DataType.FP16: torch.float16}
 _WIDEST_ON_CUDA = 2048
 # The planner sets this attribute on the placement of a table that it has measured, so the figure goes with the plan.
 IDS_PER_BAG = "recplug_ids_per_bag"
+
+
+def even_heights(rows: int, parts: int) -> list[int]:
+    """The rows of each shard, as TorchRec splits a row-wise table."""
+    height = -(-rows // parts)
+    return [max(0, min(height, rows - part * height)) for part in range(parts)]
 
 
 @dataclass(frozen=True)
@@ -145,6 +153,19 @@ class TableSpec(TbeSettings):
 
     def rows_on(self, rank: int) -> int:
         return sum(shard.rows for shard in self.shards_on(rank))
+
+    @property
+    def placement(self) -> dict[str, Any]:
+        """The keys of a config's entry that place the table as it is now."""
+        entry: dict[str, Any] = {"sharding": self.sharding}
+        ranks, heights = [shard.rank for shard in self.shards], [shard.rows for shard in self.shards]
+        if self.sharding == "table_wise":
+            entry["rank"] = ranks[0]
+        elif self.sharding not in ON_EVERY_RANK:
+            entry["ranks"] = ranks
+        elif not self.managed and all(heights) and heights != even_heights(self.rows, len(heights)):
+            entry["shard_rows"] = heights
+        return entry
 
     @property
     def formats(self) -> tuple[WireFormat, WireFormat, WireFormat]:

@@ -16,7 +16,7 @@ from torchrec.distributed.planner.types import Perf, Storage
 
 from recplug.config import Cluster, Dedup, Table
 from recplug.embedding.layout import alignments_of
-from recplug.embedding.tables import TWO_LEVEL, TableSpec, tbe_width
+from recplug.embedding.tables import TWO_LEVEL, TableSpec, even_heights, tbe_width
 from recplug.errors import ConfigError
 from recplug.formats.spec import WireFormat
 from recplug.kernels.bags import ONE_IN
@@ -84,11 +84,6 @@ def shard_sizes(name: str, rows: int, dim: int, sharding: str, entry: Table, ran
             f"{sum(entry.shard_rows):,} to {len(entry.shard_rows)}; change or remove them"
         )
     return ShardSizes(list(entry.shard_rows or even_heights(rows, parts)), blocks, dim // blocks)
-
-
-def even_heights(rows: int, parts: int) -> list[int]:
-    height = -(-rows // parts)
-    return [max(0, min(height, rows - part * height)) for part in range(parts)]
 
 
 @dataclass(frozen=True)

@@ -12,16 +12,14 @@ from recplug.config import ShardingConfig
 from recplug.embedding.lookup.int32 import IndexType
 from recplug.embedding.resolve import resolve
 from recplug.embedding.sharder import all_sharders
-from recplug.embedding.tables import TableSpec
-from recplug.planning.costs import even_heights, lookups, wire_bytes
+from recplug.embedding.tables import ON_EVERY_RANK, TableSpec
+from recplug.planning.costs import lookups, wire_bytes
 from recplug.planning.memory import stored_by_rank
 from recplug.planning.modules import shardable_modules, tables_to_measure
 from recplug.planning.planner import plan_for
 from recplug.planning.traffic import Traffic, measure
 from recplug.planning.world import ranks_for
 from recplug.utils.arrays import Ints
-
-_ON_EVERY_RANK = ("row_wise", "data_parallel")  # the shardings that leave no choice of ranks
 
 
 @dataclass(frozen=True)
@@ -67,18 +65,7 @@ class PlanReport:
         block["tables"] = {}
         for each in self.tables:
             name, sharding = each.table.name, each.table.sharding
-            entry = {"sharding": sharding} | self.config.table(name).model_dump(mode="json", exclude_defaults=True)
-            if sharding == "table_wise":
-                entry["rank"] = each.ranks[0]
-            elif sharding not in _ON_EVERY_RANK:
-                entry["ranks"] = each.ranks
-            heights = [shard.rows for shard in each.table.shards]
-            if (
-                sharding == "row_wise"
-                and not each.table.managed
-                and heights != even_heights(sum(heights), len(heights))
-            ):
-                entry["shard_rows"] = heights
+            entry = each.table.placement | self.config.table(name).model_dump(mode="json", exclude_defaults=True)
             if each.traffic and each.traffic.ids_per_bag:  # on which the kernel depends
                 entry.setdefault("pooling_factor", each.traffic.ids_per_bag)
             if sharding != "data_parallel" and each.compute_kernel != "fused":
@@ -104,7 +91,7 @@ def report_plan(
         for name, table in resolved.tables.items():
             memory = stored_by_rank(loads[name], (table.rows, table.dim), placements[name], len(samples))
             entry = config.table(name)
-            whole = entry.placed_ranks or entry.sharding in _ON_EVERY_RANK
+            whole = entry.placed_ranks or entry.sharding in ON_EVERY_RANK
             placed_by = "config" if whole else "both" if entry.sharding else "planner"
             kernel, index_type = placements[name].compute_kernel, resolved.index_types[name]
             step = sent[name], lookups(table, loads[name], samples), loads[name].traffic

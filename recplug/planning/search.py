@@ -29,7 +29,7 @@ from torchrec.modules.embedding_modules import get_embedding_names_by_table
 from recplug.config import OwnOptimizer, ShardingConfig
 from recplug.embedding.optim.arguments import optimizer_params
 from recplug.embedding.resolve import table_configs
-from recplug.embedding.tables import POOLED_SHARDINGS, SEQUENCE_SHARDINGS
+from recplug.embedding.tables import EVEN_ENOUGH, POOLED_SHARDINGS, SEQUENCE_SHARDINGS
 from recplug.errors import ConfigError, did_you_mean, quote
 from recplug.planning.costs import Costs, ShardSizes, device_bytes, gigabytes, shard_sizes
 from recplug.planning.modules import Shardable, shardable_modules
@@ -39,7 +39,6 @@ from recplug.utils.log_filters import quiet_torchrec
 
 # The most that one shard may take of a rank's fair share of the time, and of its memory.
 _TIME_SHARES = (float("inf"), 1, 1 / 4)
-_EVEN_ENOUGH = 1.15  # the busiest rank's lookups, over the mean
 _MEMORY_SHARES = (1, 1 / 2, 1 / 8, 1 / 64, 0)
 # With measured ids, a plan whose busiest rank has 10% more lookups than the mean counts as 5% slower.
 _UNEVEN_LOOKUPS = 0.5
@@ -326,7 +325,7 @@ class _Rating(PerfModel):
             total_ms[shard.rank] += shard.perf.total
             lookup_ms[shard.rank] += shard.perf.fwd_compute
         total_ms += self._costs.fixed_ms({option.sharding_type for option in plan})
-        excess = max(lookup_ms.max() / lookup_ms.mean() - _EVEN_ENOUGH, 0) if lookup_ms.any() else 0
+        excess = max(lookup_ms.max() / lookup_ms.mean() - EVEN_ENOUGH, 0) if lookup_ms.any() else 0
         return float(total_ms.max() * (1 + self._penalty * excess))
 
 

@@ -43,6 +43,7 @@ EXTRA_STATE = "_extra_state"  # the last part of the key of what `get_extra_stat
 # The buffers of any collision module: the bounds of all shards' rows, and the count of training forwards.
 SEGMENTS, STEPS = "_output_segments_tensor", "_current_iter_tensor"
 # Those of an MCH module, and what it has in place of an id in an open slot.
+MCH_PREFIX = "_mch_"
 MCH_IDS, MCH_ROWS, MCH_COUNTS = "_mch_sorted_raw_ids", "_mch_remapped_ids_mapping", "_mch_counts"
 MCH_EMPTY = torch.iinfo(torch.int64).max
 
@@ -539,7 +540,7 @@ def mch_state(module: Any, state: Mapping[str, Any] | None = None, prefix: str =
     """
     state = dict(module.named_buffers()) if state is None else state
     ids, rows, segments, steps = (state[prefix + name] for name in (MCH_IDS, MCH_ROWS, SEGMENTS, STEPS))
-    return ids, rows, {name: state[f"{prefix}_mch_{name}"] for name in module._mch_metadata}, segments, steps
+    return ids, rows, {name: state[prefix + MCH_PREFIX + name] for name in module._mch_metadata}, segments, steps
 
 
 def has_loaded_other_step(module: Any) -> bool:

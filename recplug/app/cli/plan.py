@@ -102,7 +102,7 @@ def _print(report: "PlanReport") -> None:
 
 
 def _print_measurements(report: "PlanReport") -> None:
-    from recplug.planning.costs import even_heights
+    from recplug.embedding.tables import even_heights
 
     if not any(each.traffic for each in report.tables):
         console.print("No data was measured, so a bag counts as its table's pooling_factor, or else as one id.")

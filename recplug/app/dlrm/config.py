@@ -10,14 +10,22 @@ from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from recplug import shipped
 from recplug.app.data.config import SAMPLE_TENSORS, Data
-from recplug.config import STEPPING_KEYS, Optimizer, Patterns, ShardingConfig, Table, check_job_keys, load_config
+from recplug.config import (
+    PLACEMENT_KEYS,
+    STEPPING_KEYS,
+    Optimizer,
+    Patterns,
+    ShardingConfig,
+    Table,
+    check_job_keys,
+    load_config,
+)
 from recplug.errors import ConfigError, clip, did_you_mean, quote
 from recplug.schema import Section, read_yaml
 from recplug.schema.syntax import NO_SPACE, LocatedDict, parse_yaml, passed_limit, unquoted_value
 
 DEFAULT_JOB = shipped.FOLDER / "synthetic.yaml"
 Width = Annotated[int, Field(gt=0, le=2**16)]
-_PLACEMENT_KEYS = {"sharding", "rank", "ranks", "shard_rows"}
 
 
 class TableShape(Section):
@@ -160,7 +168,7 @@ class Job(Section):
         patterns = Patterns.of(self.sharding.tables)
         return {
             glob.escape(name): Table.model_validate(
-                self.sharding.table(name).model_dump(exclude_unset=True, exclude=_PLACEMENT_KEYS)
+                self.sharding.table(name).model_dump(exclude_unset=True, exclude=PLACEMENT_KEYS)
             )
             for name in self.managed
             if patterns.first_match(name) == "*"

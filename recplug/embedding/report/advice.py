@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from recplug.config import Patterns, ShardingConfig
+from recplug.config import PLACEMENT_KEYS, Patterns, ShardingConfig
 from recplug.embedding.report.measure import OWNERS_PHASES, RankFigures
-from recplug.embedding.tables import TableSpec
+from recplug.embedding.tables import EVEN_ENOUGH, TableSpec
 
 _SMALLEST_GAIN = 0.05  # of a step
 _SPLIT_PRICE = 1.2  # for the work of a table in shards, which each handle every bag
@@ -30,7 +30,7 @@ def placement(ranks: Sequence[RankFigures], specs: Mapping[str, TableSpec], conf
     loads = {name: np.array([rank.tables[name].work for rank in ranks]) for name in specs}
     seconds = np.array([sum(rank.seconds.get(phase, 0) for phase in OWNERS_PHASES) for rank in ranks])
     before = totals = np.sum(list(loads.values()), axis=0)
-    if before.max() <= 1.15 * before.mean():
+    if before.max() <= EVEN_ENOUGH * before.mean():
         return []
     heavy = [name for name in specs if loads[name].sum() >= 0.01 * before.mean()]
     options = [(name, *each) for name in heavy for each in _placements(specs[name], ranks, loads[name].sum())]
@@ -47,7 +47,7 @@ def placement(ranks: Sequence[RankFigures], specs: Mapping[str, TableSpec], conf
     if gain < _SMALLEST_GAIN * max(rank.step_seconds for rank in ranks):
         return []
     # The planner might put the other heavy tables elsewhere next time, so those are held in place.
-    places = {name: _as_placed(specs[name]) for name in heavy if name not in moved}
+    places = {name: specs[name].placement for name in heavy if name not in moved}
     held = {
         name: place
         for name, place in places.items()
@@ -76,23 +76,11 @@ def _placements(table: TableSpec, ranks: Sequence[RankFigures], work: float) -> 
     return found
 
 
-def _as_placed(table: TableSpec) -> dict[str, Any]:
-    if table.sharding == "table_wise":
-        return {"sharding": table.sharding, "rank": table.shards[0].rank}
-    if table.sharding == "row_wise" and not table.managed:
-        heights, even = [shard.rows for shard in table.shards], -(-table.rows // len(table.shards))
-        if all(heights) and set(heights[:-1]) - {even}:
-            return {"sharding": table.sharding, "shard_rows": heights}
-    by_columns = table.sharding in ("column_wise", "table_column_wise")
-    return {"sharding": table.sharding} | ({"ranks": [shard.rank for shard in table.shards]} if by_columns else {})
-
-
 def _entries(placed: Mapping[str, dict[str, Any]], names: Sequence[str], config: ShardingConfig) -> dict[str, Any]:
     """A whole `tables` block. The placed tables keep their other settings, and entries that they hide are left out."""
     entries = {}
     for name, place in placed.items():
-        own = config.table(name).model_dump(mode="json", exclude_defaults=True)
-        kept = {key: value for key, value in own.items() if key not in ("sharding", "rank", "ranks", "shard_rows")}
+        kept = config.table(name).model_dump(mode="json", exclude_defaults=True, exclude=PLACEMENT_KEYS)
         entries[glob.escape(name)] = place | kept
     match = Patterns.of(config.tables).first_match
     hidden = {match(name) for name in placed} - {match(name) for name in names if name not in placed}
