@@ -15,7 +15,9 @@ import recplug
 ROOT = Path(recplug.__file__).parent
 # Each may import those after it. "recplug" is the package's own list of public names.
 PROGRAMS = ["__main__", "app.cli", "app.doctor", "app.warm", "app.bench", "app.dlrm", "app.runner"]
-LAYERS = [*PROGRAMS, "recplug", "app.data", "registration", "serving", "sharding", "planning", "embedding", "exchange"]
+FRAMEWORKS = ["lightning", "accelerate"]
+LIBRARY = ["recplug", "app.data", "registration", "serving", "sharding", "planning", "embedding", "exchange"]
+LAYERS = [*FRAMEWORKS, *PROGRAMS, *LIBRARY]
 # The layers may import these, which import no layer and not each other.
 ALONE = ["checkpoint", "metrics"]
 # Every other part, `formats` among them, is shared: it imports only shared parts.
@@ -92,6 +94,13 @@ def test_the_kernels_and_the_exchange_need_only_torch_and_the_compilers(part):
     packages = {name.partition(".")[0] for name in reached_from(part, but=["recplug.exchange.codec"])}
     assert "torch" in packages
     assert packages - sys.stdlib_module_names <= {"recplug", "torch", "triton", "numpy", "numba", "llvmlite"}
+
+
+@pytest.mark.parametrize("framework", FRAMEWORKS)
+def test_only_its_own_module_imports_a_framework(framework):
+    importers = [name for name, imported in IMPORTS.items() if framework in {each.split(".")[0] for each in imported}]
+    assert importers == [f"recplug.{framework}"]
+    assert [name for name, imported in OWN_IMPORTS.items() if f"recplug.{framework}" in imported] == []
 
 
 def test_the_row_lookup_needs_no_torch():

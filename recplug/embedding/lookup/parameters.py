@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 from torchrec import EmbeddingBagCollection, EmbeddingCollection
 
+from recplug.embedding.lookup import frameworks
 from recplug.errors import ConfigError
 from recplug.utils import compat
 
@@ -174,6 +175,10 @@ class TableHolder(nn.Module):
         self.weight = weight
         _watch_for_ddp()
 
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        frameworks.check_saving()
+        return super().state_dict(*args, **kwargs)
+
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         if getattr(self, name, param) is not param:
             self._refuse()
@@ -224,8 +229,8 @@ def _watch_for_ddp() -> None:
 def _refuse_replication(table: str) -> NoReturn:
     raise ConfigError(
         f"table {table!r} is sharded, and DDP would overwrite each rank's part with rank 0's. recplug.shard has put "
-        "the dense layers under DDP already, so use its model as it is: leave it out of accelerator.prepare, and give "
-        "Lightning a strategy that neither wraps nor syncs it"
+        f"the dense layers under DDP already, so use its model as it is. For accelerator.prepare, "
+        f"{frameworks.USE_ACCELERATOR}. In Lightning, {frameworks.USE_STRATEGY}"
     )
 
 

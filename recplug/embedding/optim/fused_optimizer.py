@@ -15,6 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from torchrec.optim.clipping import GradientClippingOptimizer
 from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizer
 
+from recplug.embedding.lookup import frameworks
 from recplug.embedding.lookup.parameters import TableParameter
 from recplug.embedding.optim.arguments import SGD, config_line, has_optimizer, may_count_steps
 from recplug.embedding.optim.table_optimizer import TableOptimizer
@@ -60,6 +61,7 @@ class CollectionOptimizer(CombinedOptimizer):
         self.created = time.monotonic()  # what a scaler has scaled before is not this model's
         self._has_gradients = self._has_stepped = self._others_stepped = False
         self._manual = [name for name, table in self._tables.items() if table.manual]
+        self._in_backward = [name for name, table in self._tables.items() if not table.manual]
         self._by_default = [name for name, table in self._tables.items() if not has_optimizer(table.fused_params)]
         self._unchecked = self._by_default  # those of them that no backward has trained yet
         self._may_count = any(may_count_steps(table.fused_params) for table in self._tables.values())
@@ -77,6 +79,7 @@ class CollectionOptimizer(CombinedOptimizer):
 
     @property
     def params(self) -> dict[str, TableParameter]:
+        frameworks.check_saving()  # a CombinedOptimizer's state dict reads this, and calls no part's `state_dict`
         return {f"{self._prefix}.{name}.weight": weight for name, weight in self._weights.items()}
 
     @torch.compiler.disable
@@ -124,6 +127,8 @@ class CollectionOptimizer(CombinedOptimizer):
         code, spec = reader.f_code, self._tables[table]
         if code is torch.nn.Module.zero_grad.__code__:
             return self.drop_gradient(table)
+        if "clip_grad" in code.co_qualname and self._weights[table].requires_grad:
+            frameworks.check_clipping()
         if not (self._has_gradients and spec.manual and self._weights[table].requires_grad):
             return
         if "clip_grad_value" in code.co_qualname and spec.max_gradient is not None:
@@ -137,6 +142,10 @@ class CollectionOptimizer(CombinedOptimizer):
 
     def on_forward(self) -> None:
         """Runs on every rank. If an optimizer counts steps, it is a collective at first, and once after a load."""
+        if torch.is_grad_enabled():
+            frameworks.check_training(
+                next((name for name in self._in_backward if self._weights[name].requires_grad), None)
+            )
         if self._checks_counts and torch.is_grad_enabled():
             found = distributed.gather([name for part in self.parts for name in part.uncounted()], self._group)
             self._checks_counts, self._uncounted = False, next((names[0] for names in found if names), None)

@@ -1,0 +1,157 @@
+"""Lightning's strategy for recplug. Nothing else in the package imports this module, or Lightning."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import torch.distributed as dist
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.core import saving
+from lightning.pytorch.strategies import DDPStrategy
+from torch.optim import Optimizer
+from torchrec.distributed.model_parallel import DefaultDataParallelWrapper
+from torchrec.distributed.types import ShardedModule
+
+from recplug.checkpoint.folder import MANIFEST
+from recplug.checkpoint.load import load_checkpoint
+from recplug.checkpoint.save import save_checkpoint
+from recplug.config import ConfigSource
+from recplug.embedding.lookup.frameworks import USE_STRATEGY
+from recplug.embedding.optim import following
+from recplug.embedding.optim.clipping import clip_grad_norm_
+from recplug.errors import ConfigError
+from recplug.sharding import shard
+from recplug.utils import compat, distributed
+
+
+class RecplugStrategy(DDPStrategy):
+    """Shards the LightningModule's collections, and puts the rest of it under DDP.
+
+    `config` and `batches` are those of `recplug.shard`, and the other arguments are `DDPStrategy`'s. From
+    `configure_optimizers` on, `trainer.strategy.sharded` is the model that `recplug.shard` has returned.
+    """
+
+    sharded: Any = None
+    restore_checkpoint_after_setup = True  # a load needs the shards and the optimizer
+
+    def __init__(self, config: ConfigSource = None, *, batches: Any = None, **kwargs: Any) -> None:
+        if kwargs.get("ddp_comm_hook"):
+            raise ConfigError("RecplugStrategy takes no ddp_comm_hook; set `dense_comm` in the sharding config")
+        super().__init__(**kwargs)
+        self._config, self._batches = config, batches
+
+    @property
+    def _trainer(self) -> Trainer:
+        assert self.lightning_module is not None
+        return self.lightning_module.trainer
+
+    def setup(self, trainer: Trainer) -> None:
+        if trainer.precision in ("16-true", "bf16-true", "64-true"):
+            raise ConfigError(
+                f"precision={trainer.precision!r} casts the model, and sharded tables cannot be cast; "
+                "use 'bf16-mixed' or '16-mixed'"
+            )
+        trainer.accelerator.setup(trainer)
+        self.sharded = self._shard_once(trainer.lightning_module)
+        self.model_to_device()
+        if trainer.state.fn == "fit":
+            # Given the DDP itself, Lightning does its usual no_sync and manual optimization.
+            self.model = compat.data_parallel_module(self.sharded)
+            self.setup_optimizers(trainer)
+            for optimizer in self.optimizers:
+                following.step_tables_with(optimizer, self.sharded)
+        self.setup_precision_plugin()
+        vars(self.precision_plugin).update(clip_grad_by_norm=self._clip_by_norm, clip_grad_by_value=self._clip_by_value)
+
+    def _shard_once(self, module: LightningModule) -> Any:
+        """The module stays sharded, for later calls of this trainer or another."""
+        if "_recplug_sharded" not in vars(module):
+            if any(isinstance(each, ShardedModule) for each in module.modules()):
+                raise ConfigError(f"a part of this LightningModule is sharded already; {USE_STRATEGY}")
+            if self._layer_sync:
+                self._layer_sync.apply(module)
+            ddp = DefaultDataParallelWrapper(**{"static_graph": False, **self._ddp_kwargs})
+            sharded = shard(module, self._config, batches=self._batches, data_parallel_wrapper=ddp)
+            vars(module)["_recplug_sharded"] = sharded  # as an attribute, it would become its own submodule
+        return vars(module)["_recplug_sharded"]
+
+    def teardown(self) -> None:
+        """As Lightning's, but without the move to the CPU, which shards cannot make."""
+        self.model = self.lightning_module
+        for each in (self.precision_plugin, self._trainer.accelerator, self.checkpoint_io):
+            each.teardown()
+
+    def _clip_by_norm(self, optimizer: Optimizer, clip_val: float) -> None:
+        if not following.covers_dense_layers(following.parameters_of(optimizer), self.sharded):
+            raise ConfigError(
+                "with sharded tables Lightning clips the whole model's norm, and this optimizer lacks some of the "
+                "dense parameters; freeze those, or call recplug.clip_grad_norm_(self, max_norm)"
+            )
+        clip_grad_norm_(self.sharded, clip_val)
+
+    def _clip_by_value(self, optimizer: Optimizer, clip_val: float) -> None:
+        following.check_value_clipping(self.sharded, clip_val)
+        type(self.precision_plugin).clip_grad_by_value(self.precision_plugin, optimizer, clip_val)
+
+    def on_validation_start(self) -> None:
+        trainer = self._trainer
+        _check_even(trainer.num_sanity_val_batches if trainer.sanity_checking else trainer.num_val_batches)
+
+    def on_test_start(self) -> None:
+        _check_even(self._trainer.num_test_batches)
+
+    def on_predict_start(self) -> None:
+        _check_even(self._trainer.num_predict_batches)
+
+    # A checkpoint is a folder of recplug's, whose `extra` is Lightning's dict without the model and its optimizer.
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        return {} if following.holds_tables(optimizer) else super().optimizer_state(optimizer)
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        if storage_options is not None:
+            raise ConfigError("RecplugStrategy takes no storage_options; set fsspec's variables, such as FSSPEC_S3")
+        optimizers = self.optimizers if "optimizer_states" in checkpoint else []
+        # Hyperparameters may be any objects, which a load would have to run code for. A resume reads none.
+        extra = {
+            key: each for key, each in checkpoint.items() if not key.endswith(("hyper_parameters", "hparams_type"))
+        }
+        save_checkpoint(filepath, self.sharded, following.optimizer_to_save(optimizers, self.sharded), extra=extra)
+
+    def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
+        optimizer, fits = following.optimizer_to_save(self.optimizers, self.sharded), self._trainer.state.fn == "fit"
+        return load_checkpoint(checkpoint_path, self.sharded, optimizer, weights_only=not fits)
+
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        """`load_checkpoint` has filled the model."""
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=True):
+            if not following.holds_tables(optimizer):
+                optimizer.load_state_dict(state)
+
+
+def _check_even(batches: Any) -> None:
+    """Every lookup is a collective, so a rank with one more batch would hang, which under DDP it does not."""
+    counts = distributed.gather(batches, dist.group.WORLD)
+    if any(each != counts[0] for each in counts):
+        raise ConfigError(
+            f"the ranks have different numbers of batches, {counts}, and sharded tables need all ranks in each; "
+            "give the loader a DistributedSampler, which repeats a few samples"
+        )
+
+
+def _load_file(path: Any, *args: Any, _load: Any = saving.pl_load, **kwargs: Any) -> Any:
+    """`load_from_checkpoint` asks no strategy, and would only say that the path is a directory."""
+    if isinstance(path, str | os.PathLike) and os.path.exists(os.path.join(path, MANIFEST)):
+        raise ConfigError(
+            f"{path} is a sharded checkpoint, which load_from_checkpoint cannot read. Build the module, and pass "
+            "ckpt_path= to the trainer, or call recplug.load_checkpoint(path, module, weights_only=True)"
+        )
+    return _load(path, *args, **kwargs)
+
+
+vars(saving)["pl_load"] = _load_file
