@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 
 from recplug.accelerate import RecplugAccelerator
 
-# Accumulation and clipping need `step: manual`, under which the tables step when the dense optimizer does.
+# Accumulation and clipping need `step: manual`, since the tables would otherwise step in backward.
 CONFIG = {"optimizer": {"name": "rowwise_adagrad", "lr": 0.05, "step": "manual"}}
 
 
@@ -26,9 +26,11 @@ def main(folder: str, epochs: int = 3) -> torch.nn.Module:
         step_scheduler_with_optimizer=False,
     )
     torch.manual_seed(0)
-    batches = [clicks(128) for _ in range(20)]
-    loader = DataLoader(batches[:16], batch_size=1, collate_fn=lambda one: one[0])
+    batches = [clicks(128) for _ in range(16)]
+    # Each item is a whole batch. Accelerate deals them out to the ranks, and needs a batch_size for that.
+    loader = DataLoader(batches, batch_size=1, collate_fn=lambda one: one[0])
     model = TwoTowers()  # `prepare` shards it
+    # The tables step when this optimizer does, since it holds their parameters, but by CONFIG's rule and rate.
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
     model, optimizer, scheduler, loader = accelerator.prepare(model, optimizer, scheduler, loader)

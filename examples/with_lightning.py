@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 
 from recplug.lightning import RecplugStrategy
 
-# Accumulation and clipping need `step: manual`, under which the tables step when the dense optimizer does.
+# Accumulation and clipping need `step: manual`, since the tables would otherwise step in backward.
 CONFIG = {"optimizer": {"name": "rowwise_adagrad", "lr": 0.05, "step": "manual"}}
 
 
@@ -32,6 +32,7 @@ class ClickModel(L.LightningModule):
         self.log("loss", self.training_step(batch), batch_size=len(batch[1]), sync_dist=True)
 
     def configure_optimizers(self) -> dict:
+        # The tables step when this optimizer does, since it holds their parameters, but by CONFIG's rule and rate.
         optimizer = torch.optim.Adam(self.parameters(), lr=0.01)
         return {"optimizer": optimizer, "lr_scheduler": torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)}
 
@@ -52,9 +53,8 @@ def main(folder: str, epochs: int = 3) -> L.Trainer:
     )
     training, validation = (DataLoader(each, batch_size=None) for each in (batches[:16], batches[16:]))
     trainer.fit(ClickModel(), training, validation, ckpt_path="last")
-    trainer.print(
-        f"validation loss {trainer.validate(dataloaders=validation, ckpt_path='last', verbose=False)[0]['loss']:.4f}"
-    )
+    (scores,) = trainer.validate(dataloaders=validation, ckpt_path="best", verbose=False)
+    trainer.print(f"best validation loss {scores['loss']:.4f}")
     return trainer
 
 

@@ -6,7 +6,9 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from accelerate import Accelerator
+from accelerate.utils import recursively_apply
 from torch import nn
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
@@ -18,9 +20,7 @@ from recplug.checkpoint.contents import full_state_dict
 from recplug.checkpoint.load import load_checkpoint
 from recplug.checkpoint.save import save_checkpoint
 from recplug.config import ConfigSource
-from recplug.embedding.lookup.parameters import TableParameter
 from recplug.embedding.optim import following
-from recplug.embedding.optim.clipping import clip_grad_norm_
 from recplug.errors import ConfigError
 from recplug.sharding import shard
 from recplug.utils import compat
@@ -31,7 +31,12 @@ _FOLDER = "recplug"  # inside the folder of `save_state`
 class RecplugAccelerator(Accelerator):
     """An Accelerator whose `prepare` shards a model's collections by `config`, unless `recplug.shard` has done so.
 
-    The other arguments are `Accelerator`'s. Every rank has to call the methods that clip, save and load.
+    The prepared optimizer that holds the tables' parameters steps them, by the config's `optimizer`. Every rank has to
+    call the methods that clip, save and load. `get_state_dict` gives rank 0 whole tables, and `save_model` writes them.
+
+    Args:
+        config: The sharding config, as for `shard`.
+        kwargs: Those of `Accelerator`.
     """
 
     def __init__(self, config: ConfigSource = None, **kwargs: Any) -> None:
@@ -49,6 +54,11 @@ class RecplugAccelerator(Accelerator):
             raise ConfigError(f"recplug cannot run under Accelerate's {self.distributed_type}; launch it as for DDP")
         if not isinstance(compat.uncompiled(model), DistributedModelParallel):
             model = self._shard(model)
+        if dist.get_world_size() != self.num_processes:
+            raise ConfigError(
+                f"there are {dist.get_world_size()} ranks, but Accelerate counts {self.num_processes}, and would give "
+                "each the same batches; without a GPU, pass cpu=True"
+            )
         self._sharded = compat.uncompiled(model)
         for optimizer in self._optimizers:
             self._adopt(optimizer.optimizer)
@@ -80,27 +90,24 @@ class RecplugAccelerator(Accelerator):
                 if parameter in self._replaced:
                     group["params"][index] = self._replaced[parameter]
                     optimizer.state.pop(parameter, None)
-        if not set(map(id, following.parameters_of(optimizer))).isdisjoint(map(id, self._sharded.parameters())):
-            following.step_tables_with(optimizer, self._sharded)
+        following.step_tables_with(optimizer, self._sharded)
 
     def clip_grad_norm_(self, parameters: Any, max_norm: float, norm_type: float = 2) -> Any:
-        if not _has_a_table(parameters := _listed(parameters)):
+        parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
+        if not following.has_table(parameters):
             return super().clip_grad_norm_(parameters, max_norm, norm_type)
-        if self._sharded is None or norm_type != 2 or not following.covers_dense_layers(parameters, self._sharded):
-            raise ConfigError(
-                "sharded tables are clipped by the 2-norm of their whole model; prepare it, and pass its parameters()"
-            )
+        if self._sharded is None or norm_type != 2:
+            raise ConfigError("sharded tables are clipped by the 2-norm, once their model has gone through prepare")
         self.unscale_gradients()
-        return clip_grad_norm_(self._sharded, max_norm)
-
-    def clip_grad_value_(self, parameters: Any, clip_value: float) -> None:
-        if _has_a_table(parameters := _listed(parameters)) and self._sharded is not None:
-            following.check_value_clipping(self._sharded, clip_value)
-        super().clip_grad_value_(parameters, clip_value)
+        return following.clip(parameters, self._sharded, max_norm)
 
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> Any:
-        """Whole tables on rank 0, and an empty dict on the other ranks. `save_model` writes it."""
         return full_state_dict(model) if _has_tables(model) else super().get_state_dict(model, unwrap)
+
+    def save(self, obj: Any, *args: Any, **kwargs: Any) -> None:
+        if self.num_processes > 1:
+            recursively_apply(_refuse_shards, obj, test_type=lambda each: isinstance(each, compat.ShardedTensor))
+        super().save(obj, *args, **kwargs)
 
     def save_state(self, *args: Any, **kwargs: Any) -> Any:
         with self._tables_left_to(save_checkpoint, self.register_save_state_pre_hook):
@@ -119,7 +126,7 @@ class RecplugAccelerator(Accelerator):
             raise ConfigError("no model with tables has been prepared, so the state would lack it; pass it to prepare")
         models: list[Any] = self._models
         optimizers: list[Any] = self._optimizers
-        optimizer = following.optimizer_to_save([each.optimizer for each in optimizers], self._sharded)
+        optimizer = following.holder_of_tables([each.optimizer for each in optimizers])
         self._models: list[Any] = [each for each in models if not _has_tables(each)]
         self._optimizers: list[Any] = [each for each in optimizers if not following.holds_tables(each)]
         try:
@@ -139,9 +146,5 @@ def _has_tables(model: nn.Module) -> bool:
     )
 
 
-def _has_a_table(parameters: list[torch.Tensor]) -> bool:
-    return any(isinstance(each, TableParameter) for each in parameters)
-
-
-def _listed(parameters: Any) -> list[torch.Tensor]:
-    return [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
+def _refuse_shards(_: Any) -> None:
+    raise ConfigError("the file would have only rank 0's shards; on every rank, save accelerator.get_state_dict(model)")

@@ -1,5 +1,6 @@
 """Lightning's strategy for recplug. Nothing else in the package imports this module, or Lightning."""
 
+import functools
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -8,6 +9,7 @@ import torch.distributed as dist
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.core import saving
 from lightning.pytorch.strategies import DDPStrategy
+from torch import nn
 from torch.optim import Optimizer
 from torchrec.distributed.model_parallel import DefaultDataParallelWrapper
 from torchrec.distributed.types import ShardedModule
@@ -15,20 +17,24 @@ from torchrec.distributed.types import ShardedModule
 from recplug.checkpoint.folder import MANIFEST
 from recplug.checkpoint.load import load_checkpoint
 from recplug.checkpoint.save import save_checkpoint
-from recplug.config import ConfigSource
-from recplug.embedding.lookup.frameworks import USE_STRATEGY
+from recplug.config import ConfigSource, load_config
+from recplug.embedding.frameworks import USE_STRATEGY
 from recplug.embedding.optim import following
-from recplug.embedding.optim.clipping import clip_grad_norm_
 from recplug.errors import ConfigError
 from recplug.sharding import shard
 from recplug.utils import compat, distributed
 
 
 class RecplugStrategy(DDPStrategy):
-    """Shards the LightningModule's collections, and puts the rest of it under DDP.
+    """A strategy that shards the LightningModule's collections, and puts the rest of it under DDP.
 
-    `config` and `batches` are those of `recplug.shard`, and the other arguments are `DDPStrategy`'s. From
-    `configure_optimizers` on, `trainer.strategy.sharded` is the model that `recplug.shard` has returned.
+    The optimizer that holds the tables' parameters steps and clips them, by the config's `optimizer`. A checkpoint is a
+    folder, without hyperparameters. From `configure_optimizers` on, `trainer.strategy.sharded` is the sharded model.
+
+    Args:
+        config: The sharding config, as for `shard`.
+        batches: Batches to plan from, as for `shard`.
+        kwargs: Those of `DDPStrategy`.
     """
 
     sharded: Any = None
@@ -37,7 +43,10 @@ class RecplugStrategy(DDPStrategy):
     def __init__(self, config: ConfigSource = None, *, batches: Any = None, **kwargs: Any) -> None:
         if kwargs.get("ddp_comm_hook"):
             raise ConfigError("RecplugStrategy takes no ddp_comm_hook; set `dense_comm` in the sharding config")
+        if kwargs.get("start_method", "popen") != "popen":
+            raise ConfigError("the main process would get back only rank 0's shards; leave start_method at 'popen'")
         super().__init__(**kwargs)
+        _explain_load_from_checkpoint()
         self._config, self._batches = config, batches
 
     @property
@@ -58,10 +67,10 @@ class RecplugStrategy(DDPStrategy):
             # Given the DDP itself, Lightning does its usual no_sync and manual optimization.
             self.model = compat.data_parallel_module(self.sharded)
             self.setup_optimizers(trainer)
-            for optimizer in self.optimizers:
+            if optimizer := following.holder_of_tables(self.optimizers):
                 following.step_tables_with(optimizer, self.sharded)
         self.setup_precision_plugin()
-        vars(self.precision_plugin).update(clip_grad_by_norm=self._clip_by_norm, clip_grad_by_value=self._clip_by_value)
+        vars(self.precision_plugin)["clip_grad_by_norm"] = self._clip_by_norm
 
     def _shard_once(self, module: LightningModule) -> Any:
         """The module stays sharded, for later calls of this trainer or another."""
@@ -72,8 +81,11 @@ class RecplugStrategy(DDPStrategy):
                 self._layer_sync.apply(module)
             ddp = DefaultDataParallelWrapper(**{"static_graph": False, **self._ddp_kwargs})
             sharded = shard(module, self._config, batches=self._batches, data_parallel_wrapper=ddp)
-            vars(module)["_recplug_sharded"] = sharded  # as an attribute, it would become its own submodule
-        return vars(module)["_recplug_sharded"]
+            vars(module)["_recplug_sharded"] = sharded, load_config(self._config)
+        sharded, config = vars(module)["_recplug_sharded"]
+        if self._config is not None and load_config(self._config) != config:
+            raise ConfigError("an earlier trainer has sharded this module by another config; build the module anew")
+        return sharded
 
     def teardown(self) -> None:
         """As Lightning's, but without the move to the CPU, which shards cannot make."""
@@ -82,16 +94,10 @@ class RecplugStrategy(DDPStrategy):
             each.teardown()
 
     def _clip_by_norm(self, optimizer: Optimizer, clip_val: float) -> None:
-        if not following.covers_dense_layers(following.parameters_of(optimizer), self.sharded):
-            raise ConfigError(
-                "with sharded tables Lightning clips the whole model's norm, and this optimizer lacks some of the "
-                "dense parameters; freeze those, or call recplug.clip_grad_norm_(self, max_norm)"
-            )
-        clip_grad_norm_(self.sharded, clip_val)
-
-    def _clip_by_value(self, optimizer: Optimizer, clip_val: float) -> None:
-        following.check_value_clipping(self.sharded, clip_val)
-        type(self.precision_plugin).clip_grad_by_value(self.precision_plugin, optimizer, clip_val)
+        if following.has_table(parameters := following.parameters_of(optimizer)):
+            following.clip(parameters, self.sharded, clip_val)
+        else:
+            nn.utils.clip_grad_norm_(parameters, clip_val)
 
     def on_validation_start(self) -> None:
         trainer = self._trainer
@@ -119,10 +125,10 @@ class RecplugStrategy(DDPStrategy):
         extra = {
             key: each for key, each in checkpoint.items() if not key.endswith(("hyper_parameters", "hparams_type"))
         }
-        save_checkpoint(filepath, self.sharded, following.optimizer_to_save(optimizers, self.sharded), extra=extra)
+        save_checkpoint(filepath, self.sharded, following.holder_of_tables(optimizers), extra=extra)
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
-        optimizer, fits = following.optimizer_to_save(self.optimizers, self.sharded), self._trainer.state.fn == "fit"
+        optimizer, fits = following.holder_of_tables(self.optimizers), self._trainer.state.fn == "fit"
         return load_checkpoint(checkpoint_path, self.sharded, optimizer, weights_only=not fits)
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
@@ -144,14 +150,20 @@ def _check_even(batches: Any) -> None:
         )
 
 
-def _load_file(path: Any, *args: Any, _load: Any = saving.pl_load, **kwargs: Any) -> Any:
-    """`load_from_checkpoint` asks no strategy, and would only say that the path is a directory."""
-    if isinstance(path, str | os.PathLike) and os.path.exists(os.path.join(path, MANIFEST)):
-        raise ConfigError(
-            f"{path} is a sharded checkpoint, which load_from_checkpoint cannot read. Build the module, and pass "
-            "ckpt_path= to the trainer, or call recplug.load_checkpoint(path, module, weights_only=True)"
-        )
-    return _load(path, *args, **kwargs)
+@functools.cache
+def _explain_load_from_checkpoint() -> None:
+    """That method asks no strategy, and would say only that the path is a directory. This adds a note to its error."""
+    load = saving.pl_load
 
+    def explained(path: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return load(path, *args, **kwargs)
+        except IsADirectoryError as error:
+            if os.path.exists(os.path.join(path, MANIFEST)):
+                error.add_note(
+                    "load_from_checkpoint cannot read a sharded checkpoint. Build the module, and pass ckpt_path= to "
+                    "the trainer, or call recplug.load_checkpoint(path, module, weights_only=True)"
+                )
+            raise
 
-vars(saving)["pl_load"] = _load_file
+    vars(saving)["pl_load"] = explained

@@ -16,6 +16,7 @@ from torchrec.distributed.embedding_types import ShardedEmbeddingModule
 from torchrec.distributed.types import EnumerableShardingSpec, ParameterSharding, ShardingEnv
 from torchrec.optim.fused import EmptyFusedOptimizer
 
+from recplug.embedding import frameworks
 from recplug.embedding.layout import Layout
 from recplug.embedding.lookup import initial_weights
 from recplug.embedding.lookup.padding import Padding, resized, with_dense_shards
@@ -179,6 +180,7 @@ class ShardedTables(ShardedEmbeddingModule):
 
 
 def _before_state_dict(module: ShardedTables, prefix: str, keep_vars: bool) -> None:
+    frameworks.check_saving_weights(module.fused_optimizer)
     for tbe in module.tbes:  # TorchRec only flushes a cache, whose rows would then hide what the caller writes
         tbe.empty_cache()
     if not keep_vars:

@@ -241,7 +241,7 @@ def uncompiled(model: nn.Module) -> nn.Module:
     return dict(model.named_children()).get("_orig_mod", model)
 
 
-def _callers(*names: str) -> Iterator[FrameType]:
+def callers(*names: str) -> Iterator[FrameType]:
     """The running functions that have one of these names, from the innermost out."""
     frame = inspect.currentframe()
     while frame is not None:
@@ -252,30 +252,30 @@ def _callers(*names: str) -> Iterator[FrameType]:
 
 def model_being_sharded() -> tuple[nn.Module | None, bool]:
     """The whole model, which TorchRec does not show to a sharder, and whether it shards a module once for all names."""
-    for frame in _callers("_init_dmp", "_shard_modules"):
+    for frame in callers("_init_dmp", "_shard_modules"):
         return frame.f_locals["module"], frame.f_code.co_name == "_init_dmp"
     return None, False
 
 
 def is_syncing_module_states() -> bool:
     """Whether torch is about to overwrite a module's parameters with rank 0's, for DDP or for a framework."""
-    return any(_callers("_sync_module_states"))
+    return any(callers("_sync_module_states"))
 
 
 def types_being_quantized() -> list[Any]:
     """The classes and names for which torch's eager quantization, if it is the caller, was given a config."""
-    return [key for frame in _callers("propagate_qconfig_") for key in frame.f_locals["qconfig_dict"] or ()]
+    return [key for frame in callers("propagate_qconfig_") for key in frame.f_locals["qconfig_dict"] or ()]
 
 
 def cancel_quantization() -> None:
     """Removes the configs that the caller has given to modules so far, which would win over those of its next try."""
-    for frame in _callers("propagate_qconfig_"):
+    for frame in callers("propagate_qconfig_"):
         frame.f_globals["_remove_qconfig"](frame.f_locals["module"])
 
 
 def calling_pipeline(kinds: tuple[type, ...]) -> tuple[Any, Any, Any]:
     """The pipeline, if any, whose `progress` is running; its iterator; and the batch that a plain one holds aside."""
-    for frame in _callers("progress"):
+    for frame in callers("progress"):
         if isinstance(pipeline := frame.f_locals.get("self"), kinds):
             return pipeline, frame.f_locals[frame.f_code.co_varnames[1]], frame.f_locals.get("next_batch")
     return None, None, None
@@ -315,6 +315,11 @@ def group_of_model(model: nn.Module) -> Any:
 def data_parallel_module(sharded: Any) -> Any:
     """What a DistributedModelParallel has wrapped its dense layers in."""
     return sharded._dmp_wrapped_module
+
+
+def prepared_optimizers(accelerator: Any) -> list[Any]:
+    """Those that Accelerate's `save_state` saves."""
+    return accelerator._optimizers
 
 
 def running_ddp() -> Any:

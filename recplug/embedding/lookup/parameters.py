@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 from torchrec import EmbeddingBagCollection, EmbeddingCollection
 
-from recplug.embedding.lookup import frameworks
+from recplug.embedding import frameworks
 from recplug.errors import ConfigError
 from recplug.utils import compat
 
@@ -175,10 +175,6 @@ class TableHolder(nn.Module):
         self.weight = weight
         _watch_for_ddp()
 
-    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        frameworks.check_saving()
-        return super().state_dict(*args, **kwargs)
-
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         if getattr(self, name, param) is not param:
             self._refuse()
@@ -229,7 +225,7 @@ def _watch_for_ddp() -> None:
 def _refuse_replication(table: str) -> NoReturn:
     raise ConfigError(
         f"table {table!r} is sharded, and DDP would overwrite each rank's part with rank 0's. recplug.shard has put "
-        f"the dense layers under DDP already, so use its model as it is. For accelerator.prepare, "
+        "the dense layers under DDP already, so use its model as it is. For accelerator.prepare, "
         f"{frameworks.USE_ACCELERATOR}. In Lightning, {frameworks.USE_STRATEGY}"
     )
 

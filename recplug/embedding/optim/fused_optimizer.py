@@ -15,7 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from torchrec.optim.clipping import GradientClippingOptimizer
 from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizer
 
-from recplug.embedding.lookup import frameworks
+from recplug.embedding import frameworks
 from recplug.embedding.lookup.parameters import TableParameter
 from recplug.embedding.optim.arguments import SGD, config_line, has_optimizer, may_count_steps
 from recplug.embedding.optim.table_optimizer import TableOptimizer
@@ -61,7 +61,7 @@ class CollectionOptimizer(CombinedOptimizer):
         self.created = time.monotonic()  # what a scaler has scaled before is not this model's
         self._has_gradients = self._has_stepped = self._others_stepped = False
         self._manual = [name for name, table in self._tables.items() if table.manual]
-        self._in_backward = [name for name, table in self._tables.items() if not table.manual]
+        self.world_size, self.has_shards = group.size(), not all(table.replicated for table in self._tables.values())
         self._by_default = [name for name, table in self._tables.items() if not has_optimizer(table.fused_params)]
         self._unchecked = self._by_default  # those of them that no backward has trained yet
         self._may_count = any(may_count_steps(table.fused_params) for table in self._tables.values())
@@ -79,8 +79,16 @@ class CollectionOptimizer(CombinedOptimizer):
 
     @property
     def params(self) -> dict[str, TableParameter]:
-        frameworks.check_saving()  # a CombinedOptimizer's state dict reads this, and calls no part's `state_dict`
+        frameworks.check_saving_optimizer(self)  # a CombinedOptimizer reads this, and calls no part's `state_dict`
         return {f"{self._prefix}.{name}.weight": weight for name, weight in self._weights.items()}
+
+    @property
+    def has_state(self) -> bool:
+        """Whether a table that trains has an optimizer with state. It is the same on every rank."""
+        return any(self._tables[name].fused_params.get("optimizer", SGD) != SGD for name in self._trained(self._tables))
+
+    def stepping_in_backward(self) -> list[str]:
+        return self._trained(name for name, table in self._tables.items() if not table.manual)
 
     @torch.compiler.disable
     def step(self, closure: Any = None) -> None:
@@ -127,11 +135,13 @@ class CollectionOptimizer(CombinedOptimizer):
         code, spec = reader.f_code, self._tables[table]
         if code is torch.nn.Module.zero_grad.__code__:
             return self.drop_gradient(table)
-        if "clip_grad" in code.co_qualname and self._weights[table].requires_grad:
-            frameworks.check_clipping()
-        if not (self._has_gradients and spec.manual and self._weights[table].requires_grad):
+        if not self._weights[table].requires_grad:
             return
         if "clip_grad_value" in code.co_qualname and spec.max_gradient is not None:
+            return
+        if "clip_grad" in code.co_qualname:
+            frameworks.check_clipping(table)
+        if not (self._has_gradients and spec.manual):
             return
         if "clip_grad" in code.co_qualname or reader.f_globals.get("__name__") == GradientClippingOptimizer.__module__:
             raise ConfigError(
@@ -143,9 +153,7 @@ class CollectionOptimizer(CombinedOptimizer):
     def on_forward(self) -> None:
         """Runs on every rank. If an optimizer counts steps, it is a collective at first, and once after a load."""
         if torch.is_grad_enabled():
-            frameworks.check_training(
-                next((name for name in self._in_backward if self._weights[name].requires_grad), None)
-            )
+            frameworks.check_training(self)
         if self._checks_counts and torch.is_grad_enabled():
             found = distributed.gather([name for part in self.parts for name in part.uncounted()], self._group)
             self._checks_counts, self._uncounted = False, next((names[0] for names in found if names), None)
@@ -183,7 +191,7 @@ class CollectionOptimizer(CombinedOptimizer):
         # A scaler calls the `step` of torch's fused optimizers even after an overflow.
         self._others_stepped |= compat.current_backward() < 0 and not (self.scaling and self.scaling.overflowed)
 
-    def _trained(self, tables: list[str]) -> list[str]:
+    def _trained(self, tables: Iterable[str]) -> list[str]:
         return [name for name in tables if self._weights[name].requires_grad]
 
     def _refuse_holders(self, tables: list[str], optimizers: Iterable[Optimizer]) -> None:
