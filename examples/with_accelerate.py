@@ -43,7 +43,7 @@ def main(folder: str, epochs: int = 3) -> torch.nn.Module:
                 loss = torch.nn.functional.binary_cross_entropy_with_logits(model(features), labels)
                 accelerator.backward(loss)
                 if accelerator.sync_gradients:
-                    accelerator.clip_grad_norm_(model.parameters(), 0.05)
+                    accelerator.clip_grad_norm_(model.parameters(), 0.01)
                 optimizer.step()
                 optimizer.zero_grad()
         scheduler.step()

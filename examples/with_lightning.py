@@ -39,19 +39,21 @@ class ClickModel(L.LightningModule):
 
 def main(folder: str, epochs: int = 3) -> L.Trainer:
     torch.manual_seed(0)
-    batches = [clicks(128) for _ in range(20)]
+    batches = [clicks(128) for _ in range(16)]
     trainer = L.Trainer(
         strategy=RecplugStrategy(CONFIG),
         devices=int(os.environ.get("LOCAL_WORLD_SIZE", 1)),
         precision="bf16-mixed",
         accumulate_grad_batches=2,
-        gradient_clip_val=0.05,
+        gradient_clip_val=0.01,
         max_epochs=epochs,
         callbacks=ModelCheckpoint(folder, monitor="loss", save_last=True),
         logger=False,
         enable_progress_bar=False,
     )
-    training, validation = (DataLoader(each, batch_size=None) for each in (batches[:16], batches[16:]))
+    # Each item is a whole batch. Under batch_size=None, Lightning would shuffle a resumed epoch like the first.
+    training = DataLoader(batches[:12], batch_size=1, collate_fn=lambda one: one[0])
+    validation = DataLoader(batches[12:], batch_size=None)
     trainer.fit(ClickModel(), training, validation, ckpt_path="last")
     (scores,) = trainer.validate(dataloaders=validation, ckpt_path="best", verbose=False)
     trainer.print(f"best validation loss {scores['loss']:.4f}")

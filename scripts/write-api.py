@@ -4,6 +4,7 @@
 """
 
 import inspect
+import pkgutil
 import re
 import textwrap
 from pathlib import Path
@@ -14,8 +15,10 @@ import recplug
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "api.md"
 INTRODUCTION = """# API reference
 
-These are the names in `recplug.__all__`. `scripts/write-api.py` makes this page from their docstrings.
+These are the names in `recplug.__all__`, and two classes whose modules you import yourself. `scripts/write-api.py` makes
+this page from their docstrings.
 """
+FRAMEWORKS = "accelerate.RecplugAccelerator", "lightning.RecplugStrategy"
 
 
 def signature(name: str, member: Any) -> str:
@@ -46,6 +49,7 @@ def entry(name: str, member: Any) -> str:
 
 def page() -> str:
     members = {name: getattr(recplug, name) for name in sorted(recplug.__all__, key=str.lower)}
+    members |= {name: pkgutil.resolve_name(f"recplug.{name}") for name in FRAMEWORKS}
     return "\n".join([INTRODUCTION, *(entry(name, each) for name, each in members.items() if callable(each))])
 
 

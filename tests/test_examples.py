@@ -34,7 +34,8 @@ def _alone(path):
 def test_every_example_runs_alone(path):
     result = run(path)
     assert result.stdout
-    assert ("made one of a single rank" in result.stderr) == ("recplug.shard(" in path.read_text())
+    joins = re.search(r"recplug\.shard\(|RecplugAccelerator\(", path.read_text())  # Lightning makes a group itself
+    assert ("made one of a single rank" in result.stderr) == bool(joins)
 
 
 def test_own_model_learns_under_the_jobs_pages_torchx_command(tmp_path, monkeypatch):

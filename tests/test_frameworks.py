@@ -1,4 +1,4 @@
-"""Lightning and Accelerate on real ranks: the examples equal the plain loop, and the usual ways are right or refused."""
+"""Lightning and Accelerate: the examples equal the plain loop, and the usual ways are right or refused."""
 
 import contextlib
 import os
@@ -19,10 +19,9 @@ import recplug
 from tests.ranks import on_ranks
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
-MAX_NORM = 0.05
+MAX_NORM = 0.01
 MANUAL = {"optimizer": {"name": "rowwise_adagrad", "lr": 0.05, "step": "manual"}}
 IN_BACKWARD = {"optimizer": {"name": "rowwise_adagrad", "lr": 0.05}}
-STATELESS = {"optimizer": {"name": "sgd", "lr": 0.05}}
 STRATEGY, ACCELERATOR = r"recplug\.lightning\.RecplugStrategy", r"recplug\.accelerate\.RecplugAccelerator"
 
 
@@ -32,9 +31,11 @@ def _launched(function, *args):
     variables = {"RANK": rank, "WORLD_SIZE": ranks, "GROUP_RANK": 0, "TORCHELASTIC_RUN_ID": "test"}
     variables |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 1, "OMP_NUM_THREADS": 1}  # the group exists already
     with (
-        patch.dict(os.environ, {name: str(value) for name, value in variables.items()}),
+        patch.dict(os.environ, {name: str(value) for name, value in variables.items() if ranks > 1}),
         patch.object(sys, "path", [str(EXAMPLES), *sys.path]),
     ):
+        if ranks == 1:  # as without a launcher
+            del os.environ["LOCAL_RANK"], os.environ["LOCAL_WORLD_SIZE"]
         try:
             function(*args)
         finally:
@@ -59,6 +60,10 @@ def start(count=4):
     return [clicks(128) for _ in range(count)], TwoTowers()
 
 
+def loader_of(batches):
+    return DataLoader(batches, collate_fn=lambda one: one[0])
+
+
 def loss_of(model, batch):
     return nn.functional.binary_cross_entropy_with_logits(model(batch[0]).float(), batch[1])
 
@@ -67,13 +72,17 @@ def dense(model):
     return [each for name, each in model.named_parameters() if "embedding_bags" not in name]
 
 
-def plain_loop(
-    config, count=4, epochs=1, *, micro=1, bf16=False, clip=None, shuffle=False, decay=1.0, tables_decay=1.0
-):
+def fused_and_dense(model):
+    named = {name: each for name, each in model.named_parameters() if "embedding_bags" not in name}
+    adam = KeyedOptimizerWrapper(named, lambda parameters: torch.optim.Adam(parameters, lr=0.01))
+    return CombinedOptimizer([adam, model.fused_optimizer])
+
+
+def plain_loop(config, count=4, epochs=1, *, used=None, micro=1, bf16=False, clip=None, shuffle=False, decays=(1, 1)):
     batches, model = start(count)
     model = recplug.shard(model, config)
     optimizers = torch.optim.Adam(dense(model), lr=0.01), model.fused_optimizer
-    sampler = DistributedSampler(batches, shuffle=shuffle)
+    sampler = DistributedSampler(batches[:used], shuffle=shuffle)
     for epoch in range(epochs):
         sampler.set_epoch(epoch)
         for step, index in enumerate(sampler, 1):
@@ -89,7 +98,7 @@ def plain_loop(
                 for optimizer in optimizers:
                     optimizer.step()
                     optimizer.zero_grad()
-        for optimizer, factor in zip(optimizers, (decay, tables_decay), strict=True):
+        for optimizer, factor in zip(optimizers, decays, strict=True):
             for group in optimizer.param_groups:
                 group["lr"] *= factor
     return model
@@ -134,8 +143,8 @@ def lightning_module(sharded_by=None, optimizer=lambda self: torch.optim.Adam(se
             return self.towers(batch[0])
 
     batches, towers = start()
-    with torch.random.fork_rng():
-        return Module(), DataLoader(batches, batch_size=None)
+    with torch.random.fork_rng():  # so that the tables start as the plain loop's do
+        return Module(), loader_of(batches)
 
 
 def trainer(strategy, **options):
@@ -150,11 +159,7 @@ def trainer(strategy, **options):
 
 
 def combined(self):
-    model = self.towers if hasattr(self.towers, "fused_optimizer") else self.trainer.strategy.sharded
-    adam = KeyedOptimizerWrapper(
-        dict(zip("wb", dense(self), strict=True)), lambda each: torch.optim.Adam(each, lr=0.01)
-    )
-    return CombinedOptimizer([adam, model.fused_optimizer])
+    return fused_and_dense(self.trainer.strategy.sharded if hasattr(self.trainer.strategy, "sharded") else self.towers)
 
 
 def dense_only(self):
@@ -164,13 +169,12 @@ def dense_only(self):
 def _lightning_example(folder):
     import with_lightning
 
-    assert steps_of(with_lightning.main, folder, 1)[0] == 4
+    assert steps_of(with_lightning.main, folder, 1)[0] == 3
     steps, resumed = steps_of(with_lightning.main, folder, 3)
-    assert steps == 8
-    options = {"micro": 2, "bf16": True, "clip": "all", "shuffle": True, "decay": 0.9}
-    with patch(f"{__name__}.start", lambda count: ((made := original(20))[0][:count], made[1])):
-        assert_equal(resumed.lightning_module.towers, plain_loop(MANUAL, 16, 3, **options))
-    assert sorted(os.listdir(folder)) == ["epoch=2-step=12.ckpt", "last.ckpt"]
+    assert steps == 6
+    options = {"micro": 2, "bf16": True, "clip": "all", "shuffle": True, "decays": (0.9, 1)}
+    assert_equal(resumed.lightning_module.towers, plain_loop(MANUAL, 16, 3, used=12, **options))
+    assert sorted(os.listdir(folder)) == ["epoch=2-step=9.ckpt", "last.ckpt"]
 
     with pytest.raises(IsADirectoryError, match=r"ckpt_path=.*recplug\.load_checkpoint"):
         with_lightning.ClickModel.load_from_checkpoint(f"{folder}/last.ckpt")
@@ -178,9 +182,6 @@ def _lightning_example(folder):
     recplug.load_checkpoint(f"{folder}/last.ckpt", unsharded, weights_only=True)
     if whole := recplug.full_state_dict(resumed.lightning_module):
         torch.testing.assert_close(unsharded.state_dict(), whole, rtol=0, atol=0)
-
-
-original = start
 
 
 def test_the_lightning_example_resumes_and_equals_the_plain_loop(tmp_path):
@@ -207,7 +208,7 @@ def _lightning_evaluates(folder):
         result = getattr(trainer(IN_BACKWARD), method)(module, loader, ckpt_path=f"{folder}/last.ckpt")
         torch.testing.assert_close(result, logits if method == "predict" else [{"loss": loss}], rtol=0, atol=1e-6)
     with refused(r"different numbers of batches, \[\[2\], \[1\]\]"):
-        trainer(IN_BACKWARD).predict(module, DataLoader(loader.dataset[:3], batch_size=None))
+        trainer(IN_BACKWARD).predict(module, loader_of(loader.dataset[:3]))
 
 
 def test_lightning_keeps_the_top_checkpoints_and_evaluates_them(tmp_path):
@@ -221,7 +222,7 @@ def _lightning_optimizers(folder):
         return [optimizer := combined(self)], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)]
 
     for config, optimizer, max_norm, plain in [
-        (MANUAL, scheduled, MAX_NORM, {"clip": "all", "decay": 0.5, "tables_decay": 0.5}),
+        (MANUAL, scheduled, MAX_NORM, {"clip": "all", "decays": (0.5, 0.5)}),
         (IN_BACKWARD, dense_only, MAX_NORM / 100, {"clip": "dense"}),
     ]:
         for epochs in (1, 2):
@@ -265,7 +266,7 @@ def _lightning_refusals(folder):
     by_value = {"gradient_clip_val": 1.0, "gradient_clip_algorithm": "value"}
     for strategy, sharded_by, options, match in [
         ("ddp", IN_BACKWARD, {}, STRATEGY),
-        (Unwrapped(), STATELESS, {"callbacks": ModelCheckpoint(folder)}, f"other ranks' shards.*{STRATEGY}"),
+        (Unwrapped(), IN_BACKWARD, {"callbacks": ModelCheckpoint(folder)}, f"checkpoints.*{STRATEGY}"),
         (Unwrapped(), IN_BACKWARD, {"gradient_clip_val": 1.0}, f"clipping.*{STRATEGY}"),
         (Unwrapped(), IN_BACKWARD, {"accumulate_grad_batches": 2}, "step: manual"),
         (IN_BACKWARD, None, {"accumulate_grad_batches": 2}, "step: manual"),
@@ -297,26 +298,15 @@ def test_lightnings_usual_ways_are_right_or_refused(tmp_path):
 
 
 def _lightning_on_one_rank(folder):
-    from lightning.pytorch.callbacks import ModelCheckpoint
-
-    with refused(f"tables' optimizer.*{STRATEGY}"):
-        trainer("auto", callbacks=ModelCheckpoint(folder)).fit(*lightning_module(IN_BACKWARD, dense_only))
-    for config, optimizer, weights_only in [(IN_BACKWARD, combined, False), (IN_BACKWARD, dense_only, True)]:
-        module, loader = lightning_module(config, optimizer)
-        saves = ModelCheckpoint(folder, save_weights_only=weights_only)
-        trainer("auto", callbacks=saves).fit(module, loader)
-        loaded, _ = lightning_module(config, optimizer)
-        trainer("auto").validate(loaded, loader, ckpt_path=saves.best_model_path, weights_only=False)
-        assert_equal(loaded.towers, plain_loop(config))
-
-    saves = ModelCheckpoint(folder)
-    trainer("auto", callbacks=saves).fit(*lightning_module(STATELESS, dense_only))
-    module, loader = lightning_module(STATELESS, dense_only)
-    trainer("auto", max_epochs=2).fit(module, loader, ckpt_path=saves.best_model_path, weights_only=False)
-    assert_equal(module.towers, plain_loop(STATELESS, epochs=2))
+    for strategy, sharded_by in [("auto", IN_BACKWARD), (IN_BACKWARD, None)]:
+        module, loader = lightning_module(sharded_by, dense_only)
+        trainer(strategy).fit(module, loader)
+        assert_equal(module.towers, plain_loop(IN_BACKWARD, shuffle=not sharded_by))
+    with refused(STRATEGY):
+        trainer("auto", enable_checkpointing=True, default_root_dir=folder).fit(*lightning_module(IN_BACKWARD))
 
 
-def test_lightnings_own_checkpoint_works_on_one_rank_if_it_has_everything(tmp_path):
+def test_lightning_on_one_rank(tmp_path):
     on_ranks(1, _launched, _lightning_on_one_rank, str(tmp_path))
 
 
@@ -334,7 +324,7 @@ def accelerator(config=None, **options):
 
 
 def accelerated_epoch(accelerator, model, optimizer, batches, clip=lambda: None):
-    for batch in accelerator.prepare(DataLoader(batches, collate_fn=lambda one: one[0])):
+    for batch in accelerator.prepare(loader_of(batches)):
         with accelerator.accumulate(model):
             accelerator.backward(loss_of(model, batch))
             if accelerator.sync_gradients:
@@ -343,20 +333,13 @@ def accelerated_epoch(accelerator, model, optimizer, batches, clip=lambda: None)
             optimizer.zero_grad()
 
 
-def fused_and_dense(model):
-    adam = KeyedOptimizerWrapper(
-        dict(zip("wb", dense(model), strict=True)), lambda each: torch.optim.Adam(each, lr=0.01)
-    )
-    return CombinedOptimizer([adam, model.fused_optimizer])
-
-
 def _accelerate_example(folder):
     import with_accelerate
 
     assert steps_of(with_accelerate.main, folder, 1)[0] == 4
     steps, model = steps_of(with_accelerate.main, folder, 3)
     assert steps == 8
-    assert_equal(model, plain_loop(MANUAL, 16, 3, micro=2, bf16=True, clip="all", decay=0.9))
+    assert_equal(model, plain_loop(MANUAL, 16, 3, micro=2, bf16=True, clip="all", decays=(0.9, 1)))
 
 
 def test_the_accelerate_example_resumes_and_equals_the_plain_loop(tmp_path):
@@ -411,6 +394,7 @@ def _plain_accelerator(folder):
         lambda: usual.get_state_dict(model),
         lambda: usual.save_model(model, folder),
         lambda: usual.clip_grad_norm_(model.parameters(), 1.0),
+        lambda: usual.prepare(model.fused_optimizer),
         lambda: (usual.prepare_optimizer(model.fused_optimizer, False), usual.save_state(folder)),
         lambda: usual.prepare(model),
     ):
@@ -421,7 +405,7 @@ def _plain_accelerator(folder):
 
     usual, (batches, model) = accelerator(gradient_accumulation_steps=2), start()
     model = recplug.shard(model, MANUAL)
-    accelerated_epoch(usual, model, usual.prepare(fused_and_dense(model)), batches)
+    accelerated_epoch(usual, model, usual.prepare_optimizer(fused_and_dense(model), False), batches)
     assert_equal(model, plain_loop(MANUAL, micro=2))
 
 
@@ -430,25 +414,18 @@ def test_accelerates_usual_ways_are_right_or_refused(tmp_path):
 
 
 def _plain_accelerator_on_one_rank(folder):
-    def prepared(config):
-        usual, (batches, model) = accelerator(), start()
-        model = recplug.shard(model, config | {"tables": {"user": {"sharding": "table_wise"}}})
-        return usual, *usual.prepare(model, torch.optim.Adam(dense(model), lr=0.01)), batches
-
-    usual, model, *_ = prepared(IN_BACKWARD)
-    assert usual.get_state_dict(model).keys() == model.state_dict().keys()
-    with refused(f"tables' optimizer.*{ACCELERATOR}"):
-        usual.save_state(folder, safe_serialization=False)
-    with refused(f"safetensors.*{ACCELERATOR}"):
-        usual.save_model(model, folder)
-
-    accelerated_epoch(*(first := prepared(STATELESS)))
-    first[0].save_state(folder, safe_serialization=False)
-    second = prepared(STATELESS)
-    second[0].load_state(folder, load_kwargs={"weights_only": False})
-    accelerated_epoch(*second)
-    assert_equal(second[1], plain_loop(STATELESS, epochs=2))
+    usual, (batches, model) = accelerator(), start()
+    model = recplug.shard(model, IN_BACKWARD)
+    model, optimizer = usual.prepare(model, fused_and_dense(model))
+    accelerated_epoch(usual, model, optimizer, batches)
+    assert_equal(model, plain := plain_loop(IN_BACKWARD))
+    loaded = recplug.shard(start()[1], IN_BACKWARD)
+    loaded.load_state_dict(usual.get_state_dict(model))
+    assert_equal(loaded, plain)
+    for save in (lambda: usual.save_state(folder), lambda: usual.save_model(model, folder)):
+        with refused(ACCELERATOR):
+            save()
 
 
-def test_accelerates_own_state_works_on_one_rank_if_it_has_everything(tmp_path):
+def test_a_plain_accelerator_on_one_rank(tmp_path):
     on_ranks(1, _launched, _plain_accelerator_on_one_rank, str(tmp_path))

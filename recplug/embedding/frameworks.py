@@ -4,7 +4,6 @@ Neither framework tells a module who drives it, so these checks read the call st
 """
 
 import sys
-from collections.abc import Sequence
 from typing import Any
 
 from recplug.errors import ConfigError
@@ -12,38 +11,29 @@ from recplug.utils import compat
 
 USE_STRATEGY = "leave the module unsharded, and use Trainer(strategy=recplug.lightning.RecplugStrategy(config))"
 USE_ACCELERATOR = "use recplug.accelerate.RecplugAccelerator in place of Accelerator"
+# They have only rank 0's shards. Even on one rank, Lightning loads neither a shard nor the keys of a nested DDP.
+_NO_CHECKPOINTS = f"Lightning's own checkpoints cannot hold a sharded model; {USE_STRATEGY}"
 _LIGHTNING, _ACCELERATE = ("lightning", "pytorch_lightning"), ("accelerate",)
 
 
 def check_saving_weights(tables: Any) -> None:
     """Runs when a collection makes its state dict. `tables`, here and below, is its CollectionOptimizer."""
-    if frame := _caller(_LIGHTNING, "lightning_module_state_dict"):
-        dump, optimizers = _caller(_LIGHTNING, "dump_checkpoint"), frame.f_locals["self"].optimizers
-        _check_checkpoint(tables, optimizers if dump and not dump.f_locals["weights_only"] else None, USE_STRATEGY)
+    if _caller(_LIGHTNING, "lightning_module_state_dict"):
+        raise ConfigError(_NO_CHECKPOINTS)
     if _caller(_ACCELERATE, "get_state_dict"):
-        state, model = _caller(_ACCELERATE, "save_state"), _caller(_ACCELERATE, "save_model")
-        _check_checkpoint(tables, state and compat.prepared_optimizers(state.f_locals["self"]), USE_ACCELERATOR)
-        if tables.has_shards and (state or model) and (state or model).f_locals["safe_serialization"]:
-            raise ConfigError(f"safetensors cannot hold a sharded table; {USE_ACCELERATOR}")
+        saving = _caller(_ACCELERATE, "save_model")
+        fails = tables.world_size > 1 or (saving and saving.f_locals["safe_serialization"])
+        if (fails and tables.has_shards) or _caller(_ACCELERATE, "save_state"):  # `load_state` fails on one rank too
+            raise ConfigError(f"Accelerate cannot save and load sharded tables; {USE_ACCELERATOR}")
 
 
 def check_saving_optimizer(tables: Any) -> None:
-    """Accelerate saves a prepared optimizer even if its model is not prepared."""
-    if _caller(_ACCELERATE, "save_accelerator_state") and tables.has_state:
-        _check_checkpoint(tables, None, USE_ACCELERATOR)
-
-
-def _check_checkpoint(tables: Any, optimizers: Sequence[Any] | None, advice: str) -> None:
-    """`optimizers` are those that the framework saves, or None if it saves only weights."""
-    if tables.has_shards and tables.world_size > 1:
-        raise ConfigError(f"the framework's checkpoint would lack the other ranks' shards of the tables; {advice}")
-    if optimizers is not None and tables.has_state and not any(includes(each, tables) for each in optimizers):
-        raise ConfigError(f"the framework's checkpoint would lack the state of the tables' optimizer; {advice}")
-
-
-def includes(optimizer: Any, tables: Any) -> bool:
-    """Whether the first optimizer is the second, or wraps it."""
-    return not set(map(id, optimizer.param_groups)).isdisjoint(map(id, tables.param_groups))
+    """Runs when the fused optimizer makes its state dict, which Accelerate asks for even if no model is prepared."""
+    if (frame := _caller(_ACCELERATE, "save_accelerator_state", "prepare_optimizer")) and tables.world_size > 1:
+        given = frame.f_locals  # `prepare_optimizer` moves the state to the device, which fails for shards on CPU
+        fails = "self" not in given or (given["device_placement"] and given["self"].device.type == "cpu")
+        if fails and tables.has_shards and tables.has_state:
+            raise ConfigError(f"Accelerate cannot handle the state of sharded tables' optimizer; {USE_ACCELERATOR}")
 
 
 def check_clipping(table: str) -> None:
@@ -66,9 +56,8 @@ def check_training(tables: Any) -> None:
         trainer = frame.f_locals["self"].trainer
         accumulates = trainer.accumulate_grad_batches > 1
         saves_module = type(trainer.strategy).lightning_module_state_dict.__module__.partition(".")[0] in _LIGHTNING
-        for callback in trainer.checkpoint_callbacks if saves_module else ():  # now, and not after an epoch
-            weights_only = getattr(callback, "save_weights_only", True)
-            _check_checkpoint(tables, None if weights_only else trainer.optimizers, USE_STRATEGY)
+        if saves_module and trainer.checkpoint_callbacks:  # now, and not after an epoch
+            raise ConfigError(_NO_CHECKPOINTS)
     if accumulates and (stepping := tables.stepping_in_backward()):
         raise ConfigError(
             f"gradients are being accumulated, but table {stepping[0]!r} would step in every micro-batch's backward; "

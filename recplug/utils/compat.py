@@ -317,11 +317,6 @@ def data_parallel_module(sharded: Any) -> Any:
     return sharded._dmp_wrapped_module
 
 
-def prepared_optimizers(accelerator: Any) -> list[Any]:
-    """Those that Accelerate's `save_state` saves."""
-    return accelerator._optimizers
-
-
 def running_ddp() -> Any:
     """The DistributedDataParallel whose forward the caller is in, if any."""
     return nn.parallel.DistributedDataParallel._active_ddp_module

@@ -59,6 +59,8 @@ def _subjects():
     """Each subject, its name in the docs, and its facts, each of those with the names that it involves."""
     for name in recplug.__all__:
         yield f"recplug.{name}", f"recplug.{name}", _object(getattr(recplug, name))
+    for name in ("recplug.accelerate.RecplugAccelerator", "recplug.lightning.RecplugStrategy"):
+        yield name, name, _object(pkgutil.resolve_name(name))
     yield "torchx run recplug.dlrm", "recplug.dlrm", _component(recplug.launch.dlrm)
     app = inspect.getmodule(pkgutil.resolve_name(PROJECT["scripts"]["recplug"])).app
     for name, command in typer.main.get_command(app).commands.items():

@@ -8,7 +8,6 @@ import torch
 from torch.optim import Optimizer
 from torchrec.distributed import DistributedModelParallel
 
-from recplug.embedding.frameworks import includes
 from recplug.embedding.lookup.parameters import TableParameter
 from recplug.embedding.optim.clipping import clip_grad_norm_
 from recplug.errors import ConfigError
@@ -37,7 +36,8 @@ def holder_of_tables(optimizers: Sequence[Optimizer]) -> Optimizer | None:
 def step_tables_with(optimizer: Optimizer, model: DistributedModelParallel) -> None:
     """If it holds tables, its `step` and `zero_grad` then cover those that have `step: manual`."""
     tables, zero_grad = model.fused_optimizer, optimizer.zero_grad
-    if not holds_tables(optimizer) or includes(optimizer, tables):
+    includes_them = not set(map(id, optimizer.param_groups)).isdisjoint(map(id, tables.param_groups))
+    if includes_them or not holds_tables(optimizer):
         return
 
     @functools.wraps(zero_grad)
