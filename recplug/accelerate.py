@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator
-from accelerate.utils import recursively_apply
+from accelerate.utils import DDPCommunicationHookType, recursively_apply
 from torch import nn
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
@@ -69,7 +69,7 @@ class RecplugAccelerator(Accelerator):
         if any(isinstance(each, ShardedModule) for each in model.modules()):
             raise ConfigError("only a part of this model is sharded; prepare it unsharded, or shard the whole of it")
         before, options = dict(model.named_parameters()), self.ddp_handler.to_kwargs() if self.ddp_handler else {}
-        if self.ddp_handler and self.ddp_handler.comm_hook != "no":
+        if self.ddp_handler and self.ddp_handler.comm_hook != DDPCommunicationHookType.NO:
             raise ConfigError("RecplugAccelerator takes no comm_hook; set `dense_comm` in the sharding config")
         ddp = DefaultDataParallelWrapper(**{"static_graph": False, **options})
         sharded = shard(model, self._config, data_parallel_wrapper=ddp)
@@ -81,6 +81,7 @@ class RecplugAccelerator(Accelerator):
     def prepare_optimizer(self, optimizer: Optimizer, device_placement: Any = None) -> Any:
         if self._sharded is not None and optimizer not in self._optimizers:
             self._adopt(optimizer)
+            following.holder_of_tables([*self._optimizers, optimizer])  # refuses a second now, and not at a save
         return super().prepare_optimizer(optimizer, False if following.holds_tables(optimizer) else device_placement)
 
     def _adopt(self, optimizer: Optimizer) -> None:

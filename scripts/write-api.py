@@ -15,8 +15,8 @@ import recplug
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "api.md"
 INTRODUCTION = """# API reference
 
-These are the names in `recplug.__all__`, and two classes whose modules you import yourself. `scripts/write-api.py` makes
-this page from their docstrings.
+These are the names in `recplug.__all__`, and two classes whose modules you import yourself. `scripts/write-api.py`
+makes this page from their docstrings.
 """
 FRAMEWORKS = "accelerate.RecplugAccelerator", "lightning.RecplugStrategy"
 

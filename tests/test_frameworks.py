@@ -346,6 +346,27 @@ def test_the_accelerate_example_resumes_and_equals_the_plain_loop(tmp_path):
     on_ranks(2, _launched, _accelerate_example, str(tmp_path))
 
 
+def _accelerate_options():
+    from accelerate.utils import DDPCommunicationHookType, DistributedDataParallelKwargs
+
+    ours = accelerator(MANUAL, kwargs_handlers=[DistributedDataParallelKwargs(find_unused_parameters=True)])
+    batches, model = start()
+    model.unused = nn.Parameter(torch.zeros(1))
+    optimizer, model = ours.prepare(torch.optim.Adam(model.parameters(), lr=0.01), model)
+    accelerated_epoch(ours, model, optimizer, batches)
+    del model.module.unused
+    assert_equal(model, plain_loop(MANUAL))
+    with refused("several optimizers"):
+        ours.prepare(model.fused_optimizer)
+    hooked = DistributedDataParallelKwargs(comm_hook=DDPCommunicationHookType.FP16)
+    with refused("dense_comm"):
+        accelerator(MANUAL, kwargs_handlers=[hooked]).prepare(start()[1])
+
+
+def test_the_accelerator_takes_ddps_options_and_the_optimizer_first():
+    on_ranks(2, _launched, _accelerate_options)
+
+
 def _accelerate_saves(folder):
     from accelerate.utils import ProjectConfiguration
 
