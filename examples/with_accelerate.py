@@ -1,6 +1,6 @@
 """Trains under Accelerate in bf16, with accumulation and clipping. A second run resumes from the saved state.
 
-Run it alone, or with `torchrun --standalone --nproc-per-node 2 examples/with_accelerate.py FOLDER`.
+Run it alone, or with `torchrun --standalone --nproc-per-node 2 examples/with_accelerate.py FOLDER EPOCHS`.
 """
 
 import sys
@@ -53,4 +53,4 @@ def main(folder: str, epochs: int = 3) -> torch.nn.Module:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1] if sys.argv[1:] else tempfile.mkdtemp())
+    main(sys.argv[1] if sys.argv[1:] else tempfile.mkdtemp(), *map(int, sys.argv[2:]))

@@ -1,6 +1,6 @@
 """Trains under Lightning in bf16, with accumulation and clipping. A second run resumes from the last checkpoint.
 
-Run it alone, or with `torchrun --standalone --nproc-per-node 2 examples/with_lightning.py FOLDER`.
+Run it alone, or with `torchrun --standalone --nproc-per-node 2 examples/with_lightning.py FOLDER EPOCHS`.
 """
 
 import os
@@ -61,4 +61,4 @@ def main(folder: str, epochs: int = 3) -> L.Trainer:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1] if sys.argv[1:] else tempfile.mkdtemp())
+    main(sys.argv[1] if sys.argv[1:] else tempfile.mkdtemp(), *map(int, sys.argv[2:]))

@@ -70,7 +70,7 @@ class RecplugStrategy(DDPStrategy):
             if optimizer := following.holder_of_tables(self.optimizers):
                 following.step_tables_with(optimizer, self.sharded)
         self.setup_precision_plugin()
-        vars(self.precision_plugin)["clip_grad_by_norm"] = self._clip_by_norm
+        self.precision_plugin.clip_grad_by_norm = self._clip_by_norm
 
     def _shard_once(self, module: LightningModule) -> Any:
         """The module stays sharded, for later calls of this trainer or another."""
@@ -166,4 +166,4 @@ def _explain_load_from_checkpoint() -> None:
                 )
             raise
 
-    vars(saving)["pl_load"] = explained
+    saving.pl_load = explained
