@@ -25,8 +25,10 @@ def run(*arguments, **options):
 
 
 def _alone(path):
-    """Two examples have a run on two ranks below, and nothing of their own for a single one."""
-    marks = [pytest.mark.soak] if path.name in ("mixed_precision.py", "raw_ids.py") else []
+    """Two examples have a run on two ranks below, and nothing of their own for a single one. test_frameworks.py runs
+    two more, alone and on two ranks, without the cost of a new interpreter."""
+    elsewhere = "mixed_precision.py", "raw_ids.py", "with_accelerate.py", "with_lightning.py"
+    marks = [pytest.mark.soak] if path.name in elsewhere else []
     return pytest.param(path, id=path.name, marks=marks)
 
 

@@ -1,6 +1,7 @@
 """Lightning and Accelerate: the examples equal the plain loop, and the usual ways are right or refused."""
 
 import contextlib
+import importlib
 import os
 import sys
 from pathlib import Path
@@ -16,7 +17,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizerWrapper
 
 import recplug
-from tests.ranks import on_ranks
+from tests.ranks import RankGroup, on_ranks
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 MAX_NORM = 0.01
@@ -116,6 +117,19 @@ def steps_of(function, *args):
     with register_optimizer_step_post_hook(lambda each, *_: steps.append(type(each))):
         result = function(*args)
     return steps.count(torch.optim.Adam), result
+
+
+def _without_a_launcher(folder):
+    for name, options in [("with_accelerate", {}), ("with_lightning", {"used": 12, "shuffle": True})]:
+        dist.destroy_process_group()
+        result = importlib.import_module(name).main(f"{folder}/{name}", 1)
+        model = result.lightning_module.towers if options else result
+        assert_equal(model, plain_loop(MANUAL, 16, micro=2, bf16=True, clip="all", **options))
+
+
+def test_the_examples_equal_the_plain_loop_on_one_rank_without_a_launcher(tmp_path):
+    with contextlib.closing(RankGroup(1, "gloo")) as alone:  # not a pooled one, since it loses its group
+        alone.call(_launched, (_without_a_launcher, str(tmp_path)), {})
 
 
 # Lightning
