@@ -25,8 +25,10 @@ def run(*arguments, **options):
 
 
 def _alone(path):
-    """Two examples have a run on two ranks below, and nothing of their own for a single one."""
-    marks = [pytest.mark.soak] if path.name in ("mixed_precision.py", "raw_ids.py") else []
+    """Two examples have a run on two ranks below, and nothing of their own for a single one. test_frameworks.py runs
+    two more, alone and on two ranks, without the cost of a new interpreter."""
+    elsewhere = "mixed_precision.py", "raw_ids.py", "with_accelerate.py", "with_lightning.py"
+    marks = [pytest.mark.soak] if path.name in elsewhere else []
     return pytest.param(path, id=path.name, marks=marks)
 
 
@@ -34,7 +36,8 @@ def _alone(path):
 def test_every_example_runs_alone(path):
     result = run(path)
     assert result.stdout
-    assert ("made one of a single rank" in result.stderr) == ("recplug.shard(" in path.read_text())
+    joins = re.search(r"recplug\.shard\(|RecplugAccelerator\(", path.read_text())  # Lightning makes a group itself
+    assert ("made one of a single rank" in result.stderr) == bool(joins)
 
 
 def test_own_model_learns_under_the_jobs_pages_torchx_command(tmp_path, monkeypatch):

@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 from torchrec import EmbeddingBagCollection, EmbeddingCollection
 
+from recplug.embedding import frameworks
 from recplug.errors import ConfigError
 from recplug.utils import compat
 
@@ -224,8 +225,8 @@ def _watch_for_ddp() -> None:
 def _refuse_replication(table: str) -> NoReturn:
     raise ConfigError(
         f"table {table!r} is sharded, and DDP would overwrite each rank's part with rank 0's. recplug.shard has put "
-        "the dense layers under DDP already, so use its model as it is: leave it out of accelerator.prepare, and give "
-        "Lightning a strategy that neither wraps nor syncs it"
+        "the dense layers under DDP already, so use its model as it is. For accelerator.prepare, "
+        f"{frameworks.USE_ACCELERATOR}. In Lightning, {frameworks.USE_STRATEGY}"
     )
 
 
