@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from recplug.registration import unregister as unregister
     from recplug.serving.apply import apply_updates as apply_updates
     from recplug.serving.publish import publish as publish
+    from recplug.serving.retrieval import top_k as top_k
     from recplug.sharding import shard as shard
 
 # Names load on first use: importing TorchRec takes seconds, and `recplug --help` has to work without it.
@@ -65,6 +66,7 @@ _MODULE_OF = {
     "save_checkpoint": "checkpoint.save",
     "shard": "sharding",
     "sharders": "embedding.sharder",
+    "top_k": "serving.retrieval",
     "unregister": "registration",
     "wire_errors": "embedding.stats",
     "wire_stats": "embedding.stats",

@@ -138,9 +138,9 @@ class BaseDynamicIds(ManagedCollisionModule):
         rows, self._admitted = self._admitted, self._admitted[:0]
         return torch.from_numpy(self.entries.numpy()[rows, ID]), torch.from_numpy(rows)
 
-    def held(self) -> tuple[Tensor, Tensor]:
-        """Every id that has a row here, and its row in the whole table. Both are [ids] int64, on the host."""
-        rows = self.entries[:, COUNT].nonzero()[:, 0]
+    def held(self, start: int = 0, stop: int | None = None) -> tuple[Tensor, Tensor]:
+        """Every id in this range of the rows here, and its row in the whole table: [ids] int64, on the host."""
+        rows = self.entries[start:stop, COUNT].nonzero()[:, 0] + start
         return self.entries[rows, ID], rows + self.first_row
 
     def serve(self, came_ids: Tensor, went_ids: Tensor) -> Tensor:

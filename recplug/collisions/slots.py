@@ -128,10 +128,11 @@ def bytes_per_row(module: Any) -> int:
     return sum(each.nbytes // rows for each in module.buffers() if each.shape[:1] == (rows,)) + indexed * INDEX_BYTES
 
 
-def held(module: nn.Module) -> tuple[Tensor, Tensor]:
-    """Every id that has a row in this module or shard, and its row in the whole table: [ids] int64, on the host."""
+def held(module: nn.Module, start: int = 0, stop: int | None = None) -> tuple[Tensor, Tensor]:
+    """Every id in these slots of a module or shard, and its row in the whole table: [ids] int64, on the host."""
     if isinstance(module, BaseDynamicIds):
-        return module.held()
+        return module.held(start, stop)
     slots = Slots.of(module)
-    taken = slots.ids != EMPTY
-    return slots.ids[taken].cpu(), slots.rows[taken].cpu()
+    ids, rows = slots.ids[start:stop], slots.rows[start:stop]
+    taken = ids != EMPTY
+    return ids[taken].cpu(), rows[taken].cpu()

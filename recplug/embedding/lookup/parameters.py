@@ -232,8 +232,9 @@ def _refuse_replication(table: str) -> NoReturn:
 def _refuse_as_whole(table: str, operation: str) -> NoReturn:
     raise ConfigError(
         f"table {table!r} is sharded, so `{operation}` would see only this rank's part of it. Look rows up through the "
-        "collection, get the whole table from recplug.full_state_dict(model), set it by init_fn or load_state_dict, "
-        "or make it data_parallel. Its entry in the state dict has this rank's shards, with their places"
+        f"collection, find each query's best rows by recplug.top_k(model, {table!r}, queries, k), get the whole table "
+        "from recplug.full_state_dict(model), set it by init_fn or load_state_dict, or make it data_parallel. Its "
+        "entry in the state dict has this rank's shards, with their places"
     )
 
 
