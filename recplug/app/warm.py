@@ -50,6 +50,7 @@ def warm_cache() -> None:
         [EmbeddingConfig(name="t", num_embeddings=4, embedding_dim=4, feature_names=["a", "b"])]
     )
     model = recplug.shard(shared, {"dedup": True, "optimizer": {"name": "sgd"}})
+    recplug.top_k(model, "t", torch.ones(1, 4), 1)
     batch = KeyedJaggedTensor(["a", "b"], torch.tensor([1, 1]), lengths=torch.tensor([1, 1]))
     model(batch.to(model.device))["a"].values().sum().backward()
     dynamic = recplug.DynamicIds(3, min_count=2, ttl=2)

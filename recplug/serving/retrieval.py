@@ -17,21 +17,21 @@ from torch.distributed.tensor import DTensor
 
 from recplug.checkpoint.contents import table_name
 from recplug.checkpoint.ranks import LocalShards, Participants
+from recplug.collisions.dynamic import BaseDynamicIds
 from recplug.collisions.slots import held, managed_tables
 from recplug.errors import ConfigError, InputError, did_you_mean, quote
+from recplug.kernels.top_k import Best, keep_best, none_yet, select
 from recplug.serving.updates import unwrapped
-from recplug.utils import compat
+from recplug.utils import compat, devices
 
 _ROUND_QUERIES = 4096  # of all ranks together
 _ROUND_RESULTS = 1 << 21  # queries times k
-_BLOCK_ROWS, _BLOCK_VALUES = 4096, 1 << 18  # a block has at most these, or four times as many for many queries
+_BLOCK_ROWS, _BLOCK_VALUES = 4096, 1 << 18  # a block has at most these, unless k is more
+_ROWS_MULTIPLE = 64  # so that no row of a block falls to the edge of a matmul's tiles
 _MANY_QUERIES = 256  # from here on, it takes less time to send a row to an idle rank than to score it
 _CPU_SCORES, _GPU_SCORES = 1 << 20, 1 << 24  # in one matmul. On CPU they should stay in the cache
-_RUN = 64  # consecutive rows, which are skipped together if the best of them is not good enough
-_LAST_ID = torch.iinfo(torch.int64).max
 
 Block = tuple[Tensor, Tensor]  # [rows, dim] of the table's dtype, and their ids: [rows] int64
-Best = tuple[Tensor, Tensor]  # scores and ids, both [queries, k]
 
 
 def top_k(model: nn.Module, table: str, queries: Tensor, k: int) -> tuple[Tensor, Tensor]:
@@ -95,8 +95,12 @@ class _Table:
         self.rows, self.dim = self.shards.shape
         self.is_whole = not isinstance(state[self.key], compat.ShardedTensor | DTensor) or ranks.count == 1
         self.id_map = next((each.module for each in managed_tables(module, state) if each.weight_key == self.key), None)
+        if not self.shards.dtype.is_floating_point:
+            raise ConfigError(f"table {name!r} is quantized to {self.shards.dtype}, and top_k needs its floats")
         if self.id_map is None and any(compat.managed_weight_key(state, _folder(key)) == self.key for key in state):
             raise ConfigError(f"top_k cannot read the raw ids of table {name!r}; give it an MCH module or DynamicIds")
+        if self.id_map and not isinstance(self.id_map, BaseDynamicIds) and compat.preprocesses_ids(self.id_map):
+            raise ConfigError(f"table {name!r} keeps only hashes of its raw ids; build it without input_hash_func")
         self.device = next((shard.device for shard in self.shards.local.values()), ranks.device)
         self.bands: dict[tuple[int, int], list[_Piece]] = {}  # by their first row and their number of rows
 
@@ -137,11 +141,11 @@ class _Table:
         """One round, in which each rank has as many queries as `sizes` says."""
         peers, are_many = len(sizes), sum(sizes) >= _MANY_QUERIES
         queries = self._exchange(own.repeat(peers, 1), [len(own)] * peers, sizes)
-        rows = min(_BLOCK_ROWS, _BLOCK_VALUES // self.dim) * (4 if are_many else 1)
-        rows = math.ceil(min(max(rows, k), self.rows) / _RUN) * _RUN
+        rows = min(max(min(_BLOCK_ROWS, _BLOCK_VALUES // self.dim), k), self.rows)
+        rows = math.ceil(rows / _ROWS_MULTIPLE) * _ROWS_MULTIPLE
         best = _best_of(queries, self._managed_blocks(rows) if self.id_map else self._blocks(rows, are_many), rows, k)
         scores, ids = (self._exchange(each, sizes, [len(own)] * peers).view(peers, len(own), k) for each in best)
-        return _select(torch.cat(list(scores), dim=1), torch.cat(list(ids), dim=1), k)
+        return select(torch.cat(list(scores), dim=1), torch.cat(list(ids), dim=1), k)
 
     def _held(self, size: int) -> Iterator[tuple[Tensor, Tensor]]:
         slots = sum(len(shard) for shard in self.shards.local.values())
@@ -171,23 +175,17 @@ class _Table:
     def _dealt(self, own: list[Tensor], pieces: list[_Piece], rows: int, size: int) -> Iterator[tuple[int, Tensor]]:
         """Each turn gives every rank all the columns of one block. Yields this rank's blocks, with their first row."""
         rank, peers = self.ranks.rank, range(self.ranks.count)
-        widths = [sum(piece.width for piece in pieces if piece.rank == peer) for peer in peers]
-        arrival = sorted(pieces, key=lambda piece: piece.rank)
+        widths = [[piece.width for piece in pieces if piece.rank == peer] for peer in peers]
+        totals, arrival = list(map(sum, widths)), sorted(pieces, key=lambda piece: piece.rank)
         none = torch.empty(0, dtype=self.shards.dtype, device=self.device)
         for start in range(0, rows, size * len(peers)):
             counts = [min(max(rows - start - peer * size, 0), size) for peer in peers]
-            count = counts[rank]
             sent = _side_by_side([shard[start : start + sum(counts)] for shard in own]).flatten() if own else none
-            got = self._exchange(sent, [each * widths[rank] for each in counts], [count * each for each in widths])
-            if count:
-                parts = got.split([count * width for width in widths])
-                by_rank = [part.view(count, width) for part, width in zip(parts, widths, strict=True)]
-                columns = [
-                    column
-                    for peer in peers
-                    if widths[peer]
-                    for column in by_rank[peer].split([piece.width for piece in pieces if piece.rank == peer], dim=1)
-                ]
+            from_each = [counts[rank] * total for total in totals]
+            got = self._exchange(sent, [count * totals[rank] for count in counts], from_each)
+            if counts[rank]:
+                parts = zip(got.split(from_each), widths, strict=True)
+                columns = [each for part, cut in parts if cut for each in part.view(counts[rank], -1).split(cut, dim=1)]
                 yield start + rank * size, _side_by_side([columns[arrival.index(piece)] for piece in pieces])
 
     def _exchange(self, sent: Tensor, to_each: list[int], from_each: list[int]) -> Tensor:
@@ -200,42 +198,18 @@ class _Table:
 
 
 def _best_of(queries: Tensor, blocks: Iterator[Block], size: int, k: int) -> Best:
-    """Each query's best `k` among blocks of at most `size` rows. A place that stays empty has the score -inf."""
-    best_scores = queries.new_full((len(queries), k), -math.inf)
-    best_ids = torch.full_like(best_scores, _LAST_ID, dtype=torch.int64)
-    tiles = math.ceil(len(queries) / max((_CPU_SCORES if queries.is_cpu else _GPU_SCORES) // size, 1))
-    tiled = list(zip(*(each.tensor_split(tiles) for each in (queries, best_scores, best_ids)), strict=True))
+    """Each query's best `k`, in any order, among blocks of at most `size` rows. An empty place has the score -inf."""
+    best = none_yet(len(queries), k, queries.device)
+    at_once = _CPU_SCORES if devices.kernels_for(queries.device) == "numba" else _GPU_SCORES
+    tiles = math.ceil(len(queries) / max(at_once // size, 1))
+    tiled = list(zip(*(each.tensor_split(tiles) for each in (queries, *best)), strict=True))
     room = queries.new_empty(len(tiled[0][0]), size)
     for block, ids in blocks:
         # All matmuls of a query have one shape, since another might round equal rows differently, and break their tie.
-        if (rows := len(block)) < size:
-            block, ids = nn.functional.pad(block, (0, 0, 0, size - rows)), torch.cat([ids, ids[-1].expand(size - rows)])
-        block, ids = block.float().contiguous(), ids.view(-1, _RUN)
-        lowest_ids = ids.amin(1)
+        block = (block if len(block) == size else nn.functional.pad(block, (0, 0, 0, size - len(block)))).float()
         for tile, top_scores, top_ids in tiled:
-            scores = torch.mm(tile, block.T, out=room[: len(tile)])
-            scores[:, rows:] = -math.inf
-            runs = scores.view(len(tile), -1, _RUN)
-            # A NaN counts as the highest score, as in torch.topk, so that it reaches the result and is refused.
-            highest, bar = runs.amax(2), top_scores[:, -1:]
-            is_out = (highest < bar) | ((highest == bar) & (lowest_ids >= top_ids[:, -1:]))
-            if count := len(ids) - int(is_out.sum(1).min()):
-                picked = is_out.byte().topk(count, largest=False, sorted=False).indices
-                new_scores = runs.gather(1, picked[:, :, None].expand(-1, -1, _RUN)).flatten(1)
-                merged = torch.cat([top_scores, new_scores], dim=1), torch.cat([top_ids, ids[picked].flatten(1)], dim=1)
-                top_scores[:], top_ids[:] = _select(*merged, k)
-    return best_scores, best_ids
-
-
-def _select(scores: Tensor, ids: Tensor, k: int) -> Best:
-    """The best `k` in each row. torch.topk breaks ties as it likes, so the rows that have one are sorted in full."""
-    top, places = scores.topk(min(k + 1, scores.size(1)))
-    top_ids = ids.gather(1, places)
-    if len(tied := ((top[:, 1:] == top[:, :-1]) & (top[:, 1:] > -math.inf)).any(1).nonzero()[:, 0]):
-        ids, order = ids[tied].sort()
-        order = scores[tied].gather(1, order).argsort(descending=True, stable=True)
-        top_ids[tied] = ids.gather(1, order[:, : top.size(1)])
-    return top[:, :k], top_ids[:, :k]
+            keep_best((top_scores, top_ids), torch.mm(tile, block.T, out=room[: len(tile)]), ids)
+    return best
 
 
 def _side_by_side(parts: Sequence[Tensor]) -> Tensor:

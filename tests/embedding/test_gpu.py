@@ -37,6 +37,7 @@ from tests.embedding.twins import (
 )
 from tests.embedding.wrapped import dynamic, managed, raw_batch, train_processed_beside_twin
 from tests.ranks import on_ranks
+from tests.serving.searches import every_sharding
 
 pytestmark = pytest.mark.gpu
 
@@ -295,3 +296,7 @@ def _streams_and_syncs():
 
 def test_the_exchange_does_not_sync_and_a_pipeline_agrees():
     on_gpus(_streams_and_syncs)
+
+
+def test_top_k_equals_a_sort_of_the_whole_table():
+    on_gpus(every_sharding, True)

@@ -242,7 +242,7 @@ def _used_as_the_table(sharding):
     if weight.numel():
         uses += [nn.init.xavier_uniform_, lambda weight: torch.ones(2, 1, 1) * weight]
     for use in (*uses, lambda weight: weight.data.__setitem__(0, 0)):
-        with pytest.raises(recplug.ConfigError, match=r"table 'a' is sharded.*full_state_dict"):
+        with pytest.raises(recplug.ConfigError, match=r"table 'a' is sharded.*top_k\(model, 'a'.*full_state_dict"):
             use(weight)
     assert_same_weights(model.state_dict(), twin.state_dict(), rtol=0, atol=0)
 

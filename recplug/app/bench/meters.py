@@ -163,7 +163,7 @@ def check_memory(
     """
     ranks = dist.get_world_size()
     copy = 4 * rows * (dim + 1)  # with row-wise Adagrad's state
-    copies = dict.fromkeys(["embedding", "multi-hot", "small", "sequence", "dlrm"], contenders)
+    copies = dict.fromkeys(["embedding", "multi-hot", "small", "sequence", "dlrm", "top-k"], contenders)
     copies |= {"weighted": min(contenders, 3), "positions": min(contenders, 6), "managed": min(contenders, 6) + 1}
     copies["sequence"] += device.type == "cuda"  # there stock also runs with its own dedup
     steps = {"drawing ids": [Storage(hbm=0, ddr=_BYTES_TO_DRAW_IDS * drawn_rows)] * ranks}

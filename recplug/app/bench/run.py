@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from recplug.app.bench import parts, steps
+from recplug.app.bench import parts, retrieval, steps
 from recplug.app.bench.contenders import check_stock_mx4, contender_names
 from recplug.app.bench.meters import Result, check_memory, keep_freed_memory
 from recplug.app.bench.workload import OWN_SHAPES, Reference, sequence_workload, workload_of
@@ -77,6 +77,8 @@ def run_bench(
     for section in sections:
         if section in _ON_ALL_RANKS:
             results += _ON_ALL_RANKS[section](names, own.get(section, workload), rounds, device)
+        elif section == "top-k":
+            results += retrieval.bench_top_k(own[section], rounds, device)
         elif dist.get_rank() == 0:
             results += _ON_ONE_RANK[section](workload, rounds, device)
         gc.collect()  # the section's tables
@@ -89,6 +91,8 @@ def run_bench(
 
 def _check_reference(source: Reference, sections: Sequence[str], contenders: int, device: torch.device) -> None:
     drawn_rows = 0 if source.data else source.rows
+    if "top-k" in sections:  # every rank's baseline holds the table, and a score for each row and query
+        contenders = 1 + dist.get_world_size() * (1 + -(-source.batch_size // source.dim))
     check_memory(sections, contenders, source.tables * source.rows, source.dim, device, drawn_rows)
 
 

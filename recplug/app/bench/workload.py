@@ -29,6 +29,7 @@ _MULTI_HOT = (3, 2, 1, 2, 6, 1, 1, 1, 1, 7, 3, 8, 1, 6, 9, 5, 1, 1, 1, 12, 100, 
 OWN_SHAPES: dict[str, dict[str, Any]] = {
     "small": {"dim": 16, "batch_size": 256},
     "sequence": {"rows": 200_000, "batch_size": 64, "bag_size": 200},
+    "top-k": {"rows": 1_000_000, "dim": 64, "batch_size": 16},
 }
 SEQUENCE_TABLE = "item"
 
@@ -46,7 +47,7 @@ class Reference:
 
     def for_section(self, section: str) -> "Reference":
         shaped = replace(self, **{key: value for key, value in OWN_SHAPES[section].items() if key not in self.given})
-        return replace(shaped, tables=1, data=None) if section == "sequence" else shaped
+        return replace(shaped, tables=1, data=None) if section in ("sequence", "top-k") else shaped
 
 
 @dataclass(frozen=True)

@@ -32,9 +32,10 @@ class BenchSection(StrEnum):
     positions = "positions"
     managed = "managed"
     dlrm = "dlrm"
+    top_k = "top-k"
 
 
-_REFERENCE_ONLY = (BenchSection.multi_hot, BenchSection.small, BenchSection.sequence)
+_REFERENCE_ONLY = (BenchSection.multi_hot, BenchSection.small, BenchSection.sequence, BenchSection.top_k)
 
 
 class Ids(StrEnum):
@@ -66,14 +67,23 @@ def bench(
         typer.Option(metavar="N", help="Plays rank 0 of N in one process, and gives its host time and bytes by kind."),
     ] = None,
     rounds: Annotated[int, typer.Option(min=1, help="Turns that each contender takes; small has 20 for each.")] = 5,
-    tables: Annotated[int | None, typer.Option(min=1, help="Tables, in place of 26; sequence always has one.")] = None,
-    rows: Annotated[
-        int | None, typer.Option(min=1, help="Rows in a table, in place of 100,000, or 200,000 in sequence.")
+    tables: Annotated[
+        int | None, typer.Option(min=1, help="Tables, in place of 26; sequence and top-k have one.")
     ] = None,
-    dim: Annotated[int | None, typer.Option(min=1, help="Columns in a table, in place of 128, or 16 in small.")] = None,
+    rows: Annotated[
+        int | None,
+        typer.Option(
+            min=1, help="Rows in a table, in place of 100,000, or 200,000 in sequence and a million in top-k."
+        ),
+    ] = None,
+    dim: Annotated[
+        int | None, typer.Option(min=1, help="Columns in a table, in place of 128, or 16 in small and 64 in top-k.")
+    ] = None,
     batch_size: Annotated[
         int | None,
-        typer.Option(min=1, help="Samples on a rank, in place of 2,048, or 256 in small and 64 in sequence."),
+        typer.Option(
+            min=1, help="Samples on a rank, in place of 2,048, or 256 in small, 64 in sequence and 16 in top-k."
+        ),
     ] = None,
     ids: Annotated[Ids | None, typer.Option(help="How ids are drawn, in place of zipf.")] = None,
     bag_size: Annotated[
@@ -157,7 +167,7 @@ def _print(report: "BenchReport") -> None:
     console.print(f"{report.hardware}; {report.ranks} ranks of {report.threads_per_rank} thread(s); malloc {malloc}")
     console.print(", ".join(f"{name} {version}" for name, version in report.versions.items()))
     workloads = [{"section": section} | facts for section, facts in report.section_workloads.items()]
-    if any(result.section not in report.section_workloads for result in report.results):
+    if any(result.section.split()[0] not in report.section_workloads for result in report.results):
         workloads.insert(0, report.workload)
     for facts in workloads:
         console.print(", ".join(f"{name}: {value}" for name, value in facts.items()))

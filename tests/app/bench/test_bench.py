@@ -45,6 +45,9 @@ def test_bench_reports_every_contender(tmp_path):
         "positions",
         "managed",
         "dlrm",
+        "top-k row_wise",
+        "top-k table_wise",
+        "top-k column_wise",
     }
     assert report["tuned_malloc"]
     assert results["small", "recplug fp32"]["wire_bytes"] == rows_sent * 128  # the flags hold here too
