@@ -1,4 +1,4 @@
-"""Each query's best k scores. Of equal scores the lowest id is best, and a NaN beats all, so that it does not go unseen."""
+"""Each query's best k scores. Of equal scores the lowest id is best, and a NaN beats all, so that it is seen."""
 
 import math
 
@@ -32,7 +32,7 @@ def keep_best(best: Best, scores: Tensor, ids: Tensor) -> None:
 
 
 def select(scores: Tensor, ids: Tensor, k: int) -> Best:
-    """The best `k` in each row, in order. torch.topk breaks ties as it likes, so rows that have one are fully sorted."""
+    """The best `k` in each row, in order. torch.topk breaks ties as it likes, so a row with one is fully sorted."""
     top, places = scores.topk(min(k + 1, scores.size(1)))
     top_ids = ids.gather(1, places)
     if len(tied := ((top[:, 1:] == top[:, :-1]) & (top[:, 1:] > -math.inf)).any(1).nonzero()[:, 0]):

@@ -159,7 +159,7 @@ class _Table:
                     yield shard.index_select(0, (rows - first).to(shard.device)), ids.to(shard.device)
 
     def _blocks(self, size: int, are_many: bool) -> Iterator[Block]:
-        """Whole rows are scored by their owner. Rows in pieces, or those that would keep few ranks busy, are dealt out."""
+        """Whole rows are scored by their owner, unless many queries would leave ranks idle. All others are dealt."""
         owners = {piece.rank for pieces in self.bands.values() for piece in pieces}
         spread = are_many and len(owners) < self.ranks.count
         for (first, rows), pieces in self.bands.items():
@@ -173,27 +173,35 @@ class _Table:
                 yield block, torch.arange(first + start, first + start + len(block), device=self.device)
 
     def _dealt(self, own: list[Tensor], pieces: list[_Piece], rows: int, size: int) -> Iterator[tuple[int, Tensor]]:
-        """Each turn gives every rank all the columns of one block. Yields this rank's blocks, with their first row."""
+        """Each turn gives every rank all the columns of one block. Yields this rank's, with its first row.
+
+        The next block overwrites it.
+        """
         rank, peers = self.ranks.rank, range(self.ranks.count)
-        widths = [[piece.width for piece in pieces if piece.rank == peer] for peer in peers]
-        totals, arrival = list(map(sum, widths)), sorted(pieces, key=lambda piece: piece.rank)
-        none = torch.empty(0, dtype=self.shards.dtype, device=self.device)
+        by_rank = [[piece for piece in pieces if piece.rank == peer] for peer in peers]
+        widths = [sum(piece.width for piece in each) for each in by_rank]
+        block = torch.empty(size, self.dim, dtype=self.shards.dtype, device=self.device)
+        room = torch.empty(block.numel(), dtype=block.dtype, device=self.ranks.device)
         for start in range(0, rows, size * len(peers)):
             counts = [min(max(rows - start - peer * size, 0), size) for peer in peers]
-            sent = _side_by_side([shard[start : start + sum(counts)] for shard in own]).flatten() if own else none
-            from_each = [counts[rank] * total for total in totals]
-            got = self._exchange(sent, [count * totals[rank] for count in counts], from_each)
-            if counts[rank]:
-                parts = zip(got.split(from_each), widths, strict=True)
-                columns = [each for part, cut in parts if cut for each in part.view(counts[rank], -1).split(cut, dim=1)]
-                yield start + rank * size, _side_by_side([columns[arrival.index(piece)] for piece in pieces])
+            sent = _side_by_side([shard[start : start + sum(counts)] for shard in own]).flatten() if own else room[:0]
+            count, from_each = counts[rank], [counts[rank] * width for width in widths]
+            got = self._exchange(sent, [each * widths[rank] for each in counts], from_each, room[: count * self.dim])
+            for part, its_pieces, width in zip(got.split(from_each), by_rank, widths, strict=True):
+                part = part.view(count, width)
+                for piece in its_pieces:
+                    block[:count, piece.column : piece.column + piece.width] = part[:, : piece.width]
+                    part = part[:, piece.width :]
+            if count:
+                yield start + rank * size, block[:count]
 
-    def _exchange(self, sent: Tensor, to_each: list[int], from_each: list[int]) -> Tensor:
+    def _exchange(self, sent: Tensor, to_each: list[int], from_each: list[int], got: Tensor | None = None) -> Tensor:
         """An all-to-all along the first dimension."""
         if self.is_whole:
             return sent
-        got = torch.empty(sum(from_each), *sent.shape[1:], dtype=sent.dtype, device=self.ranks.device)
-        dist.all_to_all_single(got, sent.to(self.ranks.device).contiguous(), from_each, to_each, self.ranks.group)
+        sent = sent.to(self.ranks.device).contiguous()
+        got = sent.new_empty(sum(from_each), *sent.shape[1:]) if got is None else got
+        dist.all_to_all_single(got, sent, from_each, to_each, self.ranks.group)
         return got.to(self.device)
 
 

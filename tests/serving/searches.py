@@ -36,7 +36,7 @@ def every_sharding(pooled, dim=12):
     entries = {name: {"sharding": name} for name in ("row_wise", "data_parallel")} | {
         "table_wise": {"sharding": "table_wise", "rank": ranks - 1},
         "column_wise": {"sharding": "column_wise", "ranks": [ranks - 1, 0, ranks - 1]},
-        "uneven": {"sharding": "row_wise", "shard_rows": {1: [13_001], 2: [1, 13_000], 3: [13_000, 0, 1]}[ranks]},
+        "uneven": {"sharding": "row_wise", "shard_rows": {1: [13_001], 2: [1, 13_000], 3: [12_998, 2, 1]}[ranks]},
     }
     if pooled:
         entries |= {name: {"sharding": name} for name in ("table_row_wise", "table_column_wise", "grid")}

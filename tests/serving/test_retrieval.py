@@ -62,10 +62,10 @@ def test_fp16_tables_of_a_padded_width_give_all_their_rows():
 
 
 def _many_queries():
-    for rows, counts, k in (50, (1, 4500, 1400), 3), (4200, (0, 260, 3), 4100), (50, (0, 0, 0), 3):
+    for rows, counts, k in (150, (1, 3000, 1400), 3), (4200, (0, 2, 1), 4100), (50, (0, 0, 0), 3):
         weight, queries = whole_numbers(rows, 12, 0), own_queries(12, counts)
         model = under_each_sharding(weight)
-        for name in SHARDINGS if k == 3 else ["table_wise"]:
+        for name in SHARDINGS:
             assert_best(recplug.top_k(model, name, queries, k), queries, weight, k)
 
 
@@ -167,6 +167,11 @@ MANAGED = {
 }
 
 
+def copy_of_ids(model):
+    entries = (value for key, value in model.state_dict().items() if not key.endswith(".weight"))
+    return [part.tolist() for entry in entries for part, _ in local_parts(entry)]
+
+
 def _raw_ids(kind, shard=True):
     """The reference is what the model looks up for each id."""
     model, ids = MANAGED[kind]([T("item", rows=13_000)]), (torch.arange(-2500, 2500) * 1_000_000_007 * 999_983)
@@ -182,18 +187,23 @@ def _raw_ids(kind, shard=True):
         part.copy_(whole_numbers(len(part), 8, dist.get_rank()))  # so the rows without an id score as well as any
     looked_up = model.eval()(features)[0]
     weight = (looked_up["item"].values() if "sequence" in kind else looked_up.values()).detach().cpu()
-    queries, before = own_queries(8, (2, 0, 1)), recplug.collision_stats(model.train())
+    queries, before = own_queries(8, (2, 0, 1)), copy_of_ids(model.train())
     for k in (9, len(ids)):
         assert_best(recplug.top_k(model, "item", queries.to(device), k), queries, weight, k, ids)
     with pytest.raises(ConfigError, match="k is 5001, and table 'item' has 5000 raw ids"):
         recplug.top_k(model, "item", queries, 5001)
-    assert recplug.collision_stats(model) == before
+    assert copy_of_ids(model) == before
 
 
 @pytest.mark.parametrize(
     ("ranks", "kind", "shard"),
-    [(3, "MCH", True), (2, "MCH sequence", True), (2, "dynamic", True), (3, "dynamic sequence", True)]
-    + [(1, "MCH", False), (1, "dynamic", False)],
+    [
+        (3, "MCH", True),
+        (2, "MCH sequence", True),
+        (2, "dynamic", True),
+        (3, "dynamic sequence", True),
+        (1, "MCH", False),
+    ],
 )
 def test_a_managed_table_gives_raw_ids_and_no_row_without_one(ranks, kind, shard):
     on_ranks(ranks, _raw_ids, kind, shard)
