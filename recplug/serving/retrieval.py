@@ -28,6 +28,7 @@ _ROUND_QUERIES = 4096  # of all ranks together
 _ROUND_RESULTS = 1 << 21  # queries times k
 _BLOCK_ROWS, _BLOCK_VALUES = 4096, 1 << 18  # a block has at most these, unless k is more
 _ROWS_MULTIPLE = 64  # so that no row of a block falls to the edge of a matmul's tiles
+_DEALT_BLOCKS = 3  # that a rank gets in one all-to-all. With fewer, the waits cost as much as a gather
 _MANY_QUERIES = 256  # from here on, it takes less time to send a row to an idle rank than to score it
 _CPU_SCORES, _GPU_SCORES = 1 << 20, 1 << 24  # in one matmul. On CPU they should stay in the cache
 
@@ -173,27 +174,29 @@ class _Table:
                 yield block, torch.arange(first + start, first + start + len(block), device=self.device)
 
     def _dealt(self, own: list[Tensor], pieces: list[_Piece], rows: int, size: int) -> Iterator[tuple[int, Tensor]]:
-        """Each turn gives every rank all the columns of one block. Yields this rank's, with its first row.
+        """Each turn gives every rank all the columns of a few blocks. Yields this rank's, each with its first row.
 
         The next block overwrites it.
         """
-        rank, peers = self.ranks.rank, range(self.ranks.count)
+        rank, peers, share = self.ranks.rank, range(self.ranks.count), _DEALT_BLOCKS * size
         by_rank = [[piece for piece in pieces if piece.rank == peer] for peer in peers]
         widths = [sum(piece.width for piece in each) for each in by_rank]
         block = torch.empty(size, self.dim, dtype=self.shards.dtype, device=self.device)
-        room = torch.empty(block.numel(), dtype=block.dtype, device=self.ranks.device)
-        for start in range(0, rows, size * len(peers)):
-            counts = [min(max(rows - start - peer * size, 0), size) for peer in peers]
+        room = torch.empty(share * self.dim, dtype=block.dtype, device=self.ranks.device)
+        for start in range(0, rows, share * len(peers)):
+            counts = [min(max(rows - start - peer * share, 0), share) for peer in peers]
             sent = _side_by_side([shard[start : start + sum(counts)] for shard in own]).flatten() if own else room[:0]
             count, from_each = counts[rank], [counts[rank] * width for width in widths]
             got = self._exchange(sent, [each * widths[rank] for each in counts], from_each, room[: count * self.dim])
-            for part, its_pieces, width in zip(got.split(from_each), by_rank, widths, strict=True):
-                part = part.view(count, width)
-                for piece in its_pieces:
-                    block[:count, piece.column : piece.column + piece.width] = part[:, : piece.width]
-                    part = part[:, piece.width :]
-            if count:
-                yield start + rank * size, block[:count]
+            columns: dict[_Piece, Tensor] = {}
+            for part, its, width in zip(got.split(from_each), by_rank, widths, strict=True):
+                if its:
+                    columns.update(
+                        zip(its, part.view(count, width).split([each.width for each in its], 1), strict=True)
+                    )
+            for first in range(0, count, size):
+                parts = [columns[piece][first : first + size] for piece in pieces]
+                yield start + rank * share + first, torch.cat(parts, dim=1, out=block[: len(parts[0])])
 
     def _exchange(self, sent: Tensor, to_each: list[int], from_each: list[int], got: Tensor | None = None) -> Tensor:
         """An all-to-all along the first dimension."""

@@ -296,9 +296,13 @@ class CountedBytes(TorchDispatchMode):
 def _peak_bytes(sharding):
     module = collection([T("item", dim=32, rows=1_000_000)], device=torch.device("meta"), init_fn=nn.init.zeros_)
     model = recplug.shard(module, {"tables": {"item": {"sharding": sharding}}})
+    for part, (rows, _) in local_parts(model.state_dict()["embedding_bags.item.weight"]):
+        ids = torch.arange(rows.start, rows.stop)
+        part[ids % 10_000 == 9_999] = ids[ids % 10_000 == 9_999, None] // 10_000 + 1.0
     with CountedBytes() as counted:
-        _, ids = recplug.top_k(model, "item", torch.ones(16, 32), 100)
-    assert ids.tolist() == [list(range(100))] * 16
+        scores, ids = recplug.top_k(model, "item", torch.ones(16, 32), 100)
+    assert scores.tolist() == [list(range(3200, 0, -32))] * 16
+    assert ids.tolist() == [list(range(999_999, 0, -10_000))] * 16
     return counted.peak
 
 
