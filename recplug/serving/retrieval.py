@@ -28,7 +28,7 @@ _ROUND_QUERIES = 4096  # of all ranks together
 _ROUND_RESULTS = 1 << 21  # queries times k
 _BLOCK_ROWS, _BLOCK_VALUES = 4096, 1 << 18  # a block has at most these, unless k is more
 _ROWS_MULTIPLE = 64  # so that no row of a block falls to the edge of a matmul's tiles
-_DEALT_BLOCKS = 3  # that a rank gets in one all-to-all. With fewer, the waits cost as much as a gather
+_DEALT_BLOCKS = 2  # that a rank gets in one all-to-all. With one, the waits cost as much as a gather
 _MANY_QUERIES = 256  # from here on, it takes less time to send a row to an idle rank than to score it
 _CPU_SCORES, _GPU_SCORES = 1 << 20, 1 << 24  # in one matmul. On CPU they should stay in the cache
 
@@ -174,7 +174,7 @@ class _Table:
                 yield block, torch.arange(first + start, first + start + len(block), device=self.device)
 
     def _dealt(self, own: list[Tensor], pieces: list[_Piece], rows: int, size: int) -> Iterator[tuple[int, Tensor]]:
-        """Each turn gives every rank all the columns of a few blocks. Yields this rank's, each with its first row.
+        """Each turn gives every rank all the columns of its blocks. Yields this rank's, each with its first row.
 
         The next block overwrites it.
         """
