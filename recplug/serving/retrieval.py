@@ -57,7 +57,7 @@ def top_k(model: nn.Module, table: str, queries: Tensor, k: int) -> tuple[Tensor
         InputError: On every rank, if any has queries of another width, or a query or a result is NaN or infinite.
 
     Example:
-        scores, ids = recplug.top_k(model, "item", queries, k=10)
+        scores, ids = recplug.top_k(model, "movie", torch.randn(5, 32), k=10)
     """
     if not isinstance(model, nn.Module):
         raise ConfigError(f"`model` has to be an nn.Module, not a {type(model).__name__}")
@@ -95,7 +95,8 @@ class _Table:
         self.shards = LocalShards.of(self.key, state[self.key])
         self.rows, self.dim = self.shards.shape
         self.is_whole = not isinstance(state[self.key], compat.ShardedTensor | DTensor) or ranks.count == 1
-        self.id_map = next((each.module for each in managed_tables(module, state) if each.weight_key == self.key), None)
+        id_maps = {each.weight_key: each.module for each in managed_tables(module, state)}
+        self.id_map: Any = id_maps.get(self.key)
         if not self.shards.dtype.is_floating_point:
             raise ConfigError(f"table {name!r} is quantized to {self.shards.dtype}, and top_k needs its floats")
         if self.id_map is None and any(compat.managed_weight_key(state, _folder(key)) == self.key for key in state):
