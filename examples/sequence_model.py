@@ -1,0 +1,136 @@
+"""Trains a transformer to predict a user's next items, and retrieves them from its sharded table with `top_k`.
+
+Run it with `python examples/sequence_model.py`, or with `torchrun --standalone --nproc-per-node 2` in place of `python`.
+It makes up its histories, unless `--data` names a Parquet file of users, items and times.
+"""
+
+import argparse
+
+import numpy as np
+import pyarrow.parquet as pq
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torchrec import EmbeddingCollection, EmbeddingConfig, KeyedJaggedTensor
+from torchrec.optim.optimizers import in_backward_optimizer_filter
+
+import recplug
+from recplug.config import load_config
+
+HISTORY, DIM, BATCH, NEGATIVES = 48, 64, 32, 512
+TABLE = {"sharding": "row_wise", "optimizer": {"name": "rowwise_adagrad", "lr": 0.1}}
+
+
+class NextItem(nn.Module):
+    def __init__(self, items: int) -> None:
+        super().__init__()
+        table = EmbeddingConfig(items, DIM, "item", feature_names=["history", "target", "negative"])
+        self.items = EmbeddingCollection([table], device=torch.device("meta"))
+        self.positions = nn.Parameter(torch.zeros(HISTORY, DIM))
+        self.layer = nn.TransformerEncoderLayer(DIM, 2, 2 * DIM, dropout=0.0, batch_first=True, norm_first=True)
+
+    def forward(self, history: Tensor, target: Tensor, negative: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns a query for each place in the histories, and the other ids' rows. Ids are [batch, n]; -1 pads."""
+        ids = {"history": history, "target": target, "negative": negative}
+        values = torch.cat([each[each >= 0] for each in ids.values()])
+        lengths = torch.cat([(each >= 0).sum(1) for each in ids.values()])
+        rows = self.items(KeyedJaggedTensor(list(ids), values, lengths=lengths).to(self.positions.device))
+        causal = nn.Transformer.generate_square_subsequent_mask(HISTORY, self.positions.device)
+        states = self.layer(rows["history"].to_padded_dense(HISTORY) + self.positions, causal, is_causal=True)
+        return states[history >= 0], rows["target"].values(), rows["negative"].values()
+
+
+class Events:
+    """All events, sorted by user and time. A basket is what a user has at one time, and its order is shuffled."""
+
+    def __init__(self, users: np.ndarray, items: np.ndarray, times: np.ndarray) -> None:
+        users, items, times = (np.unique(each, return_inverse=True)[1] for each in (users, items, times))
+        order = np.lexsort((np.random.default_rng(0).random(len(users)), times, users))
+        users, self.items, times = (torch.from_numpy(each[order]) for each in (users, items, times))
+        self.is_past = times < times.kthvalue(len(times) * 9 // 10 + 1).values  # the latest tenth is held out
+        self.user_start = torch.searchsorted(users, users)
+        baskets = torch.cat([users * len(times) + times, torch.tensor([len(times) ** 2])])
+        self.next_start = torch.searchsorted(baskets, baskets[:-1], right=True)
+        self.next_end = torch.searchsorted(baskets, baskets[self.next_start], right=True)
+        (events,) = torch.where(self.is_past & (self.next_start < torch.searchsorted(users, users, right=True)))
+        following = self.next_start[events]
+        # The events at which a history may end. A test is a user's whole past, and the first basket after it.
+        self.train = events[self.is_past[following]]
+        self.test = events[~self.is_past[following] & (following == events + 1)]
+        if not len(self.train) or not len(self.test):
+            raise SystemExit("no user has two times to train on, or none has a past and also a time in the last tenth")
+
+    def histories(self, ends: Tensor) -> tuple[Tensor, Tensor]:
+        """The items up to each of these events, and for each item one of the next basket. Both are [ends, HISTORY]."""
+        events = torch.maximum(self.user_start[ends], ends - HISTORY + 1)[:, None] + torch.arange(HISTORY)
+        is_padding, events = events > ends[:, None], events.minimum(ends[:, None])
+        start, end = self.next_start[events], self.next_end[events]
+        targets = start + torch.randint(2**62, events.shape) % (end - start)
+        return self.items[events].masked_fill(is_padding, -1), self.items[targets].masked_fill(is_padding, -1)
+
+
+def read(path: str, names: list[str]) -> list[np.ndarray]:
+    present = pq.read_schema(path).names
+    if missing := [name for name in names if name not in present]:
+        raise SystemExit(f"{path} has no column {missing[0]!r}; choose --user, --item and --time from {present}")
+    table = pq.read_table(path, columns=names).drop_null()
+    return [np.asarray(table[name]) for name in names]
+
+
+def made_up() -> list[np.ndarray]:
+    """Each of 500 users keeps to one of 20 shelves, which have 50 items each."""
+    users, offsets, times = np.random.default_rng(0).integers([500, 50, 100], size=(8000, 3)).T
+    return [users, users % 20 * 50 + offsets, times]
+
+
+def main(arguments: list[str] | None = None) -> tuple[float, float]:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", help="a Parquet file with one event a row; rows with a null are left out")
+    for column in ("user", "item", "time"):
+        parser.add_argument(f"--{column}", default=column, help=f"the name of the {column} column")
+    parser.add_argument("--config", help="a sharding config: a file, or the name of a shipped one")
+    parser.add_argument("--steps", type=int, help="by default 1,500 on a file, and 60 without")
+    parser.add_argument("-k", type=int, default=100, help="how many items each user gets")
+    flags = parser.parse_args(arguments)
+    events = Events(*read(flags.data, [flags.user, flags.item, flags.time]) if flags.data else made_up())
+    past = events.items[events.is_past]
+    counts = past.bincount(minlength=int(events.items.max()) + 1)
+
+    torch.manual_seed(0)
+    config = load_config(flags.config).model_dump(exclude_unset=True)
+    model = recplug.shard(NextItem(len(counts)), config | {"tables": config.get("tables") or {"item": TABLE}})
+    optimizer = torch.optim.Adam(dict(in_backward_optimizer_filter(model.named_parameters())).values(), lr=0.003)
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    torch.manual_seed(rank)
+    log_counts = counts.clamp(min=1).log().to(model.device)
+    for _ in range(flags.steps or (1500 if flags.data else 60)):
+        history, target = events.histories(events.train[torch.randint(len(events.train), (BATCH,))])
+        negative = past[torch.randint(len(past), (BATCH, NEGATIVES // BATCH))]
+        queries, targets, negatives = model(history, target, negative)
+        # A sampled softmax. The batch shares its negatives, and `log_counts` undoes their being drawn by popularity.
+        right = (queries * targets).sum(1) - log_counts[target[target >= 0]]
+        wrong = queries @ negatives.T - log_counts[negative.flatten()]
+        loss = -torch.cat([right[:, None], wrong], dim=1).log_softmax(1)[:, 0].mean()
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+
+    model.eval()
+    totals, popular = torch.zeros(3, dtype=torch.int64), set(counts.argsort(descending=True)[: flags.k].tolist())
+    # Lookups and `top_k` are collectives, so all ranks get the same number of batches.
+    for ends in events.test.tensor_split(ranks * (len(events.test) // (256 * ranks) + 1))[rank::ranks]:
+        history = events.histories(ends)[0]
+        with torch.no_grad():
+            queries = model(history, history[:, :0], history[:, :0])[0][(history >= 0).sum(1).cumsum(0) - 1]
+        for end, found in zip(ends, recplug.top_k(model, "item", queries, flags.k)[1].tolist(), strict=True):
+            basket = set(events.items[events.next_start[end] : events.next_end[end]].tolist())
+            totals += torch.tensor([len(basket.intersection(found)), len(basket & popular), len(basket)])
+    dist.all_reduce(totals := totals.to(model.device))
+    recall, popularity = (totals[:2] / totals[2]).tolist()
+    if rank == 0:
+        print(f"recall@{flags.k} {recall:.4f}; popularity's {popularity:.4f}; on {totals[2]:,} held-out items")
+    return recall, popularity
+
+
+if __name__ == "__main__":
+    main()
