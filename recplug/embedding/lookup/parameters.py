@@ -192,8 +192,8 @@ class TableHolder(nn.Module):
         if name == "qconfig" and (value is not None or tables.intersection(compat.types_being_quantized())):
             compat.cancel_quantization()
             raise ConfigError(
-                f"table {self.weight.table!r} is sharded, and cannot be quantized; load recplug.full_state_dict(model) "
-                "into the unsharded model, and quantize that"
+                f"table {self.weight.table!r} is sharded, and cannot be quantized; call recplug.full_state_dict(model) "
+                "on every rank, load it into the unsharded model, and quantize that"
             )
         super().__setattr__(name, value)
 
