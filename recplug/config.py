@@ -186,7 +186,7 @@ class ShardingConfig(Section):
     """How tables are placed, trained and sent. Every key is optional, and the empty config is lossless.
 
     Its arguments are the keys in docs/config.md. Wherever recplug takes a config, it also takes those keys as a dict or
-    a file.
+    a file. `ShardingConfig.load` reads any of those, or a shipped config by its name.
 
     Raises:
         pydantic.ValidationError: If a key or value is wrong. A dict or a file gets a `ConfigError` instead.
@@ -208,6 +208,11 @@ class ShardingConfig(Section):
     cluster: Cluster = Cluster()
     tables: dict[str, Table] = Field(default_factory=dict)
     output_order: tuple[str, ...] = ()
+
+    @staticmethod
+    def load(source: "ConfigSource") -> "ShardingConfig":
+        """The config that `recplug.shard` would take from `source`, for a program that adds to it."""
+        return load_config(source)
 
     @model_validator(mode="after")
     def _keys_are_ordered_once(self) -> Self:

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from recplug import ConfigError
+from recplug import ConfigError, ShardingConfig
 from recplug.app.dlrm.config import load_job
 from recplug.config import load_config
 from recplug.shipped import FOLDER
@@ -49,3 +49,8 @@ def test_a_missing_config_lists_the_shipped_ones():
 
 def test_a_clone_has_the_shipped_configs_at_its_root():
     assert load_job(CHECKOUT / "configs/movies.yaml") == load_job(FOLDER / "movies.yaml")
+
+
+def test_a_loaded_config_gives_the_keys_that_its_file_has():
+    loaded = ShardingConfig.load("balanced").model_dump(exclude_unset=True)
+    assert loaded == {"comm": {"forward": "mx8", "backward": "mx4", "group_size": 32}, "dedup": True}
