@@ -1,6 +1,6 @@
 """Trains a transformer to predict a user's next items, and retrieves them from its sharded table with `top_k`.
 
-Run it with `python examples/sequence_model.py`, or with `torchrun --standalone --nproc-per-node 2` in place of `python`.
+Run it with `python examples/sequence_model.py`, or put `torchrun --standalone --nproc-per-node 2` in place of `python`.
 It makes up its histories, unless `--data` names a Parquet file of users, items and times.
 """
 
@@ -12,13 +12,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torchrec import EmbeddingCollection, EmbeddingConfig, KeyedJaggedTensor
+from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizerWrapper
 from torchrec.optim.optimizers import in_backward_optimizer_filter
 
 import recplug
-from recplug.config import load_config
 
-HISTORY, DIM, BATCH, NEGATIVES = 48, 64, 32, 512
-TABLE = {"sharding": "row_wise", "optimizer": {"name": "rowwise_adagrad", "lr": 0.1}}
+HISTORY, DIM, BATCH, NEGATIVES = 48, 64, 24, 240
+CONFIG = {
+    "optimizer": {"name": "rowwise_adagrad", "lr": 0.5, "eps": 0.003},  # a large eps keeps rare items' steps small
+    "tables": {"item": {"sharding": "row_wise"}},
+}
 
 
 class NextItem(nn.Module):
@@ -29,15 +32,15 @@ class NextItem(nn.Module):
         self.positions = nn.Parameter(torch.zeros(HISTORY, DIM))
         self.layer = nn.TransformerEncoderLayer(DIM, 2, 2 * DIM, dropout=0.0, batch_first=True, norm_first=True)
 
-    def forward(self, history: Tensor, target: Tensor, negative: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Returns a query for each place in the histories, and the other ids' rows. Ids are [batch, n]; -1 pads."""
+    def forward(self, history: Tensor, target: Tensor, negative: Tensor) -> tuple[Tensor, Tensor]:
+        """A query for each place in the histories, and the rows of the other ids. Ids are [batch, n], padded by -1."""
         ids = {"history": history, "target": target, "negative": negative}
         values = torch.cat([each[each >= 0] for each in ids.values()])
         lengths = torch.cat([(each >= 0).sum(1) for each in ids.values()])
         rows = self.items(KeyedJaggedTensor(list(ids), values, lengths=lengths).to(self.positions.device))
         causal = nn.Transformer.generate_square_subsequent_mask(HISTORY, self.positions.device)
         states = self.layer(rows["history"].to_padded_dense(HISTORY) + self.positions, causal, is_causal=True)
-        return states[history >= 0], rows["target"].values(), rows["negative"].values()
+        return states, torch.cat([rows["target"].values(), rows["negative"].values()])
 
 
 class Events:
@@ -49,24 +52,25 @@ class Events:
         users, self.items, times = (torch.from_numpy(each[order]) for each in (users, items, times))
         self.is_past = times < times.kthvalue(len(times) * 9 // 10 + 1).values  # the latest tenth is held out
         self.user_start = torch.searchsorted(users, users)
-        baskets = torch.cat([users * len(times) + times, torch.tensor([len(times) ** 2])])
-        self.next_start = torch.searchsorted(baskets, baskets[:-1], right=True)
-        self.next_end = torch.searchsorted(baskets, baskets[self.next_start], right=True)
-        (events,) = torch.where(self.is_past & (self.next_start < torch.searchsorted(users, users, right=True)))
-        following = self.next_start[events]
-        # The events at which a history may end. A test is a user's whole past, and the first basket after it.
-        self.train = events[self.is_past[following]]
-        self.test = events[~self.is_past[following] & (following == events + 1)]
+        baskets = users * len(times) + times
+        self.basket_start, self.basket_end = (torch.searchsorted(baskets, baskets, right=end) for end in (False, True))
+        # The events at which a history may end. A test is a user's past, and the first basket after it.
+        (ends,) = torch.where(self.is_past[:-1] & (users[:-1] == users[1:]))
+        self.train, self.test = ends[self.is_past[ends + 1]], ends[~self.is_past[ends + 1]]
         if not len(self.train) or not len(self.test):
             raise SystemExit("no user has two times to train on, or none has a past and also a time in the last tenth")
 
-    def histories(self, ends: Tensor) -> tuple[Tensor, Tensor]:
-        """The items up to each of these events, and for each item one of the next basket. Both are [ends, HISTORY]."""
-        events = torch.maximum(self.user_start[ends], ends - HISTORY + 1)[:, None] + torch.arange(HISTORY)
+    def batch(self, ends: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The histories that end at these events, their targets, and the place from which each target is predicted.
+
+        That is the end of the basket before the target's, so no item sees its own basket. All are [ends, HISTORY].
+        """
+        starts = torch.maximum(self.user_start[ends], ends - HISTORY + 1)[:, None]
+        events = starts + torch.arange(HISTORY)
         is_padding, events = events > ends[:, None], events.minimum(ends[:, None])
-        start, end = self.next_start[events], self.next_end[events]
-        targets = start + torch.randint(2**62, events.shape) % (end - start)
-        return self.items[events].masked_fill(is_padding, -1), self.items[targets].masked_fill(is_padding, -1)
+        places = (self.basket_start[events + 1] - 1 - starts).masked_fill(is_padding, -1).clamp(min=-1)
+        history = self.items[events].masked_fill(is_padding, -1)
+        return history, self.items[events + 1].masked_fill(places < 0, -1), places
 
 
 def read(path: str, names: list[str]) -> list[np.ndarray]:
@@ -88,8 +92,8 @@ def main(arguments: list[str] | None = None) -> tuple[float, float]:
     parser.add_argument("--data", help="a Parquet file with one event a row; rows with a null are left out")
     for column in ("user", "item", "time"):
         parser.add_argument(f"--{column}", default=column, help=f"the name of the {column} column")
-    parser.add_argument("--config", help="a sharding config: a file, or the name of a shipped one")
-    parser.add_argument("--steps", type=int, help="by default 1,500 on a file, and 60 without")
+    parser.add_argument("--config", help="a file, or the name of a shipped config; its keys replace those of CONFIG")
+    parser.add_argument("--steps", type=int, help="by default 1,200 on a file, and 60 without")
     parser.add_argument("-k", type=int, default=100, help="how many items each user gets")
     flags = parser.parse_args(arguments)
     events = Events(*read(flags.data, [flags.user, flags.item, flags.time]) if flags.data else made_up())
@@ -97,33 +101,39 @@ def main(arguments: list[str] | None = None) -> tuple[float, float]:
     counts = past.bincount(minlength=int(events.items.max()) + 1)
 
     torch.manual_seed(0)
-    config = load_config(flags.config).model_dump(exclude_unset=True)
-    model = recplug.shard(NextItem(len(counts)), config | {"tables": config.get("tables") or {"item": TABLE}})
-    optimizer = torch.optim.Adam(dict(in_backward_optimizer_filter(model.named_parameters())).values(), lr=0.003)
+    config = CONFIG | recplug.ShardingConfig.load(flags.config).model_dump(exclude_unset=True)
+    model = recplug.shard(NextItem(len(counts)), config)
+    dense = dict(in_backward_optimizer_filter(model.named_parameters()))
+    adam = KeyedOptimizerWrapper(dense, lambda parameters: torch.optim.Adam(parameters, lr=0.003))
+    optimizer = CombinedOptimizer([adam, model.fused_optimizer])
+    steps = flags.steps or (1200 if flags.data else 60)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, steps)
     rank, ranks = dist.get_rank(), dist.get_world_size()
     torch.manual_seed(rank)
-    log_counts = counts.clamp(min=1).log().to(model.device)
-    for _ in range(flags.steps or (1500 if flags.data else 60)):
-        history, target = events.histories(events.train[torch.randint(len(events.train), (BATCH,))])
+    for _ in range(steps):
+        history, target, places = events.batch(events.train[torch.randint(len(events.train), (BATCH,))])
         negative = past[torch.randint(len(past), (BATCH, NEGATIVES // BATCH))]
-        queries, targets, negatives = model(history, target, negative)
-        # A sampled softmax. The batch shares its negatives, and `log_counts` undoes their being drawn by popularity.
-        right = (queries * targets).sum(1) - log_counts[target[target >= 0]]
-        wrong = queries @ negatives.T - log_counts[negative.flatten()]
-        loss = -torch.cat([right[:, None], wrong], dim=1).log_softmax(1)[:, 0].mean()
+        states, candidates = model(history, target, negative)
+        queries = states[torch.arange(BATCH)[:, None], places][target >= 0]
+        # A sampled softmax over all of the batch's targets and negatives, corrected for their being drawn by count.
+        log_counts = counts[torch.cat([target[target >= 0], negative.flatten()])].log().to(model.device)
+        logits = torch.addmm(-log_counts, queries, candidates.T)
+        loss = nn.functional.cross_entropy(logits, torch.arange(len(logits), device=model.device))
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
+        schedule.step()
 
     model.eval()
     totals, popular = torch.zeros(3, dtype=torch.int64), set(counts.argsort(descending=True)[: flags.k].tolist())
     # Lookups and `top_k` are collectives, so all ranks get the same number of batches.
     for ends in events.test.tensor_split(ranks * (len(events.test) // (256 * ranks) + 1))[rank::ranks]:
-        history = events.histories(ends)[0]
+        history = events.batch(ends)[0]
         with torch.no_grad():
-            queries = model(history, history[:, :0], history[:, :0])[0][(history >= 0).sum(1).cumsum(0) - 1]
+            states, _ = model(history, history[:, :0], history[:, :0])
+        queries = states[torch.arange(len(ends)), (history >= 0).sum(1) - 1]
         for end, found in zip(ends, recplug.top_k(model, "item", queries, flags.k)[1].tolist(), strict=True):
-            basket = set(events.items[events.next_start[end] : events.next_end[end]].tolist())
+            basket = set(events.items[end + 1 : events.basket_end[end + 1]].tolist())
             totals += torch.tensor([len(basket.intersection(found)), len(basket & popular), len(basket)])
     dist.all_reduce(totals := totals.to(model.device))
     recall, popularity = (totals[:2] / totals[2]).tolist()
