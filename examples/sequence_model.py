@@ -93,7 +93,7 @@ def main(arguments: list[str] | None = None) -> tuple[float, float]:
     for column in ("user", "item", "time"):
         parser.add_argument(f"--{column}", default=column, help=f"the name of the {column} column")
     parser.add_argument("--config", help="a file, or the name of a shipped config; its keys replace those of CONFIG")
-    parser.add_argument("--steps", type=int, help="by default 1,200 on a file, and 60 without")
+    parser.add_argument("--steps", type=int, help="by default 1,200 on a file, and 40 without")
     parser.add_argument("-k", type=int, default=100, help="how many items each user gets")
     flags = parser.parse_args(arguments)
     events = Events(*read(flags.data, [flags.user, flags.item, flags.time]) if flags.data else made_up())
@@ -106,7 +106,7 @@ def main(arguments: list[str] | None = None) -> tuple[float, float]:
     dense = dict(in_backward_optimizer_filter(model.named_parameters()))
     adam = KeyedOptimizerWrapper(dense, lambda parameters: torch.optim.Adam(parameters, lr=0.003))
     optimizer = CombinedOptimizer([adam, model.fused_optimizer])
-    steps = flags.steps or (1200 if flags.data else 60)
+    steps = flags.steps or (1200 if flags.data else 40)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, steps)
     rank, ranks = dist.get_rank(), dist.get_world_size()
     torch.manual_seed(rank)
