@@ -5,6 +5,7 @@ It makes up its histories, unless `--data` names a Parquet file of users, items 
 """
 
 import argparse
+from itertools import pairwise
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -17,18 +18,17 @@ from torchrec.optim.optimizers import in_backward_optimizer_filter
 
 import recplug
 
-HISTORY, DIM, BATCH, NEGATIVES = 48, 64, 24, 240
-CONFIG = {
-    "optimizer": {"name": "rowwise_adagrad", "lr": 0.5, "eps": 0.003},  # a large eps keeps rare items' steps small
-    "tables": {"item": {"sharding": "row_wise"}},
-}
+HISTORY, DIM, BATCH, NEGATIVES = 64, 64, 16, 256
+CONFIG = {"optimizer": {"name": "rowwise_adagrad", "lr": 0.1}, "tables": {"item": {"sharding": "row_wise"}}}
 
 
 class NextItem(nn.Module):
-    def __init__(self, items: int) -> None:
+    def __init__(self, counts: Tensor) -> None:
         super().__init__()
-        table = EmbeddingConfig(items, DIM, "item", feature_names=["history", "target", "negative"])
-        self.items = EmbeddingCollection([table], device=torch.device("meta"))
+        table = EmbeddingConfig(len(counts), DIM, "item", feature_names=["history", "target", "negative"])
+        self.items = EmbeddingCollection([table])
+        # Column 0 is an item's bias, which starts from its popularity. Inputs lack it, and queries have a 2 there.
+        self.items.embeddings["item"].weight.data[:, 0] = counts.clamp(min=1).log() / 2
         self.positions = nn.Parameter(torch.zeros(HISTORY, DIM))
         self.layer = nn.TransformerEncoderLayer(DIM, 2, 2 * DIM, dropout=0.0, batch_first=True, norm_first=True)
 
@@ -39,7 +39,8 @@ class NextItem(nn.Module):
         lengths = torch.cat([(each >= 0).sum(1) for each in ids.values()])
         rows = self.items(KeyedJaggedTensor(list(ids), values, lengths=lengths).to(self.positions.device))
         causal = nn.Transformer.generate_square_subsequent_mask(HISTORY, self.positions.device)
-        states = self.layer(rows["history"].to_padded_dense(HISTORY) + self.positions, causal, is_causal=True)
+        inputs = nn.functional.pad(rows["history"].to_padded_dense(HISTORY)[..., 1:], (1, 0)) + self.positions
+        states = nn.functional.pad(self.layer(inputs, causal, is_causal=True)[..., 1:], (1, 0), value=2.0)
         return states, torch.cat([rows["target"].values(), rows["negative"].values()])
 
 
@@ -93,7 +94,7 @@ def main(arguments: list[str] | None = None) -> tuple[float, float]:
     for column in ("user", "item", "time"):
         parser.add_argument(f"--{column}", default=column, help=f"the name of the {column} column")
     parser.add_argument("--config", help="a file, or the name of a shipped config; its keys replace those of CONFIG")
-    parser.add_argument("--steps", type=int, help="by default 1,200 on a file, and 40 without")
+    parser.add_argument("--steps", type=int, help="by default 1,000 on a file, and 40 without")
     parser.add_argument("-k", type=int, default=100, help="how many items each user gets")
     flags = parser.parse_args(arguments)
     events = Events(*read(flags.data, [flags.user, flags.item, flags.time]) if flags.data else made_up())
@@ -102,11 +103,11 @@ def main(arguments: list[str] | None = None) -> tuple[float, float]:
 
     torch.manual_seed(0)
     config = CONFIG | recplug.ShardingConfig.load(flags.config).model_dump(exclude_unset=True)
-    model = recplug.shard(NextItem(len(counts)), config)
+    model = recplug.shard(NextItem(counts), config)
     dense = dict(in_backward_optimizer_filter(model.named_parameters()))
     adam = KeyedOptimizerWrapper(dense, lambda parameters: torch.optim.Adam(parameters, lr=0.003))
     optimizer = CombinedOptimizer([adam, model.fused_optimizer])
-    steps = flags.steps or (1200 if flags.data else 40)
+    steps = flags.steps or (1000 if flags.data else 40)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, steps)
     rank, ranks = dist.get_rank(), dist.get_world_size()
     torch.manual_seed(rank)
@@ -116,8 +117,10 @@ def main(arguments: list[str] | None = None) -> tuple[float, float]:
         states, candidates = model(history, target, negative)
         queries = states[torch.arange(BATCH)[:, None], places][target >= 0]
         # A sampled softmax over all of the batch's targets and negatives, corrected for their being drawn by count.
-        log_counts = counts[torch.cat([target[target >= 0], negative.flatten()])].log().to(model.device)
-        logits = torch.addmm(-log_counts, queries, candidates.T)
+        offsets = counts[torch.cat([target[target >= 0], negative.flatten()])].log().neg().repeat(len(queries), 1)
+        for start, end in pairwise([0, *(target >= 0).sum(1).cumsum(0).tolist()]):  # a user's own are no negatives
+            offsets[start:end, start:end].masked_fill_(~torch.eye(end - start, dtype=torch.bool), -torch.inf)
+        logits = torch.addmm(offsets.to(model.device), queries, candidates.T)
         loss = nn.functional.cross_entropy(logits, torch.arange(len(logits), device=model.device))
         optimizer.zero_grad()
         loss.backward()
