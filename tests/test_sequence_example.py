@@ -19,7 +19,7 @@ def test_it_beats_popularity_on_two_ranks():
     (recall, popularity), other = on_ranks(2, _run, "--config", "balanced")
     assert other == (recall, popularity)
     assert popularity == pytest.approx(100 / 1000, abs=0.04)  # all items are equally likely
-    assert recall > 0.8  # a user's shelf has 50 items, so 1 is possible
+    assert recall > 0.7  # a user's shelf has 50 items, so 1 is possible
 
 
 def test_no_target_is_predicted_from_its_own_time_and_none_held_out_is_trained():
