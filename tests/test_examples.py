@@ -1,7 +1,7 @@
 import os
 import re
+import runpy
 import shlex
-import subprocess
 import sys
 from pathlib import Path
 
@@ -9,26 +9,35 @@ import pytest
 
 from recplug.config import load_config
 from tests.app.cli.commands import run_command
+from tests.app.cli.forked import forked
 from tests.docs.pages import PAGES, ROOT
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
-TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+TWO_RANKS = ["--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
 
 
-def run(*arguments, **options):
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
-    result = subprocess.run(
-        [sys.executable, *arguments], capture_output=True, text=True, timeout=300, env=environment, **options
-    )
+def _script(path, torchrun, cwd):
+    from torch.distributed.run import main
+
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    os.chdir(cwd)
+    sys.argv, sys.path[0] = [str(path)], str(path.parent)
+    if torchrun:
+        main([*torchrun, "--start-method=fork", "--run-path", str(path)])
+    else:
+        runpy.run_path(str(path), run_name="__main__")
+
+
+def run(path, torchrun=(), cwd=ROOT):
+    with forked(_script, path, torchrun, cwd) as job:
+        result = job.wait()
     assert result.returncode == 0, result.stderr
     return result
 
 
 def _alone(path):
-    """Two examples have a run on two ranks below, and nothing of their own for a single one. test_frameworks.py runs
-    two more, alone and on two ranks, without the cost of a new interpreter."""
-    elsewhere = "mixed_precision.py", "raw_ids.py", "with_accelerate.py", "with_lightning.py"
-    marks = [pytest.mark.soak] if path.name in elsewhere else []
+    """test_frameworks.py runs the frameworks' examples alone too, and pays for their imports once."""
+    marks = [pytest.mark.soak] if path.name.startswith("with_") else []
     return pytest.param(path, id=path.name, marks=marks)
 
 
@@ -67,7 +76,7 @@ def test_the_tutorial_trains_before_and_after_its_changes(moved, tmp_path):
         script = script.replace(old, new)
     for name, text in {"train.py": script, **page.files()}.items():
         (tmp_path / name).write_text(text)
-    output = run(*TORCHRUN, "--local-addr=127.0.0.1", "train.py", cwd=tmp_path).stdout
+    output = run(tmp_path / "train.py", TWO_RANKS, tmp_path).stdout
     assert float(re.search(r"loss (\S+)", output)[1]) < 0.2
     if moved:
         assert re.search(r"\d+ times fewer bytes", output)[0] in page.text
@@ -75,13 +84,13 @@ def test_the_tutorial_trains_before_and_after_its_changes(moved, tmp_path):
 
 
 def test_mixed_precision_skips_its_overflows_and_learns():
-    output = run(*TORCHRUN, "--local-addr=127.0.0.1", EXAMPLES / "mixed_precision.py").stdout
+    output = run(EXAMPLES / "mixed_precision.py", TWO_RANKS).stdout
     loss, skipped = map(float, re.search(r"loss (\S+); skipped (\d+)", output).groups())
     assert loss < 0.1 and 0 < skipped < 15
 
 
 def test_raw_ids_get_rows_and_the_first_position_wins():
-    output = run(*TORCHRUN, "--local-addr=127.0.0.1", EXAMPLES / "raw_ids.py").stdout
+    output = run(EXAMPLES / "raw_ids.py", TWO_RANKS).stdout
     assert float(re.search(r"loss (\S+);", output)[1]) < 0.1
     assert "200 of 298 user rows in use, 0 evictions" in output
     first, *others = map(float, output.partition("position weights:")[2].split())
