@@ -268,6 +268,7 @@ def test_lightning_with_other_optimizers_a_scaler_and_manual_optimization(tmp_pa
 
 
 def _lightning_refusals(folder):
+    from lightning import Fabric
     from lightning.pytorch.callbacks import ModelCheckpoint
     from lightning.pytorch.strategies import DDPStrategy
 
@@ -304,6 +305,8 @@ def _lightning_refusals(folder):
     assert_equal(module.towers, plain_loop(MANUAL, micro=2, shuffle=True))
     with refused(STRATEGY):
         fits.save_checkpoint(f"{folder}/own.ckpt")
+    with refused(r"recplug\.save_checkpoint"):
+        Fabric(accelerator="cpu", devices=2).save(f"{folder}/fabric.ckpt", {"model": module.towers})
     assert os.listdir(folder) == []
 
 

@@ -13,13 +13,15 @@ USE_STRATEGY = "leave the module unsharded, and use Trainer(strategy=recplug.lig
 USE_ACCELERATOR = "use recplug.accelerate.RecplugAccelerator in place of Accelerator"
 # They have only rank 0's shards. Even on one rank, Lightning loads neither a shard nor the keys of a nested DDP.
 _NO_CHECKPOINTS = f"Lightning's own checkpoints cannot hold a sharded model; {USE_STRATEGY}"
-_LIGHTNING, _ACCELERATE = ("lightning", "pytorch_lightning"), ("accelerate",)
+_LIGHTNING, _ACCELERATE = ("lightning", "pytorch_lightning", "lightning_fabric"), ("accelerate",)
 
 
 def check_saving_weights(tables: Any) -> None:
     """Runs when a collection makes its state dict. `tables`, here and below, is its CollectionOptimizer."""
     if _caller(_LIGHTNING, "lightning_module_state_dict"):
         raise ConfigError(_NO_CHECKPOINTS)
+    if _caller(_LIGHTNING, "get_module_state_dict") and tables.world_size > 1 and tables.has_shards:
+        raise ConfigError("Fabric would save only rank 0's shards; call recplug.save_checkpoint on every rank")
     if _caller(_ACCELERATE, "get_state_dict"):
         saving = _caller(_ACCELERATE, "save_model")
         fails = tables.world_size > 1 or (saving and saving.f_locals["safe_serialization"])
