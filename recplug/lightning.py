@@ -120,6 +120,7 @@ class RecplugStrategy(DDPStrategy):
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
         if storage_options is not None:
             raise ConfigError("RecplugStrategy takes no storage_options; set fsspec's variables, such as FSSPEC_S3")
+        _refuse_hooked_weights(checkpoint)
         optimizers = self.optimizers if "optimizer_states" in checkpoint else []
         # Hyperparameters may be any objects, which a load would have to run code for. A resume reads none.
         extra = {
@@ -132,12 +133,20 @@ class RecplugStrategy(DDPStrategy):
         return load_checkpoint(checkpoint_path, self.sharded, optimizer, weights_only=not fits)
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
-        """`load_checkpoint` has filled the model."""
+        _refuse_hooked_weights(checkpoint)  # `load_checkpoint` has filled the model
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=True):
             if not following.holds_tables(optimizer):
                 optimizer.load_state_dict(state)
+
+
+def _refuse_hooked_weights(checkpoint: Mapping[str, Any]) -> None:
+    if checkpoint.get("state_dict"):
+        raise ConfigError(
+            "a hook has put weights into checkpoint['state_dict'], which RecplugStrategy would ignore, since it saves "
+            "and loads the module's own; change the module, or keep them under another key"
+        )
 
 
 def _check_even(batches: Any) -> None:

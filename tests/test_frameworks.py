@@ -224,6 +224,12 @@ def _lightning_evaluates(folder):
     with refused(r"different numbers of batches, \[\[2\], \[1\]\]"):
         trainer(IN_BACKWARD).predict(module, loader_of(loader.dataset[:3]))
 
+    module.on_save_checkpoint = module.on_load_checkpoint = lambda saved: saved["state_dict"].update(bias=torch.ones(1))
+    with refused("would ignore"):
+        module.trainer.save_checkpoint(f"{folder}/last.ckpt")
+    with refused("would ignore"):
+        trainer(IN_BACKWARD).validate(module, loader, ckpt_path=f"{folder}/last.ckpt")
+
 
 def test_lightning_keeps_the_top_checkpoints_and_evaluates_them(tmp_path):
     on_ranks(2, _launched, _lightning_evaluates, str(tmp_path))
