@@ -53,7 +53,8 @@ def check_training(tables: Any) -> None:
     if sys.modules.keys().isdisjoint(_LIGHTNING + _ACCELERATE):
         return
     state = sys.modules.get("accelerate.state")
-    accumulates = state is not None and not state.GradientState().sync_gradients
+    # A script that counts its own micro-batches sets only one of the two.
+    accumulates = state and ((gradients := state.GradientState()).num_steps > 1 or not gradients.sync_gradients)
     if frame := _caller(_LIGHTNING, "advance"):  # which only the loops of `fit` have
         trainer = frame.f_locals["self"].trainer
         accumulates = trainer.accumulate_grad_batches > 1
