@@ -102,6 +102,10 @@ class RecplugAccelerator(Accelerator):
         self.unscale_gradients()
         return following.clip(parameters, self._sharded, max_norm)
 
+    def unwrap_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        model = super().unwrap_model(model, *args, **kwargs)
+        return model.module if isinstance(model, DistributedModelParallel) else model
+
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> Any:
         return full_state_dict(model) if _has_tables(model) else super().get_state_dict(model, unwrap)
 

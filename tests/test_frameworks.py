@@ -377,7 +377,7 @@ def _accelerate_options():
     model.unused = nn.Parameter(torch.zeros(1))
     optimizer, model = ours.prepare(torch.optim.Adam(model.parameters(), lr=0.01), model)
     accelerated_epoch(ours, model, optimizer, batches)
-    del model.module.unused
+    del ours.unwrap_model(model).unused
     assert_equal(model, plain_loop(MANUAL))
     with refused("several optimizers"):
         ours.prepare(model.fused_optimizer)
