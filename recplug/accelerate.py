@@ -11,6 +11,7 @@ from accelerate import Accelerator
 from accelerate.utils import DDPCommunicationHookType, recursively_apply
 from torch import nn
 from torch.optim import Optimizer
+from torch.utils.data import IterableDataset
 from torch.utils.weak import WeakIdKeyDictionary
 from torchrec import EmbeddingBagCollection, EmbeddingCollection
 from torchrec.distributed.model_parallel import DefaultDataParallelWrapper, DistributedModelParallel
@@ -20,6 +21,7 @@ from recplug.checkpoint.contents import full_state_dict
 from recplug.checkpoint.load import load_checkpoint
 from recplug.checkpoint.save import save_checkpoint
 from recplug.config import ConfigSource
+from recplug.embedding.frameworks import check_even
 from recplug.embedding.optim import following
 from recplug.errors import ConfigError
 from recplug.sharding import shard
@@ -92,6 +94,12 @@ class RecplugAccelerator(Accelerator):
                     group["params"][index] = self._replaced[parameter]
                     optimizer.state.pop(parameter, None)
         following.step_tables_with(optimizer, self._sharded)
+
+    def prepare_data_loader(self, *args: Any, **kwargs: Any) -> Any:
+        loader = super().prepare_data_loader(*args, **kwargs)
+        if not self.even_batches and self.num_processes > 1 and not isinstance(loader.dataset, IterableDataset):
+            check_even(len(loader), "leave even_batches on")
+        return loader
 
     def clip_grad_norm_(self, parameters: Any, max_norm: float, norm_type: float = 2) -> Any:
         parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)

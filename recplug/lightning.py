@@ -5,7 +5,6 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-import torch.distributed as dist
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.core import saving
 from lightning.pytorch.strategies import DDPStrategy
@@ -18,11 +17,11 @@ from recplug.checkpoint.folder import MANIFEST
 from recplug.checkpoint.load import load_checkpoint
 from recplug.checkpoint.save import save_checkpoint
 from recplug.config import ConfigSource, load_config
-from recplug.embedding.frameworks import USE_STRATEGY
+from recplug.embedding.frameworks import USE_STRATEGY, check_even
 from recplug.embedding.optim import following
 from recplug.errors import ConfigError
 from recplug.sharding import shard
-from recplug.utils import compat, distributed
+from recplug.utils import compat
 
 
 class RecplugStrategy(DDPStrategy):
@@ -101,13 +100,13 @@ class RecplugStrategy(DDPStrategy):
 
     def on_validation_start(self) -> None:
         trainer = self._trainer
-        _check_even(trainer.num_sanity_val_batches if trainer.sanity_checking else trainer.num_val_batches)
+        check_even(trainer.num_sanity_val_batches if trainer.sanity_checking else trainer.num_val_batches)
 
     def on_test_start(self) -> None:
-        _check_even(self._trainer.num_test_batches)
+        check_even(self._trainer.num_test_batches)
 
     def on_predict_start(self) -> None:
-        _check_even(self._trainer.num_predict_batches)
+        check_even(self._trainer.num_predict_batches)
 
     # A checkpoint is a folder of recplug's, whose `extra` is Lightning's dict without the model and its optimizer.
 
@@ -146,16 +145,6 @@ def _refuse_hooked_weights(checkpoint: Mapping[str, Any]) -> None:
         raise ConfigError(
             "a hook has put weights into checkpoint['state_dict'], which RecplugStrategy would ignore, since it saves "
             "and loads the module's own; change the module, or keep them under another key"
-        )
-
-
-def _check_even(batches: Any) -> None:
-    """Every lookup is a collective, so a rank with one more batch would hang, which under DDP it does not."""
-    counts = distributed.gather(batches, dist.group.WORLD)
-    if any(each != counts[0] for each in counts):
-        raise ConfigError(
-            f"the ranks have different numbers of batches, {counts}, and sharded tables need all ranks in each; "
-            "give the loader a DistributedSampler, which repeats a few samples"
         )
 
 

@@ -370,7 +370,7 @@ def test_the_accelerate_example_resumes_and_equals_the_plain_loop(tmp_path):
 
 
 def _accelerate_options():
-    from accelerate.utils import DDPCommunicationHookType, DistributedDataParallelKwargs
+    from accelerate.utils import DataLoaderConfiguration, DDPCommunicationHookType, DistributedDataParallelKwargs
 
     ours = accelerator(MANUAL, kwargs_handlers=[DistributedDataParallelKwargs(find_unused_parameters=True)])
     batches, model = start()
@@ -384,6 +384,10 @@ def _accelerate_options():
     hooked = DistributedDataParallelKwargs(comm_hook=DDPCommunicationHookType.FP16)
     with refused("dense_comm"):
         accelerator(MANUAL, kwargs_handlers=[hooked]).prepare(start()[1])
+    uneven = accelerator(MANUAL, dataloader_config=DataLoaderConfiguration(even_batches=False))
+    assert len(uneven.prepare(loader_of(batches))) == 2
+    with refused(r"\[2, 1\].*even_batches"):
+        uneven.prepare(loader_of(batches[:3]))
 
 
 def test_the_accelerator_takes_ddps_options_and_the_optimizer_first():

@@ -6,8 +6,10 @@ Neither framework tells a module who drives it, so these checks read the call st
 import sys
 from typing import Any
 
+import torch.distributed as dist
+
 from recplug.errors import ConfigError
-from recplug.utils import compat
+from recplug.utils import compat, distributed
 
 USE_STRATEGY = "leave the module unsharded, and use Trainer(strategy=recplug.lightning.RecplugStrategy(config))"
 USE_ACCELERATOR = "use recplug.accelerate.RecplugAccelerator in place of Accelerator"
@@ -65,6 +67,16 @@ def check_training(tables: Any) -> None:
         raise ConfigError(
             f"gradients are being accumulated, but table {stepping[0]!r} would step in every micro-batch's backward; "
             "set `optimizer.step: manual` in the sharding config"
+        )
+
+
+def check_even(batches: Any, remedy: str = "give the loader a DistributedSampler") -> None:
+    """Every lookup is a collective, so a rank with one more batch would hang, which under DDP it does not."""
+    counts = distributed.gather(batches, dist.group.WORLD)
+    if any(each != counts[0] for each in counts):
+        raise ConfigError(
+            f"the ranks have different numbers of batches, {counts}, and sharded tables need all ranks in each; "
+            f"{remedy}, which repeats a few samples"
         )
 
 
