@@ -80,10 +80,16 @@ class RecplugStrategy(DDPStrategy):
                 self._layer_sync.apply(module)
             ddp = DefaultDataParallelWrapper(**{"static_graph": False, **self._ddp_kwargs})
             sharded = shard(module, self._config, batches=self._batches, data_parallel_wrapper=ddp)
-            vars(module)["_recplug_sharded"] = sharded, load_config(self._config)
-        sharded, config = vars(module)["_recplug_sharded"]
+            vars(module)["_recplug_sharded"] = sharded, load_config(self._config), _trained_dense(module)
+        sharded, config, averaged = vars(module)["_recplug_sharded"]
         if self._config is not None and load_config(self._config) != config:
             raise ConfigError("an earlier trainer has sharded this module by another config; build the module anew")
+        if self._trainer.state.fn == "fit" and not _trained_dense(module) <= averaged:
+            raise ConfigError(
+                "a layer was added or unfrozen after an earlier call had sharded this module, and DDP would not "
+                "average its gradients; build the module anew, and fill it by "
+                "recplug.load_checkpoint(path, module, weights_only=True)"
+            )
         return sharded
 
     def teardown(self) -> None:
@@ -138,6 +144,10 @@ class RecplugStrategy(DDPStrategy):
         for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=True):
             if not following.holds_tables(optimizer):
                 optimizer.load_state_dict(state)
+
+
+def _trained_dense(module: nn.Module) -> set[nn.Parameter]:
+    return {each for each in module.parameters() if each.requires_grad and not following.has_table([each])}
 
 
 def _refuse_hooked_weights(checkpoint: Mapping[str, Any]) -> None:

@@ -213,6 +213,9 @@ def _lightning_evaluates(folder):
     assert_equal(module.towers, plain)
     with refused("another config"):
         trainer(MANUAL).fit(module, loader)
+    module.head = nn.Linear(1, 1)
+    with refused("added or unfrozen"):
+        trainer(IN_BACKWARD).fit(module, loader)
 
     with torch.no_grad():
         loss = torch.stack([loss_of(plain, batch) for batch in loader]).mean().item()
