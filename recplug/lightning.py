@@ -60,12 +60,16 @@ class RecplugStrategy(DDPStrategy):
                 "use 'bf16-mixed' or '16-mixed'"
             )
         trainer.accelerator.setup(trainer)
+        before = set(trainer.lightning_module.parameters())
         self.sharded = self._shard_once(trainer.lightning_module)
         self.model_to_device()
         if trainer.state.fn == "fit":
             # Given the DDP itself, Lightning does its usual no_sync and manual optimization.
             self.model = compat.data_parallel_module(self.sharded)
             self.setup_optimizers(trainer)
+            replaced = before - set(trainer.lightning_module.parameters())
+            if any(replaced.intersection(following.parameters_of(each)) for each in self.optimizers):
+                raise ConfigError("sharding has replaced the optimizer's parameters; build it in configure_optimizers")
             if optimizer := following.holder_of_tables(self.optimizers):
                 following.step_tables_with(optimizer, self.sharded)
         self.setup_precision_plugin()

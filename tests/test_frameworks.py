@@ -304,6 +304,10 @@ def _lightning_refusals(folder):
             trainer(strategy, **options).fit(*lightning_module(sharded_by))
     with refused("fused_optimizer"):
         trainer(MANUAL).fit(*lightning_module(optimizer=dense_only))
+    module, loader = lightning_module(optimizer=lambda _: too_early)
+    too_early = torch.optim.Adam(module.parameters())
+    with refused("in configure_optimizers"):
+        trainer(IN_BACKWARD).fit(module, loader)
     with refused(STRATEGY):
         trainer("ddp").validate(*lightning_module(IN_BACKWARD))
     with refused("start_method"):
