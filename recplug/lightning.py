@@ -59,6 +59,8 @@ class RecplugStrategy(DDPStrategy):
                 f"precision={trainer.precision!r} casts the model, and sharded tables cannot be cast; "
                 "use 'bf16-mixed' or '16-mixed'"
             )
+        if any("WeightAveraging" in kind.__name__ for each in vars(trainer)["callbacks"] for kind in type(each).mro()):
+            raise ConfigError("weight averaging copies the unsharded module, and cannot follow sharded tables")
         trainer.accelerator.setup(trainer)
         before = set(trainer.lightning_module.parameters())
         self.sharded = self._shard_once(trainer.lightning_module)

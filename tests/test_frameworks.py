@@ -278,13 +278,17 @@ def test_lightning_with_other_optimizers_a_scaler_and_manual_optimization(tmp_pa
 
 def _lightning_refusals(folder):
     from lightning import Fabric
-    from lightning.pytorch.callbacks import ModelCheckpoint
+    from lightning.pytorch.callbacks import ModelCheckpoint, WeightAveraging
     from lightning.pytorch.strategies import DDPStrategy
 
     from recplug.lightning import RecplugStrategy
 
     class Unwrapped(DDPStrategy):
         def configure_ddp(self):
+            pass
+
+    class Averaging(WeightAveraging):
+        def setup(self, *_, **__):  # which cannot copy meta tables
             pass
 
     by_value = {"gradient_clip_val": 1.0, "gradient_clip_algorithm": "value"}
@@ -297,6 +301,7 @@ def _lightning_refusals(folder):
         (IN_BACKWARD, None, {"gradient_clip_val": 1.0}, "step: manual"),
         (MANUAL, None, by_value, "max_gradient"),
         (MANUAL, None, {"precision": "bf16-true"}, "bf16-mixed"),
+        (MANUAL, None, {"callbacks": Averaging(), "enable_checkpointing": False}, "weight averaging"),
         (MANUAL, MANUAL, {}, "sharded already"),
         ({}, None, {}, "your Adam holds table"),
     ]:
