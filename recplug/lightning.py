@@ -5,7 +5,6 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-import torch.distributed as dist
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.core import saving
 from lightning.pytorch.strategies import DDPStrategy
@@ -18,11 +17,11 @@ from recplug.checkpoint.folder import MANIFEST
 from recplug.checkpoint.load import load_checkpoint
 from recplug.checkpoint.save import save_checkpoint
 from recplug.config import ConfigSource, load_config
-from recplug.embedding.frameworks import USE_STRATEGY
+from recplug.embedding.frameworks import USE_STRATEGY, check_even
 from recplug.embedding.optim import following
 from recplug.errors import ConfigError
 from recplug.sharding import shard
-from recplug.utils import compat, distributed
+from recplug.utils import compat
 
 
 class RecplugStrategy(DDPStrategy):
@@ -60,13 +59,19 @@ class RecplugStrategy(DDPStrategy):
                 f"precision={trainer.precision!r} casts the model, and sharded tables cannot be cast; "
                 "use 'bf16-mixed' or '16-mixed'"
             )
+        if any("WeightAveraging" in kind.__name__ for each in vars(trainer)["callbacks"] for kind in type(each).mro()):
+            raise ConfigError("weight averaging copies the unsharded module, and cannot follow sharded tables")
         trainer.accelerator.setup(trainer)
+        before = set(trainer.lightning_module.parameters())
         self.sharded = self._shard_once(trainer.lightning_module)
         self.model_to_device()
         if trainer.state.fn == "fit":
             # Given the DDP itself, Lightning does its usual no_sync and manual optimization.
             self.model = compat.data_parallel_module(self.sharded)
             self.setup_optimizers(trainer)
+            replaced = before - set(trainer.lightning_module.parameters())
+            if any(replaced.intersection(following.parameters_of(each)) for each in self.optimizers):
+                raise ConfigError("sharding has replaced the optimizer's parameters; build it in configure_optimizers")
             if optimizer := following.holder_of_tables(self.optimizers):
                 following.step_tables_with(optimizer, self.sharded)
         self.setup_precision_plugin()
@@ -81,10 +86,16 @@ class RecplugStrategy(DDPStrategy):
                 self._layer_sync.apply(module)
             ddp = DefaultDataParallelWrapper(**{"static_graph": False, **self._ddp_kwargs})
             sharded = shard(module, self._config, batches=self._batches, data_parallel_wrapper=ddp)
-            vars(module)["_recplug_sharded"] = sharded, load_config(self._config)
-        sharded, config = vars(module)["_recplug_sharded"]
+            vars(module)["_recplug_sharded"] = sharded, load_config(self._config), _trained_dense(module)
+        sharded, config, averaged = vars(module)["_recplug_sharded"]
         if self._config is not None and load_config(self._config) != config:
             raise ConfigError("an earlier trainer has sharded this module by another config; build the module anew")
+        if self._trainer.state.fn == "fit" and not _trained_dense(module) <= averaged:
+            raise ConfigError(
+                "a layer was added or unfrozen after an earlier call had sharded this module, and DDP would not "
+                "average its gradients; build the module anew, and fill it by "
+                "recplug.load_checkpoint(path, module, weights_only=True)"
+            )
         return sharded
 
     def teardown(self) -> None:
@@ -101,13 +112,13 @@ class RecplugStrategy(DDPStrategy):
 
     def on_validation_start(self) -> None:
         trainer = self._trainer
-        _check_even(trainer.num_sanity_val_batches if trainer.sanity_checking else trainer.num_val_batches)
+        check_even(trainer.num_sanity_val_batches if trainer.sanity_checking else trainer.num_val_batches)
 
     def on_test_start(self) -> None:
-        _check_even(self._trainer.num_test_batches)
+        check_even(self._trainer.num_test_batches)
 
     def on_predict_start(self) -> None:
-        _check_even(self._trainer.num_predict_batches)
+        check_even(self._trainer.num_predict_batches)
 
     # A checkpoint is a folder of recplug's, whose `extra` is Lightning's dict without the model and its optimizer.
 
@@ -120,6 +131,7 @@ class RecplugStrategy(DDPStrategy):
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
         if storage_options is not None:
             raise ConfigError("RecplugStrategy takes no storage_options; set fsspec's variables, such as FSSPEC_S3")
+        _refuse_hooked_weights(checkpoint)
         optimizers = self.optimizers if "optimizer_states" in checkpoint else []
         # Hyperparameters may be any objects, which a load would have to run code for. A resume reads none.
         extra = {
@@ -132,7 +144,7 @@ class RecplugStrategy(DDPStrategy):
         return load_checkpoint(checkpoint_path, self.sharded, optimizer, weights_only=not fits)
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
-        """`load_checkpoint` has filled the model."""
+        _refuse_hooked_weights(checkpoint)  # `load_checkpoint` has filled the model
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=True):
@@ -140,13 +152,15 @@ class RecplugStrategy(DDPStrategy):
                 optimizer.load_state_dict(state)
 
 
-def _check_even(batches: Any) -> None:
-    """Every lookup is a collective, so a rank with one more batch would hang, which under DDP it does not."""
-    counts = distributed.gather(batches, dist.group.WORLD)
-    if any(each != counts[0] for each in counts):
+def _trained_dense(module: nn.Module) -> set[nn.Parameter]:
+    return {each for each in module.parameters() if each.requires_grad and not following.has_table([each])}
+
+
+def _refuse_hooked_weights(checkpoint: Mapping[str, Any]) -> None:
+    if checkpoint.get("state_dict"):
         raise ConfigError(
-            f"the ranks have different numbers of batches, {counts}, and sharded tables need all ranks in each; "
-            "give the loader a DistributedSampler, which repeats a few samples"
+            "a hook has put weights into checkpoint['state_dict'], which RecplugStrategy would ignore, since it saves "
+            "and loads the module's own; change the module, or keep them under another key"
         )
 
 

@@ -213,6 +213,9 @@ def _lightning_evaluates(folder):
     assert_equal(module.towers, plain)
     with refused("another config"):
         trainer(MANUAL).fit(module, loader)
+    module.head = nn.Linear(1, 1)
+    with refused("added or unfrozen"):
+        trainer(IN_BACKWARD).fit(module, loader)
 
     with torch.no_grad():
         loss = torch.stack([loss_of(plain, batch) for batch in loader]).mean().item()
@@ -223,6 +226,12 @@ def _lightning_evaluates(folder):
         torch.testing.assert_close(result, logits if method == "predict" else [{"loss": loss}], rtol=0, atol=1e-6)
     with refused(r"different numbers of batches, \[\[2\], \[1\]\]"):
         trainer(IN_BACKWARD).predict(module, loader_of(loader.dataset[:3]))
+
+    module.on_save_checkpoint = module.on_load_checkpoint = lambda saved: saved["state_dict"].update(bias=torch.ones(1))
+    with refused("would ignore"):
+        module.trainer.save_checkpoint(f"{folder}/last.ckpt")
+    with refused("would ignore"):
+        trainer(IN_BACKWARD).validate(module, loader, ckpt_path=f"{folder}/last.ckpt")
 
 
 def test_lightning_keeps_the_top_checkpoints_and_evaluates_them(tmp_path):
@@ -268,13 +277,18 @@ def test_lightning_with_other_optimizers_a_scaler_and_manual_optimization(tmp_pa
 
 
 def _lightning_refusals(folder):
-    from lightning.pytorch.callbacks import ModelCheckpoint
+    from lightning import Fabric
+    from lightning.pytorch.callbacks import ModelCheckpoint, WeightAveraging
     from lightning.pytorch.strategies import DDPStrategy
 
     from recplug.lightning import RecplugStrategy
 
     class Unwrapped(DDPStrategy):
         def configure_ddp(self):
+            pass
+
+    class Averaging(WeightAveraging):
+        def setup(self, *_, **__):  # which cannot copy meta tables
             pass
 
     by_value = {"gradient_clip_val": 1.0, "gradient_clip_algorithm": "value"}
@@ -287,6 +301,7 @@ def _lightning_refusals(folder):
         (IN_BACKWARD, None, {"gradient_clip_val": 1.0}, "step: manual"),
         (MANUAL, None, by_value, "max_gradient"),
         (MANUAL, None, {"precision": "bf16-true"}, "bf16-mixed"),
+        (MANUAL, None, {"callbacks": Averaging(), "enable_checkpointing": False}, "weight averaging"),
         (MANUAL, MANUAL, {}, "sharded already"),
         ({}, None, {}, "your Adam holds table"),
     ]:
@@ -294,6 +309,10 @@ def _lightning_refusals(folder):
             trainer(strategy, **options).fit(*lightning_module(sharded_by))
     with refused("fused_optimizer"):
         trainer(MANUAL).fit(*lightning_module(optimizer=dense_only))
+    module, loader = lightning_module(optimizer=lambda _: too_early)
+    too_early = torch.optim.Adam(module.parameters())
+    with refused("in configure_optimizers"):
+        trainer(IN_BACKWARD).fit(module, loader)
     with refused(STRATEGY):
         trainer("ddp").validate(*lightning_module(IN_BACKWARD))
     with refused("start_method"):
@@ -304,6 +323,8 @@ def _lightning_refusals(folder):
     assert_equal(module.towers, plain_loop(MANUAL, micro=2, shuffle=True))
     with refused(STRATEGY):
         fits.save_checkpoint(f"{folder}/own.ckpt")
+    with refused(r"recplug\.save_checkpoint"):
+        Fabric(accelerator="cpu", devices=2).save(f"{folder}/fabric.ckpt", {"model": module.towers})
     assert os.listdir(folder) == []
 
 
@@ -361,20 +382,24 @@ def test_the_accelerate_example_resumes_and_equals_the_plain_loop(tmp_path):
 
 
 def _accelerate_options():
-    from accelerate.utils import DDPCommunicationHookType, DistributedDataParallelKwargs
+    from accelerate.utils import DataLoaderConfiguration, DDPCommunicationHookType, DistributedDataParallelKwargs
 
     ours = accelerator(MANUAL, kwargs_handlers=[DistributedDataParallelKwargs(find_unused_parameters=True)])
     batches, model = start()
     model.unused = nn.Parameter(torch.zeros(1))
     optimizer, model = ours.prepare(torch.optim.Adam(model.parameters(), lr=0.01), model)
     accelerated_epoch(ours, model, optimizer, batches)
-    del model.module.unused
+    del ours.unwrap_model(model).unused
     assert_equal(model, plain_loop(MANUAL))
     with refused("several optimizers"):
         ours.prepare(model.fused_optimizer)
     hooked = DistributedDataParallelKwargs(comm_hook=DDPCommunicationHookType.FP16)
     with refused("dense_comm"):
         accelerator(MANUAL, kwargs_handlers=[hooked]).prepare(start()[1])
+    uneven = accelerator(MANUAL, dataloader_config=DataLoaderConfiguration(even_batches=False))
+    assert len(uneven.prepare(loader_of(batches))) == 2
+    with refused(r"\[2, 1\].*even_batches"):
+        uneven.prepare(loader_of(batches[:3]))
 
 
 def test_the_accelerator_takes_ddps_options_and_the_optimizer_first():
@@ -437,6 +462,8 @@ def _plain_accelerator(folder):
             use()
     with refused("step: manual"):
         accelerated_epoch(accelerator(gradient_accumulation_steps=2), model, optimizer, batches)
+    with refused("step: manual"):  # without `accumulate`
+        accelerator(gradient_accumulation_steps=2).backward(loss_of(model, batches[0]))
 
     usual, (batches, model) = accelerator(gradient_accumulation_steps=2), start()
     model = recplug.shard(model, MANUAL)

@@ -6,20 +6,24 @@ Neither framework tells a module who drives it, so these checks read the call st
 import sys
 from typing import Any
 
+import torch.distributed as dist
+
 from recplug.errors import ConfigError
-from recplug.utils import compat
+from recplug.utils import compat, distributed
 
 USE_STRATEGY = "leave the module unsharded, and use Trainer(strategy=recplug.lightning.RecplugStrategy(config))"
 USE_ACCELERATOR = "use recplug.accelerate.RecplugAccelerator in place of Accelerator"
 # They have only rank 0's shards. Even on one rank, Lightning loads neither a shard nor the keys of a nested DDP.
 _NO_CHECKPOINTS = f"Lightning's own checkpoints cannot hold a sharded model; {USE_STRATEGY}"
-_LIGHTNING, _ACCELERATE = ("lightning", "pytorch_lightning"), ("accelerate",)
+_LIGHTNING, _ACCELERATE = ("lightning", "pytorch_lightning", "lightning_fabric"), ("accelerate",)
 
 
 def check_saving_weights(tables: Any) -> None:
     """Runs when a collection makes its state dict. `tables`, here and below, is its CollectionOptimizer."""
     if _caller(_LIGHTNING, "lightning_module_state_dict"):
         raise ConfigError(_NO_CHECKPOINTS)
+    if _caller(_LIGHTNING, "get_module_state_dict") and tables.world_size > 1 and tables.has_shards:
+        raise ConfigError("Fabric would save only rank 0's shards; call recplug.save_checkpoint on every rank")
     if _caller(_ACCELERATE, "get_state_dict"):
         saving = _caller(_ACCELERATE, "save_model")
         fails = tables.world_size > 1 or (saving and saving.f_locals["safe_serialization"])
@@ -51,7 +55,8 @@ def check_training(tables: Any) -> None:
     if sys.modules.keys().isdisjoint(_LIGHTNING + _ACCELERATE):
         return
     state = sys.modules.get("accelerate.state")
-    accumulates = state is not None and not state.GradientState().sync_gradients
+    # A script that counts its own micro-batches sets only one of the two.
+    accumulates = state and ((gradients := state.GradientState()).num_steps > 1 or not gradients.sync_gradients)
     if frame := _caller(_LIGHTNING, "advance"):  # which only the loops of `fit` have
         trainer = frame.f_locals["self"].trainer
         accumulates = trainer.accumulate_grad_batches > 1
@@ -62,6 +67,16 @@ def check_training(tables: Any) -> None:
         raise ConfigError(
             f"gradients are being accumulated, but table {stepping[0]!r} would step in every micro-batch's backward; "
             "set `optimizer.step: manual` in the sharding config"
+        )
+
+
+def check_even(batches: Any, remedy: str = "give the loader a DistributedSampler") -> None:
+    """Every lookup is a collective, so a rank with one more batch would hang, which under DDP it does not."""
+    counts = distributed.gather(batches, dist.group.WORLD)
+    if any(each != counts[0] for each in counts):
+        raise ConfigError(
+            f"the ranks have different numbers of batches, {counts}, and sharded tables need all ranks in each; "
+            f"{remedy}, which repeats a few samples"
         )
 
 
