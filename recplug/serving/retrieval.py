@@ -232,7 +232,10 @@ def _side_by_side(parts: Sequence[Tensor]) -> Tensor:
 def _in_full_precision(device: torch.device) -> Iterator[None]:
     """Autocast and `torch.set_float32_matmul_precision` would round the factors of a matmul."""
     backend: Any = torch.backends.cuda.matmul if device.type == "cuda" else torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
-    before, backend.fp32_precision = backend.fp32_precision, "ieee"
+    before, backend.fp32_precision = backend.fp32_precision, "none"
+    if backend.fp32_precision == before:  # inherited from `torch.backends`, which it has to follow afterwards too
+        before = "none"
+    backend.fp32_precision = "ieee"
     try:
         with torch.autocast(device.type, enabled=False):
             yield

@@ -93,6 +93,15 @@ def test_nothing_lossy_applies_and_equal_rows_tie_wherever_they_lie():
     on_ranks(2, _in_fp32)
 
 
+def test_an_inherited_precision_does_not_outlast_its_block(monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn.matmul, "fp32_precision", "none")
+    with torch.backends.flags(fp32_precision="tf32"):
+        recplug.top_k(collection([T("item")]), "item", torch.ones(8), 1)
+        assert torch.backends.mkldnn.matmul.fp32_precision == "tf32"
+    assert torch.backends.mkldnn.matmul.fp32_precision == "none"
+    assert torch.get_float32_matmul_precision() == "highest"
+
+
 def _between_steps():
     tables = {"a": {"sharding": "data_parallel"}, "b": {"sharding": "column_wise"}, "c": {"sharding": "table_wise"}}
     tables["history"] = {"sharding": "row_wise"}
