@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torchrec import EmbeddingCollection, EmbeddingConfig, KeyedJaggedTensor
+from torchrec.distributed import DistributedModelParallel
 from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizerWrapper
 from torchrec.optim.optimizers import in_backward_optimizer_filter
 
@@ -52,6 +53,8 @@ class Events:
         order = np.lexsort((np.random.default_rng(0).random(len(users)), times, users))
         users, self.items, times = (torch.from_numpy(each[order]) for each in (users, items, times))
         self.is_past = times < times.kthvalue(len(times) * 9 // 10 + 1).values  # the latest tenth is held out
+        self.past = self.items[self.is_past]
+        self.counts = self.past.bincount(minlength=int(self.items.max()) + 1)
         self.user_start = torch.searchsorted(users, users)
         baskets = users * len(times) + times
         self.basket_start, self.basket_end = (torch.searchsorted(baskets, baskets, right=end) for end in (False, True))
@@ -88,6 +91,60 @@ def made_up() -> list[np.ndarray]:
     return [users, users % 20 * 50 + offsets, times]
 
 
+def sampled_softmax(queries: Tensor, candidates: Tensor, counts: Tensor, per_user: Tensor) -> Tensor:
+    """Query i has to pick candidate i among all the batch's targets and negatives, which were drawn by their `counts`.
+
+    `per_user` has each user's number of queries, since a user's other targets are no negatives.
+    """
+    offsets = counts.log().neg().repeat(len(queries), 1)
+    for start, end in pairwise([0, *per_user.cumsum(0).tolist()]):
+        offsets[start:end, start:end].masked_fill_(~torch.eye(end - start, dtype=torch.bool), -torch.inf)
+    logits = torch.addmm(offsets.to(queries.device), queries, candidates.T)
+    return nn.functional.cross_entropy(logits, torch.arange(len(logits), device=logits.device))
+
+
+def train(model: DistributedModelParallel, events: Events, steps: int) -> None:
+    dense = dict(in_backward_optimizer_filter(model.named_parameters()))
+    adam = KeyedOptimizerWrapper(dense, lambda parameters: torch.optim.Adam(parameters, lr=0.003))
+    optimizer = CombinedOptimizer([adam, model.fused_optimizer])
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, steps)
+    torch.manual_seed(dist.get_rank())
+    for _ in range(steps):
+        history, target, places = events.batch(events.train[torch.randint(len(events.train), (BATCH,))])
+        negative = events.past[torch.randint(len(events.past), (BATCH, NEGATIVES // BATCH))]
+        states, candidates = model(history, target, negative)
+        is_target = target >= 0
+        queries = states[torch.arange(BATCH)[:, None], places][is_target]
+        counts = events.counts[torch.cat([target[is_target], negative.flatten()])]
+        loss = sampled_softmax(queries, candidates, counts, is_target.sum(1))
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        schedule.step()
+
+
+@torch.no_grad()
+def evaluate(model: DistributedModelParallel, events: Events, k: int) -> tuple[float, float]:
+    """The model's recall@k, and that of the k most popular items."""
+    model.eval()
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    totals, popular = torch.zeros(3, dtype=torch.int64), set(events.counts.argsort(descending=True)[:k].tolist())
+    # Lookups and `top_k` are collectives, so all ranks get the same number of batches.
+    for ends in events.test.tensor_split(ranks * (len(events.test) // (256 * ranks) + 1))[rank::ranks]:
+        history = events.batch(ends)[0]
+        states, _ = model(history, history[:, :0], history[:, :0])
+        queries = states[torch.arange(len(ends)), (history >= 0).sum(1) - 1]
+        _, ids = recplug.top_k(model, "item", queries, k)
+        for end, found in zip(ends, ids.tolist(), strict=True):
+            basket = set(events.items[end + 1 : events.basket_end[end + 1]].tolist())
+            totals += torch.tensor([len(basket.intersection(found)), len(basket & popular), len(basket)])
+    dist.all_reduce(totals := totals.to(model.device))
+    recall, popularity = (totals[:2] / totals[2]).tolist()
+    if rank == 0:
+        print(f"recall@{k} {recall:.4f}; popularity's {popularity:.4f}; on {totals[2]:,} held-out items")
+    return recall, popularity
+
+
 def main(arguments: list[str] | None = None) -> tuple[float, float]:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", help="a Parquet file with one event a row; rows with a null are left out")
@@ -98,51 +155,12 @@ def main(arguments: list[str] | None = None) -> tuple[float, float]:
     parser.add_argument("-k", type=int, default=100, help="how many items each user gets")
     flags = parser.parse_args(arguments)
     events = Events(*read(flags.data, [flags.user, flags.item, flags.time]) if flags.data else made_up())
-    past = events.items[events.is_past]
-    counts = past.bincount(minlength=int(events.items.max()) + 1)
 
     torch.manual_seed(0)
     config = CONFIG | recplug.ShardingConfig.load(flags.config).model_dump(exclude_unset=True)
-    model = recplug.shard(NextItem(counts), config)
-    dense = dict(in_backward_optimizer_filter(model.named_parameters()))
-    adam = KeyedOptimizerWrapper(dense, lambda parameters: torch.optim.Adam(parameters, lr=0.003))
-    optimizer = CombinedOptimizer([adam, model.fused_optimizer])
-    steps = flags.steps or (1000 if flags.data else 40)
-    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, steps)
-    rank, ranks = dist.get_rank(), dist.get_world_size()
-    torch.manual_seed(rank)
-    for _ in range(steps):
-        history, target, places = events.batch(events.train[torch.randint(len(events.train), (BATCH,))])
-        negative = past[torch.randint(len(past), (BATCH, NEGATIVES // BATCH))]
-        states, candidates = model(history, target, negative)
-        queries = states[torch.arange(BATCH)[:, None], places][target >= 0]
-        # A sampled softmax over all of the batch's targets and negatives, corrected for their being drawn by count.
-        offsets = counts[torch.cat([target[target >= 0], negative.flatten()])].log().neg().repeat(len(queries), 1)
-        for start, end in pairwise([0, *(target >= 0).sum(1).cumsum(0).tolist()]):  # a user's own are no negatives
-            offsets[start:end, start:end].masked_fill_(~torch.eye(end - start, dtype=torch.bool), -torch.inf)
-        logits = torch.addmm(offsets.to(model.device), queries, candidates.T)
-        loss = nn.functional.cross_entropy(logits, torch.arange(len(logits), device=model.device))
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-        schedule.step()
-
-    model.eval()
-    totals, popular = torch.zeros(3, dtype=torch.int64), set(counts.argsort(descending=True)[: flags.k].tolist())
-    # Lookups and `top_k` are collectives, so all ranks get the same number of batches.
-    for ends in events.test.tensor_split(ranks * (len(events.test) // (256 * ranks) + 1))[rank::ranks]:
-        history = events.batch(ends)[0]
-        with torch.no_grad():
-            states, _ = model(history, history[:, :0], history[:, :0])
-        queries = states[torch.arange(len(ends)), (history >= 0).sum(1) - 1]
-        for end, found in zip(ends, recplug.top_k(model, "item", queries, flags.k)[1].tolist(), strict=True):
-            basket = set(events.items[end + 1 : events.basket_end[end + 1]].tolist())
-            totals += torch.tensor([len(basket.intersection(found)), len(basket & popular), len(basket)])
-    dist.all_reduce(totals := totals.to(model.device))
-    recall, popularity = (totals[:2] / totals[2]).tolist()
-    if rank == 0:
-        print(f"recall@{flags.k} {recall:.4f}; popularity's {popularity:.4f}; on {totals[2]:,} held-out items")
-    return recall, popularity
+    model = recplug.shard(NextItem(events.counts), config)
+    train(model, events, flags.steps or (1000 if flags.data else 40))
+    return evaluate(model, events, flags.k)
 
 
 if __name__ == "__main__":
