@@ -93,8 +93,8 @@ def test_nothing_lossy_applies_and_equal_rows_tie_wherever_they_lie():
     on_ranks(2, _in_fp32)
 
 
-def test_an_inherited_precision_does_not_outlast_its_block(monkeypatch):
-    monkeypatch.setattr(torch.backends.mkldnn.matmul, "fp32_precision", "none")
+def test_an_inherited_precision_does_not_outlast_its_block():
+    torch.backends.mkldnn.matmul.fp32_precision = "none"  # as at the start
     with torch.backends.flags(fp32_precision="tf32"):
         recplug.top_k(collection([T("item")]), "item", torch.ones(8), 1)
         assert torch.backends.mkldnn.matmul.fp32_precision == "tf32"
