@@ -5,9 +5,12 @@ It makes up its histories, unless `--data` names a Parquet file of users, items 
 """
 
 import argparse
+from contextlib import suppress
 from itertools import pairwise
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import torch
 import torch.distributed as dist
@@ -81,8 +84,21 @@ def read(path: str, names: list[str]) -> list[np.ndarray]:
     present = pq.read_schema(path).names
     if missing := [name for name in names if name not in present]:
         raise SystemExit(f"{path} has no column {missing[0]!r}; choose --user, --item and --time from {present}")
-    table = pq.read_table(path, columns=names).drop_null()
-    return [np.asarray(table[name]) for name in names]
+    table = pq.read_table(path, columns=names)
+    for name in names:
+        table = table.filter(~pc.field(name).is_null(nan_is_null=True))
+    if not len(table):
+        raise SystemExit(f"{path} has no row with all of {names}")
+    users, items, times = (np.asarray(table[name]) for name in names)
+    return [users, items, parsed(times) if isinstance(times[0], str) else times]
+
+
+def parsed(times: np.ndarray) -> np.ndarray:
+    """Sorted as text, a later time could come first, and the future would leak into training."""
+    for zone in (None, "UTC"):
+        with suppress(pa.ArrowInvalid):
+            return np.asarray(pa.array(times).cast(pa.timestamp("ns", zone)))
+    raise SystemExit(f"times have to be numbers, timestamps or ISO 8601 text of one kind; the first is {times[0]!r}")
 
 
 def made_up() -> list[np.ndarray]:
@@ -147,7 +163,7 @@ def evaluate(model: DistributedModelParallel, events: Events, k: int) -> tuple[f
 
 def main(arguments: list[str] | None = None) -> tuple[float, float]:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", help="a Parquet file with one event a row; rows with a null are left out")
+    parser.add_argument("--data", help="a Parquet file with one event a row; rows with a null or NaN are left out")
     for column in ("user", "item", "time"):
         parser.add_argument(f"--{column}", default=column, help=f"the name of the {column} column")
     parser.add_argument("--config", help="a file, or the name of a shipped config; its keys replace those of CONFIG")
@@ -155,11 +171,14 @@ def main(arguments: list[str] | None = None) -> tuple[float, float]:
     parser.add_argument("-k", type=int, default=100, help="how many items each user gets")
     flags = parser.parse_args(arguments)
     events = Events(*read(flags.data, [flags.user, flags.item, flags.time]) if flags.data else made_up())
+    if not 1 <= flags.k <= len(events.counts):
+        raise SystemExit(f"-k has to be between 1 and the number of items, {len(events.counts):,}")
+    default_steps = 1000 if flags.data else 40
 
     torch.manual_seed(0)
     config = CONFIG | recplug.ShardingConfig.load(flags.config).model_dump(exclude_unset=True)
     model = recplug.shard(NextItem(events.counts), config)
-    train(model, events, flags.steps or (1000 if flags.data else 40))
+    train(model, events, default_steps if flags.steps is None else flags.steps)
     return evaluate(model, events, flags.k)
 
 

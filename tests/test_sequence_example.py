@@ -50,3 +50,31 @@ def test_a_file_may_have_any_ids_and_a_missing_column_is_named(tmp_path):
     assert EXAMPLE["Events"](*EXAMPLE["read"](path, list(columns))).items.tolist() == [1, 2, 1, 0, 1]
     with pytest.raises(SystemExit, match=r"no column 'item'.*'sku'"):
         _run("--data", path)
+
+
+def _read(folder, times):
+    users = pa.array(["a", "b", "c"]).dictionary_encode()
+    pq.write_table(pa.table({"user": users, "item": [1, 2, 3], "time": times}), folder / "events.parquet")
+    return EXAMPLE["read"](str(folder / "events.parquet"), ["user", "item", "time"])
+
+
+@pytest.mark.parametrize(
+    "times",
+    [
+        [10.0, np.nan, 9.0],
+        ["2021-01-01 10:00", None, "2021-01-01T09:00"],
+        pa.array(["2021-01-01T09:00Z", None, "2021-01-01T10:00+02:00"]).dictionary_encode(),
+    ],
+)
+def test_times_are_ordered_as_times_and_a_missing_one_drops_its_row(tmp_path, times):
+    users, _, times = _read(tmp_path, times)
+    assert users[times.argsort()].tolist() == ["c", "a"]
+
+
+def test_unclear_times_no_events_and_a_wrong_k_are_refused_before_training(tmp_path):
+    for times, message in (["12/31/2020"] * 3, "ISO 8601"), (["9", "10", "11"], "ISO 8601"), ([np.nan] * 3, "no row"):
+        with pytest.raises(SystemExit, match=message):
+            _read(tmp_path, times)
+    for k in ("0", "1001"):
+        with pytest.raises(SystemExit, match="between 1 and the number of items"):
+            _run("-k", k)
