@@ -38,6 +38,7 @@ def dlrm(
     port: int = 29500,
     devices: Optional[Dict[str, int]] = None,  # noqa: UP006, UP045
     init_from: str = "",
+    step: int = 0,
 ) -> specs.AppDef:
     """Trains and evaluates a DLRM with `recplug train`, on one node or several.
 
@@ -59,6 +60,7 @@ def dlrm(
         port: where the nodes meet on the first one; jobs that may share a host need one each
         devices: other devices per node, such as RDMA adapters, by their Kubernetes names, as NAME=COUNT,NAME=COUNT
         init_from: the folder or URL of another run, from whose weights and optimizer state this one starts
+        step: the step of that run's checkpoint, in place of its best
     """
     if nodes < 1 or nproc < 1:
         raise ValueError(f"--nodes and --nproc must be at least 1, not {nodes} and {nproc}")
@@ -68,7 +70,7 @@ def dlrm(
         if count < 1:
             raise ValueError(f"--devices asks for {count} of {name}, and a count must be at least 1")
     # The `--flag=value` form, and the `--` before the config, protect values that start with a dash.
-    paths = {"data": data, "sharding": sharding, "out": out, "init-from": init_from}
+    paths = {"data": data, "sharding": sharding, "out": out, "init-from": init_from, "step": step}
     arguments = [f"--{flag}={value}" for flag, value in paths.items() if value]
     arguments += [f"--set={override}" for override in overrides]
     if config:

@@ -5,7 +5,7 @@ ranks.
 """
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -96,6 +96,19 @@ class ModelState:
             for key, each in entries
             if table_name(key) and isinstance(each, nn.Parameter) and not each.requires_grad
         ]
+
+    def without_tables(self, names: Collection[str]) -> "ModelState":
+        """Leaves out these tables, with their optimizers and their collision modules."""
+        if not names:
+            return self
+        modules = tuple(each.prefix for each in managed_tables(self.module, self.state_dict) if each.name in names)
+
+        def kept(entries: Mapping[str, Any]) -> dict[str, Any]:
+            return {
+                key: each for key, each in entries.items() if not (table_name(key) in names or key.startswith(modules))
+            }
+
+        return replace(self, state_dict=kept(self.state_dict), weights=kept(self.weights), tables=kept(self.tables))
 
     def without_untrained(self, manifest: Mapping[str, Any]) -> "ModelState":
         """Leaves out the optimizers of the tables that were frozen in the saved model, which has no state for them.

@@ -4,7 +4,7 @@ import io
 import logging
 import os
 import pickle
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -84,13 +84,14 @@ def load(
     keep_rates: bool = False,
     grow_tables: bool = False,
     output_order: Sequence[str] = (),
+    new_tables: Collection[str] = (),
 ) -> dict[str, Any]:
-    """`load_checkpoint`, for a folder that is located already."""
+    """`load_checkpoint`, for a folder that is located already. It lacks the `new_tables`, which stay as they are."""
     ranks = Participants(model)
     background.wait(ranks)
     saved, model = _open_checkpoint(folder, model, optimizer, keep_rates, ranks)
     loading = _PendingLoad(folder, saved, ranks, weights_only, keep_rates)
-    loading.match_model(model, optimizer, grow_tables)
+    loading.match_model(model, optimizer, grow_tables, new_tables)
     loading.choose_column_orders(output_order)
     loading.read_dense_state_and_extra()
     loading.check_optimizers()
@@ -147,13 +148,15 @@ class _PendingLoad:
         self._folder, self._saved, self._ranks = folder, saved, ranks
         self._weights_only, self._keep_rates = weights_only, keep_rates
 
-    def match_model(self, model: nn.Module, optimizer: Optimizer | None, grow_tables: bool) -> None:
+    def match_model(
+        self, model: nn.Module, optimizer: Optimizer | None, grow_tables: bool, new_tables: Collection[str]
+    ) -> None:
         """Finds the model's tensors, and checks their keys, shapes and kinds of optimizer against the manifest."""
         saved, ranks, with_optimizers = self._saved, self._ranks, not self._weights_only
         if with_optimizers:
             ranks.each(lambda: make_room_for_state(get_unwrapped_module(model), saved.tables_with_state()))
         whole = ranks.each(lambda: ModelState.of(model, optimizer if with_optimizers else None, with_optimizers))
-        whole = ranks.each(lambda: with_ids_aside(whole, saved.manifest["weights"]))
+        whole = ranks.each(lambda: with_ids_aside(whole.without_tables(new_tables), saved.manifest["weights"]))
         self._grown = ranks.each(lambda: _grown_tables(whole, saved.manifest["weights"], grow_tables, self._folder))
         shapes = saved.manifest["weights"] | {key: list(whole.weights[key].shape) for key in self._grown}
         if isinstance(saved, PlainCheckpoint) and with_optimizers and shapes == whole.describe_weights():

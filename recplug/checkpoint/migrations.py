@@ -61,7 +61,7 @@ def saved_orders(collection: PooledCollection, manifest: Mapping[str, Any], read
     """
     if manifest["format_version"] > 1:
         return recorded_orders(collection, manifest)
-    if not collection.wrapped:
+    if not (collection.wrapped and any(key.startswith(collection.path) for key in manifest["weights"])):
         return SavedOrders({}, is_open=False)
     names = {key: f"model/{key}" for key in manifest["weights"]}
     orders = SavedPlacement(reader, names, manifest["tables"], replicas_on_rank_0=True).orders_of(collection)

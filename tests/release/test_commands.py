@@ -55,8 +55,13 @@ def test_a_job_that_stopped_inside_an_epoch_ends_as_the_unbroken_one_did(run, fo
     if not (out := folder / "stopped").exists():  # 0.1.0's run keeps the checkpoint of step 10
         shutil.copytree(folder / "run", out, ignore=shutil.ignore_patterns("summary.json", "step-000000024"))
     run(folder, "train", "job.yaml", "--out=stopped", world_size=2)
-    assert_same_scores(read_json(out / "summary.json"), expected, "train_samples")
-    found = curves(out)
+    summary, found = read_json(out / "summary.json"), curves(out)
+    if summary["step"] == summary["last_step"]:
+        assert_same_scores(summary, expected, "train_samples")
+    else:  # a release's summary had the last evaluation, and not the best
+        released = read_json(folder / "curves.json")["eval/ne"]
+        assert summary["ne"] == pytest.approx(released[str(summary["step"])], abs=1e-4)
+        assert summary["ne"] < expected["ne"] and summary["train_samples"] == expected["train_samples"]
     assert min(map(int, found["train/loss"])) > 10  # a job that started over would reach the same scores
     # This also checks the stored TWA state, since the training window reaches back to before the stop.
     for tag, values in read_json(folder / "curves.json").items():

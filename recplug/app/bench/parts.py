@@ -54,9 +54,8 @@ def bench_tbe(workload: Workload, rounds: int, device: torch.device) -> list[Res
     tables = dict(list(workload.dataset.table_rows.items())[::2])
     share, dim = replace(workload, batch_size=2 * workload.batch_size), workload.model.embedding_dim
     gradient = torch.randn(share.batch_size, len(tables) * dim, device=device) / share.batch_size
-    batches = [
-        batch.sparse.permute(list(range(0, len(batch.sparse.keys()), 2))) for batch in share.batches(device, rank=0)
-    ]
+    places = [list(workload.dataset.samples.sparse).index(name) for name in tables]
+    batches = [batch.sparse.permute(places) for batch in share.batches(device, rank=0)]
 
     def step(tbe: Any, inputs: list[tuple[torch.Tensor, torch.Tensor]], count: int) -> None:
         tbe(*inputs[count % len(inputs)]).backward(gradient)

@@ -196,7 +196,7 @@ class _Pooled(nn.Module):
 
 
 def _positions_step(name: str, workload: Workload, device: torch.device) -> tuple[nn.Module, Step]:
-    positions = PositionWeightedModuleCollection(dict.fromkeys(workload.dataset.table_rows, _BAG_LENGTH))
+    positions = PositionWeightedModuleCollection(dict.fromkeys(workload.dataset.samples.sparse, _BAG_LENGTH))
     model = _Pooled(FeatureProcessedEmbeddingBagCollection(replace(workload, weighted=True).collection(), positions))
     sharders = _sharders(name, FeatureProcessedEmbeddingBagCollectionSharder, OPTIMIZER, device)
     sharded = DistributedModelParallel(model, device=device, plan=alternating_plan(model, workload), sharders=sharders)

@@ -66,11 +66,11 @@ class Workload:
 
     @property
     def width(self) -> int:
-        return len(self.dataset.table_rows) * self.model.embedding_dim
+        return (len(self.dataset.table_rows) + len(self.dataset.shared)) * self.model.embedding_dim
 
     def collection(self) -> EmbeddingBagCollection:
         shapes = {name: (rows, self.model.embedding_dim) for name, rows in self.dataset.table_rows.items()}
-        return collection(shapes, weighted=self.weighted)
+        return collection(shapes, weighted=self.weighted, shared=self.dataset.shared)
 
     def batches(self, device: torch.device, rank: int | None = None) -> list[Batch]:
         """This rank's few batches, which the steps take in turn. Short data is read again from its start."""
@@ -153,7 +153,7 @@ def made_up(table_rows: dict[str, int], samples: int, ids: str, bag_length: int 
         else:
             drawn = np.resize(in_order, samples * bag_length)
         sparse[name] = SparseColumn(drawn, None if bag_length == 1 else np.full(samples, bag_length, np.int32))
-    labels = generator.integers(0, 2, samples).astype(np.float32)
+    labels = generator.integers(0, 2, (samples, 1)).astype(np.float32)
     dense = generator.standard_normal((samples, _DENSE_FEATURES), np.float32)
     description = f"ids from Zipf({ZIPF_EXPONENT})" if ids == "zipf" else "ids without repeats"
     return InMemory(Samples(labels, dense, sparse), table_rows, description)

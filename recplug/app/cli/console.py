@@ -1,6 +1,5 @@
 """What the commands share: their console and its tables, their arguments, and the file that --out names."""
 
-import math
 import tempfile
 from pathlib import Path
 from typing import Annotated
@@ -10,6 +9,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
+from recplug.app.dlrm.outputs import Evaluation
 from recplug.errors import ConfigError, InputError
 from recplug.shipped import find_config
 from recplug.utils.drafts import Draft
@@ -47,6 +47,9 @@ Overrides = Annotated[
     typer.Option("--set", metavar="KEY=VALUE", help="Changes a key of the job, as in train.epochs=2. Repeatable."),
 ]
 RunFolder = Annotated[str, typer.Argument(metavar="RUN", help="A run's folder or URL, as `recplug train` wrote it.")]
+Step = Annotated[
+    int | None, typer.Option(metavar="N", min=1, help="Takes the run's checkpoint of that step, in place of its best.")
+]
 TrainedOn = Annotated[
     Path | None,
     typer.Option(metavar="DIR", help="The original data of a ratings run of recplug 0.1.0, which has no vocabulary."),
@@ -65,15 +68,19 @@ def new_table(*headings: str) -> Table:
     return Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False)
 
 
-def scores_table(ne: float, auc: float, twa: dict[str, float | None]) -> Table:
-    """The first rows of a summary. There are none if nothing was evaluated."""
+def scores_table(scores: Evaluation, *more: str) -> Table:
+    """The first rows of a summary, with `more` of the scores. There are none if nothing was evaluated."""
     table = Table.grid(padding=(0, 2))
     table.add_column(style="bold")
-    if not math.isnan(ne):
-        table.add_row("NE", f"{ne:.4f}")
-        table.add_row("AUC", f"{auc:.4f}")
-        for name, mean in twa.items():
-            table.add_row(f"TWA {name}", "no weight" if mean is None else f"{mean:.4f}")
+    headings = {"ne": "NE", "auc": "AUC", "gauc": "Grouped AUC"} | {key: key.capitalize() for key in more}
+    for key, heading in headings.items():
+        if (mean := scores.means()[key]) is not None:
+            own = (
+                f"{name} {value:.4f}" for name, each in scores.tasks.items() if (value := vars(each)[key]) is not None
+            )
+            table.add_row(heading, f"{mean:.4f}" + f" ({', '.join(own)})" * (len(scores.tasks) > 1))
+    for name, mean in scores.twa.items() if scores.tasks else ():
+        table.add_row(f"TWA {name}", "no weight" if mean is None else f"{mean:.4f}")
     return table
 
 

@@ -12,6 +12,7 @@ from recplug.app.cli.console import (
     Nproc,
     ReadingOverrides,
     RunFolder,
+    Step,
     TrainedOn,
     check_out_file,
     console,
@@ -44,6 +45,7 @@ def evaluate(
     trained_on: TrainedOn = None,
     nproc: Nproc = None,
     overrides: ReadingOverrides = None,
+    step: Step = None,
 ) -> None:
     """Score a run's model on labelled rows."""
     from recplug.app.data.sources import open_log, open_source
@@ -51,13 +53,13 @@ def evaluate(
     from recplug.app.dlrm.trained import open_run
 
     check_out_file(out)
-    run = open_run(folder, overrides or (), trained_on)
-    config = run.job.data
+    run = open_run(folder, overrides or (), trained_on, step)
+    config, group_by = run.job.data, run.job.metrics.group_by
     _spare_inputs(out, run, data, trained_on, config.path, config.eval_path)
     if path := data or config.eval_path:
-        source: Source = open_log(path, config, run.vocabulary)
+        source: Source = open_log(path, config, run.vocabulary, group_by=group_by)
     elif config.eval_fraction and (config.source == "synthetic" or trained_on or config.path):
-        source = open_source(config.model_copy(update={"path": trained_on or config.path}), run.vocabulary)
+        source = open_source(config.model_copy(update={"path": trained_on or config.path}), run.vocabulary, group_by)
     else:
         raise ConfigError(f"{run.folder} names no held-out rows; give --data PATH")
 
@@ -65,13 +67,11 @@ def evaluate(
 
     arguments = run, source, bool(path), not data
     if scores := run_on_ranks(_evaluate_on_rank, arguments, nproc, run.job.train.timeout_seconds):
-        table = scores_table(scores.ne, scores.auc, scores.twa)
-        table.add_row("Loss", f"{scores.loss:.4f}")
-        table.add_row("Calibration", f"{scores.calibration:.4f}")
+        table = scores_table(scores, "loss", "calibration")
         table.add_row("Samples", f"{scores.eval_samples:,}")
         console.print(table)
         if out:
-            write_out_file(out, as_json({**vars(scores), "checkpoint": str(run.checkpoint)}))
+            write_out_file(out, as_json({**scores.content(), "step": run.step, "checkpoint": str(run.checkpoint)}))
 
 
 def _evaluate_on_rank(run: "TrainedRun", source: "Source", every_row: bool, held_out: bool) -> "Evaluation":
@@ -80,6 +80,7 @@ def _evaluate_on_rank(run: "TrainedRun", source: "Source", every_row: bool, held
     from recplug.app.dlrm.evaluation import evaluate_rows
     from recplug.app.dlrm.migrations import check_held_out
     from recplug.app.dlrm.model import load_model
+    from recplug.app.dlrm.scores import check_groups_fit
     from recplug.app.dlrm.step import Stepper
     from recplug.utils import distributed
 
@@ -93,6 +94,7 @@ def _evaluate_on_rank(run: "TrainedRun", source: "Source", every_row: bool, held
         dataset = load_dataset(source, *checking_together())
         run.check_samples(dataset.stats.checksum, run.job.data.path)
         rows = dataset.split(run.job.data.eval_fraction)[1]
+    check_groups_fit(run.job, len(rows))
     print_data(dataset, f"Model: {run}")
     stepper = Stepper(load_model(run.job, dataset, run.checkpoint), run.job.train)
     return evaluate_rows(stepper, run.job, dataset, rows)
@@ -108,6 +110,7 @@ def predict(
     trained_on: TrainedOn = None,
     nproc: Nproc = None,
     overrides: ReadingOverrides = None,
+    step: Step = None,
 ) -> None:
     """Write a run's prediction for each row, in the rows' order."""
     from recplug.app.data.sources import open_log
@@ -115,9 +118,9 @@ def predict(
     from recplug.app.dlrm.trained import open_run
 
     check_out_file(out)
-    run, kept = open_run(folder, overrides or (), trained_on), tuple(dict.fromkeys(keep or ()))
+    run, kept = open_run(folder, overrides or (), trained_on, step), tuple(dict.fromkeys(keep or ()))
     log = open_log(data, run.job.data, run.vocabulary, labelled=False, keep=kept)
-    check_prediction_file(out, kept)
+    check_prediction_file(out, kept, run.job.data.for_each_label("prediction"))
     _spare_inputs(out, run, data, trained_on)
 
     from recplug.app.runner.run import run_on_ranks
@@ -137,9 +140,10 @@ def _predict_on_rank(run: "TrainedRun", source: "Log", out: Path) -> int:
     log = scan(source, *checking_together())
     print_data(log, f"Model: {run}")
     model = load_model(run.job, log, run.checkpoint)
-    file, show, done = PredictionFile(out), progress_lines("Predicting"), 0
+    names = run.job.data.for_each_label("prediction")
+    file, show, done = PredictionFile(out, len(names)), progress_lines("Predicting"), 0
     with cleaning_up(file.discard):
-        for tables in predictions(model, log, run.job.train.batch_size):
+        for tables in predictions(model, log, run.job.train.batch_size, names):
             distributed.all_or_none(partial(file.add, tables))
             show((done := done + sum(map(len, tables))) / log.stats.count)
         distributed.on_rank_0(file.finish)
@@ -155,6 +159,7 @@ def export(
     trained_on: TrainedOn = None,
     overrides: ReadingOverrides = None,
     dtype: Annotated[Dtype, typer.Option(help="Of the tables. int8 has a scale for each row.")] = Dtype.fp32,
+    step: Step = None,
 ) -> None:
     """Write a run's model as files that load with torch alone."""
     from recplug.app.data.features import features_of
@@ -165,11 +170,13 @@ def export(
     if not isinstance(target := locate(out), Path):
         raise ConfigError(f"--out {target}: an export goes into a local folder, which you can then copy there")
     check_export_folder(target)
-    run = open_run(folder, overrides or (), trained_on)
+    run = open_run(folder, overrides or (), trained_on, step)
     features = features_of(run.job.data, run.vocabulary)
     for name in vectors or ():
-        if name not in features.tables:
-            raise ConfigError(f"--vectors: the run has no table {quote(name)}; {did_you_mean(name, features.tables)}")
+        if name not in features.own_tables:
+            raise ConfigError(
+                f"--vectors: the run has no table {quote(name)}; {did_you_mean(name, features.own_tables)}"
+            )
 
     from recplug.app.dlrm.export import write_export
 

@@ -40,12 +40,14 @@ class Start:
         from recplug.app.data.sources import load_dataset
         from recplug.app.dlrm import run_folder
         from recplug.app.dlrm.model import check_dense_layers_fit
+        from recplug.app.dlrm.scores import check_groups_fit
         from recplug.utils import distributed
 
         with ExitStack() as held:
             lock = self._lock(self.out, held) if self.out else None  # before the data is checked, which may take long
             dataset = load_dataset(self.source, *checking_together(), self.validation)
             check_dense_layers_fit(self.job, dataset)
+            check_groups_fit(self.job, len(dataset.held_out(self.job.data.eval_fraction)[1]))
             run = run_folder.identity(self.job, dataset, self.command, self.parent.tag if self.parent else None)
             out = self.out or distributed.from_rank_0(Path("runs", f"{self.name}-{self._tag(run)}"))
             lock = lock or self._lock(out, held)
@@ -83,6 +85,7 @@ def prepare(
     overwrite: bool,
     init_from: str | None = None,
     trained_on: Path | None = None,
+    step: int | None = None,
 ) -> Start:
     from recplug.app.data.sources import open_source, open_validation
     from recplug.app.dlrm.config import DEFAULT_JOB, load_job
@@ -96,12 +99,14 @@ def prepare(
         raise ConfigError("a comparison needs rows to evaluate; set data.eval_fraction or data.eval_path")
     if trained_on and init_from is None:
         raise ConfigError("--trained-on names the data of the run that --init-from names; give both, or neither")
-    parent = None if init_from is None else open_parent(init_from, trained_on, job, folder, overwrite)
+    if step and init_from is None:
+        raise ConfigError("--step names a checkpoint of the run that --init-from names; give that too")
+    parent = None if init_from is None else open_parent(init_from, trained_on, step, job, folder, overwrite)
     for each in (folder, parent and parent.folder):
         if isinstance(each, Url):
             each.limit_silence(job.train.timeout_seconds)
-    source = open_source(job.data, parent.vocabulary if parent else None)
-    validation = open_validation(job.data, source)
+    source = open_source(job.data, parent.vocabulary if parent else None, job.metrics.group_by)
+    validation = open_validation(job.data, source, job.metrics.group_by)
     job.sharding.check_patterns(source.table_rows)
     if parent:
         parent.check_same_optimizers(job, source.table_rows)

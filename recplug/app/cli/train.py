@@ -14,13 +14,14 @@ from recplug.app.cli.console import (
     Overrides,
     Overwrite,
     ShardingFile,
+    Step,
     TrainedOn,
     console,
     scores_table,
 )
 from recplug.app.cli.progress import progress_bar
 from recplug.app.cli.start import Start, prepare
-from recplug.app.dlrm.outputs import PLOT_FILE, SUMMARY_FILE, Comparison, Summary
+from recplug.app.dlrm.outputs import PLOT_FILE, SEEDS_TO_ADVISE, SUMMARY_FILE, Comparison, Summary
 from recplug.checkpoint.store import Location
 from recplug.errors import ConfigError
 
@@ -44,9 +45,10 @@ def train(
         str | None, typer.Option(metavar="RUN", help="Starts from the weights and optimizer state of another run.")
     ] = None,
     trained_on: TrainedOn = None,
+    step: Step = None,
 ) -> None:
     """Train and evaluate a DLRM. Starts its own ranks, or is one rank under torchrun or torchx."""
-    start = prepare("train", job_file, data, sharding, overrides, out, overwrite, init_from, trained_on)
+    start = prepare("train", job_file, data, sharding, overrides, out, overwrite, init_from, trained_on, step)
 
     from recplug.app.runner.run import run_on_ranks
 
@@ -59,19 +61,21 @@ def _train_on_rank(start: Start) -> tuple[Summary, Location]:
     from recplug.app.runner.environment import is_main_process
 
     with start.on_rank() as (dataset, out, lock), progress_bar() if is_main_process() else nullcontext() as show:
-        return run_job(start.job, dataset, out, show, lock, start.parent.checkpoint if start.parent else None), out
+        return run_job(start.job, dataset, out, show, lock, start.parent), out
 
 
 def _print_summary(summary: Summary, out: Location) -> None:
-    table = scores_table(summary.ne, summary.auc, summary.twa)
+    table = scores_table(summary.scores)
     for name, stats in summary.managed_tables.items():
         occupancy = f"{stats['ids']:,} of {stats['capacity']:,} rows in use"
         table.add_row(f"Table {name}", f"{occupancy}, {stats['evictions']:,} evictions")
-    table.add_row("Samples", f"{summary.train_samples:,} trained, {summary.eval_samples:,} evaluated")
+    table.add_row("Samples", f"{summary.train_samples:,} trained, {summary.scores.eval_samples:,} evaluated")
     table.add_row("Ranks", f"{summary.world_size} on {summary.device}")
     table.add_row("Speed", f"{summary.samples_per_second:,.0f} samples/s")
     table.add_row("Wire", _wire(summary))
     console.print(table)
+    for note in summary.notes:
+        console.print(f"Note: {note}")
     console.print(f"Wrote summary.json and TensorBoard logs to {out}")
 
 
@@ -144,7 +148,18 @@ def _print_comparison(result: Comparison) -> None:
     budget = f"the budget of {result.budget_percent:g}%"
     if result.verdict != "undecided":
         console.print(f"Verdict  {result.verdict} {budget}")
-    elif result.more_seeds:
-        console.print(f"Verdict  undecided against {budget}: need about {result.more_seeds} more seeds")
     else:
-        console.print(f"Verdict  undecided: the gap is too near {budget} for more seeds to tell")
+        console.print(f"Verdict  undecided against {budget}. {_advice(result)}")
+
+
+def _advice(result: Comparison) -> str:
+    seeds = len(result.seeds)
+    if result.more_seeds_interval:
+        fewest, most = (seeds + each for each in result.more_seeds_interval)
+        return (
+            f"If the true gap is 0, a comparison of {fewest:,} to {most:,} seeds shows it within, 4 times in 5. "
+            "The nearer the gap is to the budget, the more it takes."
+        )
+    if seeds < SEEDS_TO_ADVISE:
+        return f"{seeds} seeds are too few to say how many it takes; that needs {SEEDS_TO_ADVISE}."
+    return "The gap may be too near the budget for any number of seeds to tell."

@@ -1,17 +1,18 @@
 """The `data:` block of a job. docs/config.md describes every key."""
 
 import codecs
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from itertools import cycle
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, PositiveInt, field_validator, model_validator
+from pydantic import AfterValidator, Field, PositiveInt, field_serializer, field_validator, model_validator
 
-from recplug.errors import quote
+from recplug.errors import did_you_mean, quote
 from recplug.schema import Section
 
-SAMPLE_TENSORS = ("label", "prediction", "loss", "weight")
+LABEL_TENSORS = ("label", "prediction", "loss")  # what a sample has for each label
+_TABLE_KEYS = {"rows", "managed", "min_count", "ttl"}
 
 STREAMED = ("criteo", "files")
 READING_KEYS = ("columns", "separator", "decimal", "encoding", "verbatim")  # which describe files, and not the model
@@ -36,6 +37,16 @@ _NAMED_SEPARATORS = {"\\t": "\t", "tab": "\t", "space": " ", "comma": ",", "semi
 Separator = Annotated[Name, AfterValidator(lambda text: _NAMED_SEPARATORS.get(text.lower(), text))]
 
 
+class LabelColumn(Section):
+    column: Name | None = None
+    positive: tuple[Name, ...] | None = Field(default=None, min_length=1)
+
+    @field_validator("positive", mode="before")
+    @classmethod
+    def _one_value_or_several(cls, values: Any) -> Any:
+        return values if isinstance(values, list | tuple | None) else (values,)
+
+
 class DenseColumn(Section):
     transform: Literal["log1p", "raw"] = "log1p"
 
@@ -46,13 +57,16 @@ class TwaColumn(Section):
 
 class IdColumn(Section):
     column: Name | None = None
+    table: Name | None = None  # another feature, whose table this one reads
     rows: TableRows | None = None
     managed: bool = False
     min_count: _Limit = 1
     ttl: _Limit | None = None  # in steps
 
     @model_validator(mode="after")
-    def _limits_need_managed(self) -> Self:
+    def _keys_fit_table(self) -> Self:
+        if self.table and (own := self.model_dump(include=_TABLE_KEYS, exclude_defaults=True)):
+            raise ValueError(f"`{min(own)}` belongs to the table, so give it under {quote(self.table)}")
         if not self.managed and (self.min_count != 1 or self.ttl):
             raise ValueError(f"`{'ttl' if self.ttl else 'min_count'}` needs `managed: true`")
         return self
@@ -60,6 +74,8 @@ class IdColumn(Section):
 
 class BagColumn(IdColumn):
     separator: Separator | None = None
+    pooling: Literal["sum", "mean"] = "sum"
+    last: PositiveInt | None = None
 
 
 class Data(Section):
@@ -77,7 +93,7 @@ class Data(Section):
     decimal: Literal[".", ","] | None = None
     encoding: str | None = None
     verbatim: bool = False
-    label: Name | None = None
+    label: dict[Name, LabelColumn] = Field(default_factory=dict)
     label_threshold: float | None = None
     weight: Name | None = None
     dense: dict[Name, DenseColumn] = Field(default_factory=dict)
@@ -99,7 +115,7 @@ class Data(Section):
             raise ValueError(f"give one size for all tables, or 26 sizes, not {len(sizes)}")
         return sizes if isinstance(sizes, list | tuple) else (sizes,)
 
-    @field_validator("dense", "ids", "multi_hot", "twa", mode="before")
+    @field_validator("label", "dense", "ids", "multi_hot", "twa", mode="before")
     @classmethod
     def _names_alone(cls, columns: Any) -> Any:
         """A name, or a list of them, stands for entries with every key at its default."""
@@ -113,6 +129,11 @@ class Data(Section):
                 raise ValueError(f"{name!r} is listed twice")
             entries[name] = {}
         return entries
+
+    @field_serializer("label", mode="wrap")
+    def _one_label_by_name(self, labels: dict[str, LabelColumn], as_block: Callable[[Any], Any]) -> Any:
+        """As people write it, and as runs have stored it."""
+        return next(iter(labels)) if list(labels.values()) == [LabelColumn()] else as_block(labels)
 
     @field_validator("separator")
     @classmethod
@@ -149,15 +170,23 @@ class Data(Section):
     def _columns_make_samples(self) -> Self:
         if self.source != "files":
             return self
-        if self.label is None or not (self.ids or self.multi_hot):
+        if not self.label or not (self.ids or self.multi_hot):
             raise ValueError("`source: files` needs a `label` column, and at least one under `ids` or `multi_hot`")
         if len(self.hash_rows) > 1:
             raise ValueError("`hash_rows` takes one size here; give a table its own as `rows`")
         if both := self.ids.keys() & self.multi_hot.keys():
             raise ValueError(f"{min(both)!r} is under both `ids` and `multi_hot`")
-        if self.label in (*self.dense, *(entry.column or name for name, entry in self.tables.items())):
-            raise ValueError(f"the label {self.label!r} is also a feature, so the model would see the answer")
-        if taken := self.twa.keys() & SAMPLE_TENSORS:
+        inputs = *self.dense, *(entry.column or name for name, entry in self.features.items())
+        for name, label in self.label.items():
+            if (column := label.column or name) in inputs:
+                raise ValueError(f"the label {column!r} is also a feature, so the model would see the answer")
+        if self.label_threshold is not None and all(each.positive for each in self.label.values()):
+            raise ValueError("`label_threshold` is for labels without `positive`, and there is none; remove it")
+        for name, table in self.shared.items():
+            if table not in self.tables:
+                fix = did_you_mean(table, self.tables) if self.tables else "one feature has to be without `table`"
+                raise ValueError(f"{name!r} shares {quote(table)}, which is no feature with a table of its own; {fix}")
+        if taken := self.twa.keys() & self.sample_tensors:
             raise ValueError(f"twa: every sample has a {min(taken)!r}; write NAME: {{column: {min(taken)}}}")
         return self
 
@@ -168,7 +197,7 @@ class Data(Section):
                 if name not in known:
                     has = ", ".join(known) or "none"
                     raise ValueError(f"{key}: `source: {self.source}` has no table {quote(name)} here; it has {has}")
-                if others := entry.model_dump(exclude_none=True).keys() - {"rows", "managed", "min_count", "ttl"}:
+                if others := entry.model_dump(exclude_defaults=True).keys() - _TABLE_KEYS:
                     raise ValueError(f"{key}.{name}: `{min(others)}` needs `source: files`")
                 if self.source == "ratings" and entry.rows is None:
                     raise ValueError(f"{key}.{name}: give the table's `rows`, or remove it to keep a row for every id")
@@ -179,8 +208,36 @@ class Data(Section):
         return bool(self.eval_fraction or self.eval_path)
 
     @property
-    def tables(self) -> dict[str, IdColumn]:
+    def labels(self) -> list[str]:
+        """Their names, in the order of the model's logits."""
+        return list(self.label) or ["label"]
+
+    def for_each_label(self, name: str) -> list[str]:
+        """The names of what each label has one of, such as a prediction."""
+        return [f"{name}_{label}" for label in self.label] if len(self.label) > 1 else [name]
+
+    @property
+    def sample_tensors(self) -> list[str]:
+        """What a TWA task can average, beside the columns of `twa`."""
+        return [*(name for kind in LABEL_TENSORS for name in (kind, *self.for_each_label(kind))), "weight"]
+
+    @property
+    def features(self) -> dict[str, IdColumn]:
         return {**self.ids, **self.multi_hot}
+
+    @property
+    def tables(self) -> dict[str, IdColumn]:
+        """The features that have a table of their own, which has their name."""
+        return {name: entry for name, entry in self.features.items() if not entry.table}
+
+    @property
+    def shared(self) -> dict[str, str]:
+        """The other features, each with the table that it reads."""
+        return {name: entry.table for name, entry in self.features.items() if entry.table}
+
+    @property
+    def means(self) -> tuple[str, ...]:
+        return tuple(name for name, entry in self.multi_hot.items() if entry.pooling == "mean")
 
     @property
     def managed(self) -> tuple[str, ...]:

@@ -14,12 +14,16 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from isal import isal_zlib
 
+NO_GROUP = -(2**63)
+
 
 class Dataset(ABC):
-    """Checked samples. Each sparse feature has an embedding table of the same name."""
+    """Checked samples. Each sparse feature has an embedding table of the same name, unless it is `shared`."""
 
     table_rows: dict[str, int]
     managed: tuple[str, ...]  # the tables whose ids are any int64, and not rows
+    shared: dict[str, str]  # by feature, the table of another one that it reads
+    means: tuple[str, ...]  # the features whose bags are averaged, and not summed
     description: str
     notes: tuple[str, ...]  # whatever the reader skipped or filled in
     stats: SampleStats
@@ -79,6 +83,8 @@ class InMemory(Dataset):
     managed: tuple[str, ...] = ()
     vocabulary: Vocabulary | None = None
     files: dict[FileKey, Path] = field(default_factory=dict)
+    shared: dict[str, str] = field(default_factory=dict)
+    means: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         self.stats, self.no_samples = SampleStats.of(self.samples), self.samples.take(np.arange(0))
@@ -117,11 +123,12 @@ class SparseColumn:
 
 @dataclass(frozen=True)
 class Samples:
-    labels: np.ndarray  # [samples] float32, 0 or 1
+    labels: np.ndarray  # [samples, labels] float32: 0, 1, or NaN where a sample is left out of that task
     dense: np.ndarray  # [samples, dense features] float32
     sparse: dict[str, SparseColumn]
     weights: np.ndarray | None = None  # [samples] float32; None: every sample weighs 1
     twa: dict[str, np.ndarray] = field(default_factory=dict)  # [samples] float64, NaN where a value is missing
+    groups: np.ndarray | None = None  # [samples] int64, for the grouped AUC; NO_GROUP where the cell is empty
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -140,6 +147,7 @@ class Samples:
             {name: bags.take(rows) for name, bags in self.sparse.items()},
             None if self.weights is None else self.weights[rows],
             {name: values[rows] for name, values in self.twa.items()},
+            None if self.groups is None else self.groups[rows],
         )
 
 
@@ -156,6 +164,7 @@ def concatenate(parts: Sequence[Samples]) -> Samples:
         {name: bags([part.sparse[name] for part in parts]) for name in parts[0].sparse},
         joined([part.weights for part in parts]),
         {name: np.concatenate([part.twa[name] for part in parts]) for name in parts[0].twa},
+        joined([part.groups for part in parts]),
     )
 
 
@@ -165,7 +174,7 @@ class SampleStats:
 
     count: int = 0
     columns: tuple[tuple[int, int], ...] = ()  # the CRC-32 and the size in bytes of each array
-    labels: tuple[tuple[int, ...], ...] = ((), ())  # the first and last sample with weight of label 0, and of label 1
+    labels: tuple[tuple[int, ...], ...] = ()  # for each label, the first and last sample with weight that is 0, then 1
 
     @classmethod
     def of(cls, samples: Samples, every_column: bool = False) -> SampleStats:
@@ -173,12 +182,12 @@ class SampleStats:
         arrays = samples.arrays() if every_column else samples.labels_and_ids()
         columns = tuple((zlib.crc32(np.ascontiguousarray(array).data), array.nbytes) for array in arrays)
         counted = True if samples.weights is None else samples.weights > 0
-        labels = tuple(_ends(np.flatnonzero((samples.labels == label) & counted)) for label in (0, 1))
+        labels = tuple(_ends(np.flatnonzero((own == value) & counted)) for own in samples.labels.T for value in (0, 1))
         return cls(len(samples), columns, labels)
 
     def __add__(self, later: SampleStats) -> SampleStats:
         columns = tuple(_joined(*pair) for pair in zip_longest(self.columns, later.columns, fillvalue=(0, 0)))
-        pairs = zip(self.labels, later.labels, strict=True)
+        pairs = zip_longest(self.labels, later.labels, fillvalue=())
         labels = tuple(_ends([*own, *(self.count + row for row in rows)]) for own, rows in pairs)
         return SampleStats(self.count + later.count, columns, labels)
 
@@ -187,9 +196,10 @@ class SampleStats:
         """Depends on the samples alone, not on their files' names or formats. A run's folder stores it."""
         return f"{self.count}, with checksum {reduce(_joined, self.columns, (0, 0))[0]:08x}"
 
-    def labels_in(self, rows: range) -> list[int]:
-        """The labels that occur, with weight, in `rows`, which has to be a prefix or a suffix of the samples."""
-        return [label for label, ends in enumerate(self.labels) if any(row in rows for row in ends)]
+    def values_in(self, rows: range, label: int) -> list[int]:
+        """A label's values that occur, with weight, in `rows`, which has to be a prefix or a suffix of the samples."""
+        both = self.labels[2 * label : 2 * label + 2]
+        return [value for value, ends in enumerate(both) if any(row in rows for row in ends)]
 
 
 def _ends(rows: list[int] | np.ndarray) -> tuple[int, ...]:

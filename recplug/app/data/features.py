@@ -16,7 +16,7 @@ FEATURES_FILE = "features.json"
 VOCABULARY_FILE = "vocabulary.json"
 MANAGED_FILE = "managed.safetensors"
 
-_VERSION = 2  # version 1 also had weights.safetensors, and all rows of a managed table
+_VERSION = 2  # version 1 also had weights.safetensors and all rows of a managed table, and lacks the keys with defaults
 _FORMAT = {"format": "recplug export", "format_version": _VERSION}
 _HASH_RULE = {
     "name": "fnv1a64-folded",
@@ -39,6 +39,9 @@ class SparseFeature:
     lookup: Literal["hash", "managed", "vocabulary", "row"]
     multi_hot: bool
     separator: str | None = None
+    pooling: Literal["sum", "mean"] = "sum"
+    last: int | None = None
+    table: str | None = None  # the feature whose table it reads, if it has none of its own
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,10 @@ class Features:
     decimal: Literal[".", ","] | None
     dense: list[DenseFeature]
     tables: dict[str, SparseFeature]
+
+    @property
+    def own_tables(self) -> list[str]:
+        return [name for name, feature in self.tables.items() if not feature.table]
 
 
 def features_of(config: Data, vocabulary: Vocabulary | None) -> Features:
@@ -64,10 +71,11 @@ def features_of(config: Data, vocabulary: Vocabulary | None) -> Features:
         }
     else:
         dense, tables = [DenseFeature(name, entry.transform) for name, entry in config.dense.items()], {}
-        for name, rows in ColumnMapping(config).table_rows.items():
-            entry = config.tables[name]
-            bag = (True, entry.separator) if isinstance(entry, BagColumn) else (False, None)
-            tables[name] = SparseFeature(entry.column or name, rows, kinds[name], *bag)
+        table_rows = ColumnMapping(config).table_rows
+        for name, entry in config.features.items():
+            table, is_bag = entry.table or name, isinstance(entry, BagColumn)
+            settings = entry.model_dump(include={"separator", "pooling", "last", "table"})
+            tables[name] = SparseFeature(entry.column or name, table_rows[table], kinds[table], is_bag, **settings)
     return Features(config.source, config.verbatim, config.decimal, dense, tables)
 
 

@@ -13,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from recplug.app.data.dataset import NO_GROUP
 from recplug.app.data.files.table import RowBlock, all_bytes, shown, to_mask, trimmed
 from recplug.errors import InputError
 from recplug.kernels.cpu.native import native
@@ -42,8 +43,10 @@ def single_ids(rows: RowBlock, column: str, verbatim: bool) -> pa.Array:
     return as_ids(rows, column, rows.cells[column], verbatim)
 
 
-def bags_of_ids(rows: RowBlock, column: str, separator: str | None, verbatim: bool) -> tuple[pa.Array, np.ndarray]:
-    """The values and lengths of the column's bags, as in a JaggedTensor. Empty items are dropped."""
+def bags_of_ids(
+    rows: RowBlock, column: str, separator: str | None, verbatim: bool, last: int | None = None
+) -> tuple[pa.Array, np.ndarray]:
+    """The values and lengths of the column's bags, as in a JaggedTensor, with the `last` items that are not empty."""
     cells = rows.cells[column]
     if pa.types.is_list(cells.type):
         items, owners = cells.flatten(), pc.list_parent_indices(cells).to_numpy()
@@ -58,7 +61,15 @@ def bags_of_ids(rows: RowBlock, column: str, separator: str | None, verbatim: bo
     if (lengths > _MAX_BAG_IDS).any():
         row = int(np.argmax(lengths > _MAX_BAG_IDS))
         raise rows.error(row, f"{column} has {lengths[row]:,} ids, and a bag may have {_MAX_BAG_IDS:,}")
+    if last and lengths.max(initial=0) > last:
+        filled = filled & (np.cumsum(lengths)[owners] - np.cumsum(filled) < last)
+        lengths = np.minimum(lengths, last)
     return items.filter(filled), lengths
+
+
+def group_hashes(ids: pa.Array) -> np.ndarray:
+    """[ids] int64. All 64 bits are kept, since the ids that share a table's row are still different groups."""
+    return np.where(to_mask(pc.not_equal(ids, "")), hash_ids(ids, None), NO_GROUP)
 
 
 def as_ids(rows: RowBlock, column: str, ids: pa.Array, verbatim: bool, owners: np.ndarray | None = None) -> pa.Array:

@@ -79,7 +79,13 @@ class Log:
             raise InputError(f"{self.path} has no rows")
         count = min(count, found)
         samples = concatenate(parts).take(np.arange(count))
-        return InMemory(samples, self.table_rows, self.describe(count, len(self.paths)), managed=self.config.managed)
+        return self.holding(samples, self.describe(count, len(self.paths)))
+
+    def holding(self, samples: Samples, description: str, notes: tuple[str, ...] = ()) -> InMemory:
+        config = self.config
+        return InMemory(
+            samples, self.table_rows, description, notes, config.managed, shared=config.shared, means=config.means
+        )
 
     def _blocks(self) -> Iterator[Samples]:
         with self.reader() as reader:
@@ -101,7 +107,7 @@ class StreamedLog(Dataset):
     ) -> None:
         self.table_rows, self.files, self.description, self.notes = log.table_rows, files, description, notes
         self._log, self._blocks, self.stats, self.no_samples = log, blocks, stats, log.no_samples
-        self.managed = log.config.managed
+        self.managed, self.shared, self.means = log.config.managed, log.config.shared, log.config.means
         self._ends = np.cumsum(blocks["rows"])
         # One reader, on one thread, serves every pass: evaluation goes on in a packed file where training left off.
         self._reader, self._thread = log.reader(), ThreadPoolExecutor(1, "recplug-reader")
@@ -134,7 +140,7 @@ class StreamedLog(Dataset):
 
     def in_memory(self) -> InMemory:
         samples = self._thread.submit(self._read, 0, self.stats.count).result()
-        return InMemory(samples, self.table_rows, self.description, self.notes, self.managed)
+        return self._log.holding(samples, self.description, self.notes)
 
     def _window(self, spec: EpochSpec, steps: int, window: int) -> tuple[Samples, list[int]]:
         """This rank's samples of a window, in the order of its steps, and how many each step takes."""

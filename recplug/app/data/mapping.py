@@ -1,49 +1,80 @@
 """Turns a file's columns into labels, weights, dense features and hashed ids, as the `data:` block says."""
 
 from itertools import cycle
+from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from recplug.app.data.config import CRITEO_TABLES, BagColumn, Data, DenseColumn, IdColumn
+from recplug.app.data.config import CRITEO_TABLES, BagColumn, Data, DenseColumn, IdColumn, LabelColumn
 from recplug.app.data.dataset import Samples, SparseColumn
-from recplug.app.data.files.table import ReadOptions, RowBlock
-from recplug.app.data.ids import bags_of_ids, hash_ids, single_ids
+from recplug.app.data.files.table import ReadOptions, RowBlock, to_mask
+from recplug.app.data.ids import as_ids, bags_of_ids, group_hashes, hash_ids, single_ids
 
 _FLOAT32_MAX = np.finfo(np.float32).max
+_EMPTY = ("", "NA", "NaN", "nan", "null", "NULL", "\\N", "<NA>")  # as programs write it. `none` may well be an event
 
 
 class ColumnMapping:
-    def __init__(self, config: Data, labelled: bool = True) -> None:
-        """Unless `labelled`, it reads only the model's inputs, and every label is 0."""
+    def __init__(self, config: Data, labelled: bool = True, group_by: str | None = None) -> None:
+        """Unless `labelled`, it reads only the model's inputs, and every label is 0. `group_by` is `metrics`' key."""
         config = with_preset_columns(config)
         self._config = config = config if labelled else config.model_copy(update={"weight": None, "twa": {}})
-        assert config.label is not None
-        self._label, self.labelled = config.label, labelled
+        self.labelled = labelled
+        self._group = config.ids.get(group_by, IdColumn()).column or group_by if group_by else None
         self._twa = {name: entry.column or name for name, entry in config.twa.items()}
         sizes = zip(config.tables.items(), cycle(config.hash_rows))
         self.table_rows = {name: entry.rows or size for (name, entry), size in sizes}
-        targets = filter(None, (self._label, config.weight) if labelled else ())
+        labels = [entry.column or name for name, entry in config.label.items()]
+        flags = [entry.column or name for name, entry in config.label.items() if not entry.positive]
+        targets = filter(None, (*flags, config.weight) if labelled else ())
         numeric = (*targets, *config.dense, *self._twa.values())
-        names = dict.fromkeys((*numeric, *(entry.column or name for name, entry in config.tables.items())))
+        ids = (entry.column or name for name, entry in config.features.items())
+        names = dict.fromkeys(filter(None, (*numeric, *labels * labelled, *ids, self._group)))
+        # The reader can tell whether rows without a header lack their label only if that is one column of numbers.
+        label = labels[0] if len(labels) == len(flags) == 1 else None
         self.options = ReadOptions(
-            tuple(names), numeric, config.columns, config.separator, config.decimal, config.encoding, self._label
+            tuple(names), numeric, config.columns, config.separator, config.decimal, config.encoding, label
         )
 
     def samples(self, rows: RowBlock) -> Samples:
         """Raises an InputError for a bad cell, and counts what it fills in under `rows.notes`."""
-        sparse = {name: self._bags(rows, name, entry) for name, entry in self._config.tables.items()}
+        sparse = {name: self._bags(rows, name, entry) for name, entry in self._config.features.items()}
         twa = {name: rows.numbers(column, missing=True) for name, column in self._twa.items()}
-        return Samples(self._labels(rows), self._dense(rows), sparse, self._weights(rows), twa)
+        groups = group_hashes(single_ids(rows, self._group, self._config.verbatim)) if self._group else None
+        return Samples(self._labels(rows), self._dense(rows), sparse, self._weights(rows), twa, groups)
 
     def _labels(self, rows: RowBlock) -> np.ndarray:
-        if not self.labelled:
-            return np.zeros(len(rows), np.float32)
-        values = rows.numbers(self._label)
-        if self._config.label_threshold is not None:
-            return (values >= self._config.label_threshold).astype(np.float32)
-        fix = "; set data.label_threshold for another scale" if self._config.source == "files" else ""
-        rows.require((values == 0) | (values == 1), self._label, f"0 or 1{fix}")
-        return np.abs(values, dtype=np.float32)  # -0.0 is 0
+        """With one label an empty cell is refused, since it would leave its sample no task at all."""
+        labels = np.zeros((len(rows), len(self._config.label)), np.float32)
+        for index, (name, entry) in enumerate(self._config.label.items() if self.labelled else ()):
+            column, may_be_empty = entry.column or name, labels.shape[1] > 1
+            if entry.positive:
+                cells = single_ids(rows, column, self._config.verbatim)
+                empty = pa.array([each for each in _EMPTY if each not in entry.positive])
+                is_empty = to_mask(cells.is_null()) | to_mask(pc.is_in(cells, empty))
+                rows.require(~is_empty | may_be_empty, column, "a value")
+                # In the spelling that ids get, so that `positive: [2.0]` finds a 2.
+                block = RowBlock(Path("data.label"), {}, np.arange(len(entry.positive)) + 1, 0, 0, "row")
+                positive = as_ids(block, "positive", pa.array(entry.positive), self._config.verbatim)
+                values = to_mask(pc.is_in(cells, positive))
+            else:
+                values, is_empty = self._flags(rows, column, may_be_empty)
+            labels[:, index] = np.where(is_empty, np.nan, values)
+            rows.notes[f"rows with no value for {name}, left out of that task"] += int(is_empty.sum())
+        return labels
+
+    def _flags(self, rows: RowBlock, column: str, may_be_empty: bool) -> tuple[np.ndarray, np.ndarray]:
+        """Which cells of a column of numbers count as 1, and which are empty."""
+        is_own, threshold = self._config.source == "files", self._config.label_threshold
+        fix = f"; to name the values that count as 1, write `label: {{{column}: {{positive: [VALUE]}}}}`" * is_own
+        values = rows.numbers(column, may_be_empty, fix)
+        if threshold is not None:
+            return values >= threshold, np.isnan(values)
+        fix = f"; set data.label_threshold for another scale, or{fix.removeprefix(';')}" * is_own
+        rows.require((values == 0) | (values == 1) | np.isnan(values), column, f"0 or 1{fix}")
+        return values == 1, np.isnan(values)
 
     def _weights(self, rows: RowBlock) -> np.ndarray | None:
         if self._config.weight is None:
@@ -66,11 +97,12 @@ class ColumnMapping:
         return np.ascontiguousarray(dense.T)
 
     def _bags(self, rows: RowBlock, name: str, entry: IdColumn) -> SparseColumn:
-        column, modulus = entry.column or name, None if entry.managed else self.table_rows[name]
+        column, table = entry.column or name, entry.table or name
+        modulus = None if self._config.features[table].managed else self.table_rows[table]
         if not isinstance(entry, BagColumn):
             # An empty cell hashes to a row like any other id: that a value is missing is itself a signal.
             return SparseColumn(hash_ids(single_ids(rows, column, self._config.verbatim), modulus))
-        ids, lengths = bags_of_ids(rows, column, entry.separator, self._config.verbatim)
+        ids, lengths = bags_of_ids(rows, column, entry.separator, self._config.verbatim, entry.last)
         return SparseColumn(hash_ids(ids, modulus), lengths)
 
 
@@ -81,4 +113,4 @@ def with_preset_columns(config: Data) -> Data:
     dense = {f"I{number}": DenseColumn() for number in range(1, 14)}
     ids = {name: config.ids.get(name, IdColumn()) for name in CRITEO_TABLES}
     columns = config.columns or ("label", *dense, *ids)
-    return config.model_copy(update={"label": "label", "dense": dense, "ids": ids, "columns": columns})
+    return config.model_copy(update={"label": {"label": LabelColumn()}, "dense": dense, "ids": ids, "columns": columns})

@@ -14,7 +14,7 @@ from recplug.app.data.config import Data
 from recplug.app.data.dataset import InMemory, Movie, Samples, SampleStats, SparseColumn, Vocabulary, file_key
 from recplug.app.data.files.reader import Notes, Reader
 from recplug.app.data.files.table import Doubts, ReadOptions, RowBlock, check_doubts, to_mask
-from recplug.app.data.ids import hash_ids, single_ids
+from recplug.app.data.ids import group_hashes, hash_ids, single_ids
 from recplug.errors import InputError
 
 _RATINGS = ("userId", "movieId", "rating", "timestamp")
@@ -31,7 +31,10 @@ class RatingsMapping:
     The label is whether a user likes a movie. No feature is derived from a rating, so none can leak a held-out label.
     """
 
-    def __init__(self, config: Data, vocabulary: Vocabulary, labelled: bool = True) -> None:
+    def __init__(
+        self, config: Data, vocabulary: Vocabulary, labelled: bool = True, group_by: str | None = None
+    ) -> None:
+        self._group_by = group_by
         self._config, self._vocabulary, self.labelled = config, vocabulary, labelled
         self.table_rows = ratings_table_rows(config, vocabulary)
         self.options = _options(config, _RATINGS[:3] if labelled else _RATINGS[:2])
@@ -57,7 +60,9 @@ class RatingsMapping:
         for name, bags in sparse.items():
             notes[f"rows whose {name} the run has never seen, and leaves out"] += len(places) - len(bags.ids)
         labels = np.zeros(len(places)) if stars is None else stars >= self._vocabulary.positive_rating
-        return Samples(labels.astype(np.float32), self._years[places], sparse | {"genres": self._genres.take(places)})
+        groups = group_hashes({"user": users, "movie": movies}[self._group_by]) if self._group_by else None
+        sparse["genres"] = self._genres.take(places)
+        return Samples(labels.astype(np.float32)[:, None], self._years[places], sparse, groups=groups)
 
     def _bags(self, table: str, ids: pa.Array) -> SparseColumn:
         if entry := self._config.tables.get(table):
@@ -71,7 +76,9 @@ def ratings_table_rows(config: Data, vocabulary: Vocabulary) -> dict[str, int]:
     return {name: rows[name] for name in _TABLES}
 
 
-def read_ratings(folder: Path, config: Data, earlier: Vocabulary | None = None) -> InMemory:
+def read_ratings(
+    folder: Path, config: Data, earlier: Vocabulary | None = None, group_by: str | None = None
+) -> InMemory:
     """All of a folder's ratings, in order of time. Their ids are appended to an `earlier` run's vocabulary."""
     ratings_file, movies_file = _find(folder, "ratings"), _find(folder, "movies")
     earlier, notes = earlier or Vocabulary(), Notes()
@@ -95,7 +102,7 @@ def read_ratings(folder: Path, config: Data, earlier: Vocabulary | None = None) 
     choices = config.positive_rating, earlier.positive_rating, 8 if stars.max() > 5 else 4
     vocabulary = Vocabulary(ids, catalogue, next(each for each in choices if each is not None))
 
-    mapping = RatingsMapping(config, vocabulary)
+    mapping = RatingsMapping(config, vocabulary, group_by=group_by)
     samples = mapping.encode(users, movies, stars, Counter())
     one_hot = {name: SparseColumn(samples.sparse[name].ids) for name in _TABLES[:2]}
     return InMemory(

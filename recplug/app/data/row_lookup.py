@@ -99,7 +99,7 @@ def _finder(folder: Path, table: str, features: Features) -> _Finder:
     if feature.lookup == "hash":
         return lambda ids: hash_ids(ids, feature.rows)
     if feature.lookup == "managed":
-        return _managed_finder(folder / MANAGED_FILE, table)
+        return _managed_finder(folder / MANAGED_FILE, feature.table or table)
     known = {name: row for row, name in enumerate(read_export_json(folder / VOCABULARY_FILE)["ids"][table])}
     return lambda ids: np.array([known.get(name, _NO_ROW) for name in ids.to_pylist()], np.int64)
 

@@ -26,32 +26,37 @@ def table_rows(config: Data) -> dict[str, int]:
     return (ColumnMapping(config) if config.source in STREAMED else open_source(config)).table_rows
 
 
-def open_source(config: Data, earlier: Vocabulary | None = None) -> Source:
+def open_source(config: Data, earlier: Vocabulary | None = None, group_by: str | None = None) -> Source:
     """Loads an in-memory source, or finds a log's files and checks its first rows. It needs no process group."""
     if config.source == "synthetic":
-        return _checked(make_clicks(config), config)
+        return _checked(make_clicks(config, group_by), config)
     if config.path is None:
         raise ConfigError(f"data.source is {config.source}, which needs a path; give --data PATH or set data.path")
     if config.source == "ratings":
-        return _checked(read_ratings(expanded(config.path), config, earlier), config)
-    return open_log(config.path, config)
+        return _checked(read_ratings(expanded(config.path), config, earlier, group_by), config)
+    return open_log(config.path, config, group_by=group_by)
 
 
 def open_log(
-    path: Path, config: Data, vocabulary: Vocabulary | None = None, labelled: bool = True, keep: tuple[str, ...] = ()
+    path: Path,
+    config: Data,
+    vocabulary: Vocabulary | None = None,
+    labelled: bool = True,
+    keep: tuple[str, ...] = (),
+    group_by: str | None = None,
 ) -> Log:
     """Any files with the columns of `config`, to be streamed. `ratings` need their run's vocabulary."""
     if config.source == "synthetic":
         raise ConfigError("the run was trained on synthetic samples, so its model has no columns to read from a file")
     if vocabulary is None:
-        return Log(expanded(path), config, ColumnMapping(config, labelled), keep)
+        return Log(expanded(path), config, ColumnMapping(config, labelled, group_by), keep)
     path, vocabulary = ratings_to_score(expanded(path), config, vocabulary)
-    return Log(path, config, RatingsMapping(config, vocabulary, labelled), keep)
+    return Log(path, config, RatingsMapping(config, vocabulary, labelled, group_by), keep)
 
 
-def open_validation(config: Data, source: Source) -> Log | None:
+def open_validation(config: Data, source: Source, group_by: str | None = None) -> Log | None:
     vocabulary = source.vocabulary if isinstance(source, InMemory) else None
-    return open_log(config.eval_path, config, vocabulary) if config.eval_path else None
+    return open_log(config.eval_path, config, vocabulary, group_by=group_by) if config.eval_path else None
 
 
 def expanded(path: Path) -> Path:
@@ -98,9 +103,10 @@ def _checked(dataset: _Checked, config: Data) -> _Checked:
 
 
 def _require_both_labels(dataset: Dataset, rows: range, config: Data, part: str, fix: str) -> None:
-    if len(labels := dataset.stats.labels_in(rows)) < 2:
-        found = f"only the label {labels[0]}" if labels else "no samples"
-        raise InputError(
-            f"{dataset.description}: {part} has {found}{' with weight' if config.weight else ''}, and it needs both "
-            f"labels; {fix}"
-        )
+    for index, name in enumerate(config.labels):
+        if len(values := dataset.stats.values_in(rows, index)) < 2:
+            found = f"only the label {values[0]}" if values else "no samples"
+            found += " with weight" * bool(config.weight) + f" for {name!r}" * (len(config.label) > 1)
+            if name in config.label and (positive := config.label[name].positive):
+                fix = f"check that `positive: {list(positive)}` is spelled as in the data, {fix}"
+            raise InputError(f"{dataset.description}: {part} has {found}, and it needs both labels; {fix}")

@@ -1,12 +1,13 @@
 """A made-up click log with skewed ids, multi-hot features and a signal to learn."""
 
 import os
+from dataclasses import replace
 
 import numpy as np
 
 from recplug.app.data.config import Data
 from recplug.app.data.dataset import InMemory, Samples, SparseColumn
-from recplug.errors import ConfigError
+from recplug.errors import ConfigError, quote
 
 # name: (rows of the table, longest bag or None for one id a sample)
 _FEATURES = {
@@ -26,9 +27,15 @@ _CRITEO_DENSE_FEATURES = 13
 _ROW_BYTES = 40  # while one table's ids are drawn
 
 
-def make_clicks(config: Data) -> InMemory:
+def make_clicks(config: Data, group_by: str | None = None) -> InMemory:
     """The same log on every rank and run: `train.seed` varies the training, not the data."""
-    return _bag_clicks(config) if config.bag_sizes else _mixed_clicks(config.samples)
+    clicks = _bag_clicks(config) if config.bag_sizes else _mixed_clicks(config.samples)
+    if group_by is None:
+        return clicks
+    single = {name: bags.ids for name, bags in clicks.samples.sparse.items() if bags.lengths is None}
+    if group_by not in single:
+        raise ConfigError(f"metrics.group_by: {quote(group_by)} is not among the features of one id, {list(single)}")
+    return replace(clicks, samples=replace(clicks.samples, groups=single[group_by].astype(np.int64)))
 
 
 def draw_zipf(rng: np.random.Generator, popular_first: np.ndarray, count: int) -> np.ndarray:
@@ -57,7 +64,7 @@ def _mixed_clicks(count: int) -> InMemory:
         logits += bag_sums / np.sqrt(np.maximum(lengths, 1))
     logits += (taste["user"][sparse["user"].ids] * taste["category"][sparse["category"].ids]).sum(axis=1)
     logits -= logits.mean() + 1.5  # about one click in four
-    labels = (rng.logistic(size=count) < logits).astype(np.float32)
+    labels = (rng.logistic(size=count) < logits).astype(np.float32)[:, None]
 
     table_rows = {name: rows for name, (rows, _) in _FEATURES.items()}
     return InMemory(Samples(labels, dense, sparse), table_rows, _description(count))
@@ -82,7 +89,7 @@ def _bag_clicks(config: Data) -> InMemory:
         ids = draw_zipf(own, popular_first, count * size)
         sparse[name] = SparseColumn(ids, None if size == 1 else np.full(count, size, np.int32))
         logits += appeal[ids].reshape(count, size).sum(axis=1) / size**0.5
-    labels = (rng.logistic(size=count) < logits - logits.mean() - 1.5).astype(np.float32)
+    labels = (rng.logistic(size=count) < logits - logits.mean() - 1.5).astype(np.float32)[:, None]
     return InMemory(Samples(labels, dense, sparse), table_rows, _description(count))
 
 

@@ -16,16 +16,24 @@ from recplug.app.data.dataset import Dataset, EpochSpec, Samples
 class Batch(Pipelineable):
     dense: torch.Tensor
     sparse: KeyedJaggedTensor
-    labels: torch.Tensor
-    weights: torch.Tensor
+    labels: torch.Tensor  # [samples, labels], with NaN where a sample is left out of a task
+    weights: torch.Tensor  # [samples]
     twa: dict[str, torch.Tensor]
     loss_scale: float  # multiplies the sum of this rank's losses
+    groups: np.ndarray | None = None  # which only the host reads
+
+    @property
+    def label_weights(self) -> torch.Tensor:
+        """[samples, labels], with 0 where a sample is left out of a task."""
+        return self.weights[:, None] * ~self.labels.isnan()
 
     def to(self, device: torch.device, non_blocking: bool = False) -> "Batch":
         # A copy from memory that is not pinned holds the host up, whatever `non_blocking` says.
         parts = (part.pin_memory() if device.type == "cuda" else part for part in self._parts())
         dense, sparse, labels, weights, *twa = (part.to(device, non_blocking=non_blocking) for part in parts)
-        return Batch(dense, sparse, labels, weights, dict(zip(self.twa, twa, strict=True)), self.loss_scale)
+        return Batch(
+            dense, sparse, labels, weights, dict(zip(self.twa, twa, strict=True)), self.loss_scale, self.groups
+        )
 
     def record_stream(self, stream: torch.Stream) -> None:
         for part in self._parts():
@@ -55,6 +63,6 @@ def as_batch(share: Samples, loss_scale: float) -> Batch:
         stride=len(share),
     )
     dense, labels = torch.from_numpy(share.dense), torch.from_numpy(share.labels)
-    weights = torch.ones_like(labels) if share.weights is None else torch.from_numpy(share.weights)
+    weights = torch.ones(len(share)) if share.weights is None else torch.from_numpy(share.weights)
     twa = {name: torch.from_numpy(values) for name, values in share.twa.items()}
-    return Batch(dense, sparse, labels, weights, twa, loss_scale)
+    return Batch(dense, sparse, labels, weights, twa, loss_scale, share.groups)

@@ -1,7 +1,6 @@
 """Trains a job and its fp32 twin seed by seed, and turns their differences into an interval and a verdict."""
 
 import io
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from typing import Literal, NamedTuple
@@ -15,13 +14,14 @@ from recplug.app.data.dataset import Dataset
 from recplug.app.dlrm.config import Job
 from recplug.app.dlrm.loop import run_job
 from recplug.app.dlrm.model import plan_job
-from recplug.app.dlrm.outputs import PLOT_FILE, SUMMARY_FILE, Comparison, Report, Summary, write_json
+from recplug.app.dlrm.outputs import PLOT_FILE, SEEDS_TO_ADVISE, SUMMARY_FILE, Comparison, Report, Summary, write_json
 from recplug.app.runner.environment import rank_device
 from recplug.checkpoint.store import Location, write_whole
 from recplug.config import ShardingConfig
 from recplug.errors import ConfigError
 
 _CONFIDENCE = 0.95
+_POWER = 0.8
 _MOST_SEEDS = 100_000
 
 
@@ -90,6 +90,7 @@ def summarize(pairs: Sequence[Pair], budget_percent: float) -> Comparison:
     return Comparison(
         verdict=verdict.outcome,
         more_seeds=verdict.more_seeds,
+        more_seeds_interval=verdict.more_seeds_interval,
         budget_percent=budget_percent,
         ne_gap_percent=ne.mean,
         ne_gap_interval=(ne.low, ne.high),
@@ -119,35 +120,40 @@ class Estimate(NamedTuple):
 
 class Verdict(NamedTuple):
     outcome: Literal["within", "over", "undecided"]
-    more_seeds: int | None = None  # when undecided; None if the mean is so near the budget that none would do
+    more_seeds: int | None = None  # when undecided, if the seeds support any advice
+    more_seeds_interval: tuple[int, int] | None = None
 
 
 def estimate(gaps: Sequence[float]) -> Estimate:
     """Student's t interval of the mean."""
-    mean, margin = float(np.mean(gaps)), float(_margin(gaps, len(gaps)))
+    mean, margin = float(np.mean(gaps)), float(stats.t.ppf((1 + _CONFIDENCE) / 2, len(gaps) - 1) * stats.sem(gaps))
     return Estimate(mean, mean - margin, mean + margin)
 
 
 def judge(gaps: Sequence[float], budget: float) -> Verdict:
-    mean, low, high = estimate(gaps)
+    """While the interval holds the budget, no number of seeds is sure to decide, since the true gap may be just that.
+
+    So the advice rests on the spread alone: it is the number that would most likely show a gap of 0 to be within.
+    """
+    _, low, high = estimate(gaps)
     if high <= budget:
         return Verdict("within")
     if low > budget:
         return Verdict("over")
-    # The count at which the interval would clear the budget, if the mean and the spread stayed as they are.
-    counts = np.arange(len(gaps) + 1, _MOST_SEEDS)
-    enough = counts[_margin(gaps, counts) < math.fabs(budget - mean)]
-    return Verdict("undecided", int(enough[0]) - len(gaps) if len(enough) else None)
-
-
-def _margin(gaps: Sequence[float], count: int | np.ndarray) -> np.ndarray:
-    return stats.t.ppf((1 + _CONFIDENCE) / 2, count - 1) * np.std(gaps, ddof=1) / np.sqrt(count)
+    if len(gaps) < SEEDS_TO_ADVISE or low > 0:
+        return Verdict("undecided")
+    freedom, counts = len(gaps) - 1, np.arange(len(gaps), _MOST_SEEDS)
+    margins = sum(stats.t.ppf(each, counts - 1) for each in ((1 + _CONFIDENCE) / 2, _POWER)) / np.sqrt(counts)
+    spreads = np.std(gaps, ddof=1) * np.sqrt(freedom / np.array([freedom, *stats.chi2.interval(_CONFIDENCE, freedom)]))
+    more, most, fewest = (int((spread * margins > budget).sum()) for spread in spreads)
+    return Verdict("undecided", more, (fewest, most)) if more and most < len(counts) else Verdict("undecided")
 
 
 def _plot_curves(pairs: Sequence[Pair]) -> bytes:
     """The learning curves of the job and its twin, as a PNG file's content."""
-    steps = list(pairs[0].job.losses)
-    job, twin = (np.array([list(getattr(pair, name).losses.values()) for pair in pairs]) for name in ("job", "fp32"))
+    runs = [[pair.job for pair in pairs], [pair.fp32 for pair in pairs]]
+    steps = min((list(run.losses) for own in runs for run in own), key=len)  # train.patience may stop some earlier
+    job, twin = (np.array([[run.losses[step] for step in steps] for run in own]) for own in runs)
     figure = Figure(figsize=(7, 6), layout="constrained")
     curves, gaps = figure.subplots(2, sharex=True)
     curves.plot(steps, twin.mean(axis=0), ".-", label="fp32")

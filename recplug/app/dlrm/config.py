@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from recplug import shipped
-from recplug.app.data.config import SAMPLE_TENSORS, Data
+from recplug.app.data.config import LABEL_TENSORS, Data, Name
 from recplug.config import (
     PLACEMENT_KEYS,
     STEPPING_KEYS,
@@ -65,6 +65,7 @@ class Train(Section):
     max_grad_norm: float | None = Field(default=None, gt=0)
     autocast: Literal["bf16"] | None = None
     eval_every: NonNegativeInt = 0
+    patience: PositiveInt | None = None
     checkpoint_every: NonNegativeInt = 1000
     keep_checkpoints: PositiveInt = 3
     timeout_seconds: float = Field(default=600, ge=1, le=1e6)
@@ -79,6 +80,7 @@ class Metrics(Section):
     mode: Literal["fused", "per_task"] = "fused"
     window: PositiveInt = 100_000
     twa: dict[str, TwaTask] = Field(default_factory=dict)
+    group_by: Name | None = None
 
 
 class Job(Section):
@@ -90,7 +92,7 @@ class Job(Section):
 
     @model_validator(mode="after")
     def _tasks_can_run(self) -> Self:
-        tensors = [*SAMPLE_TENSORS, *self.data.twa]
+        tensors = list(dict.fromkeys([*self.data.sample_tensors, *self.data.twa]))
         for name, task in self.metrics.twa.items():
             for tensor in (task.tensor, task.weight):
                 if tensor is not None and tensor not in tensors:
@@ -113,8 +115,18 @@ class Job(Section):
 
     @model_validator(mode="after")
     def _has_rows_to_evaluate(self) -> Self:
-        if self.train.eval_every and not self.data.has_held_out_rows:
-            raise ValueError("train.eval_every needs rows to evaluate; set data.eval_fraction or data.eval_path")
+        for key in ("eval_every", "patience"):
+            if getattr(self.train, key) and not self.data.has_held_out_rows:
+                raise ValueError(f"train.{key} needs rows to evaluate; set data.eval_fraction or data.eval_path")
+        return self
+
+    @model_validator(mode="after")
+    def _samples_have_one_group(self) -> Self:
+        name, data = self.metrics.group_by, self.data
+        if name in data.multi_hot:
+            raise ValueError(f"metrics.group_by: {name!r} has a bag of ids, and a sample belongs to one group")
+        if data.source == "ratings" and name not in (None, "user", "movie"):
+            raise ValueError(f"metrics.group_by: ratings are grouped by user or movie, not by {quote(name)}")
         return self
 
     @property
@@ -123,9 +135,22 @@ class Job(Section):
 
     @property
     def twa_tasks(self) -> dict[str, TwaTask]:
-        """Those of `metrics.twa`, and one for each column of `data.twa` whose name they leave free."""
-        weight = "weight" if self.data.weight else None
-        return {name: TwaTask(tensor=name, weight=weight) for name in self.data.twa} | self.metrics.twa
+        """Those of `metrics.twa`, and under the names that they leave free, the columns of `data.twa`.
+
+        With several labels there is each one's loss too, and a task on a label's tensors becomes one for each label.
+        """
+        data, weight = self.data, "weight" if self.data.weight else None
+        own = [*(data.for_each_label("loss") if len(data.label) > 1 else ()), *data.twa]
+        tasks = {name: TwaTask(tensor=name, weight=weight) for name in own}
+        for name, task in self.metrics.twa.items():
+            keys = [key for key, tensor in task if tensor in LABEL_TENSORS]
+            for index, each in enumerate(data.for_each_label(name) if keys else [name]):
+                if each != name and each in self.metrics.twa:
+                    raise ValueError(f"metrics.twa.{name} makes a task {each!r}, and that name is taken; rename one")
+                tasks[each] = task.model_copy(
+                    update={key: data.for_each_label(getattr(task, key))[index] for key in keys}
+                )
+        return tasks
 
     @property
     def managed(self) -> tuple[str, ...]:

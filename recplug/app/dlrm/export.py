@@ -4,7 +4,7 @@ import io
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 from urllib.parse import quote
 
 import numpy as np
@@ -18,9 +18,17 @@ from torch.export import Dim, ExportedProgram
 from torchrec.models.dlrm import DLRM
 
 from recplug.app.data.dataset import InMemory, Samples
-from recplug.app.data.features import MANAGED_FILE, DenseFeature, Features, write_features, write_vocabulary
+from recplug.app.data.features import (
+    MANAGED_FILE,
+    DenseFeature,
+    Features,
+    SparseFeature,
+    write_features,
+    write_vocabulary,
+)
 from recplug.app.dlrm.export_folder import replacing
 from recplug.app.dlrm.model import ClickModel
+from recplug.app.dlrm.tables import pooled_order
 from recplug.app.dlrm.trained import TrainedRun
 from recplug.checkpoint.contents import table_name
 from recplug.checkpoint.load import load
@@ -41,7 +49,7 @@ def write_export(run: TrainedRun, features: Features, out: Path, vectors: Sequen
     try:
         with replacing(out) as draft:
             model, hashes = _load_serving_model(run, features, dtype)
-            tables = dict(zip(features.tables, cast(Sequence[ServingTable], model.tables), strict=True))
+            tables = model.table_of
             sized = {name: replace(features.tables[name], rows=len(table.weight)) for name, table in tables.items()}
             _save_program(_export_program(model, features), draft / _PROGRAM_FILE)
             if hashes:
@@ -52,7 +60,11 @@ def write_export(run: TrainedRun, features: Features, out: Path, vectors: Sequen
             for name, file_name in vector_files.items():
                 _write_vectors(draft / file_name, tables[name], _keys(run, name, sized[name].rows, hashes))
             about = {"checkpoint": run.checkpoint.name, "torch": torch.__version__, "vectors": vector_files}
-            about |= {"dtype": dtype, "model": run.job.model.model_dump(exclude={"tables"})}
+            about |= {
+                "labels": run.job.data.labels,
+                "dtype": dtype,
+                "model": run.job.model.model_dump(exclude={"tables"}),
+            }
             write_features(draft, replace(features, tables=sized), about)
     except (OSError, SafetensorError) as error:
         raise InputError(f"cannot export to {out}: {error}") from None
@@ -74,19 +86,20 @@ class ServingTable(nn.Module):
         self.register_buffer("weight", weight)
         self.register_buffer("scales", scales)
 
-    def forward(self, rows: Tensor, lengths: Tensor | None, place: int) -> Tensor:
-        """[batch, dim] fp32. A negative row adds nothing. `place` names the table in an error."""
+    def forward(self, rows: Tensor, lengths: Tensor | None, feature: SparseFeature, place: int) -> Tensor:
+        """[batch, dim] fp32. A negative row adds nothing, but counts in a mean. `place` is the feature's."""
         present, rows = (rows >= 0).float(), rows.clamp(min=0)
         if lengths is None:
             return self.vectors(rows) * present.unsqueeze(1)
         fits = (lengths.sum() == rows.shape[0]) & (lengths >= 0).all()
         compat.assert_in_graph(fits, f"the lengths of rows[{place}] must be 0 or more, and add up to its size")
-        weight = self.weight
+        weight, ends, places = self.weight, lengths.cumsum(0), torch.ones_like(rows).cumsum(0) - 1
+        if feature.last:
+            present = present * (ends[torch.searchsorted(ends, places, right=True)] - places <= feature.last)
         if weight.dtype != torch.float32:
-            weight, rows = self.vectors(rows), torch.ones_like(rows).cumsum(0) - 1
-        return nn.functional.embedding_bag(
-            rows, weight, lengths.cumsum(0) - lengths, mode="sum", per_sample_weights=present
-        )
+            weight, rows = self.vectors(rows), places
+        sums = nn.functional.embedding_bag(rows, weight, ends - lengths, mode="sum", per_sample_weights=present)
+        return sums / lengths.clamp(1, feature.last).unsqueeze(1) if feature.pooling == "mean" else sums
 
     def vectors(self, rows: Tensor) -> Tensor:
         """[rows, dim] fp32."""
@@ -95,23 +108,25 @@ class ServingTable(nn.Module):
 
 
 class ServingModel(nn.Module):
-    """It shares the dense layers of a DLRM. `order` is that in which they read the tables."""
+    """It shares the dense layers of a DLRM. `order` is that in which they read the features."""
 
-    def __init__(self, dlrm: DLRM, tables: Sequence[ServingTable], features: Features, order: Sequence[str]) -> None:
+    def __init__(self, dlrm: DLRM, tables: dict[str, ServingTable], features: Features, order: Sequence[str]) -> None:
         super().__init__()
-        self.tables = nn.ModuleList(tables)
+        self.tables = nn.ModuleDict({str(list(features.tables).index(name)): table for name, table in tables.items()})
+        self.table_of = {name: tables[feature.table or name] for name, feature in features.tables.items()}
         self.dense_arch, self.inter_arch, self.over_arch = dlrm.dense_arch, dlrm.inter_arch, dlrm.over_arch
         self._features, self._order = features, order
 
     def forward(self, dense: Tensor, rows: list[Tensor], lengths: list[Tensor]) -> Tensor:
-        """`dense` is [batch, columns], with NaN where a value is missing. The result is [batch] float64.
+        """`dense` is [batch, columns], with NaN where a value is missing. The result is float64: [batch], or
+        [batch, labels] with several.
 
-        `rows` has each table's, [batch] or the bags end to end, and `lengths` [batch] for each multi-hot table. They
+        `rows` has each feature's, [batch] or the bags end to end, and `lengths` [batch] for each multi-hot one. They
         are not dicts, because torch writes a dict's keys unescaped into the code that it runs to load a program.
         """
         bags = iter(lengths)
         pooled = {
-            name: self.tables[place](rows[place], next(bags) if feature.multi_hot else None, place)
+            name: self.table_of[name](rows[place], next(bags) if feature.multi_hot else None, feature, place)
             for place, (name, feature) in enumerate(self._features.tables.items())
         }
         bottom = self.dense_arch(_transformed(dense, self._features.dense))
@@ -135,12 +150,11 @@ def _transformed(dense: Tensor, features: Sequence[DenseFeature]) -> Tensor:
 
 def _load_serving_model(run: TrainedRun, features: Features, dtype: str) -> tuple[ServingModel, Hashes]:
     """The checkpoint is read into an unsharded model, of whose managed tables only the rows with an id are kept."""
-    managed, given = run.job.data.managed, run.job.sharding.output_order
-    places = {name: place for place, name in enumerate(given)}
-    order = sorted(features.tables, key=lambda name: (name in managed, places.get(name, 0)))
+    data, order = run.job.data, pooled_order(run.job, features.own_tables)
     dense = _transformed(torch.zeros(0, len(features.dense)), features.dense).numpy()
-    table_rows = {name: features.tables[name].rows for name in order}
-    shapes = InMemory(Samples(np.zeros(0, np.float32), dense, {}), table_rows, "no samples", managed=managed)
+    table_rows = {name: features.tables[name].rows for name in order if name not in data.shared}
+    no_samples = Samples(np.zeros((0, len(data.labels)), np.float32), dense, {})
+    shapes = InMemory(no_samples, table_rows, "no samples", managed=data.managed, shared=data.shared)
     model = ClickModel(run.job.model, shapes, "cpu")
     load(run.checkpoint, model, None, weights_only=True)
 
@@ -150,7 +164,7 @@ def _load_serving_model(run: TrainedRun, features: Features, dtype: str) -> tupl
         ids, rows = held(table.module)
         hashes[table.name], by_hash = ids.sort()
         weights[table.name] = weights[table.name][rows[by_hash]]
-    tables = [ServingTable(name, weights.pop(name), dtype) for name in features.tables]
+    tables = {name: ServingTable(name, weights.pop(name), dtype) for name in features.own_tables}
     return ServingModel(model.dlrm, tables, features, order).eval().requires_grad_(False), hashes
 
 

@@ -1,10 +1,10 @@
 """A whole job on one rank: resume, train and evaluate, save, log to TensorBoard, and write the summary."""
 
 import logging
-import math
 import signal
 import tempfile
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent import futures
 from contextlib import contextmanager
@@ -18,8 +18,10 @@ from torch.utils.tensorboard import SummaryWriter
 
 from recplug.app.data.dataset import Dataset
 from recplug.app.dlrm import run_folder
+from recplug.app.dlrm.advice import RECENT_REPORTS, notes_on
 from recplug.app.dlrm.config import Job
-from recplug.app.dlrm.outputs import SUMMARY_FILE, Report, Summary, write_json
+from recplug.app.dlrm.outputs import SUMMARY_FILE, Best, Evaluation, Report, Summary, write_json
+from recplug.app.dlrm.trained import TrainedRun
 from recplug.app.dlrm.trainer import Trainer
 from recplug.app.runner.errors import JobError, Stopped, stop_requests
 from recplug.checkpoint.lock import WriterLock
@@ -37,7 +39,7 @@ def run_job(
     out: Location,
     show: Callable[[Report], None] | None = None,
     lock: WriterLock | None = None,
-    init_from: Location | None = None,
+    init_from: TrainedRun | None = None,
 ) -> Summary:
     """Runs on every rank of the current process group. Only rank 0 calls `show`, and holds the `lock` on `out`."""
     trainer = Trainer(job, dataset)
@@ -52,27 +54,27 @@ def run_job(
     ):
         if saved:
             report(Report("resumed", trainer.step, trainer.total_steps, {}))
-        scores = None
+        last, recent = None, deque[Report](maxlen=RECENT_REPORTS)
         while True:
             # A run that stopped at the end of a stretch has yet to evaluate it.
             if trainer.is_between_stretches and (scores := trainer.evaluate(checkpoints.check)):
-                report(
-                    Report("eval", trainer.step, trainer.total_steps, scores.values(), trainer.watch.of_evaluation())
-                )
-                checkpoints.check()
-            if trainer.step >= trainer.total_steps:
+                last = Report("eval", trainer.step, trainer.total_steps, scores.values(), trainer.watch.of_evaluation())
+                report(last)
+                checkpoints.check(scores)
+            if trainer.step >= trainer.total_steps or (last and checkpoints.is_out_of_patience):
                 break
             for progress in trainer.train():
                 report(progress)
+                recent.append(progress)
                 checkpoints.check()
 
-    sent = trainer.sent()
+    best, sent = checkpoints.best, trainer.sent()
     summary = Summary(
-        ne=scores.ne if scores else math.nan,
-        auc=scores.auc if scores else math.nan,
-        twa=scores.twa if scores else dict.fromkeys(job.twa_tasks),
+        step=best.step if best else trainer.step,
+        last_step=trainer.step,
+        scores=best.scores if best else Evaluation({}, dict.fromkeys(job.twa_tasks), 0),
+        notes=distributed.on_rank_0(lambda: notes_on(job.train, dataset, best, last, recent)) if best and last else [],
         train_samples=trainer.trained_samples,
-        eval_samples=scores.eval_samples if scores else 0,
         samples_per_second=trainer.trained_samples / trainer.train_seconds,
         **asdict(sent),
         total_bytes=sent.total_bytes,
@@ -87,10 +89,14 @@ def run_job(
 
 
 class _Checkpoints:
+    """Saves the checkpoints that are due and that of the best evaluation, and removes the others."""
+
     def __init__(self, job: Job, trainer: Trainer, out: Location, signals: list[int], lock: WriterLock | None) -> None:
         self._train, self._trainer, self._out, self._signals, self._lock = job.train, trainer, out, signals, lock
         self._saved_step = trainer.step
         self._writing: futures.Future[None] | None = None
+        best = distributed.on_rank_0(lambda: run_folder.read_best(out))
+        self.best = best if best and best.held_out == trainer.held_out else None
 
     def __enter__(self) -> Self:
         return self
@@ -99,23 +105,32 @@ class _Checkpoints:
         if error is None or isinstance(error, JobError):  # which every rank raises, so they can still wait together
             self._wait()
 
-    def check(self) -> None:
-        """Saves if a checkpoint is due, and stops if any rank has had a signal."""
-        trainer, every = self._trainer, self._train.checkpoint_every
+    @property
+    def is_out_of_patience(self) -> bool:
+        """Right after an evaluation. It goes by the steps, so a resumed run stops where an unbroken one does."""
+        patience = self._train.patience
+        return bool(patience and self.best and self._trainer.evaluations_since(self.best.step) >= patience)
+
+    def check(self, scores: Evaluation | None = None) -> None:
+        """Saves if a checkpoint is due or this step's `scores` are the best, and stops if any rank has had a signal."""
+        trainer, every, best = self._trainer, self._train.checkpoint_every, self.best
+        if scores and (not best or best.step == trainer.step or scores.ne < best.scores.ne):
+            best = Best(trainer.step, scores, trainer.held_out)
         stopping, still_writing = trainer.sum_over_ranks([len(self._signals), self._is_writing()])
         if not still_writing:
             self._wait()
         path = run_folder.checkpoint_at(self._out, trainer.step)
-        due = every and (
-            stopping or trainer.step == trainer.total_steps or trainer.step // every > self._saved_step // every
-        )
-        if due and trainer.step != self._saved_step:
+        is_better = best is not self.best
+        ends = stopping or trainer.step == trainer.total_steps or (scores and self.is_out_of_patience)
+        due = every and (ends or is_better or trainer.step // every > self._saved_step // every)
+        if saves := due and trainer.step != self._saved_step:
             self._wait()
             distributed.on_rank_0(self._check_lock)
             self._writing = trainer.save(path, may_overlap=not stopping)
             self._saved_step = trainer.step
-            if not self._writing:
-                self._drop_old()
+        self.best = best  # only now, since the wait for an earlier save records the best
+        if (saves or (every and is_better)) and not self._writing:
+            self._drop_old()
         if stopping:
             name = signal.Signals(max(each for own in distributed.gather(self._signals) for each in own)).name
             saved = f", which is saved in {path}; run it again with --out {self._out} to resume" if every else ""
@@ -140,7 +155,7 @@ class _Checkpoints:
     def _drop_old(self) -> None:
         def drop() -> None:
             self._check_lock()
-            run_folder.drop_old_checkpoints(self._out, self._train.keep_checkpoints)
+            run_folder.drop_old_checkpoints(self._out, self._train.keep_checkpoints, self.best)
 
         distributed.on_rank_0(drop)
 

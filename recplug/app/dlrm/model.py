@@ -3,13 +3,14 @@
 import copy
 import gc
 import glob
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
+from torchrec import KeyedJaggedTensor, KeyedTensor
 from torchrec.distributed import DistributedModelParallel
 from torchrec.models.dlrm import DLRM, DLRM_DCN
 
@@ -32,12 +33,13 @@ from recplug.planning.report import PlanReport, report_plan
 from recplug.utils.compat import ShardedTensor
 
 torch.fx.wrap("interact")  # TorchRec's pipelines trace the model
+torch.fx.wrap("_averaged")
 
 _ROWS_PER_DRAW = 1 << 14
 _BATCHES_TO_PLAN_FROM, _MOST_SAMPLES_A_BATCH = 4, 8192
 _OPTIMIZER_STATES = {"sgd": 0, "adagrad": 1, "adam": 2}  # for each weight
 
-Output = tuple[torch.Tensor, torch.Tensor, Batch]  # the weighted sum of the losses, the logits, and their batch
+Output = tuple[torch.Tensor, torch.Tensor, Batch]  # the losses' weighted sum, [samples, labels] logits, their batch
 
 
 class ClickModel(nn.Module):
@@ -53,16 +55,16 @@ class ClickModel(nn.Module):
         tables = {name: (rows, config.embedding_dim) for name, rows in dataset.table_rows.items()}
         self._dcn = dcn = config.interaction == "dcn"
         cross = {"dcn_num_layers": config.cross_layers, "dcn_low_rank_dim": config.cross_rank} if dcn else {}
-        hashed, managed = hashed_and_managed(tables, dataset.managed, table_device, limits)
+        hashed, managed = hashed_and_managed(tables, dataset.managed, table_device, limits, dataset.shared)
         self.dlrm = (DLRM_DCN if dcn else DLRM)(
-            collection(tables),  # only to size the layers
+            collection(tables, shared=dataset.shared),  # only to size the layers
             dense_in_features=dataset.no_samples.dense.shape[1],
             dense_arch_layer_sizes=[*config.dense_layers, config.embedding_dim],
-            over_arch_layer_sizes=[*config.over_layers, 1],
+            over_arch_layer_sizes=[*config.over_layers, dataset.no_samples.labels.shape[1]],
             **cross,
         )
         self.dlrm.sparse_arch.embedding_bag_collection, self.managed = hashed, managed
-        self._sparse_shape = len(tables), config.embedding_dim
+        self._sparse_shape, self._means = (len(tables) + len(dataset.shared), config.embedding_dim), dataset.means
         self._own_interaction = not dcn and not torch.cuda.is_available() and torch.get_num_threads() == 1
 
     def forward(self, batch: Batch) -> tuple[torch.Tensor, Output]:
@@ -74,15 +76,27 @@ class ClickModel(nn.Module):
             lookups.append(self.managed(batch.sparse)[0])
         dense = dlrm.dense_arch(batch.dense)
         pooled = torch.cat([each.values() for each in lookups], dim=1) if len(lookups) > 1 else lookups[0].values()
+        if self._means:
+            pooled = _averaged(pooled, lookups, batch.sparse, self._means)
         if self._own_interaction:
             features = interact(dense.float(), pooled)
         elif self._dcn:  # TorchRec's layer around it cannot reshape a batch of no samples
             features = dlrm.inter_arch.crossnet(torch.cat([dense, pooled], dim=1))
         else:
             features = dlrm.inter_arch(dense, pooled.unflatten(1, self._sparse_shape))
-        logits = dlrm.over_arch(features).squeeze(1).float()
-        loss_sum = nn.functional.binary_cross_entropy_with_logits(logits, batch.labels, batch.weights, reduction="sum")
+        logits, labels = dlrm.over_arch(features).float(), batch.labels.nan_to_num()
+        loss_sum = nn.functional.binary_cross_entropy_with_logits(logits, labels, batch.label_weights, reduction="sum")
         return loss_sum * batch.loss_scale, (loss_sum.detach(), logits.detach(), batch)
+
+
+def _averaged(
+    pooled: torch.Tensor, lookups: Sequence[KeyedTensor], bags: KeyedJaggedTensor, means: Sequence[str]
+) -> torch.Tensor:
+    """Divides some features' sums by their lengths. TorchRec pools by table, which a sum and a mean may share."""
+    lengths = dict(zip(bags.keys(), bags.lengths().view(len(bags.keys()), len(pooled)).clamp(min=1), strict=True))
+    ones = bags.lengths().new_ones(len(pooled))
+    divisors = torch.stack([lengths[key] if key in means else ones for each in lookups for key in each.keys()], dim=1)  # noqa: SIM118
+    return (pooled.unflatten(1, (divisors.size(1), -1)) / divisors[:, :, None]).flatten(1)
 
 
 def plan_job(job: Job, world_size: int, device_type: str, dataset: Dataset | None = None) -> PlanReport:
@@ -94,7 +108,9 @@ def plan_job(job: Job, world_size: int, device_type: str, dataset: Dataset | Non
         name: (count, dim) for name, count in (source.table_rows if source else table_rows(job.data)).items()
     }
     samples = job.train.batch_size // world_size + (np.arange(world_size) < job.train.batch_size % world_size)
-    collections = hashed_and_managed(shapes, job.managed, limits=job.id_limits)
+    collections = hashed_and_managed(
+        shapes, job.managed, limits=job.id_limits, shared={} if job.model.tables else job.data.shared
+    )
     tables = nn.ModuleList(each for each in collections if each is not None)
     return report_plan(tables, job.sharding_for(world_size), samples, device_type, _sample(job, source, world_size))
 
@@ -125,10 +141,13 @@ def _sample(job: Job, source: Dataset | Source | None, world_size: int) -> Itera
 
 def check_dense_layers_fit(job: Job, dataset: Dataset) -> None:
     """A collective. Every rank holds the dense layers, their gradients and their optimizer's state."""
-    model, tables, device = job.model, len(dataset.table_rows), rank_device()
+    model, tables, device = job.model, len(dataset.table_rows) + len(dataset.shared), rank_device()
     dcn, dim = model.interaction == "dcn", model.embedding_dim
     features = (tables + 1) * dim if dcn else dim + tables * (tables + 1) // 2
-    stacks = (dataset.no_samples.dense.shape[1], *model.dense_layers, dim), (features, *model.over_layers, 1)
+    stacks = (
+        (dataset.no_samples.dense.shape[1], *model.dense_layers, dim),
+        (features, *model.over_layers, len(job.data.labels)),
+    )
     weights = sum((inputs + 1) * outputs for widths in stacks for inputs, outputs in pairwise(widths))
     weights += dcn * model.cross_layers * (2 * model.cross_rank + 1) * features
     size_bytes = 4 * weights * (2 + _OPTIMIZER_STATES[job.train.optimizer.name])

@@ -3,14 +3,17 @@
 import json
 import math
 from dataclasses import asdict, dataclass, field
-from typing import Any, Literal
+from statistics import fmean
+from typing import Any, Literal, NamedTuple, Self
 
 from recplug.checkpoint.store import Location, write_whole
 from recplug.errors import InputError
 
 SUMMARY_FILE = "summary.json"
 PLOT_FILE = "curves.png"
+SEEDS_TO_ADVISE = 8  # with fewer, their spread leaves the number that is needed open by a factor of more than 10
 _FORMAT_VERSION = 1
+_SCORES = ("loss", "ne", "auc", "gauc", "calibration")
 
 
 @dataclass(frozen=True)
@@ -25,31 +28,73 @@ class Report:
 
 
 @dataclass(frozen=True)
-class Evaluation:
-    """Scores on labelled rows, by their weights."""
+class LabelScores:
+    """One label's scores, by the samples' weights."""
 
     loss: float
     ne: float
     auc: float
+    gauc: float | None  # None without `metrics.group_by`, or if no group has both values
     calibration: float  # the mean prediction over the mean label
+    eval_samples: int  # those that have this label
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """Scores on labelled rows."""
+
+    tasks: dict[str, LabelScores]
     twa: dict[str, float | None]
     eval_samples: int
 
+    @classmethod
+    def from_content(cls, content: dict[str, Any]) -> Self:
+        tasks = {name: LabelScores(**scores) for name, scores in content["tasks"].items()}
+        return cls(tasks, content["twa"], content["eval_samples"])
+
+    @property
+    def ne(self) -> float:
+        return fmean(each.ne for each in self.tasks.values())
+
+    def means(self) -> dict[str, float | None]:
+        """Each score's mean over the labels that have it."""
+        columns = {key: [vars(each)[key] for each in self.tasks.values()] for key in _SCORES}
+        known = {key: [value for value in values if value is not None] for key, values in columns.items()}
+        return {key: fmean(values) if values else None for key, values in known.items()}
+
+    def content(self) -> dict[str, Any]:
+        return self.means() | asdict(self)
+
     def values(self) -> dict[str, float]:
         """For a report."""
-        means = {f"twa/{name}": math.nan if mean is None else mean for name, mean in self.twa.items()}
-        return {"loss": self.loss, "ne": self.ne, "auc": self.auc, "calibration": self.calibration, **means}
+        several = self.tasks if len(self.tasks) > 1 else {}
+        scores = self.means() | {
+            f"{key}/{name}": vars(each)[key] for key in ("ne", "auc", "gauc") for name, each in several.items()
+        }
+        twa = {f"twa/{name}": math.nan if mean is None else mean for name, mean in self.twa.items()}
+        return {key: value for key, value in scores.items() if value is not None} | twa
+
+
+class Best(NamedTuple):
+    """The evaluation with the lowest mean NE, and the content of best.json."""
+
+    step: int
+    scores: Evaluation
+    held_out: str  # the checksum of the rows, since scores on other rows do not compare
+
+    def content(self) -> dict[str, Any]:
+        return {"step": self.step, "held_out": self.held_out, **self.scores.content()}
 
 
 @dataclass(frozen=True)
 class Summary:
     """The content of summary.json. docs/jobs.md describes every key."""
 
-    ne: float  # NaN, like `auc`, if nothing was evaluated
-    auc: float
-    twa: dict[str, float | None]
+    step: int  # that of the model which the run offers, and of `scores`
+    last_step: int
+    scores: Evaluation  # with no tasks if nothing was evaluated
+    notes: list[str]
     train_samples: int
-    eval_samples: int
     samples_per_second: float
     wire_bytes: int
     fp32_wire_bytes: int
@@ -66,9 +111,19 @@ class Summary:
     job: dict[str, Any]
     managed_tables: dict[str, dict[str, float]]
 
+    @property
+    def ne(self) -> float:
+        return self.scores.ne
+
+    @property
+    def auc(self) -> float:
+        return fmean(each.auc for each in self.scores.tasks.values())
+
     def content(self) -> dict[str, Any]:
-        content = {key: value for key, value in asdict(self).items() if key != "managed_tables" or value}
-        return content if self.eval_samples else content | {"ne": None, "auc": None}
+        rest = {
+            key: value for key, value in vars(self).items() if key != "scores" and (key != "managed_tables" or value)
+        }
+        return self.scores.content() | rest
 
 
 @dataclass(frozen=True)
@@ -77,6 +132,7 @@ class Comparison:
 
     verdict: str
     more_seeds: int | None
+    more_seeds_interval: tuple[int, int] | None
     budget_percent: float
     ne_gap_percent: float
     ne_gap_interval: tuple[float, float]

@@ -14,23 +14,23 @@ import pyarrow.parquet
 from recplug.errors import ConfigError, InputError
 from recplug.utils.drafts import Draft
 
-PREDICTION = "prediction"
 _ENDINGS = (".parquet", ".csv")
 _ROWS_PER_WRITE = 1 << 17  # and so of a Parquet row group
 _FORMULA = r"^[=+\-@\t\r]"
 _NUMBER = r"^[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?$"
 
 
-def check_prediction_file(path: Path, keep: Sequence[str]) -> None:
+def check_prediction_file(path: Path, keep: Sequence[str], predictions: Sequence[str]) -> None:
     if path.suffix.lower() not in _ENDINGS:
         raise ConfigError(f"--out {path}: its ending chooses the format, and has to be {' or '.join(_ENDINGS)}")
-    if PREDICTION in keep:
-        raise ConfigError(f"--keep {PREDICTION}: the output has a column of that name already")
+    if taken := set(keep) & set(predictions):
+        raise ConfigError(f"--keep {min(taken)}: the output has a column of that name already")
 
 
 class PredictionFile:
-    def __init__(self, path: Path) -> None:
-        self._path, self._is_csv = path, path.suffix.lower() == ".csv"
+    def __init__(self, path: Path, labels: int = 1) -> None:
+        """The last `labels` columns of its tables are predictions."""
+        self._path, self._is_csv, self._labels = path, path.suffix.lower() == ".csv", labels
         self._draft = Draft(path)
         self._writer: pa.csv.CSVWriter | pa.parquet.ParquetWriter | None = None
         self._schema: pa.Schema | None = None
@@ -39,7 +39,7 @@ class PredictionFile:
     def add(self, tables: Sequence[pa.Table]) -> None:
         for table in tables:
             table = pa.table([_common(column.combine_chunks()) for column in table.columns], table.column_names)
-            self._held.append(_for_spreadsheets(table) if self._is_csv else table)
+            self._held.append(_for_spreadsheets(table, table.num_columns - self._labels) if self._is_csv else table)
         if sum(map(len, self._held)) >= _ROWS_PER_WRITE:
             self._write()
 
@@ -94,14 +94,14 @@ def _common(cells: pa.Array) -> pa.Array:
     return cells.cast(pa.string()) if cells.type in (pa.large_string(), pa.string_view()) else cells
 
 
-def _for_spreadsheets(table: pa.Table) -> pa.Table:
-    columns = []
-    for name in table.column_names[:-1]:
+def _for_spreadsheets(table: pa.Table, kept: int) -> pa.Table:
+    columns = table.columns
+    for index, name in enumerate(table.column_names[:kept]):
         try:
-            columns.append(_as_text(table[name].combine_chunks()))
+            columns[index] = _as_text(table[name].combine_chunks())
         except (ValueError, pa.ArrowException):
             raise InputError(f"--keep {name}: CSV cannot hold its {table[name].type}; write Parquet") from None
-    return pa.table([*columns, table[PREDICTION]], _as_text(pa.array(table.column_names)).to_pylist())
+    return pa.table(columns, _as_text(pa.array(table.column_names)).to_pylist())
 
 
 def _as_text(cells: pa.Array) -> pa.Array:

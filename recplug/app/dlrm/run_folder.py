@@ -12,31 +12,34 @@ from typing import Any
 from recplug.app.data.config import READING_KEYS
 from recplug.app.data.dataset import Dataset, Vocabulary
 from recplug.app.dlrm.config import Job
-from recplug.app.dlrm.outputs import SUMMARY_FILE, write_json
+from recplug.app.dlrm.outputs import SUMMARY_FILE, Best, Evaluation, read_json, write_json
 from recplug.checkpoint.folder import MANIFEST, prune
 from recplug.checkpoint.lock import LOCK_FILE, FolderBusy, WriterLock
 from recplug.checkpoint.store import Location, children
 from recplug.config import STEPPING_KEYS
-from recplug.errors import ConfigError
+from recplug.errors import ConfigError, InputError
 
 INIT_FROM = "--init-from"  # the key under which a run's identity names the one that it started from
 CURVES = "tensorboard"
 JOB_FILE = "job.json"
+BEST_FILE = "best.json"
 VOCABULARY_FILE = "vocabulary.json"
 _CHECKPOINTS = "checkpoints"
 _STEP = re.compile(r"step-(\d+)")
-OUTPUTS = (_CHECKPOINTS, CURVES, SUMMARY_FILE, VOCABULARY_FILE, JOB_FILE)
+OUTPUTS = (_CHECKPOINTS, CURVES, SUMMARY_FILE, BEST_FILE, VOCABULARY_FILE, JOB_FILE)
 
 
 def identity(job: Job, dataset: Dataset, command: str, init_from: str | None = None) -> dict[str, Any]:
     """What makes a run the same run, by dotted key. Its placement, its ranks and its precautions may change."""
     free = {
         "data": {"path", "eval_path", *READING_KEYS},
-        "train": {"eval_every", "checkpoint_every", "keep_checkpoints", "timeout_seconds", "micro_batches"},
+        "train": {"eval_every", "patience", "checkpoint_every", "keep_checkpoints", "timeout_seconds", "micro_batches"},
+        "metrics": {"group_by"},
     }
     block = job.model_dump(mode="json", exclude={**free, "sharding": True}, exclude_defaults=True)
-    # The order of the columns is that of the model's inputs.
-    columns = {f"data.{key}": list(names) for key in ("dense", "ids", "multi_hot") if (names := getattr(job.data, key))}
+    # The order of the columns is that of the model's inputs and logits.
+    blocks = "label", "dense", "ids", "multi_hot"
+    columns = {f"data.{key}": list(names) for key in blocks if (names := getattr(job.data, key))}
     comms = {name: job.sharding.comm_of(name).model_dump(exclude_defaults=True) for name in dataset.table_rows}
     given = job.sharding.optimizer
     optimizer = given.model_dump(exclude_defaults=True, exclude=STEPPING_KEYS) if given and given.chooses else None
@@ -132,6 +135,7 @@ def _from_anywhere(job: Job) -> dict[str, Any]:
 
 def _clear(folder: Location) -> None:
     """Removes what a job wrote, and nothing else."""
+    (folder / BEST_FILE).unlink(missing_ok=True)
     for path in _step_folders(folder):
         _remove(path)
     logs = [path for path in children(folder / CURVES) if path.name.startswith("events.out.tfevents.")]
@@ -159,8 +163,30 @@ def checkpoints(folder: Location) -> list[Location]:
     return [path for path in _step_folders(folder) if (path / MANIFEST).exists()]
 
 
-def drop_old_checkpoints(folder: Location, keep: int) -> None:
+def step_of(checkpoint: Location) -> int:
+    return int(checkpoint.name.removeprefix("step-"))
+
+
+def read_best(folder: Location) -> Best | None:
+    """None if the run has stored no evaluation, or the user has removed that checkpoint."""
+    if not (path := folder / BEST_FILE).exists():
+        return None
+    content = read_json(path)
+    try:
+        best = Best(content["step"], Evaluation.from_content(content), content["held_out"])
+        return best if (checkpoint_at(folder, best.step) / MANIFEST).exists() else None
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise InputError(f"{path} is damaged: {error!r}") from None
+
+
+def drop_old_checkpoints(folder: Location, keep: int, best: Best | None = None) -> None:
+    """`best` is recorded first, and has to have its checkpoint, so that a kill leaves the run one best model."""
     kept = checkpoints(folder)[-keep:]
+    if best:
+        write_json(best.content(), folder / BEST_FILE)
+        kept.append(checkpoint_at(folder, best.step))
+    else:
+        (folder / BEST_FILE).unlink(missing_ok=True)
     for path in _step_folders(folder):
         if path not in kept:
             _remove(path)

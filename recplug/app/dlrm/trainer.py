@@ -19,10 +19,12 @@ from recplug.app.data.dataset import Dataset, EpochSpec
 from recplug.app.dlrm.batches import Batch, batches
 from recplug.app.dlrm.config import Job
 from recplug.app.dlrm.evaluation import Averages, evaluate_rows
+from recplug.app.dlrm.growth import load_grown
 from recplug.app.dlrm.migrations import STATE_VERSION, job_state, lacks_counts_of_steps
 from recplug.app.dlrm.model import Output, build_model
 from recplug.app.dlrm.outputs import Evaluation, Report
 from recplug.app.dlrm.step import STEPS_PER_CHECK, Stepper
+from recplug.app.dlrm.trained import TrainedRun
 from recplug.app.runner.environment import rank_device
 from recplug.app.runner.errors import JobError
 from recplug.checkpoint.load import load
@@ -57,6 +59,7 @@ class Trainer:
         self._evicted_before = dict.fromkeys(dataset.managed, 0)  # likewise
         self._job = job
         self._dataset = dataset
+        self.held_out = dataset.held_out(job.data.eval_fraction)[0].stats.checksum
         self._averages = Averages(job, self.device)
         dense = [parameter for _, parameter in in_backward_optimizer_filter(self.model.named_parameters())]
         self._optimizer = _DENSE_OPTIMIZERS[job.train.optimizer.name](dense, lr=job.train.optimizer.lr)
@@ -75,7 +78,7 @@ class Trainer:
         while steps := list(itertools.islice(outputs, STEPS_PER_CHECK)):
             parts = [part for step in steps for part in step]
             losses = torch.stack([loss_sum for loss_sum, _, _ in parts]).view(len(steps), -1).sum(dim=1).tolist()
-            weights = torch.cat([batch.weights for _, _, batch in parts]).double()
+            weights = torch.cat([batch.label_weights for _, _, batch in parts]).double()
             own = [*losses, len(weights), weights.sum().item()]
             sums = self.sum_over_ranks([*own, *self.watch.own_figures(parts)])
             *losses, count, weight = sums[: len(own)]
@@ -99,6 +102,12 @@ class Trainer:
     def is_between_stretches(self) -> bool:
         """Whether this step is one that `train` ends at."""
         return any(self.step and self.step % every == 0 for every in self._stretches)
+
+    def evaluations_since(self, step: int) -> int:
+        """Those after `step`, up to and with this one."""
+        first, second = self._stretches
+        multiples = [self.step // every - step // every for every in (first, second, math.lcm(first, second))]
+        return multiples[0] + multiples[1] - multiples[2]
 
     def evaluate(self, check: Callable[[], object]) -> Evaluation | None:
         """The scores on the held-out rows, if there are any. Calls `check` every few steps."""
@@ -126,7 +135,7 @@ class Trainer:
             raise JobError(str(error)) from None
 
     def load(self, folder: Location) -> None:
-        extra = self._load(folder)
+        extra = self._migrated(load(folder, self.model, self._optimizer), folder)
         self.step, self.trained_samples = extra["step"], extra["samples"]
         self.train_seconds, sent = extra["seconds"], extra["sent"]
         self._evicted_before = extra["evictions"]
@@ -136,12 +145,14 @@ class Trainer:
         settling = self.sum_over_ranks(list(astuple(self._sent_by_steps)))
         self._sent_before = [saved - int(since) for saved, since in zip(sent, settling, strict=True)]
 
-    def start_from(self, folder: Location) -> None:
+    def start_from(self, run: TrainedRun) -> None:
         """Takes another run's weights and optimizer state, and keeps this job's rates and place in the data."""
-        self._load(folder, is_new_run=True)
+        self._migrated(
+            load_grown(run, self._job, list(self._dataset.table_rows), self.model, self._optimizer), run.checkpoint
+        )
 
-    def _load(self, folder: Location, is_new_run: bool = False) -> dict[str, Any]:
-        saved = load(folder, self.model, self._optimizer, keep_rates=is_new_run, grow_tables=is_new_run)
+    def _migrated(self, saved: dict[str, Any], folder: Location) -> dict[str, Any]:
+        """The job's state from a checkpoint's `extra`, once the model has been given what depends on that."""
         extra = job_state(saved, folder)
         if distributed.on_rank_0(lambda: lacks_counts_of_steps(folder)):
             self.model.fused_optimizer.set_optimizer_step(extra["step"])
@@ -209,9 +220,9 @@ class Watch:
 
     def own_figures(self, outputs: list[Output]) -> list[float]:
         """This rank's part of the figures since the last call. `of_steps` takes their sums over the ranks."""
-        weights = torch.cat([batch.weights for _, _, batch in outputs]).double()
-        labels = torch.cat([batch.labels for _, _, batch in outputs]).double()
-        predictions = torch.cat([logits for _, logits, _ in outputs]).double().sigmoid()
+        weights = torch.cat([batch.label_weights for _, _, batch in outputs]).double().flatten()
+        labels = torch.cat([batch.labels for _, _, batch in outputs]).double().nan_to_num().flatten()
+        predictions = torch.cat([logits for _, logits, _ in outputs]).double().sigmoid().flatten()
         predicted, positive = torch.stack([weights @ predictions, weights @ labels]).tolist()
         passed = self._clocks() - self._resumed_at
         # What the clocks add from here on, such as the wait for these sums, is left for the next report.

@@ -48,7 +48,8 @@ def test_an_interrupted_run_ends_like_an_unbroken_one(tmp_path):
 
     on_ranks(2, run, load_job(overrides=JOB), tmp_path / "unbroken")
     torch.testing.assert_close(final_weights(out), final_weights(tmp_path / "unbroken"), rtol=0, atol=0)
-    assert [path.name for path in run_folder.checkpoints(out)] == ["step-000000220", "step-000000240"]
+    assert list(map(run_folder.step_of, run_folder.checkpoints(out))) == [80, 220, 240]  # the best, and the latest
+    assert run_folder.read_best(out) == run_folder.read_best(tmp_path / "unbroken")
 
 
 def test_a_frozen_rank_ends_the_job(tmp_path):

@@ -47,7 +47,13 @@ def test_a_job_on_s3_resumes_and_leaves_all_its_outputs_there(command, bucket, t
 
     assert (older / "checkpoint.json").read_bytes() == kept  # which a job that started over would save anew
     assert json.loads((out / "summary.json").read_bytes())["ne"] == unbroken["ne"]
-    assert [path.name for path in children(out)] == ["checkpoints", "job.json", "summary.json", "tensorboard"]
+    assert [path.name for path in children(out)] == [
+        "best.json",
+        "checkpoints",
+        "job.json",
+        "summary.json",
+        "tensorboard",
+    ]
     assert [path.name for path in children(out / "checkpoints")] == ["step-000000040", "step-000000050"]
     for path in children(out / "tensorboard"):
         (tmp_path / path.name).write_bytes(path.read_bytes())

@@ -103,7 +103,7 @@ def test_predictions_are_the_unsharded_models_in_the_rows_order(run, folder, wor
     dataset = load_dataset(job.data).in_memory()
     model = ClickModel(job.model, dataset, table_device="cpu")
     recplug.load_checkpoint(run_folder.checkpoints(folder / "run")[-1], model, weights_only=True)
-    expected = model(as_batch(dataset.samples, 1.0))[1][1].sigmoid()
+    expected = model(as_batch(dataset.samples, 1.0))[1][1][:, 0].sigmoid()
 
     run(folder, "predict", "run", "--data=new", "--out=p.parquet", "--keep=request", world_size=world_size)
     found = pq.read_table(folder / "p.parquet").to_pydict()
@@ -112,7 +112,7 @@ def test_predictions_are_the_unsharded_models_in_the_rows_order(run, folder, wor
     torch.testing.assert_close(torch.tensor(found["prediction"]), expected, rtol=0, atol=1e-6)
 
     run(folder, "eval", "run", "--data=new", "--out=scores.json", world_size=world_size)
-    scores, labels = read_json(folder / "scores.json"), dataset.samples.labels
+    scores, labels = read_json(folder / "scores.json"), dataset.samples.labels[:, 0]
     assert scores["eval_samples"] == 1124
     assert scores["auc"] == pytest.approx(auc_of(found["prediction"], labels), abs=1e-5)
     assert scores["calibration"] == pytest.approx(sum(found["prediction"]) / labels.sum())
@@ -173,8 +173,8 @@ def test_a_job_with_other_dense_columns_or_other_ids_cannot_start_from_the_run(f
     monkeypatch.chdir(folder)
     arguments = "train", "job.yaml", "--init-from=run"
     assert "data.verbatim is False in run, and True" in refusal(capsys, *arguments, "--set=data.verbatim=true")
-    parent, job = (load_job("job.yaml", [f"data.dense={order}"]) for order in ("[price, item]", "[item, price]"))
-    with pytest.raises(recplug.ConfigError, match=r"data\.dense is \['price: log1p', 'item: log1p'\]"):
+    parent, job = (load_job("job.yaml", [f"data.dense={names}"]) for names in ("[price, item]", "[item]"))
+    with pytest.raises(recplug.ConfigError, match=r"data\.dense\.price is log1p in run, and absent"):
         replace(open_run("run"), job=parent).check_can_start(job, None)
 
 

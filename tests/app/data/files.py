@@ -67,7 +67,7 @@ def features(dataset):
 
 
 def content(dataset):
-    return dataset.in_memory().samples.labels.tolist(), features(dataset)
+    return dataset.in_memory().samples.labels[:, 0].tolist(), features(dataset)
 
 
 def row_of(text, rows=100_000):

@@ -90,7 +90,7 @@ def read(tmp_path, data, **keys):
 
 def assert_is_the_log(dataset):
     samples = dataset.in_memory().samples
-    found = {"labels": samples.labels, "weights": samples.weights, "dense": samples.dense, **samples.twa}
+    found = {"labels": samples.labels[:, 0], "weights": samples.weights, "dense": samples.dense, **samples.twa}
     np.testing.assert_equal(found | {name: as_lists(bags) for name, bags in samples.sparse.items()}, EXPECTED)
 
 
@@ -190,7 +190,7 @@ def test_a_threshold_and_verbatim_ids(tmp_path):
     samples = read(
         tmp_path, data, label="w", label_threshold=1, dense=[], ids="city", verbatim=True, weight=None
     ).samples
-    assert samples.labels.tolist() == [row[1] >= 1 for row in ROWS]
+    assert samples.labels[:, 0].tolist() == [row[1] >= 1 for row in ROWS]
     assert set(samples.sparse["city"].ids) == {row_of("1.0")}
     assert samples.dense.tolist() == [[0]] * 40
 
@@ -477,4 +477,4 @@ def test_a_mapping_that_makes_no_samples_is_refused(override, message):
 
 def test_names_stay_as_written():
     data = load_job(overrides=["data={source: files, label: no, ids: 5, dense: [1.50, 007, on, Ad-Id]}"]).data
-    assert (data.label, list(data.ids), list(data.dense)) == ("no", ["5"], ["1.50", "007", "on", "Ad-Id"])
+    assert (data.labels, list(data.ids), list(data.dense)) == (["no"], ["5"], ["1.50", "007", "on", "Ad-Id"])

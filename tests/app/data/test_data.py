@@ -49,7 +49,7 @@ def test_criteo_values(tmp_path):
     rows[0][1:4] = ["", "-1", "260.0"]
     rows[0][14:16] = ["foobar", ""]
     samples = load("criteo", write_rows(tmp_path / "log", rows), hash_rows=1000).in_memory().samples
-    assert samples.labels.tolist() == [0, 1] * 10
+    assert samples.labels[:, 0].tolist() == [0, 1] * 10
     assert samples.dense[0, :3] == pytest.approx([0, -math.log(2), math.log(261)])
     assert [samples.sparse[name].ids[0] for name in ("C1", "C2")] == hash_ids(pa.array([b"foobar", b""]), 1000).tolist()
 
@@ -212,7 +212,7 @@ def test_an_unknown_scale_needs_a_threshold(tmp_path):
     write_rows(tmp_path / "ratings.dat", [(1, 1, 10 + 80 * (row % 2), row) for row in range(10)], "::")
     with pytest.raises(InputError, match=r"ratings\.dat, line 2: rating is '90'.*positive_rating"):
         load("ratings", tmp_path)
-    assert load("ratings", tmp_path, positive_rating=50).samples.labels.tolist() == [0, 1] * 5
+    assert load("ratings", tmp_path, positive_rating=50).samples.labels[:, 0].tolist() == [0, 1] * 5
 
 
 def test_ratings_of_unlisted_movies_are_kept_and_announced(tmp_path):
@@ -244,6 +244,6 @@ def test_real_movietweetings():
     folder = real_data("movietweetings-100k")
     dataset = load("ratings", folder)
     rows = sorted((line.split("::") for line in (folder / "ratings.dat").read_text().split()), key=lambda r: int(r[3]))
-    assert dataset.samples.labels.tolist() == [int(row[2]) >= 8 for row in rows]
+    assert dataset.samples.labels[:, 0].tolist() == [int(row[2]) >= 8 for row in rows]
     assert (dataset.samples.sparse["genres"].lengths == 0).sum() == 79
     assert dataset.notes == ()

@@ -6,14 +6,16 @@ from pathlib import Path
 import numpy as np
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from recplug.app.data.sources import load_dataset
+from recplug.app.data.sources import load_dataset, open_source, open_validation
+from recplug.app.dlrm.batches import Batch
 from recplug.app.dlrm.config import DEFAULT_JOB, load_job
 from recplug.app.dlrm.loop import run_job
 from tests.ranks import on_ranks
 
 
 def run(job, out):
-    return run_job(job, load_dataset(job.data), out)
+    source, group_by = open_source(job.data, group_by=job.metrics.group_by), job.metrics.group_by
+    return run_job(job, load_dataset(source, validation=open_validation(job.data, source, group_by)), out)
 
 
 def train(out, world_size, *overrides, config=DEFAULT_JOB, data=None):
@@ -26,6 +28,11 @@ def logged(out, tag):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "events.out.tfevents").write_bytes(b"".join(map(Path.read_bytes, files)))
         return {event.step: event.value for event in EventAccumulator(folder).Reload().Scalars(tag)}
+
+
+def labelled(labels, weights=None, groups=None):
+    """A batch with only what scores read."""
+    return Batch(None, None, labels, labels.new_ones(len(labels)) if weights is None else weights, {}, 1.0, groups)
 
 
 def epoch_order(rows, seed, epoch):

@@ -17,5 +17,5 @@ if __name__ == "__main__":
     answers = {}
     for export, samples in json.loads(Path(sys.argv[1]).read_text()).items():
         scorer = manuals_scorer()(export)
-        answers[export] = scorer(samples).tolist(), [scorer([each]).item() for each in samples[:20]]
+        answers[export] = scorer(samples).tolist(), [scorer([each])[0].tolist() for each in samples[:20]]
     print(json.dumps(answers))

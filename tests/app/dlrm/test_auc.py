@@ -2,13 +2,13 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from recplug.app.dlrm import evaluation
+from recplug.app.dlrm import scores as scoring
 
 
 def found(scores, labels, parts):
-    total = evaluation.Auc()
+    total = scoring.Auc()
     for rows in np.array_split(np.arange(len(scores)), parts):
-        own = evaluation.Auc()
+        own = scoring.Auc()
         for batch in np.array_split(rows, 20):
             own.update(scores[batch], labels[batch], np.ones(len(batch)))
         total.merge(own)

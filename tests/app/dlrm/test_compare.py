@@ -1,5 +1,6 @@
 import json
 
+import numpy as np
 import pytest
 from scipy import stats
 
@@ -21,15 +22,23 @@ def test_the_interval_is_a_paired_t_interval():
 @pytest.mark.parametrize(
     ("gaps", "verdict"),
     [
-        ([0, 0], ("within", None)),
-        ([0.05, 0.06, 0.055], ("over", None)),
-        # The spread is 0.02, and 2.45 / sqrt(7) is the first t over the root of the count that is below 1.
-        ([-0.02, 0, 0.02], ("undecided", 4)),
-        ([0, 0.04], ("undecided", None)),
+        ([0, 0], "within"),
+        ([0.05, 0.06, 0.055], "over"),
+        ([-0.02, 0, 0.02], "undecided"),  # too few seeds to know their spread
+        ([0.01, 0.03] * 4, "undecided"),  # a real gap, of just the budget
     ],
 )
-def test_verdicts(gaps, verdict):
-    assert judge(gaps, 0.02) == verdict
+def test_verdicts_without_advice(gaps, verdict):
+    assert judge(gaps, 0.02) == (verdict, None, None)
+
+
+def test_the_advised_seeds_follow_the_spread_alone_and_do_what_the_advice_says():
+    gaps = np.array([-1, 1] * 4) * 0.05 * (7 / 8) ** 0.5  # whose spread is 0.05
+    _, more, (fewest, most) = judge(gaps, 0.02)
+    assert fewest < more < most and judge(gaps + 0.0199, 0.02) == judge(gaps, 0.02)
+    tries = np.random.default_rng(0).normal(0, 0.05, (20_000, len(gaps) + more))
+    highs = stats.ttest_1samp(tries, 0, axis=1).confidence_interval().high
+    assert (highs <= 0.02).mean() == pytest.approx(0.8, abs=0.015)
 
 
 def _pairs(comm, dedup, out):

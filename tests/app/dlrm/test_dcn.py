@@ -18,7 +18,7 @@ def test_mlperf_is_torchrecs_dlrm_dcn_in_mlperfs_shapes():
     data = open_source(job.data)
     model, batch = ClickModel(job.model, data, "cpu"), as_batch(data.samples, 1.0)
     assert isinstance(model.dlrm, DLRM_DCN)
-    torch.testing.assert_close(model(batch)[1][1], model.dlrm(batch.dense, batch.sparse).squeeze(1))
+    torch.testing.assert_close(model(batch)[1][1], model.dlrm(batch.dense, batch.sparse))
     width = 27 * 128
     layers = [(13, 512), (512, 256), (256, 128), (width, 1024), (1024, 1024), (1024, 512), (512, 256), (256, 1)]
     expected = sum((fan_in + 1) * out for fan_in, out in layers) + 3 * (2 * 512 + 1) * width

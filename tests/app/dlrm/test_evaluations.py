@@ -64,7 +64,8 @@ def test_evaluating_inside_an_epoch_changes_no_weight(tmp_path, world_size, chan
     job, never, often = [*streamed(tmp_path), *changes], tmp_path / "never", tmp_path / "often"
     plain, watched = train(never, world_size, *job), train(often, world_size, *job, f"train.eval_every={every}")
     assert_same_weights(job, never, often, world_size=world_size)
-    assert (watched.ne, watched.train_samples) == (plain.ne, plain.train_samples)
+    assert watched.train_samples == plain.train_samples
+    assert watched.ne == pytest.approx(min(logged(often, "eval/ne").values()))
     assert list(logged(often, "eval/ne")) == list(steps)
     assert logged(never, "eval/ne").items() < logged(often, "eval/ne").items()
 
@@ -124,8 +125,8 @@ def test_files_at_eval_path_score_like_the_same_rows_held_out(tmp_path):
     held_out = train(tmp_path / "held out", 2, *job)
     first, last = write_log(tmp_path / "first.csv", range(193)), write_log(tmp_path / "last.csv", range(193, 241))
     apart = train(tmp_path / "apart", 2, *job, f"data.path={first}", f"data.eval_path={last}", "train.eval_every=20")
-    assert (apart.train_samples, apart.eval_samples) == (2 * 193, 48)
-    assert (apart.ne, apart.auc, apart.twa) == (held_out.ne, held_out.auc, held_out.twa)
+    assert (apart.train_samples, apart.scores.eval_samples) == (2 * 193, 48)
+    assert (apart.ne, apart.auc, apart.scores.twa) == (held_out.ne, held_out.auc, held_out.scores.twa)
     assert list(logged(tmp_path / "apart", "eval/ne")) == [13, 20, 26]
 
 
@@ -135,7 +136,7 @@ def test_ratings_at_eval_path_get_the_rows_of_the_training_ids(tmp_path):
     write_rows((later := write_ratings_folder(tmp_path / "later")) / "ratings.dat", rows, "::")
     job = ["train.batch_size=16", "train.epochs=2", f"data.eval_path={later}"]
     summary = train(tmp_path, 2, *job, config=CONFIGS / "movies.yaml", data=write_ratings_folder(tmp_path / "first"))
-    assert (summary.train_samples, summary.eval_samples) == (400, 30)
+    assert (summary.train_samples, summary.scores.eval_samples) == (400, 30)
     assert summary.auc > 0.99
 
 

@@ -41,7 +41,7 @@ class Case(NamedTuple):
     run: Path
     export: Path
     samples: list[dict]
-    predicted: list[float]
+    predicted: np.ndarray
 
 
 def train(out, *overrides, config=None, data=None):
@@ -74,7 +74,7 @@ def export_and_predict(folder, run, data, dense=(), vectors=(), trained_on=None)
     opened, out = open_run(str(run), (), trained_on), folder / "predictions.parquet"
     log = open_log(data, opened.job.data, opened.vocabulary, labelled=False)
     on_ranks(2, _predict_on_rank, opened, log, out)
-    return Case(run, folder / "export", read_samples(data, dense), pq.read_table(out)["prediction"].to_pylist())
+    return Case(run, folder / "export", read_samples(data, dense), np.array(pq.read_table(out)).squeeze())
 
 
 def log_case(folder, columns, *overrides, **options):
@@ -93,6 +93,21 @@ def mixed(folder):
     }
     order = f"sharding.output_order={json.dumps([ODD, 'class', 'user', 'site'])}"
     return log_case(folder, columns, order, vectors=["user", "site", ODD])
+
+
+def histories(folder):
+    """Two labels, and bags that share a hashed and a managed table with single ids."""
+    bags = {"column": "tags", "separator": "|"}
+    columns = {
+        "label": {"y": {}, "at home": {"column": "site", "positive": [1]}},
+        "ids": {"user": {"rows": 64, "managed": True}, "class": {"column": "user", "rows": 11}},
+        "multi_hot": {
+            "mean": bags | {"table": "user", "pooling": "mean"},
+            "last": bags | {"table": "class", "last": 1},
+            "both": bags | {"rows": 7, "last": 1, "pooling": "mean"},
+        },
+    }
+    return log_case(folder, columns)
 
 
 def dcn_without_dense(folder):
@@ -121,7 +136,7 @@ def released_files(folder):
     return export_and_predict(folder, RELEASED / "files" / "run", RELEASED / "files" / "clicks.csv", ["price"])
 
 
-MAKERS = [mixed, dcn_without_dense, ratings, released_ratings, released_files]
+MAKERS = [mixed, histories, dcn_without_dense, ratings, released_ratings, released_files]
 each_case = pytest.mark.parametrize("name", [make.__name__ for make in MAKERS])
 
 
@@ -147,8 +162,8 @@ def test_the_program_predicts_the_same_with_torch_alone(cases, served, name):
     case = cases[name]
     together, one_by_one = served[str(case.export)]
     assert np.ptp(case.predicted) > 1e-3
-    assert together == pytest.approx(case.predicted, abs=1e-5)
-    assert one_by_one == pytest.approx(case.predicted[:20], abs=1e-5)
+    np.testing.assert_allclose(together, case.predicted, rtol=0, atol=1e-5)
+    np.testing.assert_allclose(one_by_one, case.predicted[:20], rtol=0, atol=1e-5)
 
 
 @pytest.mark.parametrize("name", ["fp16", "int8"])
@@ -169,7 +184,7 @@ def test_smaller_tables_predict_as_fp32_ones_with_their_values(cases, served, na
 def sharded_predictions(run):
     dataset = load_dataset(run.job.data)
     with torch.no_grad():
-        return load_model(run.job, dataset, run.checkpoint).eval()(as_batch(dataset.samples, 0.0))[1][1].sigmoid()
+        return load_model(run.job, dataset, run.checkpoint).eval()(as_batch(dataset.samples, 0.0))[1][1][:, 0].sigmoid()
 
 
 @pytest.mark.parametrize("data", ["{samples: 100}", "{samples: 100, bag_sizes: [1, 3], hash_rows: 50}"])
@@ -284,6 +299,10 @@ def test_an_id_has_the_readers_row_however_it_is_stored(cases, tmp_path):
 
 def test_an_id_without_a_row_gets_minus_one(cases):
     assert recplug.row_lookup(cases["ratings"].export, "movie")([3, 4.0, "5", 10, None]).tolist() == [3, 4, 5, -1, -1]
+    assert recplug.row_lookup(cases["histories"].export, "mean")([3, "x"]).tolist() == [
+        *recplug.row_lookup(cases["histories"].export, "user")([3]),
+        -1,
+    ]
     assert recplug.row_lookup(cases["mixed"].export, "user")([20, "x"]).tolist() == [-1, -1]
     assert recplug.row_lookup(cases["released_files"].export, "tags")(["t1", ""]).tolist() == [row_of("t1", 5), -1]
     with pytest.raises(ConfigError, match="did you mean 'movie'"):

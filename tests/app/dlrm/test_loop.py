@@ -13,12 +13,12 @@ from recplug.app.data.dataset import EpochSpec
 from recplug.app.data.sources import load_dataset
 from recplug.app.dlrm.batches import as_batch, batches
 from recplug.app.dlrm.config import load_job
-from recplug.app.dlrm.evaluation import Scores
 from recplug.app.dlrm.model import ClickModel, build_model
+from recplug.app.dlrm.scores import Scores
 from recplug.app.dlrm.tables import collection
 from recplug.app.runner.errors import JobError
 from tests.app.data.files import CONFIGS, criteo_rows, real_data, write_ratings_folder, write_rows
-from tests.app.dlrm.runs import epoch_order, logged, run, train
+from tests.app.dlrm.runs import epoch_order, labelled, logged, run, train
 from tests.ranks import on_ranks
 
 MOVIES = CONFIGS / "movies.yaml"
@@ -42,8 +42,8 @@ def numpy_scores(logits, labels, weights=None):
 def score(logits, labels, rows_by_rank):
     scores = Scores()
     for rows in rows_by_rank[dist.get_rank()]:
-        scores.update(torch.from_numpy(logits[rows]), torch.from_numpy(labels[rows]), torch.ones(len(rows)))
-    return {name: value for name, value in scores.compute().items() if name in ("ne", "auc")}
+        scores.update(torch.from_numpy(logits[rows, None]), labelled(torch.from_numpy(labels[rows, None])))
+    return {name: value for name, value in vars(scores.compute()[0]).items() if name in ("ne", "auc")}
 
 
 @pytest.mark.parametrize(
@@ -93,15 +93,17 @@ def train_unsharded(job):
     dense = [weights for name, weights in model.named_parameters() if "embedding_bags" not in name]
     tables = model.dlrm.sparse_arch.parameters()
     optimizer = torch.optim.SGD([{"params": dense}, {"params": tables}], job.train.optimizer.lr)
+    (held_out,), scores = batches(dataset, EpochSpec(eval_rows, len(eval_rows))), []
     for epoch in range(job.train.epochs):
         for batch in batches(dataset, EpochSpec(train_rows, 53, shuffle=(job.train.seed, epoch))):
             optimizer.param_groups[0]["lr"] = next(rates)
             optimizer.zero_grad()
             logits = model.dlrm(batch.dense, batch.sparse).squeeze(1)
-            (torch.nn.BCEWithLogitsLoss(reduction="none")(logits, batch.labels) @ batch.weights / 53).backward()
+            (torch.nn.BCEWithLogitsLoss(reduction="none")(logits, batch.labels[:, 0]) @ batch.weights / 53).backward()
             optimizer.step()
-    (batch,) = batches(dataset, EpochSpec(eval_rows, len(eval_rows)))
-    return numpy_scores(model.dlrm(batch.dense, batch.sparse).squeeze(1).detach(), batch.labels, batch.weights)
+        logits = model.dlrm(held_out.dense, held_out.sparse).detach()
+        scores.append(numpy_scores(logits[:, 0], held_out.labels[:, 0], held_out.weights))
+    return scores
 
 
 def own_log(path):
@@ -132,8 +134,11 @@ def test_a_lossless_job_equals_unsharded_training(tmp_path, world_size, source):
     others = "'*': {sharding: table_wise}"  # a row-wise shard would answer only some of the bags
     plan = f"sharding.tables={{user: {{sharding: column_wise}}, region: {{sharding: data_parallel}}, {others}}}"
     summary = train(tmp_path, world_size, *overrides, plan, "sharding.dedup=false")
-    assert (summary.train_samples, summary.eval_samples) == (2 * 213, 54)
-    assert {"ne": summary.ne, "auc": summary.auc} == pytest.approx(expected, abs=2e-6)
+    assert (summary.train_samples, summary.scores.eval_samples) == (2 * 213, 54)
+    best = min(expected, key=lambda scores: scores["ne"])
+    assert {"ne": summary.ne, "auc": summary.auc} == pytest.approx(best, abs=2e-6)
+    for key in ("ne", "auc"):
+        assert list(logged(tmp_path, f"eval/{key}").values()) == pytest.approx([e[key] for e in expected], abs=2e-6)
     assert summary.wire_bytes == summary.fp32_wire_bytes
 
 
@@ -169,7 +174,7 @@ def test_twa_tasks_are_logged(tmp_path, mode):
     summary = train(tmp_path, 2, *overrides)
     labels = load_dataset(load_job(overrides=overrides).data).samples.labels
     loss = logged(tmp_path, "eval/loss")[9]
-    assert summary.twa == pytest.approx({"rate": labels[801:].mean(), "mean_loss": loss, "sure": 1})
+    assert summary.scores.twa == pytest.approx({"rate": labels[801:].mean(), "mean_loss": loss, "sure": 1})
     assert logged(tmp_path, "eval/twa/rate") == pytest.approx({9: labels[801:].mean()})
     # The last step has one sample, for rank 0. Each rank keeps the whole batches that fit in its 100 samples.
     order = epoch_order(np.arange(801), 0, 0)
@@ -185,7 +190,7 @@ def test_twa_columns_are_averaged_over_the_rows_that_have_them(tmp_path, mode):
     rows = 214 + np.flatnonzero(~np.isnan(table["seconds"][214:]))
     seconds, weights, clicks = (table[name][rows] for name in ("seconds", "w", "click"))
     means = np.average(seconds, weights=weights), seconds.mean(), np.average(clicks, weights=seconds)
-    assert summary.twa == pytest.approx(dict(zip(("seconds", "plain", "by_time"), means, strict=True)))
+    assert summary.scores.twa == pytest.approx(dict(zip(("seconds", "plain", "by_time"), means, strict=True)))
 
 
 @pytest.mark.parametrize("name", ["type", "user.id"])
@@ -218,13 +223,13 @@ def test_a_diverged_job_stops_on_every_rank(tmp_path, samples, message):
 def test_the_criteo_job_runs(tmp_path):
     path = write_rows(tmp_path / "log", criteo_rows(400))
     summary = train(tmp_path, 2, "data.hash_rows=100", config=CONFIGS / "criteo.yaml", data=path)
-    assert (summary.train_samples, summary.eval_samples) == (320, 80)
+    assert (summary.train_samples, summary.scores.eval_samples) == (320, 80)
     assert 0 < 7 * summary.wire_bytes <= summary.fp32_wire_bytes
 
 
 def test_accuracy_on_movietweetings(tmp_path):
     summary = train(tmp_path, 2, config=MOVIES, data=real_data("movietweetings-100k"))
-    assert (summary.train_samples, summary.eval_samples) == (80_000, 20_000)
+    assert (summary.train_samples, summary.scores.eval_samples) == (80_000, 20_000)
     assert summary.auc >= 0.76
     assert summary.ne <= 0.845
     assert 0 < 7 * summary.wire_bytes <= summary.fp32_wire_bytes
@@ -240,7 +245,7 @@ def _loss_on_threads(threads):
     finally:
         torch.set_num_threads(1)
     (batch,) = batches(dataset, EpochSpec(range(50), 50))
-    torch.testing.assert_close(model(batch)[1][1], model.dlrm(batch.dense, batch.sparse).squeeze(1))
+    torch.testing.assert_close(model(batch)[1][1], model.dlrm(batch.dense, batch.sparse))
 
 
 @pytest.mark.parametrize("threads", [1, 2])

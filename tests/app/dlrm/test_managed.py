@@ -108,7 +108,7 @@ def logits_beside_twin(job):
         {k: v.local_tensor() if hasattr(v, "local_shards") else v for k, v in model.state_dict().items()}
     )
     with torch.no_grad():
-        return [each.eval()(batch)[1][1].tolist() for each in (model, twin)]
+        return [each.eval()(batch)[1][1][:, 0].tolist() for each in (model, twin)]
 
 
 def test_the_unsharded_model_predicts_the_same(tmp_path):
@@ -121,13 +121,15 @@ def logits_of_run(out):
     dataset = load_dataset(trained.job.data)
     model = load_model(trained.job, dataset, trained.checkpoint).eval()
     with torch.no_grad():
-        return model(as_batch(dataset.in_memory().samples, 1.0))[1][1].tolist(), collision_stats(model)["tags"].ids
+        return model(as_batch(dataset.in_memory().samples, 1.0))[1][1][:, 0].tolist(), collision_stats(model)[
+            "tags"
+        ].ids
 
 
 def start_on_other_ranks(job, larger, checkpoint):
     with pytest.raises(InputError, match=r"table 'tags' needs \d+ rows.*--init-from"):
         Trainer(job, load_dataset(job.data)).load(checkpoint)
-    (trainer := Trainer(larger, load_dataset(larger.data))).start_from(checkpoint)
+    (trainer := Trainer(larger, load_dataset(larger.data))).start_from(open_run(checkpoint.parents[1]))
     return trainer.managed_tables()["tags"].ids
 
 
@@ -233,6 +235,7 @@ def test_a_job_that_only_hashes_reports_no_managed_tables(tmp_path):
     assert "managed_tables" not in summary
     assert summary["job"]["data"]["ids"]["user"] == {
         "column": None,
+        "table": None,
         "rows": 64,
         "managed": False,
         "min_count": 1,

@@ -5,8 +5,9 @@ from unittest import mock
 import pytest
 import torch
 
-from recplug.app.dlrm import evaluation
+from recplug.app.dlrm import scores
 from recplug.app.dlrm.batches import Batch
+from tests.app.dlrm.runs import labelled
 from tests.ranks import on_ranks
 
 
@@ -20,11 +21,11 @@ def test_a_batch_goes_to_a_gpu_from_pinned_memory():
 
 
 def _score_on_meta():
-    found, batch = evaluation.Scores(), torch.ones(3, 4, device="meta")
-    for _ in range(evaluation._BATCHES_PER_READ - 1):
-        found.update(*batch)
+    found, ones = scores.Scores(), torch.ones(4, 1, device="meta")
+    for _ in range(scores._BATCHES_PER_READ - 1):
+        found.update(ones, labelled(ones))
     with pytest.raises(NotImplementedError, match="meta tensor"):
-        found.update(*batch)
+        found.update(ones, labelled(ones))
 
 
 def test_evaluation_reads_the_device_once_for_many_batches():
@@ -33,10 +34,10 @@ def test_evaluation_reads_the_device_once_for_many_batches():
 
 
 def _auc_of_single_samples(count):
-    found = evaluation.Scores()
+    found = scores.Scores()
     for index in range(count):
-        found.update(torch.tensor([float(index)]), torch.tensor([float(index in (5, count - 1))]), torch.ones(1))
-    return found.compute()["auc"]
+        found.update(torch.tensor([[float(index)]]), labelled(torch.tensor([[float(index in (5, count - 1))]])))
+    return found.compute()[0].auc
 
 
 def test_batches_before_and_after_a_read_all_count():

@@ -148,7 +148,7 @@ def test_bad_ids_are_counted_on_all_ranks(tmp_path, setting):
 def _with_known_predictions(job, out):
     """The model says 0.2 of everything, and positives weigh 3."""
     dataset, real = load_dataset(job.data), ClickModel.forward
-    labels = dataset.samples.labels
+    labels = dataset.samples.labels[:, 0]
     dataset.samples = replace(dataset.samples, weights=1 + 2 * labels)
 
     def forward(model, batch):

@@ -80,8 +80,8 @@ class RowBlock:
             cell = self.cells[column][row].as_py()
             raise self.error(row, f"{column} is {'empty' if cell is None else shown(cell)}; expected {expected}")
 
-    def numbers(self, column: str, missing: bool = False) -> np.ndarray:
-        """The column as finite float64. An empty cell is NaN if `missing` is set, and else an error."""
+    def numbers(self, column: str, missing: bool = False, fix: str = "") -> np.ndarray:
+        """The column as finite float64. An empty cell is NaN if `missing` is set. `fix` ends the error for text."""
         cells = self.cells[column]
         if pa.types.is_string(cells.type):
             values = parse_column(cells, self.decimal)
@@ -92,7 +92,9 @@ class RowBlock:
             except pa.ArrowNotImplementedError:
                 raise InputError(f"{self.path}: column {column!r} holds {cells.type}; expected numbers") from None
         expected = "a number with a decimal comma" if self.decimal == "," else "a number"
-        self.require(~np.isinf(values) if missing else np.isfinite(values), column, expected)
+        self.require(~np.isinf(values), column, expected + fix)
+        if not missing:
+            self.require(~np.isnan(values), column, expected)
         if missing and (words := int(np.count_nonzero(np.isnan(values))) - cells.null_count):
             self.notes["cells such as NA or NaN, read as empty"] += words
         return values

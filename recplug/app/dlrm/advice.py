@@ -1,0 +1,68 @@
+"""What a job says at its end, if its last model is not its best, or its best is worse than the base rate."""
+
+from collections.abc import Sequence
+from statistics import fmean
+
+from recplug.app.data.dataset import Dataset
+from recplug.app.data.log import StreamedLog
+from recplug.app.dlrm.config import Train
+from recplug.app.dlrm.outputs import Best, Evaluation, LabelScores, Report
+
+RECENT_REPORTS = 5
+_LONG_BAG = 20  # ids, whose sum is several times as large as one id's vector
+_SAMPLES_LOOKED_AT = 100_000
+_MISCALIBRATED = 1.5  # or its inverse
+
+
+def notes_on(train: Train, dataset: Dataset, best: Best, last: Report, recent: Sequence[Report]) -> list[str]:
+    """`last` is the last evaluation, and `recent` has the last reports of training since this start."""
+    notes = []
+    if last.step < last.total_steps:
+        notes.append(f"train.patience stopped the job at step {last.step:,} of {last.total_steps:,}.")
+    if best.step != last.step:
+        notes.append(
+            f"The last evaluation, at step {last.step:,}, has NE {last.values['ne']:.4f}. The best has "
+            f"{best.scores.ne:.4f}, at step {best.step:,}, and the run offers that one's scores"
+            + (" and model." if train.checkpoint_every else ".")
+            + ("" if train.patience else " To stop sooner, set train.patience.")
+        )
+    for name, scores in best.scores.tasks.items():
+        if scores.ne > 1:
+            what = f"For {name!r} the" if len(best.scores.tasks) > 1 else "The"
+            cause = _long_sum(dataset) or _cause_in_training(scores, best.scores, recent)
+            notes.append(f"{what} model is worse than predicting the base rate: its NE is {scores.ne:.4f}. {cause}.")
+    return notes
+
+
+def _long_sum(dataset: Dataset) -> str | None:
+    samples = (dataset.head(_SAMPLES_LOOKED_AT) if isinstance(dataset, StreamedLog) else dataset.in_memory()).samples
+    summed = {name: bags.lengths for name, bags in samples.sparse.items() if name not in dataset.means}
+    length, name = max(((each.mean(), name) for name, each in summed.items() if each is not None), default=(0, ""))
+    if length < _LONG_BAG:
+        return None
+    return (
+        f"The likely cause is that {name!r} sums {length:,.0f} ids a sample, which drowns the other features; give it "
+        "`pooling: mean`, and perhaps `last`"
+    )
+
+
+def _cause_in_training(scores: LabelScores, of_all: Evaluation, recent: Sequence[Report]) -> str:
+    def is_calibrated(calibration: float) -> bool:
+        return 1 / _MISCALIBRATED < calibration < _MISCALIBRATED
+
+    if not recent:
+        return "If TensorBoard shows a falling train/loss, the likely cause is overfitting"
+    if is_calibrated(recent[-1].watched["calibration"]) and not is_calibrated(scores.calibration):
+        return (
+            f"It predicts {scores.calibration:.2g} times the held-out rate, so the likely cause is that those rows "
+            "differ from the others, as in a log that is sorted by its label"
+        )
+    if fmean(each.values["loss"] for each in recent) < fmean(each.loss / each.ne for each in of_all.tasks.values()):
+        return (
+            "It does better on the training rows, so the likely cause is overfitting; set train.eval_every to keep an "
+            "earlier step, lower the learning rates, or give rare ids no row by `managed` and `min_count`"
+        )
+    return (
+        "It is no better on the training rows, so the likely cause is a learning rate that is too high or too low, "
+        "too few steps, or features that do not tell the label"
+    )
