@@ -34,7 +34,6 @@ def identity(job: Job, dataset: Dataset, command: str, init_from: str | None = N
     free = {
         "data": {"path", "eval_path", *READING_KEYS},
         "train": {"eval_every", "patience", "checkpoint_every", "keep_checkpoints", "timeout_seconds", "micro_batches"},
-        "metrics": {"group_by"},
     }
     block = job.model_dump(mode="json", exclude={**free, "sharding": True}, exclude_defaults=True)
     # The order of the columns is that of the model's inputs and logits.

@@ -105,6 +105,13 @@ def test_the_scores_are_those_of_the_predictions(run, folder):
         assert found["twa"]["on_buyers"] == pytest.approx(rows["prediction_clicked"][buyers].mean())
 
 
+def test_a_resume_cannot_regroup_the_stored_scores_and_eval_can(run, folder):
+    errors, _ = run(folder, "train", "job.yaml", "--out=run", "--set=metrics.group_by=site", status=1)
+    assert "whose metrics.group_by is user, not site" in errors
+    run(folder, "eval", "run", "--out=scores.json", "--set=metrics.group_by=site")
+    assert read_json(folder / "scores.json")["gauc"] != pytest.approx(read_json(folder / "run/summary.json")["gauc"])
+
+
 def _check_model(job):
     dataset = load_dataset(job.data).in_memory()
     model, batch = ClickModel(job.model, dataset, "cpu"), as_batch(dataset.samples, 1.0)
