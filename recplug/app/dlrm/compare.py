@@ -43,6 +43,11 @@ class Pair(NamedTuple):
     def auc_gap(self) -> float:
         return self.job.summary.auc - self.fp32.summary.auc
 
+    @property
+    def fp32_wire_bytes(self) -> int:
+        """The twin's, for as many samples as the job trained on: train.patience may stop them at different steps."""
+        return self.fp32.summary.wire_bytes * self.job.summary.train_samples // self.fp32.summary.train_samples
+
 
 def train_pairs(job: Job, dataset: Dataset, seeds: int, out: Location, show: Callable[[Pair], None]) -> list[Pair]:
     """Runs on every rank. Rank 0 writes each run's outputs under `out`, and calls `show`."""
@@ -97,7 +102,7 @@ def summarize(pairs: Sequence[Pair], budget_percent: float) -> Comparison:
         auc_gap=auc.mean,
         auc_gap_interval=(auc.low, auc.high),
         wire_bytes=sum(each.wire_bytes for each in jobs) // len(pairs),
-        fp32_wire_bytes=sum(each.wire_bytes for each in twins) // len(pairs),
+        fp32_wire_bytes=sum(pair.fp32_wire_bytes for pair in pairs) // len(pairs),
         samples_per_second=float(np.median([each.samples_per_second for each in jobs])),
         fp32_samples_per_second=float(np.median([each.samples_per_second for each in twins])),
         seeds=[

@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -6,7 +7,7 @@ from scipy import stats
 
 from recplug import ConfigError
 from recplug.app.data.sources import load_dataset
-from recplug.app.dlrm.compare import estimate, judge, train_pairs
+from recplug.app.dlrm.compare import estimate, judge, summarize, train_pairs
 from recplug.app.dlrm.config import load_job
 from tests.app.cli.forked import run_forked
 from tests.app.data.files import CONFIGS
@@ -55,6 +56,11 @@ def test_twins_share_weights_batches_and_plan(tmp_path):
     for pair in lossy:
         assert pair.ne_gap_percent != 0
         assert pair.job.summary.fp32_wire_bytes == pair.fp32.summary.wire_bytes > pair.job.summary.wire_bytes
+    # A twin that train.patience stops later has sent more, which is no saving of the format.
+    twin = pair.fp32.summary
+    longer = replace(twin, wire_bytes=2 * twin.wire_bytes, train_samples=2 * twin.train_samples)
+    pairs = [each._replace(fp32=each.fp32._replace(summary=longer)) for each in lossy]
+    assert summarize(pairs, 0.02).fp32_wire_bytes == twin.wire_bytes
 
 
 def _replicated(out):
