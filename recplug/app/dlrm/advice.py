@@ -5,7 +5,7 @@ from statistics import fmean
 
 from recplug.app.data.dataset import Dataset
 from recplug.app.data.log import StreamedLog
-from recplug.app.dlrm.config import Train
+from recplug.app.dlrm.config import Job
 from recplug.app.dlrm.outputs import Best, Evaluation, LabelScores, Report
 
 RECENT_REPORTS = 5
@@ -14,9 +14,9 @@ _SAMPLES_LOOKED_AT = 100_000
 _MISCALIBRATED = 1.5  # or its inverse
 
 
-def notes_on(train: Train, dataset: Dataset, best: Best, last: Report, recent: Sequence[Report]) -> list[str]:
+def notes_on(job: Job, dataset: Dataset, best: Best, last: Report, recent: Sequence[Report]) -> list[str]:
     """`last` is the last evaluation, and `recent` has the last reports of training since this start."""
-    notes = []
+    train, notes = job.train, []
     if last.step < last.total_steps:
         notes.append(f"train.patience stopped the job at step {last.step:,} of {last.total_steps:,}.")
     if best.step != last.step:
@@ -27,15 +27,19 @@ def notes_on(train: Train, dataset: Dataset, best: Best, last: Report, recent: S
             + ("" if train.patience else " To stop sooner, set train.patience.")
         )
     for name, scores in best.scores.tasks.items():
+        what = f"For {name!r} the" if len(best.scores.tasks) > 1 else "The"
+        if (group_by := job.metrics.group_by) and scores.gauc is None:
+            notes.append(f"{what} grouped AUC is missing, since no {group_by!r} has both a held-out 0 and a 1.")
         if scores.ne > 1:
-            what = f"For {name!r} the" if len(best.scores.tasks) > 1 else "The"
             cause = _long_sum(dataset) or _cause_in_training(scores, best.scores, recent)
             notes.append(f"{what} model is worse than predicting the base rate: its NE is {scores.ne:.4f}. {cause}.")
     return notes
 
 
 def _long_sum(dataset: Dataset) -> str | None:
-    samples = (dataset.head(_SAMPLES_LOOKED_AT) if isinstance(dataset, StreamedLog) else dataset.in_memory()).samples
+    if not isinstance(dataset, StreamedLog):  # the presets' bags take no `pooling`
+        return None
+    samples = dataset.head(_SAMPLES_LOOKED_AT).samples
     summed = {name: bags.lengths for name, bags in samples.sparse.items() if name not in dataset.means}
     length, name = max(((each.mean(), name) for name, each in summed.items() if each is not None), default=(0, ""))
     if length < _LONG_BAG:

@@ -73,7 +73,7 @@ def run_job(
         step=best.step if best else trainer.step,
         last_step=trainer.step,
         scores=best.scores if best else Evaluation({}, dict.fromkeys(job.twa_tasks), 0),
-        notes=distributed.on_rank_0(lambda: notes_on(job.train, dataset, best, last, recent)) if best and last else [],
+        notes=distributed.on_rank_0(lambda: notes_on(job, dataset, best, last, recent)) if best and last else [],
         train_samples=trainer.trained_samples,
         samples_per_second=trainer.trained_samples / trainer.train_seconds,
         **asdict(sent),

@@ -159,3 +159,9 @@ def test_a_job_that_is_worse_than_the_base_rate_names_the_likely_cause(tmp_path,
     data = write_log(tmp_path / "log.csv", signal=0, **log)
     summary = train(tmp_path / "run", 1, *JOB, "train.epochs=2", "train.checkpoint_every=0", *changes, data=data)
     assert summary.ne > 1 and "worse than predicting the base rate" in summary.notes[-1] and cause in summary.notes[-1]
+
+
+def test_a_job_says_why_it_has_no_grouped_auc(tmp_path):
+    data = write_log(tmp_path / "log.csv", request=range(800))
+    summary = train(tmp_path / "run", 1, *JOB, "train.epochs=1", "metrics.group_by=request", data=data)
+    assert "The grouped AUC is missing, since no 'request' has both a held-out 0 and a 1." in summary.notes
