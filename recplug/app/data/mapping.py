@@ -59,6 +59,10 @@ class ColumnMapping:
                 block = RowBlock(Path("data.label"), {}, np.arange(len(entry.positive)) + 1, 0, 0, "row")
                 positive = as_ids(block, "positive", pa.array(entry.positive), self._config.verbatim)
                 values = to_mask(pc.is_in(cells, positive))
+                if not self._config.verbatim:
+                    alike = to_mask(pc.is_in(pc.utf8_lower(cells), pc.utf8_lower(positive)))
+                    fix = "add this spelling if it counts as 1, or else set data.verbatim"
+                    rows.require(values | ~alike, column, f"the case of `positive: {list(entry.positive)}`; {fix}")
             else:
                 values, is_empty = self._flags(rows, column, may_be_empty)
             labels[:, index] = np.where(is_empty, np.nan, values)

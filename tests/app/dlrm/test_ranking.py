@@ -265,8 +265,10 @@ def events(folder, label, *cells):
 def test_positive_names_the_values_that_count_and_the_error_points_to_it(tmp_path):
     with pytest.raises(InputError, match=r"line 2: event is 'buy'.*`label: \{event: \{positive: \[VALUE\]\}\}`"):
         events(tmp_path, "event", "buy", "pv")
-    with pytest.raises(InputError, match=r"only the label 0.*`positive: \['Buy'\]` is spelled as in the data"):
-        events(tmp_path, {"event": {"positive": "Buy"}}, "buy", "pv")
+    with pytest.raises(InputError, match=r"only the label 0.*`positive: \['by'\]` is spelled as in the data"):
+        events(tmp_path, {"event": {"positive": "by"}}, "buy", "pv")
+    with pytest.raises(InputError, match=r"line 4: event is 'Buy'; expected the case of `positive: \['buy'\]`"):
+        events(tmp_path, {"event": {"positive": "buy"}}, "buy", "pv", "Buy")
     with pytest.raises(InputError, match="line 4: event is empty"):
         events(tmp_path, {"event": {"positive": "buy"}}, "buy", "pv", "")
     found = events(tmp_path, {"event": {"positive": ["buy", 2.0]}, "y": {}}, " buy", "none", "2", "", "NA")
