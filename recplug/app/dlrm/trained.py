@@ -113,9 +113,7 @@ def open_run(
         job = _for_scoring(block, overrides, f"the job of {folder}")
         if isinstance(folder, Url):
             folder.limit_silence(job.train.timeout_seconds)
-        tag = f"run {zlib.crc32(json.dumps(stored['run'], sort_keys=True).encode()):08x}" + f", step {step}" * bool(
-            step
-        )
+        tag = f"run {zlib.crc32(json.dumps(stored['run'], sort_keys=True).encode()):08x}{_step_tag(step)}"
         run = TrainedRun(folder, job, checkpoint, best, None, stored["run"], tag, finished, finished or "job" in stored)
         if job.data.source == "ratings" and run_folder.VOCABULARY_FILE in files:
             run = replace(run, vocabulary=Vocabulary.from_content(read_json(folder / run_folder.VOCABULARY_FILE)))
@@ -142,12 +140,16 @@ def open_parent(
                 out
                 and not overwrite
                 and (tag := (own := open_run(out)).identity.get(run_folder.INIT_FROM))
-                and tag.endswith(f", step {step}" * bool(step))
+                and tag.endswith(_step_tag(step))
             ):
                 return replace(own, tag=tag)
         raise
     parent.check_can_start(job, out)
     return parent
+
+
+def _step_tag(step: int | None) -> str:
+    return f", step {step}" if step else ""
 
 
 def _for_scoring(job: dict[str, Any], overrides: Iterable[str], origin: str) -> Job:
