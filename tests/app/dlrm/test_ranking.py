@@ -105,6 +105,13 @@ def test_the_scores_are_those_of_the_predictions(run, folder):
         assert found["twa"]["on_buyers"] == pytest.approx(rows["prediction_clicked"][buyers].mean())
 
 
+def test_a_resume_cannot_regroup_the_stored_scores_and_eval_can(run, folder):
+    errors, _ = run(folder, "train", "job.yaml", "--out=run", "--set=metrics.group_by=site", status=1)
+    assert "whose metrics.group_by is user, not site" in errors
+    run(folder, "eval", "run", "--out=scores.json", "--set=metrics.group_by=site")
+    assert read_json(folder / "scores.json")["gauc"] != pytest.approx(read_json(folder / "run/summary.json")["gauc"])
+
+
 def _check_model(job):
     dataset = load_dataset(job.data).in_memory()
     model, batch = ClickModel(job.model, dataset, "cpu"), as_batch(dataset.samples, 1.0)
@@ -258,8 +265,10 @@ def events(folder, label, *cells):
 def test_positive_names_the_values_that_count_and_the_error_points_to_it(tmp_path):
     with pytest.raises(InputError, match=r"line 2: event is 'buy'.*`label: \{event: \{positive: \[VALUE\]\}\}`"):
         events(tmp_path, "event", "buy", "pv")
-    with pytest.raises(InputError, match=r"only the label 0.*`positive: \['Buy'\]` is spelled as in the data"):
-        events(tmp_path, {"event": {"positive": "Buy"}}, "buy", "pv")
+    with pytest.raises(InputError, match=r"only the label 0.*`positive: \['by'\]` is spelled as in the data"):
+        events(tmp_path, {"event": {"positive": "by"}}, "buy", "pv")
+    with pytest.raises(InputError, match=r"line 4: event is 'Buy'; expected the case of `positive: \['buy'\]`"):
+        events(tmp_path, {"event": {"positive": "buy"}}, "buy", "pv", "Buy")
     with pytest.raises(InputError, match="line 4: event is empty"):
         events(tmp_path, {"event": {"positive": "buy"}}, "buy", "pv", "")
     found = events(tmp_path, {"event": {"positive": ["buy", 2.0]}, "y": {}}, " buy", "none", "2", "", "NA")
