@@ -11,6 +11,7 @@ from recplug.app.dlrm.outputs import Best, Evaluation, LabelScores, Report
 RECENT_REPORTS = 5
 _LONG_BAG = 20  # ids, whose sum is several times as large as one id's vector
 _SAMPLES_LOOKED_AT = 100_000
+_BARELY_BETTER = 0.98  # an NE from which a long sum is worth a note
 _MISCALIBRATED = 1.5  # or its inverse
 
 
@@ -30,9 +31,12 @@ def notes_on(job: Job, dataset: Dataset, best: Best, last: Report, recent: Seque
         what = f"For {name!r} the" if len(best.scores.tasks) > 1 else "The"
         if (group_by := job.metrics.group_by) and scores.gauc is None:
             notes.append(f"{what} grouped AUC is missing, since no {group_by!r} has both a held-out 0 and a 1.")
-        if scores.ne > 1:
-            cause = _long_sum(dataset) or _cause_in_training(scores, best.scores, recent)
-            notes.append(f"{what} model is worse than predicting the base rate: its NE is {scores.ne:.4f}. {cause}.")
+        cause = _long_sum(dataset) if scores.ne > _BARELY_BETTER else None
+        if cause or scores.ne > 1:
+            notes.append(
+                f"{what} model is {'worse' if scores.ne > 1 else 'barely better'} than predicting the base rate: its "
+                f"NE is {scores.ne:.4f}. {cause or _cause_in_training(scores, best.scores, recent)}."
+            )
     return notes
 
 

@@ -1,5 +1,6 @@
 """A whole job on one rank: resume, train and evaluate, save, log to TensorBoard, and write the summary."""
 
+import gc
 import logging
 import signal
 import tempfile
@@ -20,7 +21,10 @@ from recplug.app.data.dataset import Dataset
 from recplug.app.dlrm import run_folder
 from recplug.app.dlrm.advice import RECENT_REPORTS, notes_on
 from recplug.app.dlrm.config import Job
+from recplug.app.dlrm.evaluation import evaluate_rows
+from recplug.app.dlrm.model import load_model
 from recplug.app.dlrm.outputs import SUMMARY_FILE, Best, Evaluation, Report, Summary, write_json
+from recplug.app.dlrm.step import Stepper
 from recplug.app.dlrm.trained import TrainedRun
 from recplug.app.dlrm.trainer import Trainer
 from recplug.app.runner.errors import JobError, Stopped, stop_requests
@@ -42,6 +46,7 @@ def run_job(
     init_from: TrainedRun | None = None,
 ) -> Summary:
     """Runs on every rank of the current process group. Only rank 0 calls `show`, and holds the `lock` on `out`."""
+    best = _stored_best(job, dataset, out)
     trainer = Trainer(job, dataset)
     if saved := distributed.on_rank_0(lambda: run_folder.checkpoints(out)):
         trainer.load(saved[-1])
@@ -50,7 +55,7 @@ def run_job(
     with (
         _reporter(out, show, trainer.step) as report,
         stop_requests() as signals,
-        _Checkpoints(job, trainer, out, signals, lock) as checkpoints,
+        _Checkpoints(job, trainer, out, signals, lock, best) as checkpoints,
     ):
         if saved:
             report(Report("resumed", trainer.step, trainer.total_steps, {}))
@@ -88,15 +93,31 @@ def run_job(
     return summary
 
 
+def _stored_best(job: Job, dataset: Dataset, out: Location) -> Best | None:
+    """If the held-out rows have changed since, that checkpoint is evaluated on the new ones."""
+    best = distributed.on_rank_0(lambda: run_folder.read_best(out))
+    held_out, rows = dataset.held_out(job.data.eval_fraction)
+    if best is None or best.held_out == held_out.stats.checksum:
+        return best
+    if not rows:
+        return None
+    stepper = Stepper(load_model(job, dataset, run_folder.checkpoint_at(out, best.step)), job.train)
+    scores = evaluate_rows(stepper, job, held_out, rows)
+    del stepper
+    gc.collect()  # its tables, before the trainer has its own
+    return Best(best.step, scores, held_out.stats.checksum)
+
+
 class _Checkpoints:
     """Saves the checkpoints that are due and that of the best evaluation, and removes the others."""
 
-    def __init__(self, job: Job, trainer: Trainer, out: Location, signals: list[int], lock: WriterLock | None) -> None:
+    def __init__(
+        self, job: Job, trainer: Trainer, out: Location, signals: list[int], lock: WriterLock | None, best: Best | None
+    ) -> None:
         self._train, self._trainer, self._out, self._signals, self._lock = job.train, trainer, out, signals, lock
         self._saved_step = trainer.step
         self._writing: futures.Future[None] | None = None
-        best = distributed.on_rank_0(lambda: run_folder.read_best(out))
-        self.best = best if best and best.held_out == trainer.held_out else None
+        self.best = best
 
     def __enter__(self) -> Self:
         return self
@@ -129,7 +150,7 @@ class _Checkpoints:
             self._writing = trainer.save(path, may_overlap=not stopping)
             self._saved_step = trainer.step
         self.best = best  # only now, since the wait for an earlier save records the best
-        if (saves or (every and is_better)) and not self._writing:
+        if every and (saves or scores) and not self._writing:
             self._drop_old()
         if stopping:
             name = signal.Signals(max(each for own in distributed.gather(self._signals) for each in own)).name

@@ -137,12 +137,15 @@ def test_the_best_is_recorded_only_once_its_background_save_has_ended(folder, tm
     assert on_ranks(2, _best_always_has_its_checkpoint, job, tmp_path)[0] > 2
 
 
-def test_scores_on_other_held_out_rows_do_not_compete(folder, tmp_path):
-    easy, hard = write_log(tmp_path / "easy.csv", seed=1), write_log(tmp_path / "hard.csv", signal=-0.5)
-    job, data = [*JOB, "train.epochs=2"], folder / "log.csv"
-    on_ranks(2, _stopped, load_job(overrides=[*job, f"data.eval_path={easy}"], data=data), tmp_path / "run", "eval", 13)
-    first = run_folder.read_best(tmp_path / "run")
-    assert train(tmp_path / "run", 2, *job, f"data.eval_path={hard}", data=data).ne > 1 > first.scores.ne
+def test_on_other_held_out_rows_the_best_is_evaluated_again(folder, tmp_path):
+    first, second = (f"data.eval_path={write_log(tmp_path / f'{seed}.csv', seed=seed)}" for seed in (1, 2))
+    job, data = [*JOB, "train.epochs=4"], folder / "log.csv"
+    before = train(tmp_path / "run", 2, *job, first, data=data)
+    after = train(tmp_path / "run", 2, *job, second, data=data)
+    assert after.step == before.step < after.last_step and steps_in(tmp_path / "run") == [after.step, 52]
+    train(tmp_path / "other", 2, *job, second, data=data)
+    assert before.ne != after.ne == pytest.approx(logged(tmp_path / "other", "eval/ne")[after.step])
+    assert run_folder.read_best(tmp_path / "run").scores == after.scores
 
 
 @pytest.mark.parametrize(
