@@ -22,7 +22,7 @@ class ColumnMapping:
         config = with_preset_columns(config)
         self._config = config = config if labelled else config.model_copy(update={"weight": None, "twa": {}})
         self.labelled = labelled
-        self._group = config.ids.get(group_by, IdColumn()).column or group_by if group_by else None
+        self._group = group_by and (config.ids.get(group_by, IdColumn()).column or group_by)
         self._twa = {name: entry.column or name for name, entry in config.twa.items()}
         sizes = zip(config.tables.items(), cycle(config.hash_rows))
         self.table_rows = {name: entry.rows or size for (name, entry), size in sizes}
@@ -31,7 +31,7 @@ class ColumnMapping:
         targets = filter(None, (*flags, config.weight) if labelled else ())
         numeric = (*targets, *config.dense, *self._twa.values())
         ids = (entry.column or name for name, entry in config.features.items())
-        names = dict.fromkeys(filter(None, (*numeric, *labels * labelled, *ids, self._group)))
+        names = dict.fromkeys(filter(None, (*numeric, *(labels if labelled else ()), *ids, self._group)))
         # The reader can tell whether rows without a header lack their label only if that is one column of numbers.
         label = labels[0] if len(labels) == len(flags) == 1 else None
         self.options = ReadOptions(
@@ -51,33 +51,40 @@ class ColumnMapping:
         for index, (name, entry) in enumerate(self._config.label.items() if self.labelled else ()):
             column, may_be_empty = entry.column or name, labels.shape[1] > 1
             if entry.positive:
-                cells = single_ids(rows, column, self._config.verbatim)
-                empty = pa.array([each for each in _EMPTY if each not in entry.positive])
-                is_empty = to_mask(cells.is_null()) | to_mask(pc.is_in(cells, empty))
-                rows.require(~is_empty | may_be_empty, column, "a value")
-                # In the spelling that ids get, so that `positive: [2.0]` finds a 2.
-                block = RowBlock(Path("data.label"), {}, np.arange(len(entry.positive)) + 1, 0, 0, "row")
-                positive = as_ids(block, "positive", pa.array(entry.positive), self._config.verbatim)
-                values = to_mask(pc.is_in(cells, positive))
-                if not self._config.verbatim:
-                    alike = to_mask(pc.is_in(pc.utf8_lower(cells), pc.utf8_lower(positive)))
-                    fix = "add this spelling if it counts as 1, or else set data.verbatim"
-                    rows.require(values | ~alike, column, f"the case of `positive: {list(entry.positive)}`; {fix}")
+                is_one, is_empty = self._events(rows, column, entry.positive, may_be_empty)
             else:
-                values, is_empty = self._flags(rows, column, may_be_empty)
-            labels[:, index] = np.where(is_empty, np.nan, values)
+                is_one, is_empty = self._flags(rows, column, may_be_empty)
+            labels[:, index] = np.where(is_empty, np.nan, is_one)
             rows.notes[f"rows with no value for {name}, left out of that task"] += int(is_empty.sum())
         return labels
 
+    def _events(
+        self, rows: RowBlock, column: str, positive: tuple[str, ...], may_be_empty: bool
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Which cells are among the `positive` values, and which are empty. Both are spelled as ids, so 2.0 is 2."""
+        verbatim = self._config.verbatim
+        cells, empty = single_ids(rows, column, verbatim), [each for each in _EMPTY if each not in positive]
+        is_empty = to_mask(cells.is_null()) | to_mask(pc.is_in(cells, pa.array(empty)))
+        rows.require(~is_empty | may_be_empty, column, "a value")
+        in_config = RowBlock(Path("data.label"), {}, np.arange(len(positive)) + 1, 0, 0, "row")
+        wanted = as_ids(in_config, "positive", pa.array(positive), verbatim)
+        is_one = to_mask(pc.is_in(cells, wanted))
+        if not verbatim:
+            is_alike = to_mask(pc.is_in(pc.utf8_lower(cells), pc.utf8_lower(wanted)))
+            fix = "add this spelling if it counts as 1, or else set data.verbatim"
+            rows.require(is_one | ~is_alike, column, f"the case of `positive: {list(positive)}`; {fix}")
+        return is_one, is_empty
+
     def _flags(self, rows: RowBlock, column: str, may_be_empty: bool) -> tuple[np.ndarray, np.ndarray]:
         """Which cells of a column of numbers count as 1, and which are empty."""
-        is_own, threshold = self._config.source == "files", self._config.label_threshold
-        fix = f"; to name the values that count as 1, write `label: {{{column}: {{positive: [VALUE]}}}}`" * is_own
-        values = rows.numbers(column, may_be_empty, fix)
-        if threshold is not None:
-            return values >= threshold, np.isnan(values)
-        fix = f"; set data.label_threshold for another scale, or{fix.removeprefix(';')}" * is_own
-        rows.require((values == 0) | (values == 1) | np.isnan(values), column, f"0 or 1{fix}")
+        by_values = by_threshold = ""
+        if self._config.source == "files":
+            by_values = f"; to name the values that count as 1, write `label: {{{column}: {{positive: [VALUE]}}}}`"
+            by_threshold = "; set data.label_threshold for another scale"
+        values = rows.numbers(column, may_be_empty, by_values)
+        if self._config.label_threshold is not None:
+            return values >= self._config.label_threshold, np.isnan(values)
+        rows.require((values == 0) | (values == 1) | np.isnan(values), column, f"0 or 1{by_threshold}{by_values}")
         return values == 1, np.isnan(values)
 
     def _weights(self, rows: RowBlock) -> np.ndarray | None:

@@ -8,15 +8,14 @@ from recplug.app.data.log import StreamedLog
 from recplug.app.dlrm.config import Job
 from recplug.app.dlrm.outputs import Best, Evaluation, LabelScores, Report
 
-RECENT_REPORTS = 5
 _LONG_BAG = 20  # ids, whose sum is several times as large as one id's vector
 _SAMPLES_LOOKED_AT = 100_000
 _BARELY_BETTER = 0.98  # an NE from which a long sum is worth a note
 _MISCALIBRATED = 1.5  # or its inverse
 
 
-def notes_on(job: Job, dataset: Dataset, best: Best, last: Report, recent: Sequence[Report]) -> list[str]:
-    """`last` is the last evaluation, and `recent` has the last reports of training since this start."""
+def notes_on(job: Job, dataset: Dataset, best: Best, last: Report, recent: Sequence[tuple[float, float]]) -> list[str]:
+    """`last` is the last evaluation, and `recent` has the loss and calibration of the last reports of training."""
     train, notes = job.train, []
     if last.step < last.total_steps:
         notes.append(f"train.patience stopped the job at step {last.step:,} of {last.total_steps:,}.")
@@ -54,18 +53,19 @@ def _long_sum(dataset: Dataset) -> str | None:
     )
 
 
-def _cause_in_training(scores: LabelScores, of_all: Evaluation, recent: Sequence[Report]) -> str:
+def _cause_in_training(scores: LabelScores, of_all: Evaluation, recent: Sequence[tuple[float, float]]) -> str:
     def is_calibrated(calibration: float) -> bool:
         return 1 / _MISCALIBRATED < calibration < _MISCALIBRATED
 
-    if not recent:
+    if not recent:  # a run of an earlier release
         return "If TensorBoard shows a falling train/loss, the likely cause is overfitting"
-    if is_calibrated(recent[-1].watched["calibration"]) and not is_calibrated(scores.calibration):
+    losses, calibrations = zip(*recent, strict=True)
+    if is_calibrated(calibrations[-1]) and not is_calibrated(scores.calibration):
         return (
             f"It predicts {scores.calibration:.2g} times the held-out rate, so the likely cause is that those rows "
             "differ from the others, as in a log that is sorted by its label"
         )
-    if fmean(each.values["loss"] for each in recent) < fmean(each.loss / each.ne for each in of_all.tasks.values()):
+    if fmean(losses) < fmean(each.loss / each.ne for each in of_all.tasks.values()):
         return (
             "It does better on the training rows, so the likely cause is overfitting; set train.eval_every to keep an "
             "earlier step, lower the learning rates, or give rare ids no row by `managed` and `min_count`"

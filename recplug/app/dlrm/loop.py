@@ -5,7 +5,6 @@ import logging
 import signal
 import tempfile
 import time
-from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent import futures
 from contextlib import contextmanager
@@ -19,7 +18,7 @@ from torch.utils.tensorboard import SummaryWriter
 
 from recplug.app.data.dataset import Dataset
 from recplug.app.dlrm import run_folder
-from recplug.app.dlrm.advice import RECENT_REPORTS, notes_on
+from recplug.app.dlrm.advice import notes_on
 from recplug.app.dlrm.config import Job
 from recplug.app.dlrm.evaluation import evaluate_rows
 from recplug.app.dlrm.model import load_model
@@ -59,7 +58,7 @@ def run_job(
     ):
         if saved:
             report(Report("resumed", trainer.step, trainer.total_steps, {}))
-        last, recent = None, deque[Report](maxlen=RECENT_REPORTS)
+        last = None
         while True:
             # A run that stopped at the end of a stretch has yet to evaluate it.
             if trainer.is_between_stretches and (scores := trainer.evaluate(checkpoints.check)):
@@ -70,10 +69,9 @@ def run_job(
                 break
             for progress in trainer.train():
                 report(progress)
-                recent.append(progress)
                 checkpoints.check()
 
-    best, sent = checkpoints.best, trainer.sent()
+    best, sent, recent = checkpoints.best, trainer.sent(), trainer.recent
     summary = Summary(
         step=best.step if best else trainer.step,
         last_step=trainer.step,

@@ -25,12 +25,12 @@ def job_state(extra: dict[str, Any], folder: Location) -> dict[str, Any]:
     """A checkpoint's job state, in the current version.
 
     Version 2 has `evictions` only with managed tables. Up to version 3, `sent` has only embeddings and ids. Up to
-    version 4 there is no `micro_batches`, and managed tables are MCH's, whose ids all count as seen at the load.
+    version 4 there is no `micro_batches` or `recent`, and managed tables are MCH's, whose ids count as seen at a load.
     """
     if (version := extra.get("version")) not in range(2, STATE_VERSION + 1):
         raise JobError(f"{folder} has job state of version {version}, and this recplug reads 2 to {STATE_VERSION}")
     sent = {"sent": (*extra["sent"], 0, 0, 0, 0)} if version in (2, 3) else {}
-    return {"evictions": {}, "micro_batches": None} | extra | sent
+    return {"evictions": {}, "micro_batches": None, "recent": []} | extra | sent
 
 
 def lacks_counts_of_steps(checkpoint: Location) -> bool:

@@ -59,7 +59,8 @@ class TrainedRun:
         if here == there:
             raise ConfigError(f"--init-from leaves {self.folder} as it is, so the new run needs another --out")
         old, new = _meaning(self.job, self.job), _meaning(job, self.job)
-        self._require_same(old, {key: new[key] for key in old if key in new} if job.data.source == "files" else new)
+        may_grow = job.data.source == "files"  # a preset's features are fixed
+        self._require_same(old, {key: each for key, each in new.items() if key in old or not may_grow})
         if self.knows_its_files:
             self._require_same({"data.verbatim": self.job.data.verbatim}, {"data.verbatim": job.data.verbatim})
 
@@ -81,9 +82,9 @@ class TrainedRun:
         for key in {**old, **new}:
             if old.get(key) != new.get(key):
                 raise ConfigError(
-                    f"--init-from can add features and labels, and needs all else of the model and the kinds of "
-                    f"optimizer to stay, but {key} is "
-                    f"{old.get(key, 'absent')} in {self.folder}, and {new.get(key, 'absent')} in this job"
+                    "--init-from can add features and labels, and needs the rest of the model and the kinds of "
+                    f"optimizer to stay, but {key} is {old.get(key, 'absent')} in {self.folder}, and "
+                    f"{new.get(key, 'absent')} in this job"
                 )
 
 

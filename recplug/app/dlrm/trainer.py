@@ -38,6 +38,7 @@ from recplug.utils import distributed
 from recplug.utils.profiling import WAITS_FOR_RANKS, waited
 
 _DENSE_OPTIMIZERS = {"sgd": torch.optim.SGD, "adagrad": torch.optim.Adagrad, "adam": torch.optim.Adam}
+_RECENT_REPORTS = 5
 _LOWER_THE_RATE = "try a lower train.optimizer.lr or sharding.optimizer.lr"
 
 
@@ -55,6 +56,7 @@ class Trainer:
         self._batches: Iterator[Batch] | None = None  # what is left of the epoch
         self.trained_samples = 0
         self.train_seconds = 0.0
+        self.recent: list[tuple[float, float]] = []  # the loss and the calibration of the latest reports
         self._sent_before = [0] * len(fields(WireStats))  # by the starts before this one
         self._evicted_before = dict.fromkeys(dataset.managed, 0)  # likewise
         self._job = job
@@ -93,6 +95,7 @@ class Trainer:
             self.train_seconds += (seconds := self.watch.pause())
             values = {"loss": sum(losses) / weight if weight else math.nan, **self._averages.compute("window")}
             watched = self.watch.of_steps(sums[len(own) :], len(steps), self._last_rate)
+            self.recent = [*self.recent, (values["loss"], watched["calibration"])][-_RECENT_REPORTS:]
             yield Report(
                 "train", self.step, self.total_steps, values, {"samples_per_second": count / seconds} | watched
             )
@@ -127,7 +130,7 @@ class Trainer:
         extra |= {"seconds": self.train_seconds, "sent": astuple(self._in_all(self._sent_by_steps))}
         extra["evictions"] = {name: stats.evictions for name, stats in self.managed_tables().items()}
         extra["micro_batches"] = self._job.train.micro_batches
-        extra["twa"] = self._averages.state()
+        extra["twa"], extra["recent"] = self._averages.state(), self.recent
         asynchronous = may_overlap and fits_in_free_memory(snapshot_bytes(self.model, self._optimizer))
         try:
             return save(folder, self.model, self._optimizer, extra, asynchronous)
@@ -138,7 +141,7 @@ class Trainer:
         extra = self._migrated(load(folder, self.model, self._optimizer), folder)
         self.step, self.trained_samples = extra["step"], extra["samples"]
         self.train_seconds, sent = extra["seconds"], extra["sent"]
-        self._evicted_before = extra["evictions"]
+        self._evicted_before, self.recent = extra["evictions"], extra["recent"]
         self._averages.restore(extra["twa"])
         self._stepper.settle_ddp(self._optimizer.param_groups[0]["params"], self._dataset.no_samples, self.step)
         self._sent_by_steps = recplug.wire_stats(self.model)  # in settling DDP, which an unbroken run does not

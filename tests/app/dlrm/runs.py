@@ -1,5 +1,6 @@
 """Runs a job on the test ranks."""
 
+import math
 import tempfile
 from pathlib import Path
 
@@ -33,6 +34,21 @@ def logged(out, tag):
 def labelled(labels, weights=None, groups=None):
     """A batch with only what scores read."""
     return Batch(None, None, labels, labels.new_ones(len(labels)) if weights is None else weights, {}, 1.0, groups)
+
+
+def numpy_scores(logits, labels, weights=None):
+    """NE from its definition, and AUC as the share of (positive, negative) pairs that are in order."""
+    logits, labels = np.asarray(logits, np.float64), np.asarray(labels, bool)
+    weights = np.ones(len(labels)) if weights is None else np.asarray(weights, np.float64)
+    rate = np.average(labels, weights=weights)
+    entropy = -rate * math.log(rate) - (1 - rate) * math.log(1 - rate)
+    return {
+        "ne": np.average(np.logaddexp(0, np.where(labels, -logits, logits)), weights=weights) / entropy,
+        "auc": np.average(
+            np.sign(logits[labels, None] - logits[~labels]) / 2 + 0.5,
+            weights=np.outer(weights[labels], weights[~labels]),
+        ),
+    }
 
 
 def epoch_order(rows, seed, epoch):

@@ -1,5 +1,4 @@
 import json
-import math
 from itertools import zip_longest
 from pathlib import Path
 
@@ -18,25 +17,10 @@ from recplug.app.dlrm.scores import Scores
 from recplug.app.dlrm.tables import collection
 from recplug.app.runner.errors import JobError
 from tests.app.data.files import CONFIGS, criteo_rows, real_data, write_ratings_folder, write_rows
-from tests.app.dlrm.runs import epoch_order, labelled, logged, run, train
+from tests.app.dlrm.runs import epoch_order, labelled, logged, numpy_scores, run, train
 from tests.ranks import on_ranks
 
 MOVIES = CONFIGS / "movies.yaml"
-
-
-def numpy_scores(logits, labels, weights=None):
-    """NE from its definition, and AUC as the share of (positive, negative) pairs that are in order."""
-    logits, labels = np.asarray(logits, np.float64), np.asarray(labels, bool)
-    weights = np.ones(len(labels)) if weights is None else np.asarray(weights, np.float64)
-    rate = np.average(labels, weights=weights)
-    entropy = -rate * math.log(rate) - (1 - rate) * math.log(1 - rate)
-    return {
-        "ne": np.average(np.logaddexp(0, np.where(labels, -logits, logits)), weights=weights) / entropy,
-        "auc": np.average(
-            np.sign(logits[labels, None] - logits[~labels]) / 2 + 0.5,
-            weights=np.outer(weights[labels], weights[~labels]),
-        ),
-    }
 
 
 def score(logits, labels, rows_by_rank):

@@ -17,8 +17,7 @@ from recplug.app.dlrm.model import ClickModel
 from recplug.app.dlrm.scores import Scores, check_groups_fit
 from tests.app.cli.commands import refusal
 from tests.app.data.files import row_of, write_ratings_folder, write_rows
-from tests.app.dlrm.runs import labelled
-from tests.app.dlrm.test_loop import numpy_scores
+from tests.app.dlrm.runs import labelled, numpy_scores
 from tests.ranks import on_ranks
 from tests.release.launcher import launcher
 from tests.release.records import FOLDER, read_json
