@@ -1,7 +1,8 @@
 """Trains a transformer to predict a user's next items, and retrieves them from its sharded table with `top_k`.
 
 Run it with `python examples/sequence_model.py`, or put `torchrun --standalone --nproc-per-node 2` in place of `python`.
-It makes up its histories, unless `--data` names a Parquet file of users, items and times.
+It makes up its histories, unless `--data` names a Parquet file of users, items and times. The latest tenth of the
+events is held out, and each user's first basket in it is predicted. Each item's bias starts from its popularity.
 """
 
 import argparse

@@ -34,6 +34,9 @@ class WireStats:
 def wire_stats(model: nn.Module) -> WireStats:
     """The bytes that this rank has sent to other ranks since the model was sharded. It needs no collective.
 
+    An all-reduce counts as what a ring sends, 2(n - 1)/n of its size. Dense gradients count only under DDP, and as if
+    it had no comm hook of yours. Headers, padding, single numbers and DDP's broadcast of buffers are left out.
+
     Args:
         model: A model that recplug has sharded.
 
