@@ -3,6 +3,7 @@
 The planner, TorchRec and FBGEMM's Python are told that the device is CUDA. So weights and state lie in `*_dev` or
 `*_uvm`, UVM tables have a cache, and every optimizer exists. Plain torch stands in for the CUDA kernels, and asserts
 what they demand. Its cache has 32 rows, each of which keeps its updates until it is evicted or flushed.
+Counter-based decay and RMSprop run on FBGEMM's CPU kernels, and not in UVM.
 """
 
 from contextlib import ExitStack, contextmanager
