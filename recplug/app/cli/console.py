@@ -57,7 +57,10 @@ TrainedOn = Annotated[
 ReadingOverrides = Annotated[
     list[str] | None,
     typer.Option(
-        "--set", metavar="KEY=VALUE", help="Changes how files are read, as in data.separator=tab. Repeatable."
+        "--set",
+        metavar="KEY=VALUE",
+        help="Changes how files are read, as in data.separator=tab, or train.batch_size, train.timeout_seconds or "
+        "metrics.group_by. Repeatable.",
     ),
 ]
 
