@@ -11,8 +11,10 @@ from recplug import ConfigError, InputError
 from recplug.app.cli.score import export
 from recplug.app.data.sources import load_dataset
 from recplug.app.dlrm import run_folder
+from recplug.app.dlrm.advice import notes_on
 from recplug.app.dlrm.config import load_job
 from recplug.app.dlrm.loop import run_job
+from recplug.app.dlrm.outputs import Best, Evaluation, LabelScores, Report
 from recplug.app.dlrm.trained import open_run
 from recplug.app.runner.errors import Stopped
 from tests.app.cli.commands import refusal
@@ -168,3 +170,12 @@ def test_a_job_says_why_it_has_no_grouped_auc(tmp_path):
     data = write_log(tmp_path / "log.csv", request=range(800))
     summary = train(tmp_path / "run", 1, *JOB, "train.epochs=1", "metrics.group_by=request", data=data)
     assert "The grouped AUC is missing, since no 'request' has both a held-out 0 and a 1." in summary.notes
+
+
+@pytest.mark.parametrize(("pooling", "ne", "notes"), [("sum", 0.99, 1), ("sum", 0.9, 0), ("mean", 0.99, 0)])
+def test_a_long_sum_is_also_named_where_the_model_is_barely_better(tmp_path, pooling, ne, notes):
+    data = write_log(tmp_path / "log.csv", seen=["|".join("x" * 30)] * 800)
+    job = load_job(overrides=[*JOB, f"data.multi_hot.seen={{separator: '|', pooling: {pooling}}}"], data=data)
+    best = Best(50, Evaluation({"y": LabelScores(0.69 * ne, ne, 0.5, None, 1, 160)}, {}, 160), "")
+    found = notes_on(job, load_dataset(job.data), best, Report("eval", 50, 50, {}), [])
+    assert len(found) == notes and all("barely better" in each and "'seen' sums 30 ids" in each for each in found)
