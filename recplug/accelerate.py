@@ -21,8 +21,9 @@ from recplug.checkpoint.contents import full_state_dict
 from recplug.checkpoint.load import load_checkpoint
 from recplug.checkpoint.save import save_checkpoint
 from recplug.config import ConfigSource
-from recplug.embedding.frameworks import check_even
+from recplug.embedding.frameworks import check_accumulating, check_even
 from recplug.embedding.optim import following
+from recplug.embedding.sharded_tables import ShardedTables
 from recplug.errors import ConfigError
 from recplug.sharding import shard
 from recplug.utils import compat
@@ -100,6 +101,12 @@ class RecplugAccelerator(Accelerator):
         if not self.even_batches and self.num_processes > 1 and not isinstance(loader.dataset, IterableDataset):
             check_even(len(loader), "leave even_batches on")
         return loader
+
+    def no_sync(self, model: nn.Module) -> Any:
+        for each in model.modules():
+            if isinstance(each, ShardedTables):
+                check_accumulating(each.fused_optimizer)
+        return super().no_sync(model)
 
     def clip_grad_norm_(self, parameters: Any, max_norm: float, norm_type: float = 2) -> Any:
         parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)

@@ -464,6 +464,8 @@ def _plain_accelerator(folder):
         accelerated_epoch(accelerator(gradient_accumulation_steps=2), model, optimizer, batches)
     with refused("step: manual"):  # without `accumulate`
         accelerator(gradient_accumulation_steps=2).backward(loss_of(model, batches[0]))
+    with refused("step: manual"):  # by hand
+        accelerator({}).no_sync(model)
 
     usual, (batches, model) = accelerator(gradient_accumulation_steps=2), start()
     model = recplug.shard(model, MANUAL)

@@ -63,7 +63,12 @@ def check_training(tables: Any) -> None:
         saves_module = type(trainer.strategy).lightning_module_state_dict.__module__.partition(".")[0] in _LIGHTNING
         if saves_module and trainer.checkpoint_callbacks:  # now, and not after an epoch
             raise ConfigError(_NO_CHECKPOINTS)
-    if accumulates and (stepping := tables.stepping_in_backward()):
+    if accumulates:
+        check_accumulating(tables)
+
+
+def check_accumulating(tables: Any) -> None:
+    if stepping := tables.stepping_in_backward():
         raise ConfigError(
             f"gradients are being accumulated, but table {stepping[0]!r} would step in every micro-batch's backward; "
             "set `optimizer.step: manual` in the sharding config"
