@@ -14,17 +14,10 @@ from recplug.app.dlrm.model import ClickModel
 from recplug.app.dlrm.trained import open_run
 from tests.app.cli.commands import refusal
 from tests.app.data.files import real_data
-from tests.release.launcher import launcher
 from tests.release.records import RELEASES, read_json
 
 JOB = "movies", "--set=model={embedding_dim: 4, over_layers: [4]}", "--set=train.batch_size=32"
 FROZEN = "--set=train.optimizer.lr=0", "--set=sharding.optimizer.lr=0"
-
-
-@pytest.fixture(scope="module")
-def run():
-    with launcher() as run:
-        yield run
 
 
 def write_day(folder, users, movies, most_stars=10):

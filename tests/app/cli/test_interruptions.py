@@ -11,11 +11,10 @@ import recplug
 from recplug.app.data.sources import load_dataset
 from recplug.app.dlrm import run_folder
 from recplug.app.dlrm.config import load_job
-from recplug.app.dlrm.loop import run_job
 from recplug.app.dlrm.model import ClickModel
 from recplug.app.runner.errors import JobError
 from tests.app.cli.running import JOB, after_a_new_checkpoint, failure_of, started
-from tests.app.dlrm.runs import run
+from tests.app.dlrm.runs import run, stopped_at
 from tests.ranks import on_ranks
 
 
@@ -59,29 +58,20 @@ def test_a_frozen_rank_ends_the_job(tmp_path):
         assert "rank 0 waited 9 s for another rank, which seems frozen" in failure_of(job, ranks)
 
 
-def _terminated(job, out, phase="train", step=30):
-    def show(report):
-        if (report.phase, report.step) == (phase, step):
-            signal.raise_signal(signal.SIGTERM)
-
-    with pytest.raises(JobError, match=f"stopped by SIGTERM at step {step}"):
-        run_job(job, load_dataset(job.data), out, show)
-
-
 def _diverging(job, out):
     with pytest.raises(JobError, match="the loss is nan at step 32"):
         run(job, out)
 
 
 def test_sigterm_on_one_rank_saves_and_a_diverged_run_spares_that(tmp_path):
-    on_ranks(2, _terminated, load_job(overrides=JOB), tmp_path)
+    on_ranks(2, stopped_at, load_job(overrides=JOB), tmp_path)
     on_ranks(3, _diverging, load_job(overrides=[*JOB, "train.optimizer.lr=1e30"]), tmp_path)
     weights, step, _, _ = final_weights(tmp_path)
     assert step == 30 and all(each.isfinite().all() for each in weights.values())
 
 
 def test_a_signal_after_the_last_step_still_stops_the_job(tmp_path):
-    on_ranks(1, _terminated, load_job(overrides=[*JOB, "train.epochs=1"]), tmp_path, "eval", 80)
+    on_ranks(1, stopped_at, load_job(overrides=[*JOB, "train.epochs=1"]), tmp_path, "eval", 80)
 
 
 def test_a_finished_run_that_is_started_again_keeps_its_summary(tmp_path):

@@ -20,7 +20,6 @@ from tests.app.cli.commands import refusal
 from tests.app.cli.running import JOB
 from tests.checkpoint.s3 import s3_server
 from tests.ranks import on_ranks
-from tests.release.launcher import launcher
 
 
 @pytest.fixture
@@ -29,21 +28,15 @@ def bucket():
         yield url
 
 
-@pytest.fixture(scope="module")
-def command():
-    with launcher() as run:
-        yield run
-
-
-def test_a_job_on_s3_resumes_and_leaves_all_its_outputs_there(command, bucket, tmp_path):
+def test_a_job_on_s3_resumes_and_leaves_all_its_outputs_there(run, bucket, tmp_path):
     out = locate(url := f"{bucket}/my run")
     arguments = "train", f"--out={url}", *(f"--set={each}" for each in (*JOB, "train.epochs=1", "data.samples=4000"))
-    command(tmp_path, *arguments)
+    run(tmp_path, *arguments)
     unbroken = json.loads((out / "summary.json").read_bytes())
     older, latest = run_folder.checkpoints(out)
     kept = (older / "checkpoint.json").read_bytes()
     (latest / "checkpoint.json").unlink()  # as after a kill in the last save
-    command(tmp_path, *arguments)
+    run(tmp_path, *arguments)
 
     assert (older / "checkpoint.json").read_bytes() == kept  # which a job that started over would save anew
     assert json.loads((out / "summary.json").read_bytes())["ne"] == unbroken["ne"]
@@ -58,16 +51,16 @@ def test_a_job_on_s3_resumes_and_leaves_all_its_outputs_there(command, bucket, t
     for path in children(out / "tensorboard"):
         (tmp_path / path.name).write_bytes(path.read_bytes())
     assert EventAccumulator(str(tmp_path)).Reload().Scalars("eval/ne")[-1].value == pytest.approx(unbroken["ne"])
-    command(tmp_path, "eval", url, "--out=scores.json")
+    run(tmp_path, "eval", url, "--out=scores.json")
     assert json.loads((tmp_path / "scores.json").read_text())["ne"] == pytest.approx(unbroken["ne"], abs=0.01)
 
     run_folder.claim(out, {"command": "another"}, overwrite=True)
     assert [path.name for path in children(out)] == ["job.json"]
 
 
-def test_a_comparison_writes_its_files_to_s3(command, bucket, tmp_path):
+def test_a_comparison_writes_its_files_to_s3(run, bucket, tmp_path):
     arguments = "--seeds=2", "--budget=50", "--set=data.samples=2000", f"--out={bucket}/c"
-    command(tmp_path, "compare", *arguments)
+    run(tmp_path, "compare", *arguments)
     out = locate(f"{bucket}/c")
     assert (out / "curves.png").read_bytes().startswith(b"\x89PNG")
     assert len(json.loads((out / "summary.json").read_bytes())["seeds"]) == 2
@@ -78,17 +71,17 @@ def test_a_missing_bucket_is_named_before_any_rank_starts(bucket, capsys):
     assert f"{bucket}-misspelt/run: its bucket does not exist" in line
 
 
-def test_a_store_that_the_ranks_do_not_share_is_refused_before_training(command, tmp_path):
-    errors = command(tmp_path, "train", "--set=data.samples=2000", "--out=memory://bucket/run", status=1)
+def test_a_store_that_the_ranks_do_not_share_is_refused_before_training(run, tmp_path):
+    errors = run(tmp_path, "train", "--set=data.samples=2000", "--out=memory://bucket/run", status=1)
     assert all("the ranks do not share memory://bucket/run" in each for each in errors)
     assert not list(tmp_path.iterdir())
 
 
-def test_a_second_job_is_refused_and_removes_nothing(command, tmp_path):
+def test_a_second_job_is_refused_and_removes_nothing(run, tmp_path):
     first = prepare("train", None, None, None, JOB, str(tmp_path), overwrite=False)
     with first.on_rank():
         claimed = (tmp_path / "job.json").read_bytes()
-        errors = command(tmp_path, "train", "--set=data.samples=2000", f"--out={tmp_path}", status=1)
+        errors = run(tmp_path, "train", "--set=data.samples=2000", f"--out={tmp_path}", status=1)
         assert all(f"another save or job (process {os.getpid()} on" in each for each in errors)
         with pytest.raises(ConfigError, match="another save or job"), replace(first, overwrite=True).on_rank():
             pass

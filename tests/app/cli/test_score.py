@@ -32,7 +32,6 @@ from recplug.app.dlrm.trained import open_run
 from recplug.app.runner.errors import JobError, explaining_shortages
 from tests.app.cli.commands import refusal
 from tests.ranks import TIMEOUT_SECONDS
-from tests.release.launcher import launcher
 from tests.release.records import FOLDER, RELEASES, read_json
 
 DAYS = {1: 700, 2: 1, 3: 90, 4: 333}  # the rows of each: one block, so that the last round leaves ranks without any
@@ -50,12 +49,6 @@ sharding:
   comm: {forward: mx4, backward: mx4}
   tables: {item: {sharding: table_wise, rank: 1}}
 """
-
-
-@pytest.fixture(scope="module")
-def run():
-    with launcher() as run:
-        yield run
 
 
 def clicks(count, seed, users=50):

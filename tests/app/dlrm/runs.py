@@ -1,16 +1,19 @@
 """Runs a job on the test ranks."""
 
 import math
+import signal
 import tempfile
 from pathlib import Path
 
 import numpy as np
+import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from recplug.app.data.sources import load_dataset, open_source, open_validation
 from recplug.app.dlrm.batches import Batch
 from recplug.app.dlrm.config import DEFAULT_JOB, load_job
 from recplug.app.dlrm.loop import run_job
+from recplug.app.runner.errors import Stopped
 from tests.ranks import on_ranks
 
 
@@ -21,6 +24,17 @@ def run(job, out):
 
 def train(out, world_size, *overrides, config=DEFAULT_JOB, data=None):
     return on_ranks(world_size, run, load_job(config, overrides, data), out)[0]
+
+
+def stopped_at(job, out, phase="train", step=30):
+    """Runs the job on this rank, which gets a SIGTERM at that report."""
+
+    def show(report):
+        if (report.phase, report.step) == (phase, step):
+            signal.raise_signal(signal.SIGTERM)
+
+    with pytest.raises(Stopped, match=f"stopped by SIGTERM at step {step},"):
+        run_job(job, load_dataset(job.data), out, show)
 
 
 def logged(out, tag):

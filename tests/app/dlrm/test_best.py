@@ -1,7 +1,6 @@
 """The model that a run offers, early stopping, and what a job says of a bad model."""
 
 import shutil
-import signal
 from unittest import mock
 
 import numpy as np
@@ -16,12 +15,10 @@ from recplug.app.dlrm.config import load_job
 from recplug.app.dlrm.loop import run_job
 from recplug.app.dlrm.outputs import Best, Evaluation, LabelScores, Report
 from recplug.app.dlrm.trained import open_run
-from recplug.app.runner.errors import Stopped
 from tests.app.cli.commands import refusal
 from tests.app.data.files import write_rows
-from tests.app.dlrm.runs import logged, train
+from tests.app.dlrm.runs import logged, stopped_at, train
 from tests.ranks import on_ranks
-from tests.release.launcher import launcher
 from tests.release.records import read_json
 
 # Each user has a few samples, whose noise the later epochs learn by heart. An epoch has 10 steps.
@@ -40,12 +37,6 @@ def write_log(path, signal=0.7, seed=0, **more):
     columns = {"y": 1 * (rng.random(800) < 0.5 + signal * (item % 2 - 0.5)), "user": rng.integers(300, size=800)}
     columns |= {"item": item, **more}
     return write_rows(path, [columns, *zip(*columns.values(), strict=True)], ",")
-
-
-@pytest.fixture(scope="module")
-def run():
-    with launcher() as run:
-        yield run
 
 
 @pytest.fixture(scope="module")
@@ -95,15 +86,6 @@ def test_without_its_best_checkpoint_a_run_offers_its_latest(folder, tmp_path):
         open_run(out)
 
 
-def _stopped(job, out, phase, step):
-    def show(report):
-        if (report.phase, report.step) == (phase, step):
-            signal.raise_signal(signal.SIGTERM)
-
-    with pytest.raises(Stopped):
-        run_job(job, load_dataset(job.data), out, show)
-
-
 def test_patience_stops_a_resumed_run_where_it_stops_an_unbroken_one(folder, tmp_path):
     job, data = [*JOB, "train.patience=3", "train.eval_every=4"], folder / "log.csv"
     whole = train(tmp_path / "whole", 2, *job, data=data)
@@ -111,7 +93,7 @@ def test_patience_stops_a_resumed_run_where_it_stops_an_unbroken_one(folder, tmp
     assert steps[-4] == whole.step and steps[-1] == whole.last_step < 50
     assert f"train.patience stopped the job at step {steps[-1]} of 50" in whole.notes[0]
     for phase, step in (("train", whole.step), ("eval", steps[-2])):
-        on_ranks(2, _stopped, load_job(overrides=job, data=data), tmp_path / "broken", phase, step)
+        on_ranks(2, stopped_at, load_job(overrides=job, data=data), tmp_path / "broken", phase, step)
     for _ in range(2):  # and once it has ended, it stays so
         resumed = train(tmp_path / "broken", 2, *job, data=data)
         assert (resumed.step, resumed.last_step, resumed.scores) == (whole.step, whole.last_step, whole.scores)

@@ -1,7 +1,6 @@
 """When a job evaluates, and on what."""
 
 import json
-import signal
 
 import numpy as np
 import pytest
@@ -12,12 +11,10 @@ from recplug.app.cli.start import prepare
 from recplug.app.data.sources import load_dataset
 from recplug.app.dlrm import run_folder
 from recplug.app.dlrm.config import load_job
-from recplug.app.dlrm.loop import run_job
 from recplug.app.dlrm.model import build_model
-from recplug.app.runner.errors import Stopped
 from recplug.checkpoint import folder as disk
 from tests.app.data.files import CONFIGS, write_ratings_folder, write_rows
-from tests.app.dlrm.runs import logged, train
+from tests.app.dlrm.runs import logged, stopped_at, train
 from tests.ranks import on_ranks
 
 COLUMNS = "source: files, label: click, dense: price, ids: user, hash_rows: 50, shuffle_rows: 70"
@@ -70,15 +67,6 @@ def test_evaluating_inside_an_epoch_changes_no_weight(tmp_path, world_size, chan
     assert logged(never, "eval/ne").items() < logged(often, "eval/ne").items()
 
 
-def _stopped_at(job, out, phase, step):
-    def show(report):
-        if (report.phase, report.step) == (phase, step):
-            signal.raise_signal(signal.SIGTERM)
-
-    with pytest.raises(Stopped, match=f"at step {step},"):
-        run_job(job, load_dataset(job.data), out, show)
-
-
 @pytest.mark.parametrize(("world_size", "changes"), [(3, []), (2, ["train.micro_batches=2", MANAGED])])
 def test_a_run_resumes_at_and_between_evaluations_and_with_another_interval(tmp_path, world_size, changes):
     """In both cases, the first steps of a fresh DDP would round otherwise than its later ones."""
@@ -89,7 +77,7 @@ def test_a_run_resumes_at_and_between_evaluations_and_with_another_interval(tmp_
     for every, phase, step in [(1, "train", 1), (8, "eval", 8), (25, "train", 23)]:
         started = load_job(overrides=[*job, f"train.eval_every={every}"])
         run_folder.claim(broken, run_folder.identity(started, load_dataset(started.data), "train"))
-        on_ranks(world_size, _stopped_at, started, broken, phase, step)
+        on_ranks(world_size, stopped_at, started, broken, phase, step)
     train(broken, world_size, *job, "train.eval_every=5")
     assert list(logged(broken, "eval/ne")) == [8, 13, 25, 26]
     assert_same_weights(job, unbroken, broken, world_size=world_size)
@@ -101,7 +89,7 @@ def test_a_resumed_run_counts_each_byte_once(tmp_path, changes):
     whole = train(tmp_path / "whole", 2, *job)
     broken.mkdir()
     for phase, step in [("train", 10), ("eval", 13)]:  # with a batch under way, and with an evaluation to repeat
-        on_ranks(2, _stopped_at, load_job(overrides=job), broken, phase, step)
+        on_ranks(2, stopped_at, load_job(overrides=job), broken, phase, step)
     resumed = train(broken, 2, *job)
     for key in ("id_bytes", "int64_id_bytes", "wire_bytes", "fp32_wire_bytes", "dense_bytes", "total_bytes"):
         assert getattr(resumed, key) == getattr(whole, key) > 0, key
@@ -112,7 +100,7 @@ def test_adam_tables_resume_from_a_checkpoint_that_has_no_counts_of_steps(tmp_pa
     job, broken = [*streamed(tmp_path), "train.epochs=1", "sharding.optimizer={name: adam}"], tmp_path / "broken"
     train(tmp_path / "whole", 2, *job)
     broken.mkdir()
-    on_ranks(2, _stopped_at, load_job(overrides=job), broken, "train", 10)
+    on_ranks(2, stopped_at, load_job(overrides=job), broken, "train", 10)
     manifest = disk.read_manifest(saved := run_folder.checkpoints(broken)[-1]) | {"format_version": 1}
     assert [table.pop("steps") for table in manifest["tables"].values()] == [10]
     (saved / disk.MANIFEST).write_bytes(disk.manifest_bytes(manifest))

@@ -19,7 +19,6 @@ from tests.app.cli.commands import refusal
 from tests.app.data.files import row_of, write_ratings_folder, write_rows
 from tests.app.dlrm.runs import labelled, numpy_scores
 from tests.ranks import on_ranks
-from tests.release.launcher import launcher
 from tests.release.records import FOLDER, read_json
 
 JOB = """
@@ -36,12 +35,6 @@ train: {batch_size: 50, epochs: 3}
 metrics: {group_by: user, twa: {rate: {tensor: label}, on_buyers: {tensor: prediction_clicked, weight: label_bought}}}
 """
 FROZEN = "--set=train.optimizer.lr=0"
-
-
-@pytest.fixture(scope="module")
-def run():
-    with launcher() as run:
-        yield run
 
 
 @pytest.fixture(scope="module")
