@@ -66,7 +66,7 @@ class Workload:
 
     @property
     def width(self) -> int:
-        return (len(self.dataset.table_rows) + len(self.dataset.shared)) * self.model.embedding_dim
+        return self.dataset.feature_count * self.model.embedding_dim
 
     def collection(self) -> EmbeddingBagCollection:
         shapes = {name: (rows, self.model.embedding_dim) for name, rows in self.dataset.table_rows.items()}

@@ -39,6 +39,11 @@ class Dataset(ABC):
     @abstractmethod
     def in_memory(self) -> InMemory: ...
 
+    @property
+    def feature_count(self) -> int:
+        """Of the sparse features."""
+        return len(self.table_rows) + len(self.shared)
+
     def split(self, eval_fraction: float) -> tuple[range, range]:
         """The rows to train on, and the newest rows, to evaluate on."""
         count = self.stats.count

@@ -26,6 +26,7 @@ class ColumnMapping:
         self._twa = {name: entry.column or name for name, entry in config.twa.items()}
         sizes = zip(config.tables.items(), cycle(config.hash_rows))
         self.table_rows = {name: entry.rows or size for (name, entry), size in sizes}
+        self._moduli: dict[str, int | None] = {**self.table_rows, **dict.fromkeys(config.managed)}
         labels = [entry.column or name for name, entry in config.label.items()]
         flags = [entry.column or name for name, entry in config.label.items() if not entry.positive]
         targets = filter(None, (*flags, config.weight) if labelled else ())
@@ -108,8 +109,7 @@ class ColumnMapping:
         return np.ascontiguousarray(dense.T)
 
     def _bags(self, rows: RowBlock, name: str, entry: IdColumn) -> SparseColumn:
-        column, table = entry.column or name, entry.table or name
-        modulus = None if self._config.features[table].managed else self.table_rows[table]
+        column, modulus = entry.column or name, self._moduli[entry.table or name]
         if not isinstance(entry, BagColumn):
             # An empty cell hashes to a row like any other id: that a value is missing is itself a signal.
             return SparseColumn(hash_ids(single_ids(rows, column, self._config.verbatim), modulus))

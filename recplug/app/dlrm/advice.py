@@ -26,11 +26,13 @@ def notes_on(job: Job, dataset: Dataset, best: Best, last: Report, recent: Seque
             + (" and model." if train.checkpoint_every else ".")
             + ("" if train.patience else " To stop sooner, set train.patience.")
         )
+    is_poor = any(scores.ne > _BARELY_BETTER for scores in best.scores.tasks.values())
+    long_sum = _long_sum(dataset) if is_poor else None  # which reads the log
     for name, scores in best.scores.tasks.items():
         what = f"For {name!r} the" if len(best.scores.tasks) > 1 else "The"
         if (group_by := job.metrics.group_by) and scores.gauc is None:
             notes.append(f"{what} grouped AUC is missing, since no {group_by!r} has both a held-out 0 and a 1.")
-        cause = _long_sum(dataset) if scores.ne > _BARELY_BETTER else None
+        cause = long_sum if scores.ne > _BARELY_BETTER else None
         if cause or scores.ne > 1:
             notes.append(
                 f"{what} model is {'worse' if scores.ne > 1 else 'barely better'} than predicting the base rate: its "

@@ -93,11 +93,12 @@ class ServingTable(nn.Module):
             return self.vectors(rows) * present.unsqueeze(1)
         fits = (lengths.sum() == rows.shape[0]) & (lengths >= 0).all()
         compat.assert_in_graph(fits, f"the lengths of rows[{place}] must be 0 or more, and add up to its size")
-        weight, ends, places = self.weight, lengths.cumsum(0), torch.ones_like(rows).cumsum(0) - 1
+        weight, ends = self.weight, lengths.cumsum(0)
         if feature.last:
+            places = _places_of(rows)
             present = present * (ends[torch.searchsorted(ends, places, right=True)] - places <= feature.last)
         if weight.dtype != torch.float32:
-            weight, rows = self.vectors(rows), places
+            weight, rows = self.vectors(rows), _places_of(rows)
         sums = nn.functional.embedding_bag(rows, weight, ends - lengths, mode="sum", per_sample_weights=present)
         return sums / lengths.clamp(1, feature.last).unsqueeze(1) if feature.pooling == "mean" else sums
 
@@ -105,6 +106,10 @@ class ServingTable(nn.Module):
         """[rows, dim] fp32."""
         scales = None if self.scales is None else self.scales.index_select(0, rows)
         return dequantized(self.weight.index_select(0, rows), scales)
+
+
+def _places_of(rows: Tensor) -> Tensor:
+    return torch.ones_like(rows).cumsum(0) - 1
 
 
 class ServingModel(nn.Module):

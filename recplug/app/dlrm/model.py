@@ -64,7 +64,7 @@ class ClickModel(nn.Module):
             **cross,
         )
         self.dlrm.sparse_arch.embedding_bag_collection, self.managed = hashed, managed
-        self._sparse_shape, self._means = (len(tables) + len(dataset.shared), config.embedding_dim), dataset.means
+        self._sparse_shape, self._means = (dataset.feature_count, config.embedding_dim), dataset.means
         self._own_interaction = not dcn and not torch.cuda.is_available() and torch.get_num_threads() == 1
 
     def forward(self, batch: Batch) -> tuple[torch.Tensor, Output]:
@@ -141,7 +141,7 @@ def _sample(job: Job, source: Dataset | Source | None, world_size: int) -> Itera
 
 def check_dense_layers_fit(job: Job, dataset: Dataset) -> None:
     """A collective. Every rank holds the dense layers, their gradients and their optimizer's state."""
-    model, tables, device = job.model, len(dataset.table_rows) + len(dataset.shared), rank_device()
+    model, tables, device = job.model, dataset.feature_count, rank_device()
     dcn, dim = model.interaction == "dcn", model.embedding_dim
     features = (tables + 1) * dim if dcn else dim + tables * (tables + 1) // 2
     stacks = (

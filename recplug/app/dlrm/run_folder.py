@@ -178,7 +178,7 @@ def read_best(folder: Location) -> Best | None:
         raise InputError(f"{path} is damaged: {error!r}") from None
 
 
-def drop_old_checkpoints(folder: Location, keep: int, best: Best | None = None) -> None:
+def drop_old_checkpoints(folder: Location, keep: int, best: Best | None) -> None:
     """`best` is recorded first, and has to have its checkpoint, so that a kill leaves the run one best model."""
     kept = checkpoints(folder)[-keep:]
     if best:
